@@ -1,0 +1,1 @@
+"""Evaluate LLM applications from a notebook."""

@@ -1,0 +1,62 @@
+"""One test input with what is known about it."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from evalkit.core.errors import InputError
+from evalkit.core.values import is_missing, to_json, to_text
+
+CONTENT_FIELDS = ("input", "expected", "context", "expected_tool_calls", "goal")
+
+
+@dataclass(frozen=True)
+class Case:
+    """A case, with its values as the user gave them."""
+
+    scenario: str
+    version: str
+    input: Any = None
+    expected: Any = None
+    context: Any = None
+    expected_tool_calls: Any = None
+    goal: Any = None
+    tags: tuple[str, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Self:
+        """Build a case from a dict. Fields that are not ours become metadata."""
+        given = {str(key): value for key, value in record.items() if not is_missing(value)}
+        content = {name: given.pop(name, None) for name in CONTENT_FIELDS}
+        name = given.pop("scenario", "")
+        tags = given.pop("tags", ())
+        metadata = given.pop("metadata", {})
+        if not isinstance(metadata, Mapping):
+            raise InputError(f"A case's metadata must be a dict, not {metadata!r}.")
+        metadata = {**metadata, **given}
+        version = case_version(content, metadata)
+        return cls(
+            scenario=to_text(name) or f"case-{_digest(version)}",
+            version=version,
+            tags=(tags,) if isinstance(tags, str) else tuple(map(str, tags)),
+            metadata=metadata,
+            **content,
+        )
+
+
+def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
+    """A digest of a case's content, followed by one of its metadata if it has any.
+
+    Two results are about the same content when one's version starts with the other's. So an
+    imported result, whose file cannot tell the case's metadata from the result's, still pairs.
+    """
+    texts = (to_text(content.get(name), sort_keys=True) or "" for name in CONTENT_FIELDS)
+    version = _digest("\x1f".join(texts))
+    return f"{version}-{_digest(to_json(metadata, sort_keys=True))}" if metadata else version
+
+
+def _digest(text: str) -> str:
+    # MD5 because DuckDB has it too, so that imports name their cases without leaving SQL.
+    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:16]

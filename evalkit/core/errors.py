@@ -1,0 +1,46 @@
+"""The errors that evalkit raises. Each message names the cause and the mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EvalkitError(Exception):
+    """The base of every error that evalkit raises."""
+
+
+class InputError(EvalkitError, ValueError):
+    """An argument or a file cannot be used as given."""
+
+
+class NotFoundError(EvalkitError, KeyError):
+    """Nothing has the name or id that was asked for."""
+
+    # KeyError would print the message in quotes, with its line breaks escaped.
+    __str__ = Exception.__str__
+
+
+class WorkspaceError(EvalkitError):
+    """The workspace's files cannot be read or written."""
+
+
+class CheckError(EvalkitError, AssertionError):
+    """A comparison did not pass its check."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a misspelt one, or lists them."""
+    names = list(known)
+    folded = {option.lower(): option for option in names}
+    near = [folded[match] for match in difflib.get_close_matches(name.lower(), folded)]
+    near += [option for key, option in folded.items() if name.lower() in key and option not in near]
+    if near:
+        return f"Did you mean {' or '.join(map(repr, near[:3]))}?"
+    if not names:
+        return "There are none yet."
+    more = f" and {len(names) - 40} more" if len(names) > 40 else ""
+    return f"Choose from {', '.join(map(repr, names[:40]))}{more}."
+
+
+def describe(error: BaseException) -> str:
+    """An exception as the text that an `error` column holds."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,13 @@
+"""The one progress bar, for notebooks and terminals."""
+
+from typing import Any
+
+
+def progress(description: str, total: float | None, unit: str = "rows") -> Any:
+    """A tqdm bar that appears only once the work has taken a second.
+
+    tqdm's own `TQDM_DISABLE=1` turns it off.
+    """
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=description, total=total, unit=f" {unit}", delay=1, dynamic_ncols=True)

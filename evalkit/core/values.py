@@ -1,0 +1,79 @@
+"""Users' Python values as text that SQLite, Parquet and DuckDB's JSON functions all accept."""
+
+import dataclasses
+import enum
+import json
+import math
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+import pandas as pd
+
+from evalkit.core.errors import InputError
+
+
+def clean_text(text: str) -> str:
+    """Replace lone surrogates, which UTF-8 cannot hold, with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def is_missing(value: object) -> bool:
+    """Whether a value is one of the spellings of "unknown" in Python and pandas."""
+    return (
+        value is None
+        or value is pd.NA
+        or value is pd.NaT
+        or (isinstance(value, float) and math.isnan(value))
+    )
+
+
+def plain(value: Any) -> Any:
+    """The value in JSON's own types. Non-finite numbers become None."""
+    if isinstance(value, enum.Enum):
+        return plain(value.value)
+    if is_missing(value):
+        return None
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((plain(item) for item in value), key=repr)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if hasattr(value, "model_dump"):
+        return plain(value.model_dump())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain(dataclasses.asdict(value))
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return str(value)
+
+
+def to_json(value: Any, *, sort_keys: bool = False) -> str:
+    """Compact JSON text for any value."""
+    try:
+        text = json.dumps(
+            plain(value), ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys
+        )
+    except RecursionError:
+        raise InputError(
+            "A value contains itself or is nested hundreds of levels deep. Flatten it first."
+        ) from None
+    return clean_text(text)
+
+
+def to_text(value: Any, *, sort_keys: bool = False) -> str | None:
+    """Text as it is, and anything else as JSON: the form that a text column shows."""
+    if isinstance(value, str):
+        return clean_text(value)
+    text = to_json(value, sort_keys=sort_keys)
+    return None if text == "null" else text

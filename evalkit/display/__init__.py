@@ -1,0 +1,1 @@
+"""Tables, charts, widgets and the report."""

@@ -1,0 +1,1 @@
+"""The evaluator protocol and the built-in evaluators."""

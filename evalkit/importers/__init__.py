@@ -1,0 +1,1 @@
+"""Turning other people's files into logs, results and cases."""

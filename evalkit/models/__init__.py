@@ -1,0 +1,1 @@
+"""Calling models: the logging client, the response cache and prices."""

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import evalkit as ek
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def ws(tmp_path):
+    return ek.open(tmp_path / "evals")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data sets, which is not part of the repository."""
+    if not SHARED.is_dir():
+        pytest.skip(f"the public data sets are not at {SHARED}")
+    return SHARED
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
+
+
+def _refuse_skip(report):
+    if report.skipped and os.environ.get("EVALKIT_NO_SKIP"):
+        report.outcome = "failed"
+        report.longrepr = f"EVALKIT_NO_SKIP is set, but this was skipped: {report.longrepr}"
+    return report
