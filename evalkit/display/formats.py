@@ -1,0 +1,115 @@
+"""Numbers as people read them: with their unit, and to the precision that matters."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import numpy as np
+
+from evalkit.core.values import is_missing, to_text
+
+Unit = Literal["dollars", "ms", "percent", "tokens", "p", "number"]
+
+MISSING = "–"
+MINUS = "−"
+
+_UNITS: dict[str, Unit] = {"cost": "dollars", "thumbs_up": "percent", "share": "percent", "p": "p"}
+
+
+def unit_of(name: object, units: Mapping[str, Unit] | None = None) -> Unit:
+    """The unit of a column or metric: the one given in `units`, or what its name implies."""
+    name = str(name)
+    if known := (units or {}).get(name) or _UNITS.get(name):
+        return known
+    if name.endswith("_ms"):
+        return "ms"
+    if name.endswith("_rate"):
+        return "percent"
+    if name.endswith(("_cost", "_usd")):
+        return "dollars"
+    return "tokens" if name.startswith("tokens_") else "number"
+
+
+def quantity(value: Any, unit: Unit = "number", *, signed: bool = False) -> str:
+    """A number with its unit, such as `$0.000042`, `1.25 s` or `87.5%`.
+
+    Args:
+        value: The number. A missing one gives a dash.
+        unit: What it measures.
+        signed: Whether it is a difference, which shows its sign, and percentages as points.
+    """
+    if is_missing(value):
+        return MISSING
+    sign = MINUS if value < 0 else "+" if signed and value > 0 else ""
+    size = abs(value)
+    if not math.isfinite(size):
+        return f"{sign}∞"
+    match unit:
+        case "dollars":
+            text = f"${size:,.2f}" if size >= 1 else f"${_dollar_fraction(size)}"
+        case "ms":
+            text = f"{_significant(size / 1000)} s" if size >= 999.5 else f"{_significant(size)} ms"
+        case "percent":
+            text = _percentage(size) + (" pts" if signed else "%")
+        case "p":
+            text = "<0.001" if size < 0.001 else f"{size:.3f}"
+        case _:
+            text = _significant(size)
+    return sign + text
+
+
+def interval(low: Any, high: Any, unit: Unit = "number", *, signed: bool = False) -> str:
+    """The two ends of an interval, such as `81.0% to 92.4%`."""
+    if is_missing(low) and is_missing(high):
+        return MISSING
+    ends = (quantity(end, unit, signed=signed) for end in (low, high))
+    return " to ".join(ends).replace(" pts to", " to")
+
+
+def shown(value: Any, unit: Unit = "number") -> str:
+    """Any value as text: numbers with their unit, times in UTC, flags as yes or no."""
+    if is_missing(value):
+        return MISSING
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, numbers.Real):
+        return quantity(value, unit)
+    if isinstance(value, datetime):
+        return f"{value.astimezone(UTC) if value.tzinfo else value:%Y-%m-%d %H:%M:%S}"
+    return to_text(value) or ""
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as `1 case` or `1,200 cases`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shorten(text: str, limit: int) -> str:
+    """Text on one line of at most `limit` characters, without terminal control codes."""
+    line = " ".join(text[: limit * 8].split())
+    line = "".join(letter if letter.isprintable() else "\ufffd" for letter in line)
+    return line if len(line) <= limit and len(text) <= limit * 8 else line[: limit - 1] + "…"
+
+
+def _significant(size: float) -> str:
+    if size >= 1e15 or 0 < size < 1e-9:
+        return f"{size:.3g}"
+    if size >= 100:
+        return f"{size:,.0f}"
+    return np.format_float_positional(float(size), precision=3, fractional=False, trim="-")
+
+
+def _dollar_fraction(size: float) -> str:
+    text = _significant(size)
+    return f"{size:.2f}" if size and len(text) < len("0.00") else text
+
+
+def _percentage(share: float) -> str:
+    # One failure in a million must not read as none, nor as all passing.
+    if 0 < share < 0.0005:
+        return "<0.1"
+    if 0.9995 <= share < 1:
+        return ">99.9"
+    return f"{share * 100:,.1f}"
