@@ -1,0 +1,78 @@
+"""Intervals for the difference between two variants, candidate minus baseline."""
+
+import math
+
+from evalkit.stats.critical import around, critical
+from evalkit.stats.estimate import Estimate, Sample, Scale
+from evalkit.stats.means import padded, padded_at_ends, wilson
+
+
+def paired_difference(differences: Sample, scale: Scale, anytime: bool = False) -> Estimate:
+    """The mean difference on shared cases: Bonett-Price for a rate, padded if bounded, else t.
+
+    Args:
+        differences: Candidate minus baseline, one value for each case.
+        scale: The metric's declared scale.
+        anytime: Give a confidence sequence, which stays valid however often one looks.
+    """
+    n = differences.n
+    if n == 0:
+        return Estimate()
+    df: float
+    if scale.bounded:
+        centre, se = padded(differences, 0.0, paired_padding(scale))
+        df = math.inf if scale.kind == "pass_fail" and not differences.averaged else n + 1
+    elif differences.varies:
+        centre, se, df = differences.mean, math.sqrt(differences.variance / (n - 1)), n - 1
+    else:
+        return Estimate(differences.mean)
+    reach = critical(n, df, anytime)
+    return Estimate(differences.mean, around(centre, se, reach, -scale.span, scale.span))
+
+
+def paired_padding(scale: Scale) -> float:
+    """The sum of squares of the pseudo-differences. A graded score rarely swings end to end."""
+    if scale.kind == "pass_fail":
+        return 2.0
+    return scale.span**2 if scale.bounded else 0.0
+
+
+def unpaired_difference(
+    baseline: Sample, candidate: Sample, scale: Scale, anytime: bool = False
+) -> Estimate:
+    """The difference of means on different cases: Newcombe for rates, otherwise Welch."""
+    if baseline.n == 0 or candidate.n == 0:
+        return Estimate()
+    if scale.kind == "pass_fail" and not (baseline.averaged or candidate.averaged):
+        return _newcombe(baseline, candidate, anytime)
+    value, smaller = candidate.mean - baseline.mean, min(baseline.n, candidate.n)
+    if not scale.bounded and (smaller < 2 or not (baseline.varies or candidate.varies)):
+        return Estimate(value)
+    old, old_se, old_df = _welch_side(baseline, scale)
+    new, new_se, new_df = _welch_side(candidate, scale)
+    se = math.hypot(old_se, new_se)
+    df = 1 / ((old_se / se) ** 4 / old_df + (new_se / se) ** 4 / new_df)
+    reach = critical(smaller, df, anytime)
+    return Estimate(value, around(new - old, se, reach, -scale.span, scale.span))
+
+
+def _welch_side(sample: Sample, scale: Scale) -> tuple[float, float, int]:
+    """One side's centre, standard error and degrees of freedom."""
+    if scale.bounded:
+        return *padded_at_ends(sample, scale), sample.n + 1
+    return sample.mean, math.sqrt(sample.variance / (sample.n - 1)), sample.n - 1
+
+
+def _newcombe(baseline: Sample, candidate: Sample, anytime: bool) -> Estimate:
+    old, new = baseline.mean, candidate.mean
+    reach = critical(min(baseline.n, candidate.n), math.inf, anytime)
+
+    def limits(alpha: float) -> tuple[float, float]:
+        old_low, old_high = wilson(baseline, reach)(alpha)
+        new_low, new_high = wilson(candidate, reach)(alpha)
+        return (
+            new - old - math.hypot(new - new_low, old_high - old),
+            new - old + math.hypot(new_high - new, old - old_low),
+        )
+
+    return Estimate(new - old, limits)
