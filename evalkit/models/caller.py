@@ -1,0 +1,92 @@
+"""What the calls of one run share: the cache, the budget, and a channel to each model."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+from evalkit.core.errors import InputError
+from evalkit.models.budget import Budget, unpriced
+from evalkit.models.cache import Cache
+from evalkit.models.channel import Channel
+from evalkit.models.model import Model, as_model
+from evalkit.models.scope import Scope
+
+if TYPE_CHECKING:
+    from evalkit.store.store import Store
+
+
+class Caller:
+    """The settings and running totals of one run's model calls.
+
+    Args:
+        store: Where calls are logged, and where the cache lives.
+        cache: Whether to serve and keep replies.
+        cache_ttl: How long a reply may be served; None for ever.
+        caching_keys: Values that a cached reply must also match, such as an index's version.
+        budget_usd: The most to spend.
+        concurrency: The most calls in flight to one model.
+        timeout: The seconds that one attempt may take.
+        retries: How often to repeat a call after a 5xx or a timeout. A 429 gets twice as many.
+
+    Attributes:
+        calls: The calls that have ended, including `hits` in the cache.
+        retried: The attempts that were repeats.
+    """
+
+    def __init__(
+        self,
+        store: "Store",
+        *,
+        cache: bool = True,
+        cache_ttl: timedelta | None = timedelta(days=14),
+        caching_keys: Iterable[Any] = (),
+        budget_usd: float | None = None,
+        concurrency: int = 16,
+        timeout: float | None = 600,
+        retries: int = 4,
+    ) -> None:
+        if cache_ttl is not None and not isinstance(cache_ttl, timedelta):
+            raise InputError(f"cache_ttl takes a timedelta, or None for ever, not {cache_ttl!r}.")
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise InputError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
+        self.store = store
+        self.cache = Cache(store.state_dir, cache_ttl) if cache else None
+        self.budget = Budget(budget_usd)
+        self.calls = self.hits = self.retried = 0
+        self._caching_keys = _as_keys(caching_keys)
+        self._channel_settings = (concurrency, timeout, retries)
+        self._channels: dict[int | str, Channel] = {}
+
+    def check(self, models: Iterable[Model | str]) -> None:
+        """Refuse, before any call, a model with no key, or with no price under a budget."""
+        for given in models:
+            model = self.channel(given).model
+            if self.budget.limit is not None and model.find_price() is None:
+                raise InputError(unpriced(model.name))
+
+    def scope(
+        self,
+        scenario: str | None = None,
+        iteration: int | None = 1,
+        result_id: str | None = None,
+        table: Literal["logs", "evaluator_logs"] = "logs",
+        caching_keys: Iterable[Any] = (),
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Scope:
+        """The calls of one result, which are logged in `table` with `result_id` and `metadata`."""
+        salt = [scenario, iteration or 1, *self._caching_keys, *_as_keys(caching_keys)]
+        return Scope(self, salt, result_id, table, metadata)
+
+    def channel(self, model: Model | str) -> Channel:
+        """The channel to a model."""
+        # By identity, since equal models may have different keys. The channel keeps it alive.
+        key = model if isinstance(model, str) else id(model)
+        if key not in self._channels:
+            self._channels[key] = Channel(as_model(model), *self._channel_settings)
+        return self._channels[key]
+
+
+def _as_keys(keys: Iterable[Any]) -> list[Any]:
+    if isinstance(keys, str | Mapping):
+        return [keys]
+    return sorted(keys, key=repr) if isinstance(keys, set | frozenset) else list(keys)

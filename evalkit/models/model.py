@@ -1,0 +1,160 @@
+"""A model, where it is served, and the parameters to call it with."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from evalkit.core.errors import InputError
+from evalkit.core.values import plain, to_json
+from evalkit.models.bodies import without_secrets
+from evalkit.models.prices import Price, find_price, provider_of
+
+OPENAI_URL = "https://api.openai.com/v1"
+
+
+class Model:
+    """A model behind an OpenAI-compatible endpoint. Only the parameters given are sent.
+
+    Args:
+        name: The name that the endpoint knows, or an Azure deployment.
+        label: What results call it; by default its name.
+        base_url: The endpoint; by default `OPENAI_BASE_URL`, else OpenAI's.
+        api_key: By default `OPENAI_API_KEY`. It is never stored or shown.
+        client: An OpenAI or Azure client, sync or async, to call in place of `base_url`.
+        price: Your own price, for a model that the price list lacks or gets wrong.
+        provider: What logs call the provider; by default it is told from the URL.
+        extra_headers: HTTP headers for each call. They are never stored.
+        extra_body: Request fields whose names clash with these arguments.
+        **params: Request fields, such as `temperature=0` or `max_completion_tokens=200`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        label: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        client: Any = None,
+        price: Price | None = None,
+        provider: str | None = None,
+        extra_headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        **params: Any,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A model needs a name such as 'gpt-5-mini', not {name!r}.")
+        if price is not None and not isinstance(price, Price):
+            raise InputError(f"price= takes ek.Price(input=..., output=...), not {price!r}.")
+        if client is not None and (base_url or api_key or not hasattr(client, "post")):
+            raise InputError(
+                "client= takes an OpenAI or Azure client, which has its own base_url and api_key."
+            )
+        if "timeout" in params or "messages" in params or "model" in params:
+            raise InputError(
+                "A Model takes no timeout, messages or model. Give timeout= to run(), "
+                "and the messages as a Prompt."
+            )
+        self.name = name
+        self.label = label or name
+        self.base_url = None if base_url is None else _check_url(str(base_url))
+        self.api_key = api_key
+        self.client = client
+        self.price = price
+        self.extra_headers = dict(extra_headers or {})
+        if "response_format" in params:
+            params["response_format"] = as_response_format(params["response_format"])
+        self.params: dict[str, Any] = plain({**params, **(extra_body or {})})
+        self._provider = provider
+
+    @property
+    def url(self) -> str:
+        """The base URL that calls go to. It may hold credentials: show `endpoint` instead."""
+        if self.client is not None:
+            return str(self.client.base_url)
+        return self.base_url or _check_url(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+
+    @property
+    def endpoint(self) -> str:
+        """The base URL without credentials."""
+        return public_url(self.url)
+
+    @property
+    def provider(self) -> str:
+        """What logs call the provider."""
+        return self._provider or provider_of(self.endpoint)
+
+    @property
+    def identity(self) -> str:
+        """A text that is equal for models that answer alike, whatever their labels and keys."""
+        return to_json([self.name, self.endpoint, without_secrets(self.params)], sort_keys=True)
+
+    def find_price(self) -> Price | None:
+        """Its own price, else today's list price, else None."""
+        tier = self.params.get("service_tier")
+        return self.price or find_price(self.name, self.provider, service_tier=tier)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that may be stored. `Model(**settings)` reads them."""
+        return {
+            "name": self.name,
+            "label": self.label,
+            "base_url": self.endpoint if self.base_url or self.client else None,
+            "extra_body": without_secrets(self.params),
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and (self.label, self.identity) == (
+            other.label,
+            other.identity,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.label))
+
+    def __repr__(self) -> str:
+        shown = {
+            "label": None if self.label == self.name else self.label,
+            "base_url": self.to_dict()["base_url"],
+            **without_secrets(self.params),
+        }
+        options = "".join(f", {key}={value!r}" for key, value in shown.items() if value is not None)
+        return f"Model({self.name!r}{options})"
+
+
+def as_model(model: Model | str) -> Model:
+    """A Model from itself or from its name."""
+    return model if isinstance(model, Model) else Model(model)
+
+
+def as_response_format(given: Any) -> Any:
+    """The `response_format` of a request, from itself or from a pydantic class."""
+    if not isinstance(given, type):
+        return given
+    if not hasattr(given, "model_json_schema"):
+        raise InputError(f"response_format= takes a dict or a pydantic class, not {given!r}.")
+    from openai import pydantic_function_tool
+
+    schema = pydantic_function_tool(given)["function"]["parameters"]
+    return {
+        "type": "json_schema",
+        "json_schema": {"name": given.__name__, "schema": schema, "strict": True},
+    }
+
+
+def public_url(url: str) -> str:
+    """A URL without its user, password and query, any of which may be a key."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def _check_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise InputError("A base URL looks like https://host/v1 or http://127.0.0.1:8080/v1.")
+    return url

@@ -1,0 +1,196 @@
+"""What a call costs: the user's own prices, or the list prices in genai-prices."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+from evalkit.core.errors import InputError
+from evalkit.core.stamps import now
+from evalkit.models.usage import Usage
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+
+# Models that only their maker runs cost the same behind any gateway. Open weights do not.
+_SOLE_SELLERS = {
+    "openai": r"gpt-(?!oss)|chatgpt-|o\d|text-embedding-(3|ada)",
+    "anthropic": r"claude",
+    "google": r"gemini",
+    "x-ai": r"grok",
+}
+_LISTED_RATES = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "cached": "cache_read_mtok",
+    "cache_write": "cache_write_mtok",
+    "reasoning": "output_reasoning_mtok",
+    "audio_in": "input_audio_mtok",
+    "audio_out": "output_audio_mtok",
+}
+
+
+@dataclass(frozen=True)
+class Price:
+    """US dollars per million tokens. A kind of token with no rate costs the plain rate.
+
+    Attributes:
+        input: Tokens sent.
+        output: Tokens generated.
+        cached: Input tokens read from the provider's prompt cache.
+        cache_write: Input tokens written to that cache.
+        reasoning: Output tokens spent on reasoning.
+        audio_in: Input tokens of audio.
+        audio_out: Output tokens of audio.
+        per_call: Dollars for each call, on top of its tokens.
+        tiers: Rising pairs of an input length and the price of calls that are longer.
+    """
+
+    input: float
+    output: float = 0.0
+    cached: float | None = None
+    _: KW_ONLY
+    cache_write: float | None = None
+    reasoning: float | None = None
+    audio_in: float | None = None
+    audio_out: float | None = None
+    per_call: float = 0.0
+    tiers: tuple[tuple[int, "Price"], ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in (*_LISTED_RATES, "per_call"):
+            rate = getattr(self, name)
+            if rate is None and name not in ("input", "output", "per_call"):
+                continue
+            if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
+                raise InputError(f"A price's {name} must be a number of 0 or more, not {rate!r}.")
+
+    def cost(self, usage: Usage) -> float | None:
+        """The dollars that a call costs, or None if the counts that it depends on are unknown."""
+        if usage.tokens_in is None or (usage.tokens_out is None and self.output):
+            return None
+        for length, price in reversed(self.tiers):
+            if usage.tokens_in > length:
+                return price.cost(usage)
+        sent = _charge(
+            usage.tokens_in,
+            self.input,
+            (usage.cached, self.cached),
+            (usage.cache_write, self.cache_write),
+            (usage.audio_in, self.audio_in),
+        )
+        generated = _charge(
+            usage.tokens_out or 0,
+            self.output,
+            (usage.reasoning, self.reasoning),
+            (usage.audio_out, self.audio_out),
+        )
+        return (sent + generated) / 1e6 + self.per_call
+
+
+def _charge(tokens: int, plain_rate: float, *parts: tuple[int | None, float | None]) -> float:
+    charge = 0.0
+    for count, rate in parts:
+        if count and rate is not None:
+            count = min(count, tokens)  # Some providers report a part larger than the whole.
+            charge += count * rate
+            tokens -= count
+    return charge + tokens * plain_rate
+
+
+def check_prices(prices: Mapping[str, Price] | None) -> dict[str, Price]:
+    """A user's price list, refused unless it maps model names to `Price`."""
+    if prices is None:
+        return {}
+    if not isinstance(prices, Mapping) or not all(isinstance(p, Price) for p in prices.values()):
+        raise InputError(
+            "prices= maps each model's name to its dollars per million tokens, as in "
+            f"{{'my-model': ek.Price(input=0.2, output=0.8)}}, not {prices!r}."
+        )
+    return dict(prices)
+
+
+@functools.lru_cache(maxsize=256)
+def provider_of(url: str) -> str:
+    """The provider behind a URL: its usual name, "local" for this machine, or else the host."""
+    host = urlsplit(url).hostname or url
+    if host in _LOOPBACK:
+        return "local"
+    from genai_prices.data_snapshot import get_snapshot
+
+    try:
+        return get_snapshot().find_provider(None, None, url).id
+    except LookupError:
+        return host
+
+
+def find_price(
+    model: str | None,
+    provider: str | None = None,
+    at: datetime | None = None,
+    service_tier: str | None = None,
+    prices: Mapping[str, Price] | None = None,
+) -> Price | None:
+    """A model's price at a time (by default now), or None if it is not known.
+
+    The user's own `prices` come first.
+    """
+    if not model:
+        return None
+    if prices and model in prices:
+        return prices[model]
+    # Listed prices change at midnight or on the half hour, so one lookup serves a minute.
+    minute = (at or now()).replace(second=0, microsecond=0)
+    return _listed_price(model, provider, minute, service_tier)
+
+
+@functools.lru_cache(maxsize=4096)
+def _listed_price(
+    model: str, provider: str | None, at: datetime, service_tier: str | None
+) -> Price | None:
+    listing = _listing(model, provider)
+    if listing is None:
+        return None
+    listed = listing.get_prices(at, {"service_tier": service_tier} if service_tier else None)
+    rates = {ours: getattr(listed, theirs) for ours, theirs in _LISTED_RATES.items()}
+    if rates["input"] is None and any(rate is not None for rate in vars(listed).values()):
+        return None  # It is sold by the hour or the page. With no rate at all, it is free.
+
+    def price_above(length: int) -> Price:
+        given = {name: _rate(rate, length) for name, rate in rates.items() if rate is not None}
+        fee = _rate(listed.requests_kcount or 0, length) / 1000
+        fields: dict[str, Any] = {"input": 0.0, "per_call": fee, **given}
+        return Price(**fields)
+
+    lengths = {tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())}
+    return replace(price_above(-1), tiers=tuple((n, price_above(n)) for n in sorted(lengths)))
+
+
+def _rate(listed: Any, length: int) -> float:
+    if not hasattr(listed, "tiers"):
+        return float(listed)
+    reached = [tier.price for tier in listed.tiers if tier.start <= length]
+    return float(reached[-1] if reached else listed.base)
+
+
+@functools.lru_cache(maxsize=4096)
+def _listing(model: str, provider: str | None) -> Any:
+    name = model.rpartition("/")[2].lower()
+    maker = next((who for who, names in _SOLE_SELLERS.items() if re.match(names, name)), None)
+    if provider == "local" and maker is None:
+        return None  # Spares a local run the half second that the price list takes to load.
+    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
+
+    snapshot = get_snapshot()
+    seller = find_provider_by_id(snapshot.providers, provider) if provider else None
+    try:
+        if seller is not None:
+            return snapshot.find_provider_model(model, seller, None, None)[1]
+        if maker is not None:
+            return snapshot.find_provider_model(name, None, maker, None)[1]
+    except LookupError:
+        pass
+    return None

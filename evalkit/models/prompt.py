@@ -1,0 +1,199 @@
+"""A named prompt, and the messages that it makes of a case."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from evalkit.core.case import Case
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.values import plain, to_json, to_text
+from evalkit.models.model import as_response_format
+
+Message = dict[str, Any]
+_VARIABLE = re.compile(r"\{([^\W\d]\w*)\}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt. Only `{identifier}` is filled in, once; every other brace is literal.
+
+    An identifier names the case's `input`, `context`, `goal`, `scenario` or any field of your
+    own, or a key of an `input` that is a dict. The expected answer is never available.
+
+    Attributes:
+        name: What results call it.
+        system: The system message. It replaces that of an input that is a conversation.
+        user: The user's message. In a conversation it is applied to the last user turn.
+        tools: Tool definitions, as the chat API takes them.
+        response_format: As the chat API takes it, or a pydantic class.
+        examples: Solved cases, sent as earlier turns. Each has an `output` and the variables
+            of `user`.
+        skills: Named blocks of instructions, which follow the system message.
+    """
+
+    name: str
+    system: str | None = None
+    user: str = "{input}"
+    tools: Sequence[Mapping[str, Any]] | None = None
+    response_format: Any = None
+    examples: Sequence[Mapping[str, Any]] = ()
+    skills: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise InputError(f"A prompt needs a name, not {self.name!r}.")
+        texts = (self.system or "", self.user, *self.skills.values())
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(f"The system, user and skills of prompt {self.name!r} must be text.")
+        if not all(isinstance(each, Mapping) and "output" in each for each in self.examples):
+            raise InputError(
+                f"Each example of prompt {self.name!r} must be a dict such as "
+                "{'input': 'Great value.', 'output': 'positive'}."
+            )
+        # Copies, so that changing the caller's lists cannot change a prompt under its version.
+        copies = {
+            "tools": plain(self.tools) or None,
+            "response_format": plain(as_response_format(self.response_format)),
+            "examples": tuple(plain(self.examples)),
+            "skills": dict(self.skills),
+        }
+        for name, value in copies.items():
+            object.__setattr__(self, name, value)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.version))
+
+    @functools.cached_property
+    def version(self) -> str:
+        """A digest of everything but the name."""
+        content = to_json({**self.to_dict(), "name": None})
+        return hashlib.sha256(content.encode()).hexdigest()[:12]
+
+    @functools.cached_property
+    def variables(self) -> frozenset[str]:
+        """The identifiers that a case must supply."""
+        return frozenset(_VARIABLE.findall(f"{self.instructions} {self.user}"))
+
+    @functools.cached_property
+    def instructions(self) -> str:
+        """The system message followed by the skills, before it is filled in."""
+        blocks = [self.system, *(f"## {name}\n{text}" for name, text in self.skills.items())]
+        return "\n\n".join(block for block in blocks if block)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The request's fields besides its messages."""
+        fields = {"tools": self.tools, "response_format": self.response_format}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def messages(
+        self, case: Case | Mapping[str, Any] | None = None, /, **values: Any
+    ) -> list[Message]:
+        """The chat messages for a case, or for the values given by name."""
+        values = _variables(case, values)
+        turns = self._turns(values)
+        if self.instructions:
+            opening = [{"role": "system", "content": self._fill(self.instructions, values)}]
+        else:
+            opening = [turn for turn in turns if _is_system(turn)]
+        if not (self.instructions or self.examples):
+            return turns
+        return [*opening, *self._example_turns, *(turn for turn in turns if not _is_system(turn))]
+
+    def check(self, cases: Iterable[Case]) -> None:
+        """Raise an InputError unless every case can fill in the prompt."""
+        self._example_turns  # noqa: B018
+        for case in cases:
+            values = _variables(case, {})
+            for name in self.variables - values.keys():
+                raise self._unknown(name, values)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The prompt in JSON's own types."""
+        return {each.name: plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        """The prompt that `to_dict` described."""
+        return cls(**fields)
+
+    @functools.cached_property
+    def _example_turns(self) -> list[Message]:
+        turns = []
+        for number, example in enumerate(self.examples, 1):
+            values = _variables(example, {"scenario": f"example {number}"})
+            turns += [turn for turn in self._turns(values) if not _is_system(turn)]
+            turns.append({"role": "assistant", "content": to_text(example["output"])})
+        return turns
+
+    def _turns(self, values: Mapping[str, Any]) -> list[Message]:
+        given = values.get("input")
+        if not is_conversation(given) or "{input}" not in self.user:
+            return [{"role": "user", "content": self._fill(self.user, values)}]
+        turns = as_messages(given)
+        last = next((turn for turn in reversed(turns) if turn["role"] == "user"), None)
+        if last is None or self.user == "{input}":
+            return turns
+        if isinstance(last.get("content"), list):  # Parts, such as a question and its image.
+            text = "\n".join(part["text"] for part in last["content"] if "text" in part)
+            filled = {"type": "text", "text": self._fill(self.user, {**values, "input": text})}
+            last["content"] = [filled, *(part for part in last["content"] if "text" not in part)]
+        else:
+            last["content"] = self._fill(self.user, {**values, "input": last.get("content")})
+        return turns
+
+    def _fill(self, template: str, values: Mapping[str, Any]) -> str:
+        def text(match: re.Match[str]) -> str:
+            if match[1] not in values:
+                raise self._unknown(match[1], values)
+            return to_text(values[match[1]]) or ""
+
+        return _VARIABLE.sub(text, template)
+
+    def _unknown(self, name: str, values: Mapping[str, Any]) -> InputError:
+        uses = f"Prompt {self.name!r} uses {{{name}}}"
+        if name in ("expected", "expected_tool_calls"):
+            return InputError(f"{uses}, which would give the answer away. Take it out.")
+        case = f"case {values['scenario']!r}" if "scenario" in values else "the case"
+        return InputError(f"{uses}, which {case} does not have. {suggest(name, values)}")
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of chat messages."""
+    return (
+        isinstance(value, list | tuple)
+        and bool(value)
+        and all(isinstance(turn, Mapping) and "role" in turn for turn in value)
+    )
+
+
+def as_messages(input: Any) -> list[Message]:
+    """The messages for an input with no prompt: a conversation as it is, else one user turn."""
+    if is_conversation(input):
+        return [dict(turn) for turn in input]
+    return [{"role": "user", "content": to_text(input) or ""}]
+
+
+def _is_system(turn: Message) -> bool:
+    return turn["role"] in ("system", "developer")
+
+
+def _variables(case: Case | Mapping[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(case, Case):
+        own = {name: getattr(case, name) for name in ("scenario", "input", "context", "goal")}
+        case = {**case.metadata, **{key: value for key, value in own.items() if value is not None}}
+    values = {**(case or {}), **given}
+    for name in ("input", "metadata"):
+        if isinstance(values.get(name), Mapping):
+            values = {**values[name], **values}
+    values.pop("expected", None)
+    values.pop("expected_tool_calls", None)
+    return values

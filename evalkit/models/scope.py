@@ -1,0 +1,192 @@
+"""The model calls of one result."""
+
+import hashlib
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar, Token
+from typing import TYPE_CHECKING, Any, Self
+
+from evalkit.core.values import to_json
+from evalkit.models import calling
+from evalkit.models.bodies import Call, request_type_of
+from evalkit.models.calling import Reply
+from evalkit.models.errors import EndpointError, StopError, fatal_advice
+from evalkit.models.estimate import Estimate, estimate_call
+from evalkit.models.model import Model, public_url
+from evalkit.models.transport import hide_keys, is_unreachable
+
+if TYPE_CHECKING:
+    from evalkit.models.caller import Caller
+
+Messages = Sequence[Mapping[str, Any]]
+current_scope: ContextVar["Scope | None"] = ContextVar("evalkit_scope", default=None)
+
+
+class Scope:
+    """Makes calls for one result, and adds them up. `Caller.scope` makes one.
+
+    Within `with scope:`, the calls of any `ws.client` belong to it too.
+
+    Attributes:
+        calls: How many calls have ended.
+        cost: Their cost, counting a cached reply at its original cost. Like `tokens_in` and
+            `tokens_out`, it is None if there was no call or any call's share is unknown.
+        extra_ms: What to add to the time on the clock: the original time of cached replies,
+            less the time spent queueing for the budget.
+        stopped: The StopError that a call raised, even if the target swallowed it.
+    """
+
+    def __init__(
+        self,
+        caller: "Caller",
+        salt: Sequence[Any],
+        result_id: str | None,
+        table: str,
+        metadata: Mapping[str, Any] | None,
+    ) -> None:
+        self.caller = caller
+        self.result_id = result_id
+        self.table = table
+        self.metadata = metadata
+        self.calls = 0
+        self.cost: float | None = None
+        self.tokens_in: int | None = None
+        self.tokens_out: int | None = None
+        self.extra_ms = 0.0
+        self.stopped: StopError | None = None
+        self._salt = salt
+        self._lock = threading.RLock()
+        self._keys: set[bytes] = set()
+        self._summed = False
+        self._in_flight = 0
+        self._counted_until = 0.0
+        self._tokens: list[Token[Scope | None]] = []
+
+    def __enter__(self) -> Self:
+        self._tokens.append(current_scope.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        current_scope.reset(self._tokens.pop())
+
+    async def chat(
+        self,
+        model: Model | str,
+        messages: Messages,
+        parse: Callable[[Reply], Any] | None = None,
+        **params: Any,
+    ) -> Reply:
+        """Ask a model, or the cache.
+
+        Args:
+            model: Its own parameters win over `params`.
+            messages: The conversation.
+            parse: Gives `Reply.parsed`. If it raises, the reply is not cached.
+            **params: Other fields of the request.
+
+        Raises:
+            CallError: This call failed.
+            StopError: No further call should be made.
+        """
+        channel = self.caller.channel(model)
+        request = calling.chat_request(channel.model, messages, params)
+        return await calling.call(self, channel, calling.CHAT, request, parse)
+
+    async def embed(self, model: Model | str, texts: Sequence[str]) -> list[list[float]]:
+        """The embedding of each text, in one call."""
+        channel = self.caller.channel(model)
+        request = {**channel.model.params, "model": channel.model.name, "input": list(texts)}
+        reply = await calling.call(self, channel, "/embeddings", request, calling.read_vectors)
+        return list(reply.parsed)
+
+    def peek(self, model: Model | str, messages: Messages, **params: Any) -> Reply | None:
+        """The cached reply to a chat request, if there is one. Nothing is sent or logged."""
+        channel = self.caller.channel(model)
+        return calling.peek(self, channel, calling.chat_request(channel.model, messages, params))
+
+    def estimate(
+        self, model: Model | str, messages: Messages, expect_out: int | None = None, **params: Any
+    ) -> Estimate:
+        """What `chat` would take, if the reply were `expect_out` tokens long."""
+        if self.peek(model, messages, **params):
+            return Estimate(cached=1)
+        model = self.caller.channel(model).model
+        request = calling.chat_request(model, messages, params)
+        return estimate_call(request, model.find_price(), expect_out)
+
+    def stop_cause(self, error: BaseException | None) -> StopError | None:
+        """Why the run must stop, if it must, after the user's function returned or raised."""
+        seen = set()
+        while self.stopped is None and error is not None and id(error) not in seen:
+            if stop := _as_stop(error):
+                return stop
+            seen.add(id(error))
+            grouped = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
+            error = grouped or error.__cause__ or error.__context__
+        return self.stopped
+
+    def claim_key(self, url: str, payload: bytes) -> bytes:
+        """A request's cache key. Its repeats within the result each get another."""
+        digest = hashlib.sha256(to_json([url, self._salt]).encode() + payload).digest()[:20]
+        with self._lock:
+            keys = (b"%b%d" % (digest, number) for number in itertools.count())
+            key = next(key for key in keys if key not in self._keys)
+            self._keys.add(key)
+        return key
+
+    def release_key(self, key: bytes) -> None:
+        """Give back the key of a request that left nothing in the cache."""
+        self._keys.discard(key)
+
+    def call_started(self, queued_ms: float) -> None:
+        """Note that a call is in flight."""
+        with self._lock:
+            if not self._in_flight:
+                self._counted_until = time.perf_counter()
+                self.extra_ms -= queued_ms
+            self._in_flight += 1
+
+    def call_ended(self, attempts: int) -> float:
+        """The time that a call added. Calls side by side share theirs, so that it adds up."""
+        with self._lock:
+            self._in_flight -= 1
+            self.caller.retried += attempts - 1
+            since, self._counted_until = self._counted_until, time.perf_counter()
+            return (self._counted_until - since) * 1000
+
+    def add(self, call: Call, cost: float | None, replayed_ms: float | None = None) -> None:
+        """Count a call that has ended, or with `replayed_ms`, one that the cache answered."""
+        with self._lock:
+            self.calls += 1
+            self.caller.calls += 1
+            if replayed_ms is not None:
+                self.caller.hits += 1
+                self.extra_ms += replayed_ms
+            if call.error and call.status != 200:
+                return  # It generated nothing, so the sums of the others still stand.
+            tokens_out = 0 if call.request_type == "embeddings" else call.usage.tokens_out
+            shares = {"cost": cost, "tokens_in": call.usage.tokens_in, "tokens_out": tokens_out}
+            for name, share in shares.items():
+                total = getattr(self, name) if self._summed else 0
+                setattr(self, name, None if total is None or share is None else total + share)
+            self._summed = True
+
+
+def _as_stop(error: BaseException) -> StopError | None:
+    if isinstance(error, StopError):
+        return error
+    openai = sys.modules.get("openai")  # If it was never imported, the error is not its.
+    if openai is None or not isinstance(error, openai.APIError):
+        return None
+    url = public_url(str(error.request.url))
+    text = hide_keys(str(error), error.request.headers.items())
+    advice = fatal_advice(getattr(error, "status_code", None), text)
+    if is_unreachable(error):
+        advice = "Check that the server is up and the base URL is right."
+    # A 404 for a file or a thread is one case's trouble, not the run's.
+    if advice is None or (getattr(error, "status_code", None) == 404 and not request_type_of(url)):
+        return None
+    return EndpointError(f"Stopped, because {url} cannot be used. {text}\n{advice}")
