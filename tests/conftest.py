@@ -6,6 +6,8 @@ from hypothesis import settings
 
 import evalkit as ek
 
+pytest_plugins = ["tests.support.browser"]
+
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

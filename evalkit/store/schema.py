@@ -57,7 +57,7 @@ TABLES: dict[str, dict[str, str]] = {
         "created_at": TIME,
         "row_table": TEXT,
     },
-    "feedback": {"row_id": TEXT, "feedback": COUNT, "created_at": TIME},
+    "feedback": {"row_id": TEXT, "feedback": COUNT, "created_at": TIME, "row_table": TEXT},
     # A row for each variant when a run starts, and another when it stops.
     "runs": {
         "run": TEXT,
@@ -106,6 +106,7 @@ TABLES: dict[str, dict[str, str]] = {
         "feedback": COUNT,
         "expected_tool_calls": JSON,
         "goal": TEXT,
+        "cost_source": TEXT,
         "json_fields": TAGS,
         "stored_at": TIME,  # Orders replacements, since an import's created_at may be years old.
     },

@@ -1,0 +1,11 @@
+"""Every name that `import evalkit as ek` offers."""
+
+from evalkit.api.dataset import Dataset
+from evalkit.api.workspace import Workspace, open
+from evalkit.core.errors import CheckError, EvalkitError, InputError, NotFoundError, WorkspaceError
+from evalkit.core.metric import Metric
+from evalkit.core.output import Output
+from evalkit.evaluators import *
+from evalkit.importers.cases import read_cases
+from evalkit.stats.power import cases_needed
+from evalkit.store.filters import between, contains, ge, gt, le, lt, ne

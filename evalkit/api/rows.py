@@ -1,0 +1,101 @@
+"""What every dataset can do: filter its rows, read them and be saved."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import pandas as pd
+import pyarrow as pa
+
+from evalkit.core.errors import InputError
+from evalkit.core.stamps import now
+from evalkit.store import frames
+from evalkit.store.selection import Selection
+
+if TYPE_CHECKING:
+    from evalkit.api.workspace import Workspace
+
+
+class Rows:
+    """A lazy filter over logs or results.
+
+    Attributes:
+        name: The name under which it was saved, or None.
+    """
+
+    def __init__(self, rows: Selection, name: str | None = None) -> None:
+        self._rows = rows
+        self.name = name
+
+    def _derive(self, rows: Selection) -> Self:
+        return type(self)(rows)
+
+    @property
+    def workspace(self) -> "Workspace":
+        """The workspace that holds these rows."""
+        from evalkit.api.workspace import Workspace
+
+        return Workspace(self._rows.store)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns, metrics last."""
+        return list(self._rows.columns())
+
+    @property
+    def filter(self) -> str:
+        """The filter in words; empty if there is none."""
+        return self._rows.describe()
+
+    def where(self, /, *sql: str, **matches: Any) -> Self:
+        """Keep the rows that meet every condition.
+
+        Args:
+            *sql: Conditions in DuckDB's SQL, such as `"tokens_out > 2 * tokens_in"`.
+            **matches: For any column or metric: a value, a list (any of), None (missing), or a
+                filter such as `ek.gt(2000)`. `metadata={...}` matches pairs, and `metadata_key=`
+                and `metadata_value=` match either alone.
+        """
+        return self._derive(self._rows.where(*sql, **matches))
+
+    def sample(self, n: int, seed: int = 0) -> Self:
+        """Up to `n` random rows, the same ones for the same seed. Later rows do not join them."""
+        return self._derive(self._rows.sample(n, seed))
+
+    def save(self, name: str, *, replace: bool = True) -> Self:
+        """Keep this filter in `ws.datasets`. It is live: rows that arrive later join it.
+
+        Args:
+            name: Its name.
+            replace: Whether it may take the place of a saved dataset of that name.
+        """
+        saved = self._rows.dump() | {"saved_at": now()}
+        if not self._rows.store.documents.put("datasets", name, saved, overwrite=replace):
+            raise InputError(f"There is a dataset {name!r} already. Choose another name.")
+        return type(self)(self._rows, name)
+
+    def __len__(self) -> int:
+        return self._rows.count()
+
+    def df(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """The rows in order of time, with values as they were given: metadata is a dict."""
+        return frames.to_frame(frames.load(self._rows, _listed(columns)))
+
+    def arrow(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """The rows in order of time, as SQL shows them: what is not text is JSON text."""
+        return frames.load(self._rows, _listed(columns)).drop_columns(["json_fields"])
+
+    def head(self, n: int = 5) -> pd.DataFrame:
+        """The first `n` rows, as `df` gives them."""
+        return frames.to_frame(self._rows.page(limit=n))
+
+    def batches(
+        self, size: int = 100_000, columns: Sequence[str] | None = None
+    ) -> Iterator[pd.DataFrame]:
+        """The rows in DataFrames of up to `size`, in no set order, for more than fit in memory."""
+        select = frames.select_list(self._rows, _listed(columns))
+        for batch in self._rows.batches(f"select {select}, json_fields from rows", size=size):
+            yield frames.to_frame(pa.Table.from_batches([batch]))
+
+
+def _listed(columns: Sequence[str] | None) -> list[str] | None:
+    return [columns] if isinstance(columns, str) else list(columns) if columns else None

@@ -1,0 +1,126 @@
+"""Rows of Python values into the stored types, and back.
+
+Everything is checked on the way in: one bad row in the buffer would fail every later flush.
+"""
+
+import json
+import math
+import operator
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import pyarrow as pa
+
+from evalkit.core.errors import InputError
+from evalkit.core.stamps import EPOCH, now
+from evalkit.core.values import clean_text, is_missing, to_json, to_text
+from evalkit.store import schema
+
+_MICROSECOND = timedelta(microseconds=1)
+_REQUIRED = {
+    "metrics": ("row_id", "metric", "row_table"),
+    "feedback": ("row_id", "row_table"),
+    "runs": ("run",),
+}
+JSON_COLUMNS = frozenset(
+    name
+    for columns in schema.TABLES.values()
+    for name, kind in columns.items()
+    if kind == schema.JSON
+)
+
+
+def _count(value: Any) -> int:
+    whole = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    if abs(whole) >= 2**63:
+        raise OverflowError
+    return whole
+
+
+def _number(value: Any) -> float | None:
+    # One NaN makes a mean NaN, and filters disagree about it.
+    return float(value) if math.isfinite(value) else None
+
+
+def _flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError
+    return bool(value)
+
+
+def _micros(value: datetime) -> int:
+    return ((value if value.tzinfo else value.replace(tzinfo=UTC)) - EPOCH) // _MICROSECOND
+
+
+def _tags(value: Any) -> list[str]:
+    return [clean_text(str(tag)) for tag in ([value] if isinstance(value, str) else value)]
+
+
+_BY_TYPE: dict[str, Callable[[Any], Any]] = {
+    schema.TEXT: to_text,
+    schema.JSON: to_json,
+    schema.TAGS: _tags,
+    schema.TIME: _micros,
+    schema.FLAG: _flag,
+    schema.COUNT: _count,
+    schema.NUMBER: _number,
+}
+_ENCODERS = {
+    table: {name: _BY_TYPE[kind] for name, kind in columns.items()}
+    for table, columns in schema.TABLES.items()
+}
+
+
+def encode(table: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row in JSON's types, which `schema.arrow_schema(table)` is sure to accept."""
+    encoders = _ENCODERS[table]
+    encoded: dict[str, Any] = {}
+    for name, value in row.items():
+        if name not in encoders:
+            raise InputError(f"The {table} table has no column {name!r}.")
+        if is_missing(value):
+            continue
+        try:
+            encoded[name] = encoders[name](value)
+        except (TypeError, OverflowError, AttributeError):
+            kind = schema.TABLES[table][name]
+            raise InputError(f"{table}.{name} holds {kind} values, not {value!r}.") from None
+        if name in schema.ANY_VALUE and not isinstance(value, str):
+            encoded.setdefault("json_fields", []).append(name)
+    for name in _REQUIRED.get(table, ("id",)):
+        if name not in encoded:
+            raise InputError(f"A row of {table} needs a value for {name}.")
+    if "created_at" not in encoded:
+        encoded["created_at"] = _micros(now())
+    if table == "results" and "stored_at" not in encoded:
+        encoded["stored_at"] = _micros(now())
+    return encoded
+
+
+def decode_columns(rows: pa.Table | pa.RecordBatch, names: list[str]) -> dict[str, list[Any]]:
+    """Some columns as lists of the Python values that were given: a dict is a dict, 1 is 1."""
+    marks = []
+    if "json_fields" in rows.column_names and rows["json_fields"].null_count < len(rows):
+        marks = rows["json_fields"].to_pylist()
+    columns = {}
+    for name in names:
+        values = rows[name].to_pylist()
+        if name in JSON_COLUMNS and rows[name].type == pa.string():
+            values = [text and json.loads(text) for text in values]
+        elif marks and name in schema.ANY_VALUE:
+            values = [
+                json.loads(text) if text and fields and name in fields else text
+                for text, fields in zip(values, marks, strict=True)
+            ]
+        columns[name] = values
+    return columns
+
+
+def decode(rows: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:
+    """Rows as dicts of the values that were given. Select `json_fields` along with the text."""
+    names = [name for name in rows.column_names if name != "json_fields"]
+    columns = decode_columns(rows, names).values()
+    if not names:
+        return [{} for _ in range(len(rows))]
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]

@@ -1,0 +1,67 @@
+"""DuckDB, set up so that it stays in memory, in UTC and off the network."""
+
+import functools
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import duckdb
+
+Connection = duckdb.DuckDBPyConnection
+Params = Mapping[str, Any]
+
+
+def new_database(spill_folder: str, memory_limit: str | None = None) -> Connection:
+    """A DuckDB of its own, for work that needs its own limit on memory."""
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        # Otherwise a misspelt table name could read a Python variable of that name.
+        "python_enable_replacements": False,
+        "temp_directory": spill_folder,
+    }
+    if memory_limit:
+        config["memory_limit"] = memory_limit
+    db = duckdb.connect(config=config)
+    # A plain SET would not reach cursors. Our files never change, so their footers can be kept.
+    db.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
+    db.execute("set enable_progress_bar = false")
+    return db
+
+
+@functools.cache
+def _shared_database(pid: int) -> tuple[Connection, threading.Lock]:
+    # By process, because an inherited connection hangs in a fork. The cache also keeps the
+    # parent's referenced there: closing it would crash the child.
+    spill_folder = f"{tempfile.gettempdir()}/evalkit-{os.urandom(8).hex()}"
+    return new_database(spill_folder), threading.Lock()
+
+
+def connect() -> Connection:
+    """A cursor for one thread. Threads that share one get each other's rows."""
+    db, lock = _shared_database(os.getpid())
+    with lock:
+        cursor = db.cursor()
+    cursor.execute("set enable_progress_bar = false")
+    return cursor
+
+
+def execute(db: Connection, sql: str, params: Params | None = None) -> Connection:
+    """Run a statement, for its effect or for `fetchall`."""
+    return db.execute(sql, _used(sql, params))
+
+
+def relation(db: Connection, sql: str, params: Params | None = None) -> duckdb.DuckDBPyRelation:
+    """A query whose rows can be fetched as Arrow or pandas without a copy."""
+    rows = db.sql(sql, params=_used(sql, params) or None)
+    # DuckDB gives None for a statement that selects nothing, such as COPY.
+    return rows if rows is not None else db.sql("select true as done")
+
+
+def _used(sql: str, params: Params | None) -> dict[str, Any]:
+    # DuckDB refuses spare parameters.
+    named = set(re.findall(r"\$(\w+)", sql)) if params else ()
+    return {name: value for name, value in (params or {}).items() if name in named}

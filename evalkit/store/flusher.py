@@ -1,0 +1,48 @@
+"""Flushing buffered rows unasked: within seconds, and at exit."""
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+_DELAY_SECONDS = 2.0
+_timers: dict[Callable[[], None], threading.Timer] = {}
+_running: set[threading.Thread] = set()
+
+
+def flush_soon(flush: Callable[[], None]) -> None:
+    """Have `flush` called shortly, unless that is already arranged."""
+    if flush in _timers:
+        return
+    timer = threading.Timer(_DELAY_SECONDS, _run, [flush])
+    timer.daemon = True
+    if _timers.setdefault(flush, timer) is timer:
+        timer.start()
+
+
+def _run(flush: Callable[[], None]) -> None:
+    _running.add(threading.current_thread())
+    _timers.pop(flush, None)
+    try:
+        flush()
+    except Exception as error:
+        # Nobody is there to catch it, and the rows are safe: the next flush tries again.
+        logging.getLogger("evalkit").warning("Rows are waiting in the buffer: %s", error)
+    finally:
+        _running.discard(threading.current_thread())
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    for flush, timer in list(_timers.items()):
+        timer.cancel()
+        _run(flush)
+    # A thread that is still inside DuckDB or Arrow would abort the interpreter's shutdown.
+    for thread in list(_running):
+        thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_timers.clear)
+    os.register_at_fork(after_in_child=_running.clear)

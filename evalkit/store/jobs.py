@@ -1,0 +1,62 @@
+"""Telling work in progress from work whose process has died, by a lock that dies with it."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+
+class Jobs:
+    """The running jobs of one workspace on this machine."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    @contextmanager
+    def alive(self, token: str) -> Iterator[None]:
+        """Mark a job as running. A second job with the same token waits for the first."""
+        with FileLock(self._lock_file(token), thread_local=False):
+            yield
+
+    def is_alive(self, token: str) -> bool:
+        """Whether a process is inside `alive(token)`."""
+        return _is_held(self._lock_file(token))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder that is removed afterwards, or by `sweep` if this process dies."""
+        token = os.urandom(8).hex()
+        folder = self._lock_file(token).with_suffix("")
+        try:
+            with self.alive(token):
+                folder.mkdir()
+                try:
+                    yield folder
+                finally:
+                    shutil.rmtree(folder, ignore_errors=True)
+        finally:
+            self._lock_file(token).unlink(missing_ok=True)
+
+    def sweep(self) -> None:
+        """Remove the scratch folders of dead processes."""
+        for folder in self._directory.glob("*/"):
+            if folder.is_dir() and not _is_held(folder.with_suffix(".lock")):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.with_suffix(".lock").unlink(missing_ok=True)
+
+    def _lock_file(self, token: str) -> Path:
+        digest = hashlib.sha256(token.encode(errors="replace")).hexdigest()
+        return self._directory / f"{digest[:24]}.lock"
+
+
+def _is_held(lock_file: Path) -> bool:
+    if not lock_file.exists():
+        return False
+    # The short wait outlasts another process that is only looking, as we are.
+    with suppress(Timeout), FileLock(lock_file, timeout=0.02, poll_interval=0.005):
+        return False
+    return True

@@ -1,0 +1,83 @@
+"""The immutable Parquet files of a table: their names, and how they are read and written.
+
+A name is `part-<time>-<random>[-merged]-<crc32>.parquet`. The footer of a merged file lists under
+`replaces` every file whose rows it took over. The live files are those that no footer names.
+"""
+
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from evalkit.store import schema
+from evalkit.store.engine import Connection, Params, execute
+from evalkit.store.sql import literal
+
+# A glob over an empty folder fails, so each table has a file with all its columns and no rows.
+EMPTY = "part-0.parquet"
+NAME = re.compile(
+    r"(?P<stem>part-(?P<time>[0-9a-f]{14})-[0-9a-f]{12}(?P<merged>-merged)?)"
+    r"-(?P<crc>[0-9a-f]{8})\.parquet"
+)
+
+
+def new_stem(replacing: Collection[str] = ()) -> str:
+    """A name that no workspace has used. A merged file sorts where its oldest input did."""
+    random = os.urandom(6).hex()
+    if replacing:
+        return f"part-{min(replacing).split('-')[1]}-{random}-merged"
+    return f"part-{time.time_ns() // 1000:014x}-{random}"
+
+
+def checksum(file: BinaryIO) -> str:
+    """The checksum that ends a file's name."""
+    crc = 0
+    while chunk := file.read(1 << 20):
+        crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"
+
+
+def final_name(stem: str, draft: Path) -> str:
+    """The name under which a finished draft is published."""
+    with draft.open("rb") as file:
+        return f"{stem}-{checksum(file)}.parquet"
+
+
+def scan(patterns: Iterable[str]) -> str:
+    """SQL that reads files. Without the option, a folder `model=x` would overwrite that column."""
+    return f"read_parquet([{', '.join(map(literal, patterns))}], hive_partitioning = false)"
+
+
+def write_rows(table: str, rows: list[dict[str, object]], draft: Path) -> None:
+    """Write encoded rows."""
+    arrow = pa.Table.from_pylist(rows, schema.arrow_schema(table))
+    pq.write_table(arrow, draft, compression="zstd", store_schema=False)
+
+
+def write_query(
+    db: Connection,
+    sql: str,
+    draft: Path,
+    params: Params | None = None,
+    replaces: Collection[str] = (),
+) -> int:
+    """Write what a query selects, and return how many rows that was."""
+    # The limit in bytes bounds memory when rows hold long conversations.
+    options = "format parquet, compression zstd, compression_level 1, row_group_size_bytes '64MB'"
+    if replaces:
+        options += f", kv_metadata {{replaces: {literal(json.dumps(sorted(replaces)))}}}"
+    copy = f"copy ({sql}\n) to {literal(str(draft))} ({options})"
+    [(count,)] = execute(db, copy, params).fetchall()
+    return int(count)
+
+
+def read_replaces(file: pa.NativeFile) -> frozenset[str]:
+    """The names that a merged file's footer lists."""
+    return frozenset(json.loads(pq.read_metadata(file).metadata[b"replaces"]))

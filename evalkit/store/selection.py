@@ -1,0 +1,221 @@
+"""A lazy filter over logs or results. It keeps conditions, never file names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.metric import Definition
+from evalkit.store import conditions as conditions_
+from evalkit.store import parts, schema
+from evalkit.store.catalog import Catalog
+from evalkit.store.conditions import Condition, Expression, Listed, Match
+from evalkit.store.engine import Connection, Params, connect, execute, relation
+from evalkit.store.predicates import Bind, predicate
+from evalkit.store.snapshot import Snapshot
+from evalkit.store.sql import identifier
+from evalkit.store.store import Store
+from evalkit.store.views import POSITION, Needs, wide
+
+# The order in which rows are shown: by time, and without one, as they were added.
+IN_ORDER = f"created_at nulls last, {POSITION}"
+
+_LEADING_WITH = re.compile(r"\s*with\s+(recursive\s+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows of `table`, one of `schema.SOURCES`, that meet every condition."""
+
+    store: Store
+    table: str
+    conditions: tuple[Condition, ...] = ()
+
+    @property
+    def stored_table(self) -> str:
+        """The stored table that holds these rows."""
+        return schema.SOURCES[self.table]
+
+    def where(self, /, *sql: str, **matches: Any) -> "Selection":
+        """Narrow by SQL conditions and by `column=value`."""
+        narrowed = self.narrow(*map(conditions_.expression, sql))
+        if sql:
+            narrowed.query("select 1 from rows limit 0")  # So that a mistake is reported now.
+        return narrowed.matching(matches)
+
+    def matching(self, matches: Mapping[str, Any]) -> "Selection":
+        """Narrow by the values of columns, whatever their names."""
+        added = [Match(name, conditions_.normalize(wanted)) for name, wanted in matches.items()]
+        columns = schema.shown_columns(self.stored_table)
+        if not matches.keys() <= columns.keys():
+            columns = self.columns()
+        for match in added:
+            predicate(match, columns, repr)  # So that a mistake is reported now.
+        return self.narrow(*added)
+
+    def narrow(self, *conditions: Condition) -> "Selection":
+        """Narrow by conditions that are known to be sound."""
+        return replace(self, conditions=(*self.conditions, *conditions))
+
+    def sample(self, n: int, seed: int = 0) -> "Selection":
+        """Up to `n` random rows. They stay the same when rows or metrics are added later."""
+        return self.narrow(Match("id", self.shuffled_ids(n, seed)))
+
+    def shuffled_ids(self, n: int, seed: int = 0) -> list[str]:
+        """The first `n` ids in a random order that depends only on the ids and the seed."""
+        if not isinstance(n, int) or n < 0:
+            raise InputError(f"A sample's size is a whole number of rows, not {n!r}.")
+        sql = f"select id from rows order by hash(id || $seed), id limit {n:d}"
+        return list(self.query(sql, {"seed": f"/{seed}"})["id"].to_pylist())
+
+    def columns(self) -> dict[str, str]:
+        """The columns that users see, metrics last, with their SQL types."""
+        return self._columns(self.store.catalog())
+
+    def definitions(self) -> dict[str, list[Definition]]:
+        """Each metric of the whole table, with the ways it was measured, newest first."""
+        metrics = self.store.catalog()[self.stored_table]
+        return {metric: list(column.definitions) for metric, column in metrics.items()}
+
+    def count(self) -> int:
+        """How many rows there are."""
+        return int(self.query("select count(*) from rows")[0][0].as_py())
+
+    def query(self, sql: str, params: Params | None = None) -> pa.Table:
+        """Run SQL in which `rows` is this selection, joined to the metrics that the SQL names."""
+        return self.store.read(
+            lambda now: relation(now.db, *self.compile(now, sql, params)).to_arrow_table()
+        )
+
+    @contextmanager
+    def scratch(self, sql: str, params: Params | None = None) -> Iterator[Connection]:
+        """A cursor on which a query over `rows` is the table `scratch`, to scan the files once."""
+
+        def fill(now: Snapshot) -> None:
+            select, bound = self.compile(now, sql, params)
+            execute(now.db, f"create or replace temp table scratch as {select}", bound)
+
+        with connect() as db:
+            self.store.read(fill, db)
+            yield db
+
+    def batches(
+        self, sql: str, params: Params | None = None, size: int = 10_000
+    ) -> Iterator[pa.RecordBatch]:
+        """Like `query`, a batch at a time, from the rows as they were when the first was read."""
+        with self.store.scratch() as scratch, ExitStack() as stack:
+            with self.store.lock():
+                now = stack.enter_context(self.store.snapshot())
+                now.keep(self._tables_read(now, sql), scratch)
+            try:
+                yield from relation(now.db, *self.compile(now, sql, params)).to_arrow_reader(size)
+            except (duckdb.Error, pa.ArrowException, OSError) as error:
+                raise self.store.diagnose(duckdb.Error(str(error)), now) from None
+
+    def page(
+        self,
+        order_by: str | None = None,
+        descending: bool = False,
+        limit: int = 50,
+        offset: int = 0,
+    ) -> pa.Table:
+        """Some whole rows, with `json_fields`. Metrics are joined only to those of the page."""
+        order_by = order_by or "created_at"
+        if order_by not in (columns := self.columns()):
+            raise InputError(f"There is no column {order_by!r}. {suggest(order_by, columns)}")
+        direction = "desc" if descending else "asc"
+        order = f"{identifier(order_by)} {direction} nulls last, {POSITION} {direction}"
+        stored = ", ".join(schema.shown_columns(self.stored_table))
+        first = f"select {POSITION} from rows order by {order} limit {limit:d} offset {offset:d}"
+
+        def read(now: Snapshot) -> pa.Table:
+            positions = [row[0] for row in execute(now.db, *self.compile(now, first)).fetchall()]
+            metrics = now.catalog[self.stored_table]
+            rows = now.at_positions(self.stored_table, positions, f"{stored}, json_fields")
+            needs = Needs(tuple(metrics), feedback=True, hidden=("json_fields", POSITION))
+            joined = self._wide(now, "page", needs, "row_id in (select id from page)")
+            sql = f"""with page as materialized ({rows})
+                select * exclude ({POSITION}) from ({joined}) order by {order}"""
+            return now.db.sql(sql).to_arrow_table()
+
+        return self.store.read(read)
+
+    def compile(self, now: Snapshot, sql: str, params: Params | None = None) -> tuple[str, Params]:
+        """A query over `rows` as SQL that the snapshot's cursor can run, with its parameters."""
+        bound = dict(params or {})
+
+        def bind(value: Any) -> str:
+            name = f"filter_{len(bound)}"
+            bound[name] = value
+            return f"${name}"
+
+        tests = [self._test(now, condition, bind) for condition in self.conditions]
+        where = " and ".join(f"({test}\n)" for test in tests) or "true"
+        rows = now.stored(self.stored_table)
+        needs = Needs.of(f"{sql}\n{where}", self.stored_table, now.catalog[self.stored_table])
+        if POSITION in needs.hidden:
+            rows = now.with_positions(self.stored_table)
+        if self.table == "results" and (replaced := now.replaced()):
+            rows = f"(select * from {rows} anti join {replaced} using (id))"
+        selected = f"select * from ({self._wide(now, rows, needs)}) where {where}"
+        definition = f"rows as not materialized ({selected})"
+        if leading := _LEADING_WITH.match(sql):
+            return f"{leading[0]}{definition}, {sql[leading.end() :]}", bound
+        return f"with {definition} {sql}", bound
+
+    def describe(self) -> str:
+        """The filter in words; empty if there is none."""
+        return " and ".join(map(conditions_.in_words, self.conditions))
+
+    def code(self) -> str:
+        """Python that makes this selection from a workspace called `ws`."""
+        calls = (f".where({conditions_.in_code(condition)})" for condition in self.conditions)
+        return f"ws.{self.table}{''.join(calls)}"
+
+    def dump(self) -> dict[str, Any]:
+        """The selection as JSON data."""
+        return {"table": self.table, "conditions": list(map(conditions_.dump, self.conditions))}
+
+    @classmethod
+    def load(cls, store: Store, data: Mapping[str, Any]) -> "Selection":
+        """The selection that `dump` wrote."""
+        return cls(store, data["table"], tuple(map(conditions_.load, data["conditions"])))
+
+    def _columns(self, catalog: Catalog) -> dict[str, str]:
+        metrics = catalog[self.stored_table].values()
+        types = {
+            metric.name: schema.TEXT if metric.is_label else schema.NUMBER for metric in metrics
+        }
+        return schema.shown_columns(self.stored_table) | types
+
+    def _test(self, now: Snapshot, condition: Condition, bind: Bind) -> str:
+        match condition:
+            case Match():
+                return predicate(condition, self._columns(now.catalog), bind)
+            case Expression(sql):
+                now.create_views(sql)
+                return sql
+            case Listed(path):
+                return f"id in (select id from {parts.scan([now.folder.pattern(path)])})"
+
+    def _wide(self, now: Snapshot, rows: str, needs: Needs, narrow: str = "true") -> str:
+        return wide(
+            self.stored_table,
+            rows,
+            needs,
+            now.catalog[self.stored_table],
+            metrics=now.stored("metrics"),
+            feedback=now.stored("feedback") if now.files["feedback"] else None,
+            narrow=narrow,
+        )
+
+    def _tables_read(self, now: Snapshot, sql: str) -> list[str]:
+        compiled, _ = self.compile(now, sql)
+        if any(isinstance(condition, Expression) for condition in self.conditions):
+            return list(schema.TABLES)
+        return [table for table in schema.TABLES if f"/{table}/part-" in compiled]

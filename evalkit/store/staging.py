@@ -1,0 +1,176 @@
+"""Bulk writes that land whole or not at all.
+
+Files are written in a scratch folder. Renaming that folder into `.state/outbox` is the commit:
+whoever next holds the workspace's lock moves its files into the tables, before reading any.
+"""
+
+import glob
+import itertools
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import pyarrow as pa
+
+from evalkit.core.stamps import now
+from evalkit.store import parts, schema
+from evalkit.store.engine import Connection, Params, execute
+from evalkit.store.folder import Folder, sync
+from evalkit.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from evalkit.store.store import Store
+
+
+class Published(NamedTuple):
+    """How many staged rows of a table were new, and how many were already stored."""
+
+    added: int = 0
+    duplicates: int = 0
+
+
+@dataclass
+class _Draft:
+    table: str
+    path: Path
+    count: int
+    unique: Sequence[str]
+    replaces: Collection[str]
+
+    def scan(self) -> str:
+        return parts.scan([glob.escape(str(self.path))])
+
+
+class Stage:
+    """Rows on their way into a workspace.
+
+    Attributes:
+        db: A DuckDB with bounded memory, for the queries that `write` is given.
+        folder: A scratch folder.
+    """
+
+    def __init__(self, store: "Store", db: Connection, folder: Path) -> None:
+        self.db = db
+        self.folder = folder
+        self._store = store
+        self._drafts: list[_Draft] = []
+        self._numbers = itertools.count()
+
+    def write(
+        self,
+        table: str,
+        source: str | pa.Table | pa.RecordBatchReader,
+        params: Params | None = None,
+        *,
+        unique: Sequence[str] = (),
+        replaces: Collection[str] = (),
+    ) -> Path:
+        """Stage the rows of a query or of Arrow data, and return the Parquet file that holds them.
+
+        Args:
+            table: The stored table. Columns that the source lacks are NULL.
+            source: SQL for `db`, or Arrow data.
+            params: The query's named parameters.
+            unique: Rows that equal a stored row in these columns are not published.
+            replaces: Stored files whose place these rows take.
+        """
+        if not isinstance(source, str):
+            self.db.register("_staged", source)
+            given, source = source.schema.names, "select * from _staged"
+        else:
+            given = [row[0] for row in execute(self.db, f"describe {source}", params).fetchall()]
+        columns = ", ".join(_conform(table, name, name in given) for name in schema.TABLES[table])
+        path = self.folder / f"draft-{next(self._numbers)}.parquet"
+        select = f"select {columns} from ({source}\n)"
+        count = parts.write_query(self.db, select, path, params, replaces)
+        self._drafts.append(_Draft(table, path, count, unique, replaces))
+        return path
+
+    def discard(self, path: Path) -> None:
+        """Take back what `write` staged. The file can still be read."""
+        self._drafts = [draft for draft in self._drafts if draft.path != path]
+
+    @contextmanager
+    def stored(self) -> Iterator[Snapshot]:
+        """The workspace's rows, for queries on `db`. Nothing else is published meanwhile."""
+        with self._store.writing(), self._store.snapshot(self.db) as snapshot:
+            yield snapshot
+
+    def publish(self) -> dict[str, Published]:
+        """Add all that was staged to the workspace, and return the counts for each table."""
+        counts = dict.fromkeys(schema.TABLES, Published())
+        batch = self.folder / "batch"
+        with self._store.writing(), self._store.folder.exclusive(), self.stored() as now:
+            for draft in self._drafts:
+                duplicates = self._drop_duplicates(draft, now.stored(draft.table))
+                added, before = draft.count - duplicates, counts[draft.table]
+                counts[draft.table] = Published(
+                    before.added + added, before.duplicates + duplicates
+                )
+                if added and draft.table == "metrics" and not draft.replaces:
+                    self._check_metric_names(draft)
+                if added or draft.replaces:
+                    name = parts.final_name(parts.new_stem(draft.replaces), draft.path)
+                    batch.mkdir(exist_ok=True)
+                    sync(draft.path)
+                    draft.path.rename(batch / f"{draft.table}.{name}")
+            self._drafts = []
+            if batch.exists():
+                sync(batch)
+                batch.rename(_outbox(self._store.folder))
+                sync(self._store.state_dir)
+                self._store.flush()
+        return counts
+
+    def _drop_duplicates(self, draft: _Draft, stored: str) -> int:
+        if not draft.unique or not draft.count:
+            return 0
+        # Only the first column cannot be NULL, and only plain equality lets DuckDB skip row groups.
+        key, *rest = draft.unique
+        same = " and ".join(
+            [f"new.{key} = old.{key}", *(f"new.{n} is not distinct from old.{n}" for n in rest)]
+        )
+        [(duplicates,)] = self.db.execute(f"""
+            create or replace temp table _duplicates as select new.file_row_number as number
+            from {draft.scan()} as new semi join {stored} as old on {same}""").fetchall()
+        if 0 < duplicates < draft.count:
+            rest_of_rows = f"""select * from {draft.scan()}
+                where file_row_number not in (select number from _duplicates)"""
+            draft.path = draft.path.with_suffix(".new")
+            parts.write_query(self.db, rest_of_rows, draft.path)
+        return int(duplicates)
+
+    def _check_metric_names(self, draft: _Draft) -> None:
+        by_table = f"select row_table, list(distinct metric) from {draft.scan()} group by 1"
+        for table, names in self.db.execute(by_table).fetchall():
+            self._store.check_metric_names(names, table)
+
+
+def _conform(table: str, name: str, is_given: bool) -> str:
+    kind = schema.TABLES[table][name]
+    if not is_given:
+        stamped = name == "stored_at" or (name == "created_at" and table in ("metrics", "feedback"))
+        sql = f"'{now().isoformat()}'" if stamped else "null"
+    elif kind == schema.NUMBER:
+        sql = f"if(isfinite({name}::double), {name}::double, null)"
+    else:
+        # The cast to JSON checks the text: one bad value would fail every query of the column.
+        sql = f"{name}::json" if kind == schema.JSON else name
+    return f"{sql}::{schema.TEXT if kind == schema.JSON else kind} as {name}"
+
+
+def _outbox(folder: Folder) -> Path:
+    return folder.state_dir / "outbox"
+
+
+def deliver(folder: Folder) -> None:
+    """Move a committed batch into the tables. The caller holds the workspace's lock."""
+    if not _outbox(folder).exists():
+        return
+    for table in schema.TABLES:
+        for file in sorted(_outbox(folder).glob(f"{table}.*")):
+            folder.put(file, file.name.replace(".", "/", 1))
+    shutil.rmtree(_outbox(folder))

@@ -1,0 +1,219 @@
+"""One workspace's tables, for any number of threads and processes.
+
+One lock covers flushing, merging and listing. Appends and queries run without it.
+"""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import duckdb
+import pyarrow as pa
+from filelock import FileLock
+
+from evalkit.core.errors import InputError, WorkspaceError
+from evalkit.store import catalog, layout, parts, schema, staging
+from evalkit.store.buffer import Buffer, Rows
+from evalkit.store.documents import Documents
+from evalkit.store.encoding import encode
+from evalkit.store.engine import Connection, Params, connect, new_database
+from evalkit.store.explain import explain
+from evalkit.store.flusher import flush_soon
+from evalkit.store.folder import Folder
+from evalkit.store.jobs import Jobs
+from evalkit.store.listing import Files, Listing
+from evalkit.store.script import script
+from evalkit.store.snapshot import ReplacedCache, Snapshot
+
+T = TypeVar("T")
+_STAGING_MEMORY = "1GB"
+
+
+class Store:
+    """Opens the workspace at a path, and unless `create` is false, makes one if there is none."""
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        self.folder = Folder(str(Path(path).expanduser().resolve()))
+        self.path = self.folder.root
+        self.documents = Documents(self.folder, self.writing)
+        self.listings = {table: Listing(self.folder, table) for table in schema.TABLES}
+        self._catalog_reader = catalog.CatalogReader(self.folder)
+        self._catalog = self._catalog_reader.read({})
+        self._scripted: catalog.Catalog | None = None
+        self._replaced: ReplacedCache = {}
+        self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
+        with self._disk_errors():
+            self._open(create)
+
+    def _open(self, create: bool) -> None:
+        exists = layout.exists(self.folder)
+        if not exists and not create:
+            raise WorkspaceError(f"There is no workspace at {self.path}. Check the path.")
+        self.state_dir = self.folder.state_dir
+        writable = self.state_dir if self.state_dir.exists() else self.state_dir.parent
+        self.read_only = exists and writable.exists() and not os.access(writable, os.W_OK)
+        if self.read_only:
+            self._private_state = tempfile.TemporaryDirectory(prefix="evalkit-")
+            self.state_dir = Path(self._private_state.name)
+        self.state_dir.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.state_dir / "lock", poll_interval=0.002)
+        self._jobs = Jobs(self.state_dir / "jobs")
+        self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
+        if not (self.state_dir / ".gitignore").exists():
+            (self.state_dir / ".gitignore").write_text("*\n")
+        if not exists:
+            with self.lock():
+                if not layout.exists(self.folder):
+                    layout.create(self.folder)
+                self.flush()
+
+    def lock(self) -> AbstractContextManager[Any]:
+        """The workspace's lock. A thread that holds it may take it again."""
+        return self._lock
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the lock in order to write, with a full disk or the like as our own error."""
+        self._refuse_read_only()
+        with self._disk_errors(), self.lock():
+            yield
+
+    def append(self, **tables: Iterable[Mapping[str, Any]]) -> None:
+        """Add rows, by table, in one transaction that survives the death of this process."""
+        self._refuse_read_only()
+        rows = {table: [encode(table, row) for row in batch] for table, batch in tables.items()}
+        for row in rows.get("metrics", ()):
+            if row["metric"] not in self._checked_names[row["row_table"]]:
+                self.check_metric_names([row["metric"]], row["row_table"])
+        with self._disk_errors():
+            self.buffer.append(rows)
+        flush_soon(self._flush_if_still_there)
+
+    def check_metric_names(self, names: Iterable[str], table: str = "results") -> None:
+        """Refuse metric names that could not be columns of a table."""
+        names, table = list(names), schema.SOURCES[table]
+        if not self._checked_names[table].issuperset(names):
+            self.flush()
+            catalog.check_names(names, table, [*self._catalog[table], *self._checked_names[table]])
+            self._checked_names[table].update(names)
+
+    @contextmanager
+    def staging(self) -> Iterator[staging.Stage]:
+        """A stage for a bulk write. What is not published is thrown away."""
+        self._refuse_read_only()
+        with self.scratch() as scratch, new_database(f"{scratch}/spill", _STAGING_MEMORY) as db:
+            self.folder.attach(db)
+            yield staging.Stage(self, db, scratch)
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        """A temporary folder on the workspace's own disk."""
+        self._jobs.sweep()
+        return self._jobs.scratch()
+
+    def alive(self, token: str) -> AbstractContextManager[None]:
+        """Mark a job as running for as long as this process is inside the block."""
+        return self._jobs.alive(token)
+
+    def is_alive(self, token: str) -> bool:
+        """Whether a process of this machine is inside `alive(token)`."""
+        return self._jobs.is_alive(token)
+
+    def flush(self) -> dict[str, Files]:
+        """Bring the Parquet files and `views.sql` up to date, and return the live files."""
+        with self._disk_errors(), self.lock():
+            if not self.read_only:
+                staging.deliver(self.folder)
+                self.buffer.drain(self._write_batch)
+            # Rows before their metrics, for a store that other machines write to meanwhile.
+            files = {
+                table: self.listings[table].live(tidy=not self.read_only)
+                for table in reversed(schema.TABLES)
+            }
+            try:
+                self._catalog = self._catalog_reader.read(files["metrics"])
+            except duckdb.Error:
+                self.verify({"metrics": files["metrics"]})
+                raise
+            if self._catalog is not self._scripted and not self.read_only:
+                text = script(self._catalog).encode()
+                if self.folder.read("views.sql") != text:
+                    self.folder.write("views.sql", text)
+                self._scripted = self._catalog
+            return files
+
+    def catalog(self) -> catalog.Catalog:
+        """The metrics that each table has."""
+        self.flush()
+        return self._catalog
+
+    @contextmanager
+    def snapshot(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
+        """The workspace as it is now. Without the lock, use `read`, which outlives a merge."""
+        with self.lock():
+            files, metrics = self.flush(), self._catalog
+        with nullcontext(cursor) if cursor else connect() as db:
+            self.folder.attach(db)
+            yield Snapshot(self.folder, files, metrics, db, self._replaced)
+
+    def read(self, query: Callable[[Snapshot], T], cursor: Connection | None = None) -> T:
+        """Call a function that queries a snapshot, again if a merge took files from under it."""
+        with self.snapshot(cursor) as snapshot:
+            try:
+                return query(snapshot)
+            except duckdb.Error as error:
+                if self.flush() == snapshot.files:
+                    raise self.diagnose(error, snapshot) from None
+        # Holding the lock this time: a slow reader could lose every race against a busy writer.
+        with self.lock():
+            return self.read(query, cursor)
+
+    def sql(self, sql: str, params: Params | None = None) -> pa.Table:
+        """Run a query over the workspace's views."""
+        return self.read(lambda now: now.sql(sql, params).to_arrow_table())
+
+    def diagnose(self, error: duckdb.Error, snapshot: Snapshot) -> InputError:
+        """The error to raise for a failed query, having made sure that no file is to blame."""
+        if isinstance(error, duckdb.InterruptException):
+            raise KeyboardInterrupt
+        mistakes = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
+        if not isinstance(error, mistakes):
+            self.verify(snapshot.files)
+        return explain(error, snapshot.catalog)
+
+    def verify(self, files: Mapping[str, Files]) -> None:
+        """Raise an error that names the first damaged one of these files."""
+        with self._disk_errors():
+            for table, names in files.items():
+                for name in names:
+                    self.listings[table].verify(name)
+
+    def _write_batch(self, stem: str, rows: Rows) -> None:
+        draft = self.state_dir / "draft"
+        for table in schema.TABLES:
+            # After a crash, some of a batch's files may be there already.
+            if rows.get(table) and not any(n.startswith(stem) for n in self.folder.sizes(table)):
+                parts.write_rows(table, rows[table], draft)
+                self.folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
+
+    def _flush_if_still_there(self) -> None:
+        # A workspace that was moved took its buffer along, and one that was removed stays so.
+        if self.buffer.database.path.exists():
+            self.flush()
+
+    def _refuse_read_only(self) -> None:
+        if self.read_only:
+            raise WorkspaceError(f"{self.path} is read-only. To write, open a copy of it.")
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error, duckdb.IOException) as error:
+            raise WorkspaceError(
+                f"Cannot use the workspace at {self.path}: {error}. Nothing stored is lost; "
+                "check the path, its permissions and the free space, then try again."
+            ) from error

@@ -1,0 +1,119 @@
+"""The SQL that shows a table wide: its own columns, its feedback, and a column for each metric."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from evalkit.store import schema
+from evalkit.store.catalog import Column
+from evalkit.store.sql import identifier, literal
+
+# A row's place in the files: the order in which rows were added.
+POSITION = "_position"
+
+_FIELD = re.compile(r'"(\w+):([0-9a-f]+)"')
+_STAR = re.compile(r"(\bselect|\bdistinct|,|\.)\s*\*|\bcolumns\s*\(", re.IGNORECASE)
+
+
+def field(metric: str, name: str) -> str:
+    """SQL, for a query over a selection's rows, for a field of a metric's newest value."""
+    # In hex, because identifiers ignore letter case and the query is searched for them.
+    return f'"{name}:{metric.encode().hex()}"'
+
+
+def mentions(sql: str, name: str) -> bool:
+    """Whether SQL might name this column or table. A wrong yes costs only time."""
+    quoted = re.escape(identifier(name)[1:-1])
+    return re.search(rf"(?<!\w){quoted}(?!\w)", sql, re.IGNORECASE) is not None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What must be joined to a table, or shown of it, to answer a query."""
+
+    metrics: tuple[str, ...]
+    feedback: bool
+    fields: tuple[tuple[str, str], ...] = ()
+    hidden: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, sql: str, table: str, columns: Mapping[str, Column]) -> "Needs":
+        """Read the needs off the text of a query."""
+        star = _STAR.search(sql) is not None
+        fields = [(bytes.fromhex(code).decode(), name) for name, code in _FIELD.findall(sql)]
+        hidden = [name for name in schema.HIDDEN if name in schema.TABLES[table]]
+        return cls(
+            metrics=tuple(key for key in columns if star or mentions(sql, columns[key].name)),
+            feedback=star or mentions(sql, "feedback"),
+            fields=tuple(dict.fromkeys(fields)),
+            hidden=tuple(name for name in (*hidden, POSITION) if mentions(sql, name)),
+        )
+
+
+def wide(
+    table: str,
+    rows: str,
+    needs: Needs,
+    columns: Mapping[str, Column],
+    *,
+    metrics: str,
+    feedback: str | None,
+    narrow: str | None = "true",
+) -> str:
+    """Join stored rows to the newest of their metrics and feedback, through one pivot.
+
+    Args:
+        table: The stored table's name.
+        rows: SQL for its rows.
+        needs: What to join.
+        columns: The table's metrics.
+        metrics: SQL for the rows of the metrics table.
+        feedback: SQL for the rows of the feedback table, or None if it has none.
+        narrow: A condition on `row_id` that the pivot may assume. A view passes None: DuckDB
+            drops a join that a query does not use only if there is one, and it has no WHERE.
+    """
+    ours = f"row_table = '{table}'"
+    pivot: dict[str, str] = {}
+
+    def newest(metric: str, name: str) -> str:
+        if metric not in columns or name in columns[metric].absent:
+            return f"null::{schema.TABLES['metrics'][name]}"
+        chosen = f"metric = {literal(metric)}" + ("" if narrow else f" and {ours}")
+        # Plain arg_max skips NULL, so a score that failed when redone would show its old value.
+        alias = field(metric, name) if narrow else identifier(columns[metric].name)
+        pivot[alias] = f"arg_max_null({name}, created_at) filter ({chosen})"
+        return f"m.{alias}"
+
+    shown = {name: f"r.{name}" for name in (*schema.shown_columns(table), *needs.hidden)}
+    for metric in needs.metrics:
+        column = columns[metric]
+        shown[identifier(column.name)] = newest(metric, "label" if column.is_label else "value")
+    for metric, name in needs.fields:
+        shown[field(metric, name)] = newest(metric, name)
+
+    sources = []
+    if pivot:
+        named = {*needs.metrics, *(metric for metric, _ in needs.fields)}
+        only = f"{ours} and metric in ({', '.join(map(literal, sorted(named)))}) and {narrow}"
+        sources.append(f"select * from {metrics}" + (f" where {only}" if narrow else ""))
+    if needs.feedback and feedback:
+        # Cleared feedback is stored as 0, so that it too overrides what was imported.
+        chosen = "feedback is not null" + ("" if narrow else f" and {ours}")
+        pivot["feedback"] = f"arg_max(feedback, created_at) filter ({chosen})"
+        shown["feedback"] = "nullif(coalesce(m.feedback, r.feedback), 0)"
+        where = f" where {ours} and {narrow}" if narrow else ""
+        sources.append(f"select * from {feedback}{where}")
+
+    select = ", ".join(
+        sql if sql == f"r.{name}" else f"{sql} as {name}" for name, sql in shown.items()
+    )
+    if not pivot:
+        return f"select {select}\nfrom {rows} as r"
+    aggregates = ",\n        ".join(f"{sql} as {name}" for name, sql in pivot.items())
+    return f"""select {select}
+from {rows} as r left join (
+    select row_id,
+        {aggregates}
+    from ({" union all by name ".join(sources)})
+    group by row_id
+) as m on m.row_id = r.id"""
