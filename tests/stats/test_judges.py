@@ -78,7 +78,7 @@ def test_calibration_agrees_with_ppi_worked_on_the_raw_values():
     assert found.interval() == approx(stats.t.interval(0.95, 49, centre, se))
 
 
-@pytest.mark.parametrize(("passes", "k"), itertools.product(range(6), [1, 3, 5]))
+@pytest.mark.parametrize(("passes", "k"), [*itertools.product(range(6), [1, 3, 5])])
 def test_reliability_agrees_with_counting_subsets(passes, k):
     subsets = list(itertools.combinations([True] * passes + [False] * (5 - passes), k))
     assert pass_at_k(passes, 5, k) == approx(np.mean([any(tries) for tries in subsets]))
