@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from evalkit.core.values import is_missing, to_text
 
@@ -30,6 +31,12 @@ def unit_of(name: object, units: Mapping[str, Unit] | None = None) -> Unit:
     if name.endswith(("_cost", "_usd")):
         return "dollars"
     return "tokens" if name.startswith("tokens_") else "number"
+
+
+def units_of(summary: pd.DataFrame) -> dict[str, Unit]:
+    """The units that a summary knows of: the mean of a pass/fail metric is a percentage."""
+    measures = summary.attrs.get("measures", {})
+    return {name: "percent" for name, measure in measures.items() if measure["kind"] == "pass_fail"}
 
 
 def quantity(value: Any, unit: Unit = "number", *, signed: bool = False) -> str:

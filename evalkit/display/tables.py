@@ -30,7 +30,8 @@ _CELL_LIMIT, _TOOLTIP_LIMIT, _SENTENCE_LIMIT, _TEXT_WIDTH = 60, 400, 2000, 100
 # Colours are the page's own or translucent, so one sheet serves light and dark pages. The doubled
 # class outranks JupyterLab's rules for tables.
 STYLE = """
-.ek.ek{font:13px/1.5 system-ui,-apple-system,"Segoe UI",sans-serif;margin:4px 0;text-align:left}
+.ek.ek{font:13px/1.5 -apple-system,BlinkMacSystemFont,"Segoe UI",Helvetica,Arial,sans-serif;
+margin:4px 0;text-align:left}
 .ek.ek .ek-title{font-size:15px;font-weight:600}
 .ek.ek p{margin:4px 0;max-width:100ch;text-align:left;overflow-wrap:anywhere}
 .ek.ek .ek-facts{display:flex;flex-wrap:wrap;gap:6px 28px;margin:8px 0}

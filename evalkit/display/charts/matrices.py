@@ -1,0 +1,171 @@
+"""Charts of cells: the model by prompt grid, and the confusion matrix."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from evalkit.display import theme
+from evalkit.display.charts import frames
+from evalkit.display.charts.frames import Row, known
+from evalkit.display.figure import Figure
+from evalkit.display.formats import Unit, interval, quantity, units_of
+
+_MAX_LABELS = 30
+# More columns than this leave no room for a cell's figures, which stay in its tooltip.
+_MAX_WRITTEN, _MAX_DETAILED = 14, 6
+# Each shade is opaque and comes with its own text colour, so cells read the same on any page.
+_SHADES = ("#e8f1f8", "#c3ddef", "#94c4e4", "#1f7ab8", "#0a5a91")
+_SCALE = [
+    [0, _SHADES[0]],
+    [0.35, _SHADES[1]],
+    [0.7, _SHADES[2]],
+    [0.701, _SHADES[3]],
+    [1, _SHADES[4]],
+]
+
+
+def grid(
+    summary: pd.DataFrame,
+    rows: str = "model",
+    columns: str = "prompt",
+    units: Mapping[str, Unit] | None = None,
+) -> Figure:
+    """The summary's first metric, with a cell for each pair of `rows` and `columns`.
+
+    Any other column that the summary is grouped by splits the rows. A cell's `customdata` is its
+    values of `rows` and `columns`, and the metric.
+    """
+    if summary.empty:
+        return theme.empty(f"{rows} by {columns}", frames.NO_ROWS)
+    heading, records = next(iter(frames.by_measure(summary).items()))
+    unit = frames.row_unit(records[0], units_of(summary) | dict(units or {}))
+    by = frames.by_columns(summary)
+    across = [name for name in by if name in (columns, f"{columns}_version")]
+    down = [name for name in by if name not in across]
+    # Shades span the intervals, so that a difference within the noise is a faint one.
+    ends = (known(row[name]) for row in records for name in ("low", "mean", "high"))
+    span = [end for end in ends if end is not None] or [0]
+    lower_is_better = frames.direction(summary, records[0])
+    worst, best = sorted([min(span), max(span)], reverse=bool(lower_is_better))
+
+    def cell(row: Row) -> Row:
+        mean = known(row["mean"])
+        return {
+            "shade": 0 if mean is None or best == worst else (mean - worst) / (best - worst),
+            "text": quantity(mean, unit),
+            "details": [interval(row["low"], row["high"], unit), frames.caveat(row)],
+            "hover": theme.hover(frames.variant_name(row, by), *frames.described(row, unit)),
+            "keys": [row[rows], row[columns], row["metric"]],
+        }
+
+    cells = {
+        (frames.variant_name(row, down), frames.variant_name(row, across)): cell(row)
+        for row in records
+    }
+    subtitle = "Means with 95% intervals. Darker is better" + (
+        ", which here is lower." if lower_is_better else "."
+    )
+    return _matrix(cells, f"{heading} by {rows} and {columns}", subtitle, rows, columns)
+
+
+def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
+    """Counts with the expected labels as rows and the predicted ones as columns.
+
+    A cell's `customdata` is its expected and its predicted label.
+    """
+    if counts.empty:
+        return theme.empty(title, "Nothing to draw. It takes rows with an expected label.")
+    totals = counts.sum(axis="columns")
+    kept = counts.loc[
+        counts.index.isin(totals.nlargest(_MAX_LABELS).index),
+        counts.columns.isin(counts.sum().nlargest(_MAX_LABELS).index),
+    ]
+    cells = {}
+    for expected, row in kept.to_dict("index").items():
+        for predicted, count in row.items():
+            share = count / max(1, totals[expected])
+            percentage = quantity(share, "percent")
+            cells[str(expected), str(predicted)] = {
+                "shade": share,
+                "text": f"{count:,}",
+                "details": [percentage if count else ""],
+                "hover": theme.hover(
+                    f"{expected} → {predicted}", f"{count:,}, {percentage} of its row"
+                ),
+                "keys": [expected, predicted],
+            }
+    subtitle = "Counts, shaded by their share of each row."
+    if left_out := counts.sum().sum() - kept.sum().sum():
+        subtitle += f" The commonest {_MAX_LABELS} labels; {left_out:,} rows have others."
+    return _matrix(cells, title, subtitle, "expected", "predicted")
+
+
+def _matrix(
+    cells: Mapping[tuple[str, str], Row], title: str, subtitle: str, down: str, across: str
+) -> Figure:
+    rows = list(dict.fromkeys(row for row, _ in cells))
+    columns = list(dict.fromkeys(column for _, column in cells))
+    detailed = len(columns) <= _MAX_DETAILED and len(rows) <= _MAX_WRITTEN
+    slanted = len(columns) > _MAX_DETAILED
+
+    def table(key: str) -> list[list[Any]]:
+        return [[cells.get((row, column), {}).get(key) for column in columns] for row in rows]
+
+    heatmap = {
+        "type": "heatmap",
+        "z": table("shade"),
+        "zmin": 0,
+        "zmax": 1,
+        "colorscale": _SCALE,
+        "showscale": False,
+        "xgap": 3,
+        "ygap": 3,
+        "customdata": table("keys"),
+        "hovertext": table("hover"),
+        "hoverinfo": "text",
+        "hoverongaps": False,
+    }
+    written = cells if len(columns) <= _MAX_WRITTEN else {}
+    figures = {
+        "type": "scatter",
+        "mode": "text",
+        "x": [columns.index(column) for _, column in written],
+        "y": [rows.index(row) for row, _ in written],
+        "text": [_written(cell, detailed) for cell in written.values()],
+        "textfont": {
+            "color": ["#fff" if cell["shade"] > 0.7 else "#16324a" for cell in written.values()]
+        },
+        "hoverinfo": "skip",
+    }
+    names = theme.labels(columns, 26, 1) if slanted else theme.labels(columns, _letters(columns))
+    x = theme.rows_axis(columns) | {
+        "ticktext": names,
+        "tickangle": 40 if slanted else 0,
+        # A grid of one or two columns keeps cells of a sensible width.
+        "range": [-0.5, len(columns) - 0.5],
+        "domain": [0, min(1, 0.28 * len(columns))],
+        "title": {"text": theme.label(across)},
+    }
+    y = theme.rows_axis(rows) | {"title": {"text": theme.label(down)}}
+    footer = 150 if slanted else 72
+    return theme.figure(
+        [heatmap, figures],
+        title,
+        subtitle,
+        height=theme.HEADER + 8 + footer + len(rows) * (64 if detailed else theme.row_height(rows)),
+        margin={"l": 8, "r": 16, "t": theme.HEADER + 8, "b": footer},
+        xaxis=x,
+        yaxis=y,
+    )
+
+
+def _letters(columns: Sequence[str]) -> int:
+    return min(26, 90 // len(columns))
+
+
+def _written(cell: Row, detailed: bool) -> str:
+    if not detailed:
+        return theme.label(cell["text"])
+    small = (f'<span style="font-size:11px">{theme.label(x)}</span>' for x in cell["details"] if x)
+    return "<br>".join([f'<b style="font-size:15px">{theme.label(cell["text"])}</b>', *small])

@@ -1,0 +1,106 @@
+"""Each metric from one execution to the next."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from evalkit.display import theme
+from evalkit.display.charts import frames
+from evalkit.display.charts.frames import Row, known
+from evalkit.display.charts.panels import Panel, arrange
+from evalkit.display.figure import Figure
+from evalkit.display.formats import Unit, units_of
+
+_MAX_TICKS = 12
+
+
+def trend(
+    summary: pd.DataFrame,
+    order: Sequence[str],
+    over: str = "execution",
+    units: Mapping[str, Unit] | None = None,
+) -> Figure:
+    """A line for each variant through the values of `over`, in a panel for each metric.
+
+    A point's `customdata` is its value of `over`, its metric and its variant.
+
+    Args:
+        summary: A summary that is grouped by `over`, and by whatever tells the lines apart.
+        order: The values of `over`, oldest first.
+        over: The column along the horizontal axis.
+        units: The unit of metrics whose name does not imply it.
+    """
+    title = f"Trend over {over}s"
+    if summary.empty:
+        return theme.empty(title, frames.NO_ROWS)
+    units = units_of(summary) | dict(units or {})
+    by = [name for name in frames.by_columns(summary) if name != over]
+    names = list(dict.fromkeys(frames.variant_name(row, by) for row in summary.to_dict("records")))
+    strokes = theme.strokes(names)
+    legend = dict(zip(names, theme.labels(names, 28), strict=True))
+    places = {step: place for place, step in enumerate(order)}
+    measures = frames.by_measure(summary)
+    columns = 1 if len(measures) == 1 else 2
+    listed: set[str] = set()
+
+    def line(name: str, rows: list[Row], unit: Unit) -> dict[str, Any]:
+        rows = sorted(rows, key=lambda row: places[row[over]])
+        # Side by side, so that one variant's interval does not hide another's.
+        shift = (names.index(name) - (len(names) - 1) / 2) * min(0.05, 0.4 / len(names))
+        first = name not in listed
+        listed.add(name)
+        colour = theme.tint(strokes[name]["line"]["color"], 0.55)
+        return strokes[name] | {
+            "type": "scatter",
+            "mode": "lines+markers",
+            "name": legend[name],
+            "legendgroup": legend[name],
+            "showlegend": first,
+            "x": [places[row[over]] + shift for row in rows],
+            "y": [known(row["mean"]) for row in rows],
+            "error_y": frames.whiskers(rows, "mean", colour) | {"width": 0},
+            "customdata": [[row[over], row["metric"], name] for row in rows],
+            "hovertext": [
+                theme.hover(row[over], name if by else "", *frames.described(row, unit))
+                for row in rows
+            ],
+            "hoverinfo": "text",
+        }
+
+    slanted = min(len(order), _MAX_TICKS) * min(20, max(map(len, order)) + 2) > 120 // columns
+    x = _steps_axis(order, slanted)
+
+    def panel(heading: str, rows: list[Row]) -> Panel:
+        unit = frames.row_unit(rows[0], units)
+        lines: dict[str, list[Row]] = {}
+        for row in rows:
+            lines.setdefault(frames.variant_name(row, by), []).append(row)
+        traces = [line(name, points, unit) for name, points in lines.items()]
+        y = theme.axis(unit, "mean") | {"nticks": 6, "zeroline": False}
+        return Panel(heading, frames.direction(summary, rows[0]), traces, x, y)
+
+    return arrange(
+        [panel(heading, rows) for heading, rows in measures.items()],
+        title,
+        "Means with 95% intervals, oldest first.",
+        height=260 if columns == 1 else 190,
+        columns=columns,
+        shared_rows=False,
+        footer=100 if slanted else 44,
+        showlegend=len(names) > 1,
+    )
+
+
+def _steps_axis(order: Sequence[str], slanted: bool) -> dict[str, Any]:
+    stride = -(-len(order) // _MAX_TICKS)
+    ticks = list(range(len(order) - 1, -1, -stride))[::-1]
+    return {
+        "tickvals": ticks,
+        "ticktext": theme.labels([order[tick] for tick in ticks], 18, 1),
+        "tickangle": 40 if slanted else 0,
+        "range": [-0.5, len(order) - 0.5],
+        "showgrid": False,
+        "showline": True,
+        "zeroline": False,
+    }

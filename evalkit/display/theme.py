@@ -1,0 +1,190 @@
+"""One look for every chart: colours, labels, axes and the frame around them."""
+
+import html
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from evalkit.display.figure import CONFIG, Figure
+from evalkit.display.formats import Unit, shorten
+
+__all__ = ["CONFIG", "axis", "colours", "empty", "figure", "label", "labels"]
+
+# Okabe and Ito's palette for colour-blind readers, less its black and yellow, each of which
+# vanishes on one of the two backgrounds.
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
+GOOD, BAD, NEUTRAL = PALETTE[0], PALETTE[5], "#8a9099"
+VERDICTS = {"better": GOOD, "worse": BAD, "unclear": NEUTRAL}
+
+# A figure cannot know what page it will land on. So it has no background, and its text is the
+# grey that has the same contrast, above 4 to 1, against white and against near black.
+INK = "#757b86"
+GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0,0,0)"
+FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
+HEADER = 72
+
+_AXIS = {
+    "gridcolor": GRID,
+    "zerolinecolor": RULE,
+    "zerolinewidth": 1,
+    "linecolor": RULE,
+    "automargin": True,
+    "ticks": "",
+    "ticklabelstandoff": 6,
+    "title": {"font": {"size": 12}, "standoff": 8},
+}
+TEMPLATE = {
+    "layout": {
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "colorway": PALETTE,
+        "font": {"family": FONT, "size": 13, "color": INK},
+        "title": {"font": {"size": 16, "weight": 600}, "subtitle": {"font": {"size": 12}}},
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+        "hoverlabel": {
+            "bgcolor": "#24292f",
+            "bordercolor": "#57606a",
+            "font": {"color": "#ffffff", "family": FONT, "size": 12},
+            "align": "left",
+        },
+        "modebar": {"bgcolor": CLEAR, "color": RULE, "activecolor": INK},
+    }
+}
+
+_UNIT_NAMES = {"dollars": "US dollars", "ms": "ms", "percent": "%", "tokens": "tokens"}
+_assigned: dict[str, str] = {}
+
+
+def colours(names: Iterable[str]) -> dict[str, str]:
+    """A colour for each variant, which it keeps in every chart that this process draws.
+
+    A new name gets the colour that is rarest beside it, and then rarest overall.
+    """
+    wanted = sorted(set(names))
+    beside = Counter(_assigned[name] for name in wanted if name in _assigned)
+    overall = Counter(_assigned.values())
+    for name in wanted:
+        if name not in _assigned:
+            _assigned[name] = chosen = min(PALETTE, key=lambda c: (beside[c], overall[c]))
+            beside[chosen] += 1
+            overall[chosen] += 1
+    return {name: _assigned[name] for name in wanted}
+
+
+def strokes(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """The `line` and `marker` of each variant. Those that share a colour differ in shape."""
+    seen: Counter[str] = Counter()
+    styles = {}
+    for name, colour in colours(names).items():
+        turn = seen[colour] % len(DASHES)
+        seen[colour] += 1
+        styles[name] = {
+            "line": {"color": colour, "width": 2, "dash": DASHES[turn]},
+            "marker": {"color": colour, "size": 7, "symbol": SYMBOLS[turn]},
+        }
+    return styles
+
+
+def tint(colour: str, opacity: float) -> str:
+    """A `#rrggbb` colour that lets the page show through."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity})"
+
+
+def label(text: object, width: int = 120, lines: int = 1) -> str:
+    """Text that plotly shows as typed, on at most so many lines of about that width.
+
+    What is cut comes from the middle, since names tend to differ at their ends.
+    """
+    whole = shorten(str(text), 2000)
+    limit = width * lines
+    if len(whole) > limit:
+        whole = whole[: limit // 2 - 1] + "…" + whole[-(limit // 2) :]
+    rows = textwrap.wrap(whole, width)
+    if len(rows) > lines:
+        rows = [whole[start : start + width] for start in range(0, len(whole), width)]
+    # Plotly reads tags, and hands what lies between two dollar signs to MathJax.
+    return "<br>".join(html.escape(row, quote=False).replace("$", "&#36;") for row in rows)
+
+
+def labels(names: Iterable[object], width: int = 32, lines: int = 2) -> list[str]:
+    """A label for each name. Any that were cut down to the same text get a number."""
+    seen: Counter[str] = Counter()
+    texts = []
+    for name in names:
+        text = label(name, width, lines)
+        seen[text] += 1
+        texts.append(text if seen[text] == 1 else f"{text} ({seen[text]})")
+    return texts
+
+
+def hover(heading: object, *lines: str) -> str:
+    """The text of a tooltip."""
+    return "<br>".join([f"<b>{label(heading, 60, 4)}</b>", *(label(x) for x in lines if x)])
+
+
+def axis(unit: Unit, title: str | None = None, *, signed: bool = False) -> dict[str, Any]:
+    """An axis of numbers, whose ticks and title carry the unit."""
+    sign = "+" if signed else ""
+    formats = {"percent": f"{sign}.2~%", "dollars": f"{sign}$,~r"}
+    settings: dict[str, Any] = {"tickformat": formats.get(unit, f"{sign},~r")}
+    if signed:
+        settings["labelalias"] = {"+0": "0", "+0%": "0", "+$0": "0"}
+    if title is not None:
+        name = "percentage points" if signed and unit == "percent" else _UNIT_NAMES.get(unit)
+        words = title.removesuffix("_ms") if name else title
+        settings["title"] = {"text": label(words, 48) + (f" ({name})" if name else "")}
+    return settings
+
+
+def rows_axis(names: Sequence[object]) -> dict[str, Any]:
+    """A vertical axis with the names from top to bottom, at positions 0, 1, 2..."""
+    return {
+        "tickvals": list(range(len(names))),
+        "ticktext": labels(names),
+        "range": [len(names) - 0.5, -0.5],
+        "showgrid": False,
+        "zeroline": False,
+        "fixedrange": True,
+    }
+
+
+def row_height(names: Sequence[object]) -> int:
+    """The pixels that a row needs for the tallest of these names."""
+    tall = any("<br>" in text for text in labels(names))
+    return 38 if tall else 32 if len(names) <= 12 else 24
+
+
+def figure(
+    traces: Sequence[Any], title: str, subtitle: str = "", *, height: int = 380, **layout: Any
+) -> Figure:
+    """A figure in the theme. The title and subtitle are plain text; the rest is plotly's."""
+    heading = {
+        "text": label(title, 80),
+        "subtitle": {"text": label(subtitle, 150)},
+        "xref": "container",
+        "x": 0,
+        "y": 1,
+        "yanchor": "top",
+        "pad": {"t": 18, "l": 8},
+    }
+    frame = {
+        "template": TEMPLATE,
+        "title": heading,
+        "height": height,
+        "margin": {"l": 8, "r": 16, "t": HEADER, "b": 48},
+        "showlegend": False,
+    }
+    return Figure(data=list(traces), layout=frame | layout)
+
+
+def empty(title: str, advice: str) -> Figure:
+    """What stands in for a chart that has nothing to show, and says what to do about it."""
+    note = {"text": label(advice, 70, 3), "showarrow": False, "font": {"size": 13}}
+    hidden = {"visible": False}
+    centred = note | {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+    return figure([], title, height=200, xaxis=hidden, yaxis=hidden, annotations=[centred])
