@@ -1,5 +1,6 @@
 """Reading the request and response bodies of OpenAI-compatible APIs."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evalkit.models.prices import Price, find_price
+from evalkit.models.secrets import without_secrets
 from evalkit.models.streams import is_stream, merge_stream
 from evalkit.models.usage import Usage
 
-__all__ = ["Call", "merge_stream", "read_call", "request_type_of", "without_secrets"]
+__all__ = ["Call", "merge_stream", "read_call", "request_type_of"]
 
 _REQUEST_TYPES = {
     "/chat/completions": "chat",
@@ -64,7 +66,7 @@ class Call:
         answered = str(self.body.get("model") or "")
         price = None
         if prices:
-            names = (answered, self.model, self.request.get("model"))
+            names = (answered, self.model or "", self.request.get("model", ""))
             price = next((prices[name] for name in names if name in prices), None)
         if price is None:
             if self.reported_cost is not None:
@@ -101,25 +103,11 @@ class Call:
         }
 
 
+@functools.lru_cache(maxsize=256)
 def request_type_of(url: str) -> str | None:
     """The kind of model call that a URL takes, or None if it is for something else."""
     path = urlsplit(url).path.rstrip("/")
     return next((kind for end, kind in _REQUEST_TYPES.items() if path.endswith(end)), None)
-
-
-def without_secrets(body: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A body without the credentials that remote tools and Azure's data sources carry."""
-    for name in ("tools", "data_sources"):
-        if isinstance(body.get(name), list):
-            body = {**body, name: [_public(item) for item in body[name]]}
-    return {key: value for key, value in body.items() if key != "api_key"}
-
-
-def _public(tool: Any) -> Any:
-    if not isinstance(tool, Mapping) or tool.get("type") == "function":
-        return tool
-    secret = ("authorization", "headers", "authentication")
-    return {key: _public(value) for key, value in tool.items() if key not in secret}
 
 
 def read_call(

@@ -61,15 +61,20 @@ class Budget:
         self._dearest: dict[str, float] = {}
         self._longest: dict[str, int] = {}
 
-    def hold(self, request: Mapping[str, Any], price: Price | None, *, generates: bool) -> Hold:
+    def hold(
+        self, request: Mapping[str, Any], price: Price | None, *, generates: bool, may_wait: bool
+    ) -> Hold:
         """Queue a call. Whatever becomes of it, pass the hold to `settle`."""
         model = str(request.get("model"))
         if price is None:
             raise BudgetError(unpriced(model))
         hold = Hold(model, price, input_bound(request), output_cap(request) if generates else 0)
         with self._lock:
-            self._waiting.append(hold)
-            self._admit()
+            if may_wait:
+                self._waiting.append(hold)
+                self._admit()
+            else:
+                self._decide(hold)
         return hold
 
     def settle(self, hold: Hold | None, cost: float | None, tokens_out: int | None = None) -> None:
@@ -89,28 +94,29 @@ class Budget:
     def _admit(self) -> None:
         while self._waiting:
             hold = self._waiting[0]
-            if hold.granted.cancelled():
-                self._waiting.popleft()
-                continue
-            left = (math.inf if self.limit is None else self.limit) - self.spent - self._assumed
-            worst = self._worst(hold, _LONG_REPLY_TOKENS)
-            if self._in_flight and not self._fits_beside_others(hold, worst, left):
+            if self._in_flight and not hold.granted.cancelled() and not self._has_room(hold):
                 return
-            self._waiting.popleft()
-            if not hold.granted.set_running_or_notify_cancel():
-                continue
-            if self._likely_worst(hold) > left:
-                hold.granted.set_exception(self._exhausted())
-            else:
-                self._in_flight[hold] = worst
-                hold.granted.set_result(None)
+            self._decide(self._waiting.popleft())
 
-    def _fits_beside_others(self, hold: Hold, worst: float, left: float) -> bool:
+    def _has_room(self, hold: Hold) -> bool:
         # A model's first call goes alone, in case it is billed for more than was sent.
         untried = hold.model not in self._dearest
         if untried and any(other.model == hold.model for other in self._in_flight):
             return False
-        return worst + sum(self._in_flight.values()) <= left
+        held = sum(self._in_flight.values())
+        return self._worst(hold, _LONG_REPLY_TOKENS) + held <= self._left()
+
+    def _decide(self, hold: Hold) -> None:
+        if not hold.granted.set_running_or_notify_cancel():
+            return
+        if sum(map(self._likely_worst, (hold, *self._in_flight))) > self._left():
+            hold.granted.set_exception(self._exhausted())
+        else:
+            self._in_flight[hold] = self._worst(hold, _LONG_REPLY_TOKENS)
+            hold.granted.set_result(None)
+
+    def _left(self) -> float:
+        return (math.inf if self.limit is None else self.limit) - self.spent - self._assumed
 
     def _likely_worst(self, hold: Hold) -> float:
         return self._worst(hold, 0)

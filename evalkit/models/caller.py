@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from evalkit.core.errors import InputError
 from evalkit.models.budget import Budget, unpriced
@@ -10,9 +10,7 @@ from evalkit.models.cache import Cache
 from evalkit.models.channel import Channel
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
-
-if TYPE_CHECKING:
-    from evalkit.store.store import Store
+from evalkit.store.store import Store
 
 
 class Caller:
@@ -35,7 +33,7 @@ class Caller:
 
     def __init__(
         self,
-        store: "Store",
+        store: Store,
         *,
         cache: bool = True,
         cache_ttl: timedelta | None = timedelta(days=14),
@@ -76,6 +74,12 @@ class Caller:
         """The calls of one result, which are logged in `table` with `result_id` and `metadata`."""
         salt = [scenario, iteration or 1, *self._caching_keys, *_as_keys(caching_keys)]
         return Scope(self, salt, result_id, table, metadata)
+
+    def count(self, attempts: int) -> None:
+        """Count a call that has ended. One that took no attempt was a hit in the cache."""
+        self.calls += 1
+        self.hits += attempts == 0
+        self.retried += max(attempts - 1, 0)
 
     def channel(self, model: Model | str) -> Channel:
         """The channel to a model."""

@@ -1,11 +1,12 @@
 """The path of evalkit's own calls: the cache, then the budget, then attempts at the endpoint."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from evalkit.core.errors import describe
 from evalkit.models.bodies import Call, read_call
 from evalkit.models.channel import Channel, is_transient
 from evalkit.models.errors import EndpointError, StopError
@@ -66,12 +67,9 @@ def read_vectors(reply: Reply) -> list[list[float]]:
 def peek(scope: "Scope", channel: Channel, request: Mapping[str, Any]) -> Reply | None:
     """The cached reply to a chat request, leaving no trace."""
     exchange = _exchange(scope, channel, CHAT, request)
-    entry = exchange.lookup()
+    hit = exchange.lookup()
     exchange.discard()
-    if entry is None:
-        return None
-    exchange.cost, exchange.duration_ms = entry.cost, entry.duration_ms
-    return _reply(exchange, read_call(request, entry.response, 200, exchange.url), None)
+    return _reply(exchange, hit[0], None) if hit else None
 
 
 async def call(
@@ -84,14 +82,13 @@ async def call(
     """Get a reply, log it, and cache it unless `parse` rejects it."""
     exchange = _exchange(scope, channel, path, request)
     try:
-        if entry := exchange.lookup():
+        if hit := exchange.lookup():
             channel.answered = True
-            try:
-                return _reply(exchange, exchange.replay(entry), parse)
-            except Exception:
-                # The caller has grown stricter since the reply was kept: ask afresh.
-                exchange.discard()
-                exchange = _exchange(scope, channel, path, request)
+            # If `parse` has grown stricter since the reply was kept, the model is asked afresh.
+            with contextlib.suppress(Exception):
+                reply = _reply(exchange, hit[0], parse)
+                exchange.replay(*hit)
+                return reply
         answer, response = await _send(exchange, channel, path)
         reply = _reply(exchange, answer, parse)
     except BaseException as error:
@@ -113,9 +110,10 @@ async def _send(exchange: Exchange, channel: Channel, path: str) -> tuple[Call, 
             async with channel.throttle:
                 if channel.dead:
                     raise EndpointError(channel.dead)
-                answer, started = None, exchange.start_attempt()
+                exchange.start_attempt()
+                answer, started = None, time.perf_counter()
                 attempt = await channel.post(path, exchange.payload)
-                duration_ms = exchange.elapsed_ms()
+                duration_ms = (time.perf_counter() - started) * 1000
                 answer = _read(exchange, attempt.status, attempt.text)
                 if answer.error is None:
                     channel.succeeded()
@@ -129,8 +127,7 @@ async def _send(exchange: Exchange, channel: Channel, path: str) -> tuple[Call, 
             await asyncio.sleep(pause)
     except BaseException as error:
         if answer is None:
-            cancelled = isinstance(error, asyncio.CancelledError)
-            exchange.fail("Cancelled before the reply came." if cancelled else describe(error))
+            exchange.fail(error)
         else:
             exchange.free_budget(0.0)
             exchange.finish(answer, duration_ms)
@@ -149,8 +146,15 @@ def _read(exchange: Exchange, status: int | None, text: str) -> Call:
 
 
 def _exchange(scope: "Scope", channel: Channel, path: str, request: Mapping[str, Any]) -> Exchange:
-    url = channel.endpoint + path
-    return Exchange(scope.caller.store, scope, url, request, channel.provider, channel.prices)
+    return Exchange(
+        scope.caller.store,
+        scope,
+        channel.endpoint + path,
+        request,
+        provider=channel.provider,
+        routing=channel.routing,
+        prices=channel.prices,
+    )
 
 
 def _reply(exchange: Exchange, answer: Call, parse: Callable[[Reply], Any] | None) -> Reply:

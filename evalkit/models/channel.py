@@ -74,6 +74,7 @@ class Channel:
     def __init__(self, model: Model, concurrency: int, timeout: float | None, retries: int) -> None:
         self.model = model
         self.endpoint = model.endpoint
+        self.routing = model.routing
         self.provider = model.provider
         self.prices = {model.name: model.price} if model.price else None
         self.post = open_transport(model, timeout)

@@ -2,29 +2,26 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from evalkit.core.errors import describe
 from evalkit.core.stamps import new_id, now
-from evalkit.core.values import to_json
-from evalkit.models.bodies import Call, read_call
+from evalkit.models.bodies import Call, read_call, request_type_of
 from evalkit.models.budget import Hold
 from evalkit.models.cache import Entry
+from evalkit.models.keys import encode_request
 from evalkit.models.prices import Price, find_price
+from evalkit.models.privacy import Privacy
+from evalkit.store.store import Store
 
 if TYPE_CHECKING:
     from evalkit.models.scope import Scope
-    from evalkit.store.store import Store
 
 log = logging.getLogger("evalkit")
-
-
-def encode_request(request: Mapping[str, Any]) -> bytes:
-    """A request as it is sent and hashed. The order of a schema's fields matters, so it stays."""
-    return to_json(dict(sorted(request.items()))).encode()
+CANCELLED = "Cancelled before the reply came."
 
 
 @dataclass(eq=False)
@@ -33,67 +30,69 @@ class Exchange:
 
     Attributes:
         scope: The result that the call belongs to. With none, the call is only logged.
-        edit: Changes the log's row before it is stored.
+        routing: What else besides the URL and the request decides the answer.
     """
 
-    store: "Store"
+    store: Store
     scope: "Scope | None"
     url: str
     request: Mapping[str, Any]
+    _: KW_ONLY
     provider: str
+    routing: str = ""
     prices: Mapping[str, Price] | None = None
-    edit: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    privacy: Privacy | None = None
+    metadata: Mapping[str, Any] | None = None
+    event_id: str | None = None
 
     def __post_init__(self) -> None:
         self.log_id = new_id()
         self.created_at = now()
-        self.payload = encode_request(self.request)
         self.attempts = 0
         self.cost: float | None = None
         self.duration_ms = 0.0
-        self._key = self.scope.claim_key(self.url, self.payload) if self.scope else b""
         self._hold: Hold | None = None
         self._waited_ms = 0.0
-        self._started = self._queued = time.perf_counter()
+        self._started = time.perf_counter()
+        self._cache = None
+        if self.scope:
+            self.payload = encode_request(self.request)
+            self._key = self.scope.claim_key(self.url + self.routing, self.payload)
+            # These depend on state that the server keeps, or change it.
+            if not (self.request.get("conversation") or self.request.get("background")):
+                self._cache = self.scope.caller.cache
 
-    def lookup(self) -> Entry | None:
-        """The cached reply, if there is one."""
-        cache = self.scope and self.scope.caller.cache
-        return cache.get(self._key) if cache else None
-
-    def replay(self, entry: Entry) -> Call:
-        """Log a cached reply as free, and give its original cost and time to the result."""
-        assert self.scope and self.scope.caller.cache
+    def lookup(self) -> tuple[Call, Entry] | None:
+        """The cached reply, if there is a sound one."""
+        entry = self._cache.get(self._key) if self._cache else None
+        if entry is None:
+            return None
         call = read_call(self.request, entry.response, 200, self.url)
+        if call.error:
+            return None
         self.cost, self.duration_ms = entry.cost, entry.duration_ms
         if self.cost is None or self.prices:  # The user may have given a price since.
             self.cost = call.cost(self.provider, self.created_at, self.prices)[0]
-        self.scope.caller.cache.link(self._key, self.log_id, self.scope.result_id)
-        self.scope.add(call, self.cost, replayed_ms=entry.waited_ms)
-        self._log(call, cached=True, cost=0.0, cost_source=None, attempts=0)
-        return call
+        return call, entry
 
-    def reserve(self) -> Future[None] | None:
+    def replay(self, call: Call, entry: Entry) -> None:
+        """Log a cached reply as free, and give its original cost and time to the result."""
+        assert self.scope and self._cache
+        self._cache.link(self._key, self.log_id, self.scope.result_id)
+        self.scope.add(call, self.cost, replayed_ms=entry.waited_ms)
+        self.scope.caller.count(attempts=0)
+        self._log(call, cached=True, cost=0.0, cost_source=None, attempts=0)
+
+    def reserve(self, *, may_wait: bool = True) -> Future[None] | None:
         """If there is a budget, a future that is done when the call may start."""
         if self.scope is None or self.scope.caller.budget.limit is None:
             return None
         model, tier = self.request.get("model"), self.request.get("service_tier")
         price = find_price(model, self.provider, self.created_at, tier, self.prices)
-        generates = not self.url.endswith("/embeddings")
-        self._hold = self.scope.caller.budget.hold(self.request, price, generates=generates)
+        generates = request_type_of(self.url) != "embeddings"
+        budget = self.scope.caller.budget
+        self._hold = budget.hold(self.request, price, generates=generates, may_wait=may_wait)
         return self._hold.granted
-
-    def start_attempt(self) -> float:
-        """Note that the request is being sent, and return the time."""
-        self._started = time.perf_counter()
-        self.attempts += 1
-        if self.scope and self.attempts == 1:
-            self.scope.call_started(queued_ms=(self._started - self._queued) * 1000)
-        return self._started
-
-    def elapsed_ms(self) -> float:
-        """The time since the latest attempt started."""
-        return (time.perf_counter() - self._started) * 1000
 
     def free_budget(self, cost: float | None, tokens_out: int | None = None) -> None:
         """Give back the call's hold on the budget, counting `cost` as spent."""
@@ -101,15 +100,28 @@ class Exchange:
             self.scope.caller.budget.settle(self._hold, cost, tokens_out)
             self._hold = None
 
+    def start_attempt(self) -> None:
+        """Note that the request is being sent."""
+        self.attempts += 1
+        if self.attempts == 1:
+            queued_ms, self._started = self.elapsed_ms(), time.perf_counter()
+            if self.scope:
+                self.scope.call_started(queued_ms)
+
+    def elapsed_ms(self) -> float:
+        """The time since the request was first sent."""
+        return (time.perf_counter() - self._started) * 1000
+
     def finish(self, call: Call, duration_ms: float, ttft_ms: float | None = None) -> None:
         """Log how the call ended, and add it to the budget and the result."""
         self.duration_ms = duration_ms
         self.cost, source = call.cost(self.provider, self.created_at, self.prices)
         if self.scope:
-            refused = call.status is not None and call.status >= 400
+            refused = self.cost is None and call.status is not None and call.status >= 400
             self.free_budget(0.0 if refused else self.cost, call.usage.tokens_out)
-            self._waited_ms = self.scope.call_ended(self.attempts)
+            self._waited_ms = self.scope.call_ended()
             self.scope.add(call, self.cost)
+            self.scope.caller.count(self.attempts)
         self._log(
             call,
             cached=False,
@@ -120,20 +132,20 @@ class Exchange:
             attempts=self.attempts,
         )
 
-    def fail(self, error: BaseException | str) -> None:
+    def fail(self, error: BaseException) -> None:
         """End a call that got no response. One that was never sent leaves no log."""
         if self.attempts:
             call = read_call(self.request, None, None, self.url)
-            call.error = error if isinstance(error, str) else describe(error)
+            call.error = describe(error) if isinstance(error, Exception) else CANCELLED
             self.finish(call, self.elapsed_ms())
         else:
             self.free_budget(0.0)
 
     def keep(self, response: str) -> None:
         """Cache the reply."""
-        if self.scope and self.scope.caller.cache:
+        if self.scope and self._cache:
             entry = Entry(response, self.cost, self.duration_ms, self._waited_ms)
-            self.scope.caller.cache.put(self._key, entry, self.log_id, self.scope.result_id)
+            self._cache.put(self._key, entry, self.log_id, self.scope.result_id)
 
     def discard(self) -> None:
         """Leave the call's place in the cache to the next identical request: its retry."""
@@ -141,18 +153,23 @@ class Exchange:
             self.scope.release_key(self._key)
 
     def _log(self, call: Call, **measured: Any) -> None:
+        scope = self.scope
         row = {
             **call.columns(),
             **measured,
             "id": self.log_id,
+            "event_id": self.event_id,
             "created_at": self.created_at,
             "provider": self.provider,
-            "result_id": self.scope and self.scope.result_id,
-            "metadata": self.scope and self.scope.metadata,
+            "result_id": scope and scope.result_id,
+            "metadata": {**((scope and scope.metadata) or {}), **(self.metadata or {})} or None,
         }
+        stored = self.privacy.apply(row) if self.privacy else row
+        whole = row["response"] if call.request_type == "embeddings" else call.body
+        if stored["response"] != whole:
+            self._cache = None  # The cache must not hold what the log may not.
         try:
-            row = self.edit(row) if self.edit else row
-            self.store.append(**{self.scope.table if self.scope else "logs": [row]})
+            self.store.append(**{scope.table if scope else "logs": [stored]})
         except Exception as error:
             # The reply has been paid for, and the application is waiting for it.
             log.warning("A call to %s was not logged: %s", call.model, describe(error))

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError
 from evalkit.core.values import plain, to_json
-from evalkit.models.bodies import without_secrets
+from evalkit.models.keys import routing
 from evalkit.models.prices import Price, find_price, provider_of
+from evalkit.models.secrets import public_url, without_secrets
 
 OPENAI_URL = "https://api.openai.com/v1"
 
@@ -86,9 +87,19 @@ class Model:
         return self._provider or provider_of(self.endpoint)
 
     @property
+    def routing(self) -> str:
+        """A digest of the headers and query by which a gateway may choose what answers."""
+        headers, query = self.extra_headers, {}
+        if self.client is not None:
+            headers, query = {**self.client.default_headers, **headers}, self.client.default_query
+        pairs = (*headers.items(), *query.items())
+        return routing(self.url, (pair for pair in pairs if isinstance(pair[1], str)))
+
+    @property
     def identity(self) -> str:
         """A text that is equal for models that answer alike, whatever their labels and keys."""
-        return to_json([self.name, self.endpoint, without_secrets(self.params)], sort_keys=True)
+        route = f"{self.endpoint}#{self.routing}".removesuffix("#")
+        return to_json([self.name, route, without_secrets(self.params)], sort_keys=True)
 
     def find_price(self) -> Price | None:
         """Its own price, else today's list price, else None."""
@@ -141,12 +152,6 @@ def as_response_format(given: Any) -> Any:
         "type": "json_schema",
         "json_schema": {"name": given.__name__, "schema": schema, "strict": True},
     }
-
-
-def public_url(url: str) -> str:
-    """A URL without its user, password and query, any of which may be a key."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
 def _check_url(url: str) -> str:

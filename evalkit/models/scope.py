@@ -3,40 +3,37 @@
 import hashlib
 import itertools
 import sys
-import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, Self
 
 from evalkit.core.values import to_json
 from evalkit.models import calling
-from evalkit.models.bodies import Call, request_type_of
+from evalkit.models.bodies import request_type_of
 from evalkit.models.calling import Reply
 from evalkit.models.errors import EndpointError, StopError, fatal_advice
 from evalkit.models.estimate import Estimate, estimate_call
-from evalkit.models.model import Model, public_url
-from evalkit.models.transport import hide_keys, is_unreachable
+from evalkit.models.model import Model
+from evalkit.models.secrets import hide_keys, public_url
+from evalkit.models.totals import Totals
+from evalkit.models.transport import is_unreachable
 
 if TYPE_CHECKING:
     from evalkit.models.caller import Caller
+    from evalkit.models.watch import Watch
 
 Messages = Sequence[Mapping[str, Any]]
 current_scope: ContextVar["Scope | None"] = ContextVar("evalkit_scope", default=None)
 
 
-class Scope:
+class Scope(Totals):
     """Makes calls for one result, and adds them up. `Caller.scope` makes one.
 
     Within `with scope:`, the calls of any `ws.client` belong to it too.
 
     Attributes:
-        calls: How many calls have ended.
-        cost: Their cost, counting a cached reply at its original cost. Like `tokens_in` and
-            `tokens_out`, it is None if there was no call or any call's share is unknown.
-        extra_ms: What to add to the time on the clock: the original time of cached replies,
-            less the time spent queueing for the budget.
         stopped: The StopError that a call raised, even if the target swallowed it.
+        open_calls: The streams and background responses of logging clients that have not ended.
     """
 
     def __init__(
@@ -47,22 +44,15 @@ class Scope:
         table: str,
         metadata: Mapping[str, Any] | None,
     ) -> None:
+        super().__init__()
         self.caller = caller
         self.result_id = result_id
         self.table = table
         self.metadata = metadata
-        self.calls = 0
-        self.cost: float | None = None
-        self.tokens_in: int | None = None
-        self.tokens_out: int | None = None
-        self.extra_ms = 0.0
         self.stopped: StopError | None = None
+        self.open_calls: set[Watch] = set()
         self._salt = salt
-        self._lock = threading.RLock()
         self._keys: set[bytes] = set()
-        self._summed = False
-        self._in_flight = 0
-        self._counted_until = 0.0
         self._tokens: list[Token[Scope | None]] = []
 
     def __enter__(self) -> Self:
@@ -71,6 +61,14 @@ class Scope:
 
     def __exit__(self, *_: object) -> None:
         current_scope.reset(self._tokens.pop())
+        while self.open_calls and not self._tokens:
+            self.open_calls.pop().close()
+
+    def client(self, client: Any = None) -> Any:
+        """A logging copy of a client (by default `OpenAI()`) that belongs here in any thread."""
+        from evalkit.models.client import pinned_client
+
+        return pinned_client(client, self)
 
     async def chat(
         self,
@@ -140,39 +138,6 @@ class Scope:
     def release_key(self, key: bytes) -> None:
         """Give back the key of a request that left nothing in the cache."""
         self._keys.discard(key)
-
-    def call_started(self, queued_ms: float) -> None:
-        """Note that a call is in flight."""
-        with self._lock:
-            if not self._in_flight:
-                self._counted_until = time.perf_counter()
-                self.extra_ms -= queued_ms
-            self._in_flight += 1
-
-    def call_ended(self, attempts: int) -> float:
-        """The time that a call added. Calls side by side share theirs, so that it adds up."""
-        with self._lock:
-            self._in_flight -= 1
-            self.caller.retried += attempts - 1
-            since, self._counted_until = self._counted_until, time.perf_counter()
-            return (self._counted_until - since) * 1000
-
-    def add(self, call: Call, cost: float | None, replayed_ms: float | None = None) -> None:
-        """Count a call that has ended, or with `replayed_ms`, one that the cache answered."""
-        with self._lock:
-            self.calls += 1
-            self.caller.calls += 1
-            if replayed_ms is not None:
-                self.caller.hits += 1
-                self.extra_ms += replayed_ms
-            if call.error and call.status != 200:
-                return  # It generated nothing, so the sums of the others still stand.
-            tokens_out = 0 if call.request_type == "embeddings" else call.usage.tokens_out
-            shares = {"cost": cost, "tokens_in": call.usage.tokens_in, "tokens_out": tokens_out}
-            for name, share in shares.items():
-                total = getattr(self, name) if self._summed else 0
-                setattr(self, name, None if total is None or share is None else total + share)
-            self._summed = True
 
 
 def _as_stop(error: BaseException) -> StopError | None:

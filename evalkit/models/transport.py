@@ -12,16 +12,16 @@ import json
 import os
 import ssl
 import urllib.request
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError, describe
 from evalkit.models.model import OPENAI_URL, Model
+from evalkit.models.secrets import hide_keys
 
 _CONNECT_SECONDS = 5
-_SHORTEST_SECRET = 8  # Anything shorter is a placeholder such as "none", and a common word.
 
 
 class Attempt(NamedTuple):
@@ -39,16 +39,6 @@ Post = Callable[[str, bytes], Awaitable[Attempt]]
 def open_transport(model: Model, timeout: float | None) -> Post:
     """A function that posts a JSON body to a path under the model's base URL."""
     return _direct(model, timeout) if model.client is None else _through_client(model, timeout)
-
-
-def hide_keys(text: str, headers: Iterable[tuple[str, str]]) -> str:
-    """A text without the credentials in these headers, which some servers quote in errors."""
-    for name, value in headers:
-        if any(word in name.lower() for word in ("auth", "key", "token", "secret")):
-            secret = value.rpartition(" ")[2]
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[key]")
-    return text
 
 
 def is_unreachable(error: BaseException | None) -> bool:
