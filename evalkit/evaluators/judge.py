@@ -1,0 +1,142 @@
+"""The model that an evaluator gets through its `judge` parameter."""
+
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalkit.core.loop import run_sync
+from evalkit.core.metric import Metric
+from evalkit.evaluators.protocol import checked_scale
+from evalkit.evaluators.verdicts import Question, UnreadableReplyError
+from evalkit.models.errors import CallError
+from evalkit.models.estimate import Estimate, estimate_call
+from evalkit.models.model import Model
+from evalkit.models.prompt import as_messages
+from evalkit.models.scope import Scope
+
+_VERDICT_TOKENS = 80
+# The parameters that some endpoints refuse, with words by which they say so.
+_OPTIONAL = {"temperature": ["temperature"], "response_format": ["response_format", "schema"]}
+
+
+@dataclass
+class Dialect:
+    """What one judge's endpoint has been found to refuse, shared by all its calls."""
+
+    refused: set[str] = field(default_factory=set)
+    known: bool = False
+
+
+class Judge:
+    """A judge model. Its calls are cached, budgeted and logged in `evaluator_logs`.
+
+    An async evaluator awaits each method; a plain function just calls it.
+
+    Attributes:
+        model: The model.
+    """
+
+    def __init__(self, model: Model, scope: Scope, dialect: Dialect, blocking: bool) -> None:
+        self.model = model
+        self._scope = scope
+        self._dialect = dialect
+        self._blocking = blocking
+
+    def __call__(self, prompt: str | Sequence[Mapping[str, Any]], **params: Any) -> Any:
+        """The text of the reply to a message or a conversation, sent as it is."""
+        return self._result(self._text(as_messages(prompt), params))
+
+    def score(
+        self,
+        criteria: str,
+        /,
+        *,
+        scale: tuple[float, float] | None = None,
+        labels: Sequence[str] | None = None,
+        **material: Any,
+    ) -> Any:
+        """A `Metric` with the judge's score and reason. A bad reply is retried once, then raises.
+
+        Args:
+            criteria: What to grade, in plain words.
+            scale: The lowest and highest score. Without it or `labels`, the score is a bool.
+            labels: The labels to choose from.
+            **material: What to show the judge, such as `question=input, answer=output`. It is
+                fenced off from the criteria.
+        """
+        scale = None if scale is None else checked_scale(scale)
+        return self._result(self._verdict(Question(criteria, material, scale, labels)))
+
+    def embed(self, texts: Sequence[str]) -> Any:
+        """The embedding of each text, if the model is an embedding model."""
+        return self._result(self._embed(texts))
+
+    def _result(self, call: Coroutine[Any, Any, Any]) -> Any:
+        return run_sync(call) if self._blocking else call
+
+    async def _text(self, messages: Sequence[Mapping[str, Any]], params: dict[str, Any]) -> str:
+        reply = await self._scope.chat(self.model, messages, _whole_text, **params)
+        return str(reply.parsed)
+
+    async def _embed(self, texts: Sequence[str]) -> list[list[float]]:
+        return await self._scope.embed(self.model, texts)
+
+    async def _verdict(self, question: Question) -> Metric:
+        try:
+            score, reason = await self._ask(question)
+        except UnreadableReplyError:
+            score, reason = await self._ask(question)
+        return Metric(score, reason=reason, scale=question.scale)
+
+    async def _ask(self, question: Question) -> Any:
+        messages, params = question.messages(), self._params(question)
+        while True:
+            try:
+                reply = await self._scope.chat(self.model, messages, question.read, **params)
+            except CallError as error:
+                if error.status not in (400, 422) or not params:
+                    raise
+                blamed = [p for p in params if any(word in str(error) for word in _OPTIONAL[p])]
+                # If it blames neither, try without both. Only success shows them to be at fault.
+                params = {p: value for p, value in params.items() if p not in (blamed or params)}
+                continue
+            if not reply.cached:
+                self._dialect.refused |= _OPTIONAL.keys() - params.keys()
+                self._dialect.known = True
+            return reply.parsed
+
+    def _params(self, question: Question) -> dict[str, Any]:
+        """All that the endpoint may accept, or whichever of them an earlier run was answered with."""
+        wanted = {"temperature": 0, "response_format": question.response_format()}
+        params = {p: value for p, value in wanted.items() if p not in self._dialect.refused}
+        if self._dialect.known:
+            return params
+        messages = question.messages()
+        choices = [params, *({p: value} for p, value in params.items()), {}]
+        return next((c for c in choices if self._scope.peek(self.model, messages, **c)), params)
+
+
+class DryJudge(Judge):
+    """Adds up what a judge's calls would take, and answers them with stand-ins."""
+
+    estimate = Estimate()
+
+    async def _text(self, messages: Sequence[Mapping[str, Any]], params: dict[str, Any]) -> str:
+        self.estimate += self._scope.estimate(self.model, messages, **params)
+        cached = self._scope.peek(self.model, messages, **params)
+        return (cached.text if cached else None) or ""
+
+    async def _embed(self, texts: Sequence[str]) -> list[list[float]]:
+        self.estimate += estimate_call({"input": list(texts)}, self.model.find_price(), 0)
+        return [[1.0] for _ in texts]
+
+    async def _ask(self, question: Question) -> Any:
+        messages, params = question.messages(), self._params(question)
+        self.estimate += self._scope.estimate(self.model, messages, _VERDICT_TOKENS, **params)
+        return question.any_answer(), ""
+
+
+def _whole_text(reply: Any) -> str:
+    if reply.refusal or reply.finish_reason in ("length", "content_filter") or not reply.text:
+        raise UnreadableReplyError("The judge's reply is empty, refused or cut short.")
+    return str(reply.text)

@@ -1,0 +1,90 @@
+"""Length, time, money and feedback: limits on each row, and what an evaluation reports."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from evalkit.core.errors import InputError
+from evalkit.evaluators.protocol import Check, Evaluator, check_choice, is_number
+from evalkit.evaluators.text import as_text, sql_is_plain, sql_is_text
+
+
+@dataclass(eq=False)
+class _Limit(Check):
+    limit: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_number(self.limit) or self.limit < 0:
+            raise InputError(f"{self.name!r} needs a limit of 0 or more, not {self.limit!r}.")
+        self.limit = float(self.limit)
+
+    def _sql_within(self, amount: str) -> str:
+        # Through text, since DuckDB reads a bare 0.1 as a decimal, and not as Python's float.
+        return f"{amount} <= '{self.limit!r}'::double"
+
+
+@dataclass(eq=False)
+class MaxLength(_Limit):
+    """Whether the output has at most `limit` characters, or words with `unit="words"`."""
+
+    _: KW_ONLY
+    unit: Literal["characters", "words"] = "characters"
+
+    fault = "The output is too long."
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("unit", self.unit, ("characters", "words"))
+
+    def __call__(self, output: Any) -> bool:
+        text = as_text(output)
+        return len(text.split() if self.unit == "words" else text) <= self.limit
+
+    def sql(self) -> str:
+        sure, length = sql_is_text("output"), "length(output)"
+        if self.unit == "words":
+            sure += f" and {sql_is_plain('output')}"
+            length = r"length(regexp_extract_all(output, '\S+'))"
+        return f"case when {sure} then {self._sql_within(length)} end"
+
+
+class MaxDuration(_Limit):
+    """Whether the call took at most `limit` milliseconds."""
+
+    fault = "The call took too long."
+
+    def __call__(self, duration_ms: float) -> bool:
+        return duration_ms <= self.limit
+
+    def sql(self) -> str:
+        return self._sql_within("duration_ms")
+
+
+class MaxCost(_Limit):
+    """Whether the call cost at most `limit` US dollars."""
+
+    fault = "The call cost too much."
+
+    def __call__(self, cost: float) -> bool:
+        return cost <= self.limit
+
+    def sql(self) -> str:
+        return self._sql_within("cost")
+
+
+class Cost(Evaluator):
+    """Has an evaluation report `cost`. It stores nothing per row."""
+
+    reports = "cost"
+
+
+class Speed(Evaluator):
+    """Has an evaluation report `duration_ms`, with percentiles. It stores nothing per row."""
+
+    reports = "duration_ms"
+
+
+class HumanFeedback(Evaluator):
+    """Has an evaluation report `thumbs_up`, from 0 to 1. It stores nothing per row."""
+
+    reports = "thumbs_up"

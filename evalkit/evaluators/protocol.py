@@ -1,0 +1,231 @@
+"""What an evaluator is. Built-ins and users' functions both go through this interface."""
+
+import functools
+import inspect
+import math
+import numbers
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, overload
+
+from evalkit.core.errors import InputError
+from evalkit.core.metric import Kind
+from evalkit.models.model import Model
+
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(kw_only=True, eq=False)
+class Evaluator:
+    """Turns a row into metrics. A subclass keeps its settings as fields and defines `__call__`.
+
+    `__call__` may be sync or async. It asks for what it needs by parameter name: any column,
+    any key of `metadata`, and `judge`. It returns a bool, a number, a label, a `Metric`, None
+    where it does not apply, or several of them as a dict or as a list of named metrics.
+
+    Attributes:
+        name: The metric's name; by default the class name in snake case.
+        scale: The lowest and highest possible value. One outside it is an error.
+        threshold: The worst value that still passes.
+        higher_is_better: Whether high values, or True, are the good ones.
+    """
+
+    name: str = ""
+    scale: tuple[float, float] | None = None
+    threshold: float | None = None
+    higher_is_better: bool = True
+
+    # The summary's own metric, for an evaluator that stores nothing per row.
+    reports: ClassVar[str | None] = None
+    # The reason that goes with a bare False.
+    fault: ClassVar[str | None] = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise InputError(f"An evaluator's name must be text, not {self.name!r}.")
+        self.name = self.name or snake_case(type(self).__name__)
+        if self.scale is not None:
+            self.scale = checked_scale(self.scale)
+        if self.threshold is not None:
+            low, high = self.scale or (-math.inf, math.inf)
+            if not (is_number(self.threshold) and low <= self.threshold <= high):
+                within = f" from {low:g} to {high:g}" if self.scale else ""
+                raise InputError(
+                    f"The threshold of {self.name!r} must be a number{within}, "
+                    f"not {self.threshold!r}."
+                )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__.")
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """What is called for each row."""
+        return self.__call__
+
+    def inputs(self) -> dict[str, Any]:
+        """The names that it asks for, each with its default or `REQUIRED`. `**` means all."""
+        found: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise InputError(
+                    f"{self.name!r} gets {name!r} by name, so it cannot be positional-only. "
+                    "Remove the `/`, or wrap it: lambda output: ..."
+                )
+            if parameter.kind is parameter.VAR_KEYWORD:
+                found["**"] = None
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                found[name] = parameter.default
+        return found
+
+    def needs(self) -> list[tuple[str, ...]]:
+        """What a row must have to get a value: one input of each group.
+
+        The output is never among them, since a missing output is an empty answer.
+        """
+        required = (name for name, default in self.inputs().items() if default is REQUIRED)
+        return [(name,) for name in required if name not in ("output", "judge")]
+
+    def own_model(self) -> Model | str | None:
+        """The model behind its `judge` parameter, if not the judge of the whole evaluation."""
+        return None
+
+    def metric_names(self) -> list[str] | None:
+        """The names of its metrics, or None if only its results can tell."""
+        return [self.name] if self._returns() <= {"bool", "int", "float", "str"} else None
+
+    def kind(self) -> Kind | None:
+        """The kind of its metrics, where the options or the return annotation declare it."""
+        if self.scale is not None:
+            return "bounded"
+        returns = self._returns()
+        if returns & {"int", "float"}:
+            return "unbounded"
+        if returns == {"bool"}:
+            return "pass_fail"
+        return "label" if returns == {"str"} else None
+
+    def sql(self) -> str | None:
+        """A faster way to the same value, as DuckDB SQL over the inputs.
+
+        A row for which it gives NULL goes to `__call__`, so it need only cover the rows on
+        which it is sure to agree.
+        """
+        return None
+
+    def _returns(self) -> set[str]:
+        """The types in a return annotation such as `bool | None`, which may be a string."""
+        annotation = inspect.signature(self.function).return_annotation
+        text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+        if re.search(r"(?<!Optional)(?<!Union)\[", text):
+            return {text}
+        return set(re.findall(r"\w+", text)) - {"None", "Optional", "Union"} or {"None"}
+
+
+class Check(Evaluator):
+    """An evaluator with one metric, which passes or fails."""
+
+    def metric_names(self) -> list[str]:
+        return [self.name]
+
+    def kind(self) -> Kind:
+        return "pass_fail"
+
+
+@dataclass(kw_only=True, eq=False)
+class Score(Evaluator):
+    """An evaluator with one metric, from 0 to 1."""
+
+    scale: tuple[float, float] | None = (0, 1)
+
+    def metric_names(self) -> list[str]:
+        return [self.name]
+
+
+class FunctionEvaluator(Evaluator):
+    """A plain function as an evaluator. It can still be called as it was."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        named = function.func if isinstance(function, functools.partial) else function
+        own_name = getattr(named, "__name__", snake_case(type(named).__name__))
+        if own_name == "<lambda>" and not options.get("name"):
+            raise InputError('A lambda has no name. Write ek.evaluator(lambda ..., name="brief").')
+        self._function = function
+        self.__doc__ = named.__doc__
+        options["name"] = options.get("name") or own_name
+        super().__init__(**options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<evaluator {self.name}({', '.join(self.inputs())})>"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self._function
+
+    def needs(self) -> list[tuple[str, ...]]:
+        return []  # A function gets None for what is missing, and decides for itself.
+
+
+@overload
+def evaluator(function: Callable[..., Any], /, **options: Any) -> Evaluator: ...
+@overload
+def evaluator(**options: Any) -> Callable[[Callable[..., Any]], Evaluator]: ...
+def evaluator(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make an evaluator of a function: `@evaluator`, `@evaluator(...)` or `evaluator(fn, ...)`.
+
+    Args:
+        function: Sync or async. It asks for columns, case fields and `judge` by parameter name.
+        **options: `name`, `scale`, `threshold` and `higher_is_better`, as for `Evaluator`.
+    """
+    known = ("name", "scale", "threshold", "higher_is_better")
+    if unknown := [option for option in options if option not in known]:
+        raise InputError(f"ek.evaluator has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+    if function is None:
+        return functools.partial(evaluator, **options)
+    if isinstance(function, FunctionEvaluator):
+        options = {option: getattr(function, option) for option in known} | options
+        function = function.function
+    elif isinstance(function, Evaluator):
+        raise InputError(f"Give the options to {type(function).__name__}(...) itself.")
+    if not callable(function):
+        raise InputError(f"An evaluator is a function or an ek.Evaluator, not {function!r}.")
+    return FunctionEvaluator(function, **options)
+
+
+def as_evaluator(given: Any) -> Evaluator:
+    """The evaluator that a user means by an item of their list."""
+    if isinstance(given, type):
+        raise InputError(f"{given.__name__} is a class. Write {given.__name__}().")
+    if not isinstance(given, Evaluator):
+        return evaluator(given)
+    if not given.name:  # A subclass with an __init__ of its own.
+        Evaluator.__post_init__(given)
+    return given
+
+
+def checked_scale(scale: Any) -> tuple[float, float]:
+    """A scale as a pair of finite numbers in rising order."""
+    match scale:
+        case [low, high] if is_number(low) and is_number(high) and low < high:
+            return float(low), float(high)
+    raise InputError(f"A scale is (lowest, highest), such as (1, 5), not {scale!r}.")
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value is a finite number, and not a bool."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
+    """Refuse a setting that is not one of its choices."""
+    if value not in choices:
+        raise InputError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def snake_case(name: str) -> str:
+    """`ExactMatch` as `exact_match`, and `MRR` as `mrr`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

@@ -1,0 +1,179 @@
+"""Checks of answers that are JSON."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.metric import Metric
+from evalkit.core.values import plain, to_json
+from evalkit.evaluators.protocol import Check, Score
+from evalkit.evaluators.text import sql_is_text
+
+_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
+# Where DuckDB's parser is more lenient than JSON (NaN, trailing commas) or stricter than Python
+# (lone surrogates, huge numbers, a byte order mark).
+_DISPUTED = r"(?i)[\s:,\[-](nan|inf)|^(nan|inf)|,\s*[\]}]|\\ud|\de|\d{300}|\x{feff}|\x00"
+_NOT_JSON = "The output is not JSON."
+_ABSENT = object()
+
+
+def parse_json(value: Any, *, allow_fence: bool = False) -> Any:
+    """Text parsed as strict JSON, or any other value in JSON's types.
+
+    Raises:
+        ValueError: If it is not JSON.
+    """
+    if value is not None and not isinstance(value, str):
+        return plain(value)
+    text = unfenced(value or "") if allow_fence else value or ""
+    return json.loads(text, parse_constant=_refuse_constant)
+
+
+def unfenced(text: str) -> str:
+    """Text without the Markdown code fence around the whole of it."""
+    match = _FENCE.fullmatch(text)
+    return match[1] if match else text
+
+
+def same_json(left: Any, right: Any) -> bool:
+    """Equality as JSON has it: 1 is 1.0, but true is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same_json(left[k], right[k]) for k in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same_json, left, right))
+    return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
+
+
+@dataclass(kw_only=True, eq=False)
+class ValidJson(Check):
+    """Whether the output is strict JSON.
+
+    Attributes:
+        allow_fence: Whether a Markdown code fence around it is forgiven.
+    """
+
+    allow_fence: bool = False
+
+    fault = _NOT_JSON
+
+    def __call__(self, output: Any) -> bool:
+        try:
+            parse_json(output, allow_fence=self.allow_fence)
+        except ValueError:
+            return False
+        return True
+
+    def sql(self) -> str | None:
+        if self.allow_fence:
+            return None
+        shallow = "strlen(output) - strlen(replace(replace(output, '[', ''), '{', '')) < 200"
+        undisputed = f"not regexp_matches(output, '{_DISPUTED}')"
+        return (
+            f"case when {sql_is_text('output')} and {shallow} and {undisputed} "
+            "then json_valid(output) end"
+        )
+
+
+@dataclass(eq=False)
+class JsonSchema(Check):
+    """Whether the output is JSON that fits a schema. A `$ref` to an address is never fetched.
+
+    Attributes:
+        schema: A JSON Schema as a dict, or a pydantic model.
+        allow_fence: Whether a Markdown code fence around the JSON is forgiven.
+    """
+
+    schema: Any
+    _: KW_ONLY
+    allow_fence: bool = False
+
+    def __post_init__(self) -> None:
+        import jsonschema
+
+        super().__post_init__()
+        if hasattr(self.schema, "model_json_schema"):
+            self.schema = self.schema.model_json_schema()
+        if not isinstance(self.schema, dict):
+            raise InputError(f"JsonSchema takes a dict or a pydantic model, not {self.schema!r}.")
+        try:
+            jsonschema.validators.validator_for(self.schema).check_schema(self.schema)
+        except jsonschema.SchemaError as error:
+            raise InputError(f"The schema is wrong at {error.json_path}: {error.message}") from None
+
+    def __call__(self, output: Any) -> bool | Metric:
+        import jsonschema
+        import referencing
+
+        try:
+            value = parse_json(output, allow_fence=self.allow_fence)
+        except ValueError:
+            return Metric(False, reason=_NOT_JSON)
+        dialect = jsonschema.validators.validator_for(self.schema)
+        errors = dialect(self.schema, registry=referencing.Registry()).iter_errors(value)
+        error = jsonschema.exceptions.best_match(errors)
+        return error is None or Metric(False, reason=f"{error.json_path}: {error.message[:300]}")
+
+
+@dataclass(eq=False)
+class JsonMatch(Score):
+    """The share of the fields of `expected` that the output has right.
+
+    Nested objects count field by field, and a list counts as one value.
+
+    Attributes:
+        fields: The fields that count, such as "address.city" or "address"; by default all.
+        allow_extra: Whether fields that were not expected are forgiven.
+        allow_fence: Whether a Markdown code fence around the JSON is forgiven.
+    """
+
+    fields: Sequence[str] | None = None
+    _: KW_ONLY
+    allow_extra: bool = True
+    allow_fence: bool = False
+    threshold: float | None = 1
+
+    def __call__(self, output: Any, expected: Any) -> Metric:
+        wanted = self._chosen(expected_fields := dict(_leaves(parse_json(expected))))
+        if not wanted:
+            known = suggest(str(self.fields), map(".".join, expected_fields))
+            raise ValueError(f"`expected` has none of the fields {self.fields}. {known}")
+        try:
+            found = self._chosen(dict(_leaves(parse_json(output, allow_fence=self.allow_fence))))
+        except ValueError:
+            return Metric(0, reason=_NOT_JSON)
+        faults = [
+            f"{'.'.join(path) or 'the value'} is "
+            + (
+                f"{to_json(found[path])[:80]}, not {to_json(value)[:80]}"
+                if path in found
+                else "missing"
+            )
+            for path, value in wanted.items()
+            if not same_json(found.get(path, _ABSENT), value)
+        ]
+        extra = [] if self.allow_extra else [path for path in found if path and path not in wanted]
+        share = (len(wanted) - len(faults)) / (len(wanted) + len(extra))
+        faults += [f"{'.'.join(path)} is not expected" for path in extra]
+        return Metric(share, reason="; ".join(faults[:10]) or None)
+
+    def _chosen(self, leaves: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+        if self.fields is None:
+            return leaves
+        names = [self.fields] if isinstance(self.fields, str) else self.fields
+        starts = tuple(f"{name}." for name in names)
+        return {path: v for path, v in leaves.items() if f"{'.'.join(path)}.".startswith(starts)}
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, Mapping) and value:
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}.")

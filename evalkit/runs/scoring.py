@@ -1,0 +1,192 @@
+"""Scoring stored rows: reading them in batches, and storing their metrics as they come."""
+
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evalkit.core.errors import InputError
+from evalkit.core.loop import run_sync
+from evalkit.core.progress import progress
+from evalkit.evaluators.judge import DryJudge
+from evalkit.models.caller import Caller
+from evalkit.models.estimate import Estimate
+from evalkit.models.model import Model
+from evalkit.runs.scorer import Scorer
+from evalkit.runs.scoring_batches import rows_for, scope_of, score_batch, select_sql
+from evalkit.runs.scoring_records import Interpret
+from evalkit.runs.scoring_steps import CALL_FAILED
+from evalkit.store.selection import Selection
+from evalkit.store.sql import identifier
+from evalkit.store.store import Store
+
+__all__ = ["Scorer", "checked_scorer", "estimate", "evaluate", "read_batches"]
+
+_BATCH_BYTES = 16 << 20
+_MOST_BATCH_ROWS = 100_000
+_READ_ROWS = 2048
+_PUBLISH_SECONDS = 5
+_PUBLISH_ROWS = 1_000_000
+_DRY_RUN_ROWS = 1000
+
+
+def evaluate(
+    rows: Selection,
+    evaluators: Iterable[Any],
+    judge: Model | str | None = None,
+    interpret: Interpret | None = None,
+    concurrency: int | None = None,
+    budget_usd: float | None = None,
+    cache: bool = True,
+) -> list[str]:
+    """Score rows, store their metrics, and return the metrics' names.
+
+    If it is interrupted, or stopped by the budget, what has been scored is kept.
+    """
+    scorer = checked_scorer(rows, evaluators, judge, interpret, concurrency)
+    caller = Caller(rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency or 16)
+    caller.check(scorer.models)
+    if not scorer.steps:
+        return []
+    with progress("Scoring", rows.count() * len(scorer.steps), "scores") as bar:
+        writer = _Writer(rows.store)
+
+        def keep(metrics: pa.Table, done: int) -> None:
+            writer.add(metrics)
+            if caller.calls:
+                bar.set_postfix_str(f"${caller.budget.spent:.4f}", refresh=False)
+            bar.update(done)
+
+        try:
+            with closing(read_batches(rows, scorer)) as batches:
+                for batch in batches:
+                    score_batch(scorer, batch, caller, keep, concurrency)
+        finally:
+            writer.publish()
+            writer.count_errors(pa.Table.from_pylist(scorer.finish()))
+            rows.store.flush()
+    writer.warn()
+    return scorer.names
+
+
+def estimate(
+    rows: Selection,
+    evaluators: Iterable[Any],
+    judge: Model | str | None = None,
+    cache: bool = True,
+) -> Estimate:
+    """The calls that `evaluate` would make, from a sample of the rows if there are many."""
+    scorer = checked_scorer(rows, evaluators, judge)
+    caller = Caller(rows.store, cache=cache)
+    count = rows.count()
+    sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)
+
+    async def add_up(batch: pa.RecordBatch) -> Estimate:
+        total = Estimate()
+        for step in (step for step in scorer.steps if step.model):
+            for row in rows_for(scorer, step, batch.filter(pc.invert(batch["_failed"]))):
+                arguments = step.arguments(row)
+                if step.lacking(arguments) is None:
+                    dry = step.judge(scope_of(caller, row), DryJudge)
+                    with suppress(Exception):  # It may not make sense of a stand-in reply.
+                        await step.call(arguments | {"judge": dry})
+                    total += dry.estimate
+        return total
+
+    batches = sample.batches(select_sql(scorer)) if scorer.uses_models else ()
+    total = sum((run_sync(add_up(batch)) for batch in batches), Estimate())
+    return total * max(count / _DRY_RUN_ROWS, 1)
+
+
+def checked_scorer(
+    rows: Selection,
+    evaluators: Iterable[Any],
+    judge: Model | str | None = None,
+    interpret: Interpret | None = None,
+    concurrency: int | None = None,
+) -> Scorer:
+    """A scorer whose evaluators will find what they ask for in these rows."""
+    scorer = Scorer(rows.store, evaluators, judge, interpret, rows.table, concurrency, True)
+
+    def exists(condition: str, key: str = "") -> bool:
+        return bool(len(rows.query(f"select 1 from rows where {condition} limit 1", {"key": key})))
+
+    def has(name: str) -> bool:
+        if name in scorer.columns:
+            return exists(f"{identifier(name)} is not null")
+        return exists("list_contains(json_keys(metadata), $key)", name)
+
+    def keys() -> list[str]:
+        sql = "select distinct unnest(json_keys(metadata)) from (select metadata from rows limit 1000)"
+        return list(rows.query(sql)[0].to_pylist())
+
+    succeeded = "error is null" + ("" if scorer.table == "results" else " and success is not false")
+    if scorer.steps and exists(succeeded):
+        scorer.check_inputs(has, keys, "row")
+        readers = [step.evaluator.name for step in scorer.steps if "output" in step.inputs]
+        if readers and scorer.table != "results" and not has("output"):
+            raise InputError(
+                f"{readers[0]!r} needs 'output', which none of these logs has. "
+                'Import them with columns={"output": ...}.'
+            )
+    return scorer
+
+
+def read_batches(rows: Selection, scorer: Scorer) -> Any:
+    """The rows for `score_batch`, in batches of about equal bytes whatever their texts' length."""
+    pieces: list[pa.RecordBatch] = []
+    size = count = 0
+    for piece in rows.batches(select_sql(scorer), size=_READ_ROWS):
+        pieces.append(piece)
+        size, count = size + piece.get_total_buffer_size(), count + len(piece)
+        if size >= _BATCH_BYTES or count >= _MOST_BATCH_ROWS:
+            yield pa.concat_batches(pieces)
+            pieces, size, count = [], 0, 0
+    if pieces:
+        yield pa.concat_batches(pieces)
+
+
+class _Writer:
+    """Stores metrics every few seconds, and counts the evaluators' errors."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._tables: list[pa.Table] = []
+        self._due = time.monotonic() + _PUBLISH_SECONDS
+        self._errors: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, metrics: pa.Table) -> None:
+        self._tables.append(metrics)
+        self.count_errors(metrics)
+        if time.monotonic() > self._due or sum(map(len, self._tables)) >= _PUBLISH_ROWS:
+            self.publish()
+
+    def publish(self) -> None:
+        if any(map(len, self._tables)):
+            with self._store.staging() as stage:
+                stage.write("metrics", pa.concat_tables(self._tables))
+                stage.publish()
+        self._tables = []
+        self._due = time.monotonic() + _PUBLISH_SECONDS
+
+    def count_errors(self, metrics: pa.Table) -> None:
+        if len(metrics) and metrics["error"].null_count < len(metrics):
+            failed = metrics.select(["metric", "error"]).drop_null()
+            for name, error in zip(*(c.cast(pa.string()).to_pylist() for c in failed), strict=True):
+                if error != CALL_FAILED:
+                    self._errors[name] += 1
+                    self._examples.setdefault(name, error)
+
+    def warn(self) -> None:
+        for name, count in self._errors.items():
+            warnings.warn(
+                f"{name!r} failed on {count:,} row{'s' * (count > 1)}, which count as errors. "
+                f"The first: {self._examples[name]}",
+                stacklevel=4,
+            )

@@ -1,0 +1,202 @@
+"""Scoring an Arrow batch of rows into Arrow tables of metrics. Nothing here reads or stores."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evalkit.core.loop import run_sync
+from evalkit.models.caller import Caller
+from evalkit.models.scope import Scope
+from evalkit.runs.scorer import Scorer
+from evalkit.runs.scoring_records import Record, error_text
+from evalkit.runs.scoring_sql import Expression
+from evalkit.runs.scoring_steps import CALL_FAILED, Step
+from evalkit.store import schema
+from evalkit.store.encoding import decode
+from evalkit.store.sql import identifier
+
+# Takes some metrics, and how many pairs of a row and an evaluator they complete.
+Keep = Callable[[pa.Table, int], None]
+
+_HAND_OVER_SECONDS = 0.5
+_RECORD_SCHEMA = pa.schema([schema.arrow_schema("metrics").field(name) for name in Record._fields])
+
+
+def select_sql(scorer: Scorer) -> str:
+    """The query over `rows` that gives `score_batch` its columns."""
+    names = ["id", *(name for step in scorer.steps for name in _columns_read(scorer, step))]
+    names += ["scenario", "iteration"] if scorer.table == "results" else []
+    failed = "error is not null" + ("" if scorer.table == "results" else " or success is false")
+    columns = ", ".join(map(identifier, dict.fromkeys(names)))
+    return f"select {columns}, json_fields, {failed} as _failed from rows"
+
+
+def score_batch(
+    scorer: Scorer, batch: pa.RecordBatch, caller: Caller, keep: Keep, concurrency: int | None
+) -> None:
+    """Score the rows of `select_sql`, handing metrics to `keep` as they come, even if interrupted.
+
+    Args:
+        scorer: The evaluators.
+        batch: The rows.
+        caller: For calls to models.
+        keep: Takes the metrics, as tables with the metrics table's columns.
+        concurrency: How many rows to work on at once. By default 16 for evaluators that wait,
+            while plain functions run one row at a time on this thread.
+    """
+    sheet = _Sheet(scorer.table, keep)
+    try:
+        if batch["_failed"].true_count:
+            for row_id in batch["id"].filter(batch["_failed"]).to_pylist():
+                for step in scorer.steps:
+                    sheet.add(row_id, step.recorder.failed(row_id, CALL_FAILED))
+            batch = batch.filter(pc.invert(batch["_failed"]))
+        waiting = []
+        for step in scorer.steps:
+            rest = _score_in_sql(scorer, step, batch, sheet)
+            if step.waits or (rest is batch and (concurrency or 1) > 1):
+                waiting.append(step)
+                continue
+            for row in rows_for(scorer, step, rest):
+                with scope_of(caller, row) as scope:
+                    sheet.add(row["id"], step.score(row, scope))
+        if waiting:
+            rows = zip(*(rows_for(scorer, step, batch) for step in waiting), strict=True)
+            jobs = (job for versions in rows for job in zip(waiting, versions, strict=True))
+            run_sync(_score_at_once(jobs, caller, sheet, concurrency or 16))
+    finally:
+        sheet.hand_over()
+
+
+def rows_for(scorer: Scorer, step: Step, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """A batch as Python values, with only the columns that one evaluator reads."""
+    names = {"id", "scenario", "iteration", "json_fields", *_columns_read(scorer, step)}
+    return decode(batch.select([name for name in batch.column_names if name in names]))
+
+
+def scope_of(caller: Caller, row: Mapping[str, Any]) -> Scope:
+    """The scope of the calls that score a row. It is a run's, so that they share the cache."""
+    return caller.scope(row.get("scenario"), row.get("iteration"), row["id"], "evaluator_logs")
+
+
+def _columns_read(scorer: Scorer, step: Step) -> list[str]:
+    return [name if name in scorer.columns else "metadata" for name in step.inputs]
+
+
+def _score_in_sql(
+    scorer: Scorer, step: Step, batch: pa.RecordBatch, sheet: "_Sheet"
+) -> pa.RecordBatch:
+    """Score the rows that SQL can, and return the others."""
+    if not len(batch):
+        return batch
+    if step in scorer.expressions:
+        _score_expression(scorer.expressions[step], step, batch, sheet)
+        return batch.slice(0, 0)
+    sql = step.evaluator.sql()
+    if sql is None or not step.inputs.keys() <= scorer.columns.keys():
+        return batch
+    columns = {name: scorer.columns[name] for name in step.inputs} | {"json_fields": schema.TAGS}
+    values = Expression(sql, columns).on_batch(batch)
+    if not values.null_count:
+        sheet.add_values(step, batch["id"], values)
+        return batch.slice(0, 0)
+    sheet.add_values(step, batch["id"].filter(values.is_valid()), values.drop_null())
+    return batch.filter(values.is_null())
+
+
+def _score_expression(
+    expression: Expression, step: Step, batch: pa.RecordBatch, sheet: "_Sheet"
+) -> None:
+    try:
+        sheet.add_values(step, batch["id"], expression.on_batch(batch))
+    except duckdb.InterruptException:
+        raise KeyboardInterrupt from None
+    except duckdb.Error as error:
+        message = error_text(error).splitlines()[0]
+        if len(batch) > 1:
+            message = f"The expression failed on this row. One such failure: {message}"
+        # In a struct, so that a failure can be told from a NULL.
+        tried = expression._replace(sql=f"try({{value: {expression.sql}}})").on_batch(batch)
+        for row_id in batch["id"].filter(tried.is_null()).to_pylist():
+            sheet.add(row_id, step.recorder.failed(row_id, message))
+        sheet.add_values(step, batch["id"].filter(tried.is_valid()), tried.drop_null().field(0))
+
+
+async def _score_at_once(
+    jobs: Iterator[tuple[Step, dict[str, Any]]], caller: Caller, sheet: "_Sheet", workers: int
+) -> None:
+    stops: list[BaseException] = []
+
+    async def work() -> None:
+        # After a stop, the calls in flight are paid for already, so they are left to end.
+        while not stops and (job := next(jobs, None)):
+            step, row = job
+            try:
+                with scope_of(caller, row) as scope:
+                    sheet.add(row["id"], await step.ascore(row, scope))
+            except BaseException as error:
+                stops.append(error)
+
+    await asyncio.gather(*(work() for _ in range(workers)))
+    if stops:
+        raise stops[0]
+
+
+class _Sheet:
+    """Collects records. Most repeat, so each is kept once, and rows point at it."""
+
+    def __init__(self, table: str, keep: Keep) -> None:
+        self._table = table
+        self._keep = keep
+        self._start()
+
+    def add(self, row_id: str, records: list[Record]) -> None:
+        """Add one evaluator's records for one row."""
+        for record in records:
+            self._ids.append(row_id)
+            self._codes.append(self._distinct.setdefault(record, len(self._distinct)))
+        self._done += 1
+        if time.monotonic() > self._due:
+            self.hand_over()
+
+    def add_values(self, step: Step, ids: pa.Array, values: pa.Array) -> None:
+        """Add an evaluator's value for each of many rows, grading each distinct value once."""
+        encoded = values.dictionary_encode(null_encoding="encode")
+        found = [step.recorder.returned("", value) for value in encoded.dictionary.to_pylist()]
+        if all(len(records) == 1 for records in found):
+            self._keep(self._as_table(ids, [only for [only] in found], encoded.indices), len(ids))
+            return
+        for row_id, code in zip(ids.to_pylist(), encoded.indices.to_pylist(), strict=True):
+            self.add(row_id, found[code])
+
+    def hand_over(self) -> None:
+        """Give `keep` what has been added."""
+        ids, records, codes, done = self._ids, list(self._distinct), self._codes, self._done
+        self._start()
+        if done:
+            count = min(len(ids), len(codes))  # An interrupt may have come between the two.
+            indices = pa.array(codes[:count], pa.int32())
+            self._keep(self._as_table(pa.array(ids[:count], pa.string()), records, indices), done)
+
+    def _start(self) -> None:
+        self._ids: list[str] = []
+        self._codes: list[int] = []
+        self._distinct: dict[Record, int] = {}
+        self._done = 0
+        self._due = time.monotonic() + _HAND_OVER_SECONDS
+
+    def _as_table(self, ids: pa.Array, records: list[Record], codes: pa.Array) -> pa.Table:
+        zeros = np.zeros(len(ids), np.int32)
+        columns = {"row_id": ids, "row_table": pa.DictionaryArray.from_arrays(zeros, [self._table])}
+        for index, field in enumerate(_RECORD_SCHEMA):
+            values = pa.array([record[index] for record in records], field.type)
+            if field.type == pa.string():
+                values = values.dictionary_encode()
+            columns[field.name] = values.take(codes)
+        return pa.table(columns)

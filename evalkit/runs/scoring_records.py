@@ -1,0 +1,199 @@
+"""One evaluator's return values and failures as rows of the metrics table."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from evalkit.core.errors import describe
+from evalkit.core.metric import Definition, Kind, Metric
+from evalkit.core.values import clean_text
+from evalkit.evaluators.identity import same_name
+from evalkit.evaluators.protocol import Evaluator
+from evalkit.evaluators.readings import BadValueError, graded, reinterpreted, split
+
+Interpret = Callable[[Metric], Metric | None]
+
+# A metric has one kind. Where a function returns several, the strongest wins: beside numbers a
+# bool is 0 or 1, and beside either a label is an error.
+_STRENGTH = {None: 0, "label": 1, "pass_fail": 2, "unbounded": 3, "bounded": 3}
+_MEMO_SIZE = 1000
+
+
+class Record(NamedTuple):
+    """A row of the metrics table, but for the row that it is about."""
+
+    metric: str
+    evaluator: str
+    higher_is_better: bool
+    kind: Kind | None = None
+    scale_low: float | None = None
+    scale_high: float | None = None
+    value: float | None = None
+    label: str | None = None
+    passed: bool | None = None
+    rating: str | None = None
+    reason: str | None = None
+    error: str | None = None
+
+
+class Recorder:
+    """Keeps an evaluator's metrics whole, though their names and kinds may only show with time.
+
+    Args:
+        evaluator: The evaluator.
+        identity: Its text for `metrics.evaluator`.
+        interpret: The user's last word on each metric.
+        claim: Called with each new name, to refuse it.
+        stored: The table's metrics, from which it learns what it has returned before.
+        rescoring: Whether rows may hold values from an earlier version of the evaluator.
+
+    Attributes:
+        blanks: For each of its metrics so far, a record with no value.
+        mixed: The metrics of which some records have been given too weak a kind.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        identity: str,
+        interpret: Interpret | None,
+        claim: Callable[[str], None],
+        stored: Mapping[str, Sequence[Definition]],
+        rescoring: bool,
+    ) -> None:
+        self.evaluator = evaluator
+        self.identity = identity
+        self.blanks: dict[str, Record] = {}
+        self.mixed: set[str] = set()
+        self._interpret = interpret
+        self._claim = claim
+        self._memo: dict[tuple[type, Any], list[Record]] = {}
+        self._owed: list[tuple[str, str, int]] = []
+        declared = evaluator.metric_names()
+        self._is_open = declared is None or interpret is not None
+        self._declared_kind = None if interpret else evaluator.kind()
+        for name in declared or ():
+            self._blank(name)
+        for name, definitions in stored.items():
+            ours = [d for d in definitions if d.evaluator == identity]
+            if ours and (self._is_open or name in self.blanks):
+                best = max(ours, key=lambda definition: _STRENGTH[definition.kind])
+                self.blanks[name] = self._blank(name)._replace(
+                    kind=best.kind,
+                    scale_low=best.scale_low,
+                    scale_high=best.scale_high,
+                    higher_is_better=best.higher_is_better,
+                )
+            elif rescoring and self._is_open and self._was_ours(name, definitions):
+                self._blank(name)
+
+    def returned(self, row_id: str, value: Any) -> list[Record]:
+        """The records for a return value. A metric that it leaves out is missing, never stale."""
+        key = (type(value), value) if type(value) in (bool, int, float, str) else None
+        if key in self._memo:
+            return self._memo[key]
+        try:
+            metrics = split(value, self.evaluator.name) if value is not None else {}
+        except Exception as error:  # A generator runs only now.
+            return self.failed(row_id, error_text(error))
+        if value is None and not self.blanks:
+            self._owed.append((row_id, "", 0))
+        given = [self._record(name, metric) for name, metric in metrics.items()]
+        records = list((self.blanks | {record.metric: record for record in given}).values())
+        if key and len(self._memo) < _MEMO_SIZE:
+            self._memo[key] = records
+        return records
+
+    def failed(self, row_id: str, error: str) -> list[Record]:
+        """An error under each metric. Those whose names are not known yet are owed theirs."""
+        error = clean_text(error)
+        if self._is_open:
+            self._owed.append((row_id, error, len(self.blanks)))
+        return [blank._replace(error=error) for blank in self.blanks.values()]
+
+    def skipped(self, reason: str) -> list[Record]:
+        """A missing value under each metric."""
+        return [blank._replace(reason=reason) for blank in self.blanks.values()]
+
+    def owed(self) -> Iterator[tuple[str, Record]]:
+        """The records that rows are owed under names that were learnt after them."""
+        owed, self._owed = self._owed, []
+        if owed and not self.blanks:
+            self._blank(self.evaluator.name)
+        blanks = list(self.blanks.values())
+        for row_id, error, known in owed:
+            for blank in blanks[known:]:
+                yield row_id, blank._replace(error=error or None)
+
+    def conformed(self, record: Record) -> Record:
+        """A record of a weaker kind than its metric's, in the metric's kind."""
+        blank = self.blanks[record.metric]
+        if record.value is None:
+            found = "pass or fail" if blank.kind == "pass_fail" else "numbers"
+            text = (record.label or "")[:80]
+            return blank._replace(error=f"Got the text {text!r}, where other rows got {found}.")
+        low, high = blank.scale_low, blank.scale_high
+        if low is not None and high is not None and not low <= record.value <= high:
+            return blank._replace(
+                error=f"{bool(record.value)} is outside the scale {low:g} to {high:g}."
+            )
+        # Numbers pass only by a threshold; a pass rate over just the bools would mislead.
+        passed = None if self.evaluator.threshold is None else record.passed
+        return blank._replace(value=record.value, passed=passed, reason=record.reason)
+
+    def _was_ours(self, name: str, definitions: Sequence[Definition]) -> bool:
+        if definitions:
+            return same_name(definitions[0].evaluator, self.evaluator)
+        return name == self.evaluator.name  # It has only ever failed.
+
+    def _blank(self, name: str) -> Record:
+        if name not in self.blanks:
+            self._claim(name)
+            low, high = self.evaluator.scale or (None, None)
+            higher = bool(self.evaluator.higher_is_better)
+            self.blanks[name] = Record(name, self.identity, higher, self._declared_kind, low, high)
+            self._memo.clear()
+        return self.blanks[name]
+
+    def _record(self, name: str, metric: Metric) -> Record:
+        try:
+            if self._declared_kind == "pass_fail" and metric.value in (0, 1):
+                metric = replace(metric, value=bool(metric.value))
+            metric = graded(metric, name, self.evaluator)
+            if self._interpret and metric.value is not None:
+                metric = reinterpreted(metric, self._interpret(metric), self.evaluator)
+        except Exception as error:
+            return self._blank(name)._replace(error=error_text(error))
+        blank = self._blank(metric.name or name)
+        reason = metric.reason and clean_text(metric.reason)
+        if metric.value is None:
+            return blank._replace(passed=metric.passed, rating=metric.rating, reason=reason)
+        kind = _kind_of(metric)
+        low, high = metric.scale or (None, None)
+        heading = (blank.metric, self.identity, bool(metric.higher_is_better), kind, low, high)
+        if isinstance(metric.value, str):
+            value, label = None, clean_text(metric.value)
+        else:
+            value, label = float(metric.value), None
+        record = Record(*heading, value, label, metric.passed, metric.rating, reason)
+        if _STRENGTH[kind] < _STRENGTH[blank.kind]:
+            return self.conformed(record)
+        if _STRENGTH[kind] > _STRENGTH[blank.kind]:
+            if blank.kind is not None:
+                self.mixed.add(blank.metric)
+            self.blanks[blank.metric] = Record(*heading)
+            self._memo.clear()
+        return record
+
+
+def error_text(error: BaseException) -> str:
+    """What the `error` column says of an evaluator's failure."""
+    return clean_text(str(error) if isinstance(error, BadValueError) else describe(error))[:2000]
+
+
+def _kind_of(metric: Metric) -> Kind:
+    if isinstance(metric.value, str):
+        return "label"
+    if metric.scale is not None:
+        return "bounded"
+    return "pass_fail" if isinstance(metric.value, bool) else "unbounded"

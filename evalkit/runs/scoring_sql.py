@@ -1,0 +1,92 @@
+"""Running evaluators' SQL, on a batch of rows or on one."""
+
+import functools
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import duckdb
+import pyarrow as pa
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.evaluators.expression import Sql
+from evalkit.store import schema
+from evalkit.store.encoding import encode
+from evalkit.store.engine import Connection, connect
+from evalkit.store.sql import identifier
+
+
+class Expression(NamedTuple):
+    """SQL, and the types of the columns that it reads."""
+
+    sql: str
+    columns: Mapping[str, str]
+
+    def on_batch(self, batch: pa.RecordBatch) -> pa.Array:
+        """Its value for each row."""
+        typed = (f"{identifier(n)}::{kind} as {identifier(n)}" for n, kind in self.columns.items())
+        source = f"select {', '.join([*typed, 'null'])} from batch"
+        db = _cursor()
+        db.register("batch", batch)
+        try:
+            return db.sql(f"select {self.sql} from ({source})").to_arrow_table()[0].combine_chunks()
+        finally:
+            db.unregister("batch")
+
+    def on_row(self, table: str, row: Mapping[str, Any]) -> Any:
+        """Its value for a row of Python values, read as they will be once stored."""
+        stored = encode(table, {"id": ""} | {name: row.get(name) for name in self.columns})
+        values = [stored.get(name) for name in self.columns]
+        return _cursor().execute(self._select(), values).fetchall()[0][0]
+
+    def _select(self) -> str:
+        # A stored time is a count of microseconds.
+        typed = (
+            f"{'make_timestamptz(?::bigint)' if kind == schema.TIME else f'?::{kind}'} as {identifier(name)}"
+            for name, kind in self.columns.items()
+        )
+        return f"select {self.sql} from (select {', '.join([*typed, 'null'])})"
+
+
+def bound(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
+    """A user's expression, once it is known to give one bool, number or label for each row."""
+    named = {name.lower() for name in evaluator.inputs()}
+    used = {name: kind for name, kind in columns.items() if name.lower() in named}
+    typed = [f"null::{kind} as {identifier(name)}" for name, kind in used.items()]
+    sql = f"({evaluator.expression}\n)"
+    try:
+        # WHERE refuses aggregates and windows, whose values would depend on the batch.
+        query = f"select {sql} from (select {', '.join([*typed, 'null'])}) where {sql} is null"
+        [kind] = map(str, _cursor().sql(query).types)
+    except duckdb.Error as error:
+        raise InputError(_explained(evaluator, str(error), columns)) from None
+    if kind.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")):
+        return Expression(f"{sql}::double", used)
+    if kind not in ("BOOLEAN", "VARCHAR", "FLOAT", "DOUBLE") and not kind.endswith(
+        ("INT", "INTEGER")
+    ):
+        raise InputError(
+            f"{evaluator!r} gives {kind}, but a metric is a boolean, a number or text. "
+            "Cast it, as in (metadata->>'stars')::double."
+        )
+    return Expression(sql, used)
+
+
+def _explained(evaluator: Sql, error: str, columns: Mapping[str, str]) -> str:
+    if "WHERE clause cannot" in error or "UNNEST" in error:
+        return f"{evaluator!r} must be about one row. For aggregates and windows, use ws.sql()."
+    known = {name.lower() for name in columns}
+    for name in evaluator.inputs():
+        if name.lower() not in known and f'"{name}"' in error:
+            return f"{evaluator!r} reads {name!r}, which is not a column. {suggest(name, columns)}"
+    return f"{evaluator!r} cannot run. {error.splitlines()[0]}"
+
+
+def _cursor() -> Connection:
+    return _thread_cursor(os.getpid(), threading.get_ident())
+
+
+@functools.lru_cache(maxsize=64)
+def _thread_cursor(pid: int, thread: int) -> Connection:
+    return connect()
