@@ -1,7 +1,155 @@
 """Importing logs and results."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Unpack
+
+import pandas as pd
+
 from evalkit.api.base import WorkspaceBase
+from evalkit.display.formats import counted
+from evalkit.display.tables import Card, Displayable
+from evalkit.importers.importing import Source, import_source
+from evalkit.importers.job import Outcome
+from evalkit.importers.options import Columns, Metrics, Options, Spelling
+from evalkit.models.prices import Price
+
+_SKIPPED_SHOWN = 5
+
+
+class Imported(Displayable):
+    """What an import did.
+
+    Attributes:
+        table: "logs" or "results".
+        added: How many rows were new.
+        duplicates: How many were in the workspace already, or came twice.
+        replaced: How many earlier results gave way to these. They stay in `ws.history`.
+        format: The name of the format, or of each.
+        mapping: For each of our columns that was filled, where it came from.
+        metrics: The names of the metrics that came with the rows.
+        skipped: The `file`, `place` and `problem` of each row that `skip_bad_rows` left out.
+        notes: What else there is to know.
+    """
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.table = outcome.table
+        self.added = outcome.added
+        self.duplicates = outcome.duplicates
+        self.replaced = outcome.replaced
+        self.format = ", ".join(dict.fromkeys(outcome.sources.values()))
+        sources = defaultdict(list)
+        for ours, theirs in outcome.mapping:
+            sources[ours].append(theirs)
+        self.mapping = {ours: ", ".join(theirs) for ours, theirs in sources.items()}
+        self.metrics = outcome.metrics
+        self.skipped = pd.DataFrame(outcome.skipped, columns=["file", "place", "problem"])
+        self.notes = outcome.notes
+        self._outcome = outcome
+
+    def _card(self) -> Card:
+        first, *others = self._outcome.sources
+        source = counted(len(others) + 1, "file") if others else Path(first).name
+        facts = {"format": self.format, "added": self.added, "duplicates": self.duplicates}
+        if len(self.skipped):
+            facts["skipped"] = len(self.skipped)
+        if self.metrics:
+            facts["metrics"] = ", ".join(self.metrics)
+        table = pd.DataFrame(self.mapping.items(), columns=["column", "taken from"])
+        return Card(
+            f"Imported {counted(self.added, self.table[:-1])} from {source}",
+            table if len(table) else None,
+            facts=facts,
+            sentences=self._sentences(),
+            notes=self.notes,
+        )
+
+    def _sentences(self) -> list[str]:
+        beside = self._outcome.beside
+        sentences = []
+        if self.replaced:
+            earlier = counted(self.replaced, "earlier result")
+            sentences.append(f"This replaced {earlier}, which ws.history keeps.")
+        if not self.added and beside.get("metrics"):
+            sentences.append(f"It stored {counted(beside['metrics'], 'new or changed score')}.")
+        sentences += [
+            f"It added {counted(beside[table], noun)} to ws.{table}."
+            for table, noun in (("logs", "model call"), ("evaluator_logs", "judge call"))
+            if table in beside
+        ]
+        for file, place, problem in self._outcome.skipped[:_SKIPPED_SHOWN]:
+            sentences.append(
+                f"Skipped {', '.join(filter(None, (Path(file).name, place)))}: {problem}"
+            )
+        if len(self.skipped) > _SKIPPED_SHOWN:
+            sentences.append(f"`.skipped` lists all {len(self.skipped):,}.")
+        return sentences
 
 
 class Importing(WorkspaceBase):
     """Importing logs and results."""
+
+    def import_logs(
+        self,
+        source: Source,
+        *,
+        columns: Columns | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        metrics: Metrics | None = None,
+        prices: Mapping[str, Price] | None = None,
+        skip_bad_rows: bool = False,
+        **spelling: Unpack[Spelling],
+    ) -> Imported:
+        """Add calls to models to `ws.logs`, whole or not at all. Rows seen before add nothing.
+
+        Args:
+            source: A path, a glob, a folder, a list of those, or a DataFrame. Each file's format
+                is recognized, and so are the usual names of columns. Others go to metadata.
+            columns: For one of our columns or a metric, the source's column, or SQL over its
+                columns: `{"duration_ms": "secs * 1000"}`. None keeps a column from being matched.
+            defaults: Values for our columns where the source has none.
+            metrics: The columns that are scores, or for each its options: `scale`, `threshold`,
+                `higher_is_better` and `kind`.
+            prices: Your own prices by model, for rows that have no cost.
+            skip_bad_rows: Whether to import the other rows, and list the bad ones in `skipped`.
+            **spelling: `encoding`, `delimiter`, `decimal`, `day_first` or `sheet`, where a file
+                leaves it open.
+
+        Raises:
+            InputError: If a file or a row cannot be read. The workspace is then unchanged.
+        """
+        options = Options(
+            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **spelling
+        )
+        return Imported(import_source(self._store, source, "logs", options))
+
+    def import_results(
+        self,
+        source: Source,
+        *,
+        columns: Columns | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        metrics: Metrics | None = None,
+        prices: Mapping[str, Price] | None = None,
+        skip_bad_rows: bool = False,
+        **spelling: Unpack[Spelling],
+    ) -> Imported:
+        """Add outputs and their scores to `ws.results`. The arguments are those of `import_logs`.
+
+        A case with no `scenario` is named from its content, and repeats with no `iteration` are
+        numbered. An earlier result of the same execution, variant, case and iteration is replaced.
+        """
+        options = Options(
+            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **spelling
+        )
+        return Imported(import_source(self._store, source, "results", options))
+
+    def import_file(self, source: Source, **arguments: Any) -> Imported:
+        """Import logs or results, whichever the source holds, with `import_logs`' arguments.
+
+        A table holds results if it has a scenario, an execution, an iteration or an expected
+        answer, or if `metrics` is given.
+        """
+        options = Options(**{name: x for name, x in arguments.items() if x is not None})
+        return Imported(import_source(self._store, source, None, options))

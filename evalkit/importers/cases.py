@@ -1,38 +1,82 @@
 """Cases from a list of dicts, a DataFrame or a file."""
 
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 import pandas as pd
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
+from evalkit.importers.convert import convert
+from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
+from evalkit.importers.job import naming
+from evalkit.importers.mapping import FIELDS, map_columns
+from evalkit.importers.options import Columns, Options, Spelling
+from evalkit.importers.problems import Problems
+from evalkit.importers.tables.any_file import read_table
+from evalkit.importers.tables.table import Table, Work
+from evalkit.importers.tables.typed import read_frame
+from evalkit.store.encoding import decode
+from evalkit.store.engine import connect
 
-CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | str | os.PathLike[str]
+CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | PathLike
 
 
-def read_cases(source: CaseSource) -> list[Case]:
-    """Read cases, in the order given.
+def read_cases(
+    source: CaseSource, *, columns: Columns | None = None, **spelling: Unpack[Spelling]
+) -> list[Case]:
+    """Read cases, in the order given. Whatever takes cases takes the list that this returns.
+
+    A file's columns are matched as an import's are, so `Question` is the input. The fields of a
+    list or a DataFrame are taken as they are named, unless `columns` is given.
+
+    Args:
+        source: A list of dicts, a DataFrame, or a path, glob or folder.
+        columns: For a field of a case, the source's column or SQL over its columns.
+        **spelling: `encoding`, `delimiter` or `sheet`, where a file leaves it open.
 
     Raises:
         InputError: If there are none, one is not a dict, or a name is used twice.
     """
+    options = Options(columns=columns or {}, **spelling)
     records: Iterable[Any]
-    if isinstance(source, pd.DataFrame):
-        records = source.to_dict("records")
-    elif isinstance(source, Iterable) and not isinstance(source, Mapping | str):
-        records = source
-    else:
+    if isinstance(source, str | os.PathLike):
+        records = [record for path in find_files(source) for record in _mapped(path, options)]
+    elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(
             f"Cases must be a list of dicts, a DataFrame or a file, not {type(source).__name__}."
         )
+    elif columns:
+        frame = source if isinstance(source, pd.DataFrame) else pd.DataFrame(source, dtype=object)
+        records = _mapped(frame, options)
+    else:
+        records = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
     cases = [_case(record, number) for number, record in enumerate(records, 1)]
     if not cases:
         raise InputError("There are no cases. Give at least one, such as {'input': 'Hello'}.")
     _refuse_repeated_names(cases)
     return cases
+
+
+def _mapped(source: Path | pd.DataFrame, options: Options) -> list[dict[str, Any]]:
+    name = str(source) if isinstance(source, Path) else "The DataFrame"
+    with tempfile.TemporaryDirectory() as folder, connect() as db, naming(name):
+        work = Work(db, Path(folder), options, Problems(skip=None))
+        rows = convert(work, map_columns(work, _table(work, source), "cases"))
+        fields = ", ".join(FIELDS["cases"])
+        return decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
+
+
+def _table(work: Work, source: Path | pd.DataFrame) -> Table:
+    if isinstance(source, pd.DataFrame):
+        return read_frame(work, source, placed=True)
+    if is_gzip(source):
+        check_gzip(source)
+    return read_table(work, source, placed=True)
 
 
 def _case(record: object, number: int) -> Case:

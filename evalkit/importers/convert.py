@@ -1,0 +1,176 @@
+"""One query that turns a mapped table into our columns, and finds its bad rows."""
+
+from evalkit.core.errors import InputError
+from evalkit.core.values import to_json
+from evalkit.importers import cells, numbers, scores, times
+from evalkit.importers.cells import Habits
+from evalkit.importers.expressions import Check
+from evalkit.importers.mapping import FIELDS, Mapping
+from evalkit.importers.problems import Place
+from evalkit.importers.secrets import without_secrets
+from evalkit.importers.tables.table import Cell, Work
+from evalkit.store import schema
+from evalkit.store.sql import literal
+
+_MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
+_TEXT_FORMATS = ("CSV", "TSV", "Excel")
+
+
+def convert(work: Work, mapping: Mapping) -> str:
+    """SQL for a table's good rows: our columns, `json_fields` and `scores`, beside its own cells.
+
+    If the table's rows have places, each bad one is reported now. Otherwise the query fails at a
+    bad row, and the caller reads the table again with places.
+    """
+    table, ours = mapping.table, FIELDS[mapping.kind]
+    habits = _habits(work, mapping)
+    read = {n: cells.value(n, ours[n], source, habits) for n, source in mapping.fields.items()}
+    checks = [*_totals_check(mapping), *mapping.checks]
+    for name, source in mapping.fields.items():
+        checks += filter(None, [cells.check(name, ours[name], source, f"__{name}", habits)])
+    checks += _nesting_checks(mapping)
+    scored, score_checks = scores.read_scores(work, mapping, habits)
+    checks += score_checks
+
+    values = "".join(f", {sql} AS __{name}" for name, sql in read.items())
+    any_value = " OR ".join(f"{cell.sql} IS NOT NULL" for cell in table.columns.values())
+    rows = f"SELECT *{values} FROM ({table.sql}) WHERE {any_value or 'false'}"
+    columns = _columns(work, mapping) | {"scores": scored}
+    failed = " OR ".join(f"({check.failed})" for check in checks) or "false"
+    if table.placed:
+        _report(work, rows, checks)
+        rows = f"SELECT * FROM ({rows}) WHERE ({failed}) IS NOT TRUE"
+    else:
+        # In a column, not in a filter, for which DuckDB would read each cell twice.
+        columns["metadata"] = f"if({failed}, error('bad row'), {columns['metadata']})"
+    selected = ", ".join(f"{sql} AS {name}" for name, sql in columns.items())
+    return f"SELECT *, {selected} FROM ({rows})"
+
+
+def _habits(work: Work, mapping: Mapping) -> Habits:
+    """What the user said of spellings, and on a slow reading, what the values show."""
+    table, options, fields = mapping.table, work.options, mapping.fields
+    decimal, day_first, zero_is_unrated = (
+        options.decimal,
+        options.day_first,
+        table.known is not None,
+    )
+    if decimal is None and table.known is None and (table.placed or table.semicolons):
+        kinds = FIELDS[mapping.kind]
+        counts = [s.cell for name, s in fields.items() if kinds[name] == schema.COUNT]
+        others = [s.cell for name, s in fields.items() if kinds[name] == schema.NUMBER]
+        others += [source.cell for source in mapping.scores.values()]
+        decimal = numbers.find_decimal(work, table, counts, others)
+    if table.placed and table.known is None:
+        if day_first is None and "created_at" in fields:
+            day_first = times.find_day_first(work, table, fields["created_at"].cell)
+        if "feedback" in fields:
+            said = numbers.word(fields["feedback"].cell)
+            [zero_is_unrated] = work.row(
+                f"SELECT bool_or({said} IN ('-1', '-1.0')) OR NOT bool_or({said} IN ('1', '1.0')) "
+                f"FROM ({table.sql})"
+            )
+    return Habits(decimal, table.semicolons, day_first, zero_is_unrated, table.exported)
+
+
+def _columns(work: Work, mapping: Mapping) -> dict[str, str]:
+    columns, structured = {}, {}
+    for name, kind in FIELDS[mapping.kind].items():
+        source = mapping.fields.get(name)
+        read = f"__{name}" if source else "NULL"
+        structured[name] = source.cell.structured if source else "false"
+        if name in work.options.defaults and name != "metadata":
+            default = cells.constant(name, work.options.defaults[name])
+            structured[name] = f"if({read} IS NULL, {default.cell.structured}, {structured[name]})"
+            read = f"coalesce({read}, {_default(work, name, kind)})"
+        if kind in (schema.NUMBER, schema.COUNT):
+            read = f"if(isfinite({read}::DOUBLE), {read}, NULL)"
+        columns[name] = f"({read})::{schema.TEXT if kind == schema.JSON else kind}"
+    columns["metadata"] = _metadata(work, mapping)
+    if not mapping.table.exported:
+        columns |= {n: without_secrets(columns[n]) for n in _MAY_HOLD_KEYS if n in columns}
+    marks = {n: structured[n] for n in schema.ANY_VALUE if structured.get(n, "false") != "false"}
+    return columns | {"json_fields": _json_fields(mapping, marks)}
+
+
+def _json_fields(mapping: Mapping, marks: dict[str, str]) -> str:
+    if given := mapping.side.get("json_fields"):
+        return f"({given.text}) ->> '$[*]'"
+    if not marks:
+        return "NULL::VARCHAR[]"
+    names = ", ".join(f"CASE WHEN {test} THEN '{name}' END" for name, test in marks.items())
+    return f"string_split(nullif(concat_ws(',', {names}), ''), ',')"
+
+
+def _default(work: Work, name: str, kind: str) -> str:
+    given = work.options.defaults[name]
+    source, habits = cells.constant(name, given), Habits(day_first=work.options.day_first)
+    read = cells.value(name, kind, source, habits)
+    check = cells.check(name, kind, source, f"({read})", habits)
+    if check and work.row(f"SELECT {check.failed}")[0]:
+        raise InputError(f"defaults= gives {given!r} for {name}, which holds {kind} values.")
+    return read
+
+
+def _metadata(work: Work, mapping: Mapping) -> str:
+    """SQL for one object: the row's own metadata, over its spare columns, over the defaults."""
+    defaults = work.options.defaults.get("metadata") or {}
+    if not isinstance(defaults, dict):
+        raise InputError(f"defaults= gives {defaults!r} for metadata, which must be a dict.")
+    values = {str(key): literal(to_json(value)) for key, value in defaults.items()}
+    for key, cell in mapping.extras.items():
+        values[key] = f"coalesce({cell.json}, {values[key]})" if key in values else cell.json
+    own = "NULL::VARCHAR"
+    if "metadata" in mapping.fields:
+        own = """CASE WHEN starts_with(__metadata, '{') THEN __metadata
+            ELSE '{"metadata":' || __metadata || '}' END"""
+    if not values:
+        return own
+    # Joining text is far cheaper than merging JSON, which is needed only if a key may repeat.
+    entries = ", ".join(f"{literal(to_json(key) + ':')} || {sql}" for key, sql in values.items())
+    spare = f"nullif(concat_ws(',', {entries}), '')"
+    if "metadata" not in mapping.fields:
+        return f"'{{' || {spare} || '}}'"
+    plain = all(key.isascii() and key.isprintable() for key in values)
+    repeats = " OR ".join(f"contains(__metadata, {literal(to_json(key))})" for key in values)
+    return f"""CASE WHEN __metadata IS NULL THEN '{{' || {spare} || '}}'
+        WHEN {repeats if plain else "true"} OR NOT starts_with(__metadata, '{{"')
+        THEN json_merge_patch(concat('{{', {spare}, '}}'), {own})::VARCHAR
+        ELSE concat('{{', {spare} || ',', __metadata[2:]) END"""
+
+
+def _nesting_checks(mapping: Mapping) -> list[Check]:
+    ours = FIELDS[mapping.kind]
+    texts = {
+        name: f"__{name}"
+        for name, source in mapping.fields.items()
+        if ours[name] == schema.JSON
+        or (name in schema.ANY_VALUE and source.cell.type == schema.JSON)
+    }
+    spare = {n: f"{c.sql}::VARCHAR" for n, c in mapping.extras.items() if c.type == schema.JSON}
+    return [cells.nesting_check(name, text) for name, text in (spare | texts).items()]
+
+
+def _totals_check(mapping: Mapping) -> list[Check]:
+    """A spreadsheet's row of totals, which would count every number twice."""
+    first, *rest = mapping.table.columns.values() or [Cell("NULL", schema.TEXT)]
+    if mapping.table.format not in _TEXT_FORMATS or len(rest) < 2:
+        return []
+    labels = "('total', 'totals', 'total:', 'grand total', 'sum', 'average')"
+    only_numbers = " AND ".join(
+        f"coalesce(regexp_full_match({cell.sql}, '[-+$%.,0-9eE ]*'), true)" for cell in rest
+    )
+    gap = " OR ".join(f"{cell.sql} IS NULL" for cell in rest)
+    failed = f"CASE WHEN {numbers.word(first)} IN {labels} THEN {only_numbers} AND ({gap}) END"
+    return [Check(failed, "'it is a row of totals, which would be counted as data. Delete it.'")]
+
+
+def _report(work: Work, rows: str, checks: list[Check]) -> None:
+    if not checks:
+        return
+    cases = " ".join(f"WHEN {check.failed} THEN {check.message}" for check in checks)
+    found = work.db.execute(f"""
+        SELECT * FROM (SELECT __file, __place, CASE {cases} END AS problem FROM ({rows}))
+        WHERE problem IS NOT NULL {"" if work.problems.skip else "LIMIT 1"}""")
+    for file, within, problem in found.fetchall():
+        work.problems.report(Place(file, within), problem)

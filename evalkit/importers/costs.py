@@ -1,0 +1,70 @@
+"""Costs for rows that came without one, from a table of rates that is joined in SQL."""
+
+import math
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from evalkit.importers.tables.table import Work
+from evalkit.models.prices import Price, find_price
+
+# Listed prices change at midnight or on the half hour. A row with no time gets today's price.
+_SLOT = "make_timestamptz(epoch_us(created_at) // 1800000000 * 1800000000)"
+_RATES = pa.schema(
+    [
+        ("provider", pa.string()),
+        ("model", pa.string()),
+        ("slot", pa.timestamp("us", tz="UTC")),
+        *((name, pa.float64()) for name in ("above", "upto", "sent", "cached", "generated")),
+        *((name, pa.float64()) for name in ("reasoning", "per_call")),
+    ]
+)
+
+
+def with_costs(work: Work, rows: str, billed: str) -> str | None:
+    """SQL for the rows with `new_cost` and `new_source`, or None if none can be priced.
+
+    Args:
+        work: The import.
+        rows: A query with a log's columns for provider, model, time, tokens and cost.
+        billed: A condition for the rows that were charged for.
+    """
+    unpriced = f"cost IS NULL AND model IS NOT NULL AND tokens_in IS NOT NULL AND ({billed})"
+    slots = work.db.execute(f"""SELECT provider, model, list(DISTINCT {_SLOT})
+        FROM ({rows}) WHERE {unpriced} GROUP BY ALL""").fetchall()
+    rates, unknown = [], set()
+    for provider, model, moments in slots:
+        for moment in moments:
+            if price := find_price(model, provider, moment, prices=work.options.prices):
+                rates += [(provider, model, moment, *tier) for tier in _tiers(price)]
+            else:
+                unknown.add(model)
+    if unknown:
+        named = ", ".join(sorted(unknown)[:5]) + ", ..." * (len(unknown) > 5)
+        work.problems.note(f"No price is known for {named}. prices= gives your own.")
+    if not rates:
+        return None
+    name = work.new_name()
+    work.db.register(name, pa.table(list(zip(*rates, strict=True)), schema=_RATES))
+    cached = "least(coalesce(tokens_cached, 0), tokens_in)"
+    out = "coalesce(tokens_out, if(rate.generated = 0, 0, NULL))"
+    thought = f"least(coalesce(tokens_reasoning, 0), {out})"
+    computed = f"""CASE WHEN is_unpriced THEN rate.per_call + (
+        (tokens_in - {cached}) * rate.sent + {cached} * rate.cached
+        + ({out} - {thought}) * rate.generated + {thought} * rate.reasoning) / 1e6 END"""
+    return f"""SELECT call.*, coalesce(cost, {computed}) AS new_cost,
+            if(cost IS NULL AND new_cost IS NOT NULL, 'computed', cost_source) AS new_source
+        FROM (SELECT *, {unpriced} AS is_unpriced, {_SLOT} AS slot FROM ({rows})) AS call
+        LEFT JOIN {name} AS rate ON call.model = rate.model
+            AND call.provider IS NOT DISTINCT FROM rate.provider
+            AND call.slot IS NOT DISTINCT FROM rate.slot
+            AND tokens_in > rate.above AND tokens_in <= rate.upto"""
+
+
+def _tiers(price: Price) -> Iterator[tuple[float, ...]]:
+    starts = [(-1, price), *price.tiers]
+    ends = [*(start for start, _ in price.tiers), math.inf]
+    for (above, tier), upto in zip(starts, ends, strict=True):
+        cached = tier.input if tier.cached is None else tier.cached
+        reasoning = tier.output if tier.reasoning is None else tier.reasoning
+        yield above, upto, tier.input, cached, tier.output, reasoning, tier.per_call

@@ -1,0 +1,115 @@
+"""Importing whatever a source holds, by recognizing each file's format."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import duckdb
+import pandas as pd
+
+from evalkit.core.errors import InputError
+from evalkit.core.progress import progress
+from evalkit.importers import scores
+from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
+from evalkit.importers.formats import recognize_file, recognize_table
+from evalkit.importers.formats.format import Format, Row
+from evalkit.importers.job import Job, Outcome, naming
+from evalkit.importers.names import looks_like_results
+from evalkit.importers.options import Options
+from evalkit.importers.problems import Problems
+from evalkit.importers.tables.any_file import read_table
+from evalkit.importers.tables.objects import Spool
+from evalkit.importers.tables.table import Table, Work
+from evalkit.importers.tables.typed import read_frame
+from evalkit.store.store import Store
+
+Source = PathLike | Sequence[PathLike] | pd.DataFrame
+
+
+def import_source(store: Store, source: Source, table: str | None, options: Options) -> Outcome:
+    """Import into "logs" or "results", or with None, into whichever the source holds."""
+    metrics = scores.declared(options.metrics)
+    items: Sequence[Path | pd.DataFrame]
+    items = [source] if isinstance(source, pd.DataFrame) else find_files(source)
+    formats = [_recognize(item, options) for item in items]
+    with store.staging() as stage:
+        if table is None:
+            scratch = Work(stage.db, stage.folder / "peek", options, Problems(skip=True))
+            table = _table_for(scratch, items[0], formats[0])
+        store.check_metric_names(metrics, table)
+        job = Job(store, stage, table, options)
+        by_format = defaultdict(list)
+        with progress("Importing", len(items), "files") as bar:
+            for item, format in zip(items, formats, strict=True):
+                if format and isinstance(item, Path):
+                    by_format[format].append(item)
+                    continue
+                with naming(_name(item)):
+                    read = job.add(functools.partial(_read, job.work, table, item))
+                job.outcome.sources[read.name] = read.format
+                bar.update()
+            for format, paths in by_format.items():
+                _add_format(job, format, paths)
+                bar.update(len(paths))
+            with naming(_name(items[0])):
+                return job.publish()
+
+
+def add_rows(job: Job, name: str, format: str, rows: Iterable[Row]) -> None:
+    """Add what a format's reader found. The user's arguments apply to the table asked for."""
+    work, asked = job.work, job.outcome.table
+    spools: dict[str, Spool] = defaultdict(lambda: Spool(work))
+    for table, values, place in rows:
+        if asked == "results" or table != "results":
+            if asked != "results":
+                values.pop("result_id", None)
+            spools[table].add({k: v for k, v in values.items() if v is not None}, place)
+    beside = dataclasses.replace(work, options=Options(prices=work.options.prices))
+    for table, spool in spools.items():
+        with naming(name):
+            known = dataclasses.replace(spool.table(name, format), known={})
+            job.add_table(known, table, work if table == asked else beside)
+    if asked not in spools and not work.problems.skipped:
+        work.problems.note(f"{name} holds no {'results' if asked == 'results' else 'model calls'}.")
+
+
+def _add_format(job: Job, format: Format, paths: list[Path]) -> None:
+    name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    if job.outcome.table == "results" and format.table != "results":
+        raise InputError(f"{name}: {format.name} files hold logs. Use import_logs.")
+    add_rows(job, name, format.name, format.read(paths, job.work))
+    job.outcome.sources |= dict.fromkeys(map(str, paths), format.name)
+
+
+def _recognize(item: Path | pd.DataFrame, options: Options) -> Format | None:
+    if isinstance(item, pd.DataFrame):
+        return None
+    if is_gzip(item):
+        check_gzip(item)
+    return recognize_file(item, options.encoding)
+
+
+def _read(work: Work, into: str | None, item: Path | pd.DataFrame, placed: bool) -> Table:
+    if isinstance(item, pd.DataFrame):
+        return recognize_table(read_frame(work, item, placed=placed), into)
+    return recognize_table(read_table(work, item, placed=placed), into)
+
+
+def _table_for(work: Work, item: Path | pd.DataFrame, format: Format | None) -> str:
+    if format:
+        return format.table
+    work.folder.mkdir()
+    with naming(_name(item)):
+        try:
+            table = _read(work, None, item, False)
+        except duckdb.Error:
+            table = _read(work, None, item, True)
+    names = [*table.columns, *work.options.columns, *work.options.defaults]
+    scored = table.known is None and bool(work.options.metrics)
+    return "results" if scored or looks_like_results(names) else "logs"
+
+
+def _name(item: Path | pd.DataFrame) -> str:
+    return "The DataFrame" if isinstance(item, pd.DataFrame) else str(item)

@@ -1,0 +1,210 @@
+"""One import, from its sources to the workspace. It lands whole or not at all."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import duckdb
+
+from evalkit.core.errors import InputError
+from evalkit.importers import logs, results, scores
+from evalkit.importers.expressions import UnknownColumnError
+from evalkit.importers.mapping import Mapping, map_columns
+from evalkit.importers.options import Options
+from evalkit.importers.parts import Part
+from evalkit.importers.problems import Problems
+from evalkit.importers.tables.table import Table, Work, scan
+from evalkit.store.selection import Selection
+from evalkit.store.staging import Stage
+from evalkit.store.store import Store
+
+# A score is stored again only if its value or its definition has changed.
+_SAME_SCORE = (
+    *("row_id", "metric", "value", "label", "error", "kind"),
+    *("scale_low", "scale_high", "higher_is_better"),
+)
+
+
+@dataclass
+class Outcome:
+    """What an import did.
+
+    Attributes:
+        table: "logs" or "results".
+        added: How many rows were new.
+        duplicates: How many were in the workspace already, or came twice.
+        replaced: How many earlier results are no longer current.
+        sources: The format of each file.
+        mapping: What became of the columns, as pairs of ours and the source's.
+        metrics: The names of the metrics.
+        beside: How many new rows went to other tables.
+        skipped: The file, place and problem of each bad row.
+        notes: What else the user should know.
+    """
+
+    table: str
+    added: int = 0
+    duplicates: int = 0
+    replaced: int = 0
+    sources: dict[str, str] = field(default_factory=dict)
+    mapping: list[tuple[str, str]] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)
+    beside: dict[str, int] = field(default_factory=dict)
+    skipped: list[tuple[str, str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Job:
+    """Gathers tables for a workspace, then publishes them together."""
+
+    def __init__(self, store: Store, stage: Stage, table: str, options: Options) -> None:
+        problems = Problems(options.skip_bad_rows)
+        self.work = Work(stage.db, stage.folder, options, problems)
+        self.outcome = Outcome(table, skipped=problems.skipped, notes=problems.notes)
+        self._store = store
+        self._stage = stage
+        self._parts: dict[str, list[Part]] = defaultdict(list)
+
+    def add(self, read: Callable[[bool], Table]) -> Table:
+        """Convert a source, given a function that reads it with or without its rows' places.
+
+        The reading without places is several times as fast. If it meets anything that it cannot
+        take, the other reading either copes or names the place.
+        """
+        table = None
+        try:
+            table = read(False)
+            self.add_table(table, self.outcome.table, self.work)
+        except (duckdb.Error, UnknownColumnError) as error:
+            sampled = table is not None and table.format.startswith("JSON")
+            if (table and table.placed) or not (sampled or isinstance(error, duckdb.Error)):
+                raise
+            table = read(True)
+            self.add_table(table, self.outcome.table, self.work)
+        return table
+
+    def add_table(self, table: Table, into: str, work: Work) -> None:
+        """Convert rows for one of the workspace's tables."""
+        mapping = map_columns(work, table, "results" if into == "results" else "logs")
+        scored = bool(mapping.scores) or "metric_details" in mapping.side
+        if into == "results":
+            path = work.save(results.result_rows(work, mapping))
+        elif scored or into != self.outcome.table:
+            path = work.save(logs.log_rows(work, mapping))
+        else:  # Most logs need no second pass, so these are staged at once.
+            path = self._stage.write(into, logs.log_rows(work, mapping), unique=["id"])
+        guessed = mapping.fields.keys() - work.options.columns.keys()
+        self._parts[into].append(
+            Part(
+                table.name,
+                path,
+                scored,
+                table.exported,
+                unsure_ids=table.known is None and "id" in mapping.fields,
+                unsure_target=table.known is None
+                and "target" in guessed
+                and "expected" not in mapping.fields,
+            )
+        )
+        if into == self.outcome.table:
+            self._describe(mapping)
+
+    def publish(self) -> Outcome:
+        """Add everything to the workspace."""
+        outcome, work = self.outcome, self.work
+        staged = {}
+        if parts := self._parts.get("results"):
+            staged["results"] = self._stage_results(parts)
+        for table in ("logs", "evaluator_logs"):
+            if parts := self._parts.get(table):
+                self._stage_logs(table, parts, staged.get("results"))
+        read = self._parts.get(outcome.table)
+        [count] = work.row(f"SELECT count(*) FROM {scan([p.path for p in read])}") if read else [0]
+        if "results" in staged:
+            outcome.replaced = self._count_replaced(staged["results"])
+        counts = self._stage.publish()
+        outcome.added = counts[outcome.table].added
+        outcome.duplicates = count - outcome.added
+        outcome.beside = {
+            table: done.added
+            for table, done in counts.items()
+            if done.added and table != outcome.table
+        }
+        return outcome
+
+    def _stage_results(self, parts: list[Part]) -> str:
+        rows = results.settle_results(self.work, parts)
+        self._stage.write("results", rows, unique=["id"])
+        self._stage_metrics("results", parts, rows)
+        return rows
+
+    def _stage_logs(self, table: str, parts: list[Part], linked: str | None) -> None:
+        with self._stage.stored() as now:
+            if now.files[table]:
+                logs.refuse_clashes_with(self.work, parts, now.stored(table))
+        settled = logs.settle_logs(self.work, parts)
+        rows = settled or f"SELECT * FROM {scan([part.path for part in parts])}"
+        if table != self.outcome.table:
+            rows = _linked(rows, linked)
+        if settled or table != self.outcome.table or any(part.scored for part in parts):
+            for part in parts:
+                self._stage.discard(part.path)
+            self._stage.write(table, rows, unique=["id"])
+        self._stage_metrics(table, parts, rows)
+
+    def _stage_metrics(self, table: str, parts: list[Part], rows: str) -> None:
+        if not any(part.scored for part in parts):
+            return
+        stored = Selection(self._store, table).definitions()
+        if long := scores.metric_rows(self.work, rows, table, stored):
+            path = self._stage.write("metrics", long, unique=_SAME_SCORE)
+            names = self.work.row(
+                f"SELECT list(DISTINCT metric ORDER BY metric) FROM {scan([path])}"
+            )
+            self.outcome.metrics += names[0]
+
+    def _count_replaced(self, rows: str) -> int:
+        same = " AND ".join(
+            f"rows.{n} IS NOT DISTINCT FROM new.{n}" for n in results.KEY.split(", ")
+        )
+        with self._stage.stored() as now:
+            if not now.files["results"]:
+                return 0
+            self.work.db.execute(f"""CREATE TEMP TABLE arriving AS SELECT {results.KEY}
+                FROM ({rows}) ANTI JOIN {now.stored("results")} USING (id)""")
+            count = f"SELECT count(*) FROM rows SEMI JOIN arriving AS new ON {same}"
+            sql, _ = Selection(self._store, "results").compile(now, count)
+            return int(self.work.row(sql)[0])
+
+    def _describe(self, mapping: Mapping) -> None:
+        known = mapping.table.known is not None
+        pairs = [
+            (ours, source.name + (f" × {source.factor:g}" if source.factor != 1 else ""))
+            for ours, source in (mapping.fields | mapping.scores).items()
+            if not (known and ours == source.name)
+        ]
+        pairs += [("metadata", name) for name in mapping.extras]
+        self.outcome.mapping += [pair for pair in pairs if pair not in self.outcome.mapping]
+
+
+def _linked(rows: str, linked: str | None) -> str:
+    """SQL for logs whose `result_id` is the id that their result was given, not the source's."""
+    if linked is None:
+        return f"SELECT * REPLACE (NULL AS result_id) FROM ({rows})"
+    ids = f"SELECT source_id, min(id) AS id FROM ({linked}) GROUP BY source_id"
+    return f"""SELECT log.* REPLACE (result.id AS result_id) FROM ({rows}) AS log
+        LEFT JOIN ({ids}) AS result ON log.result_id = result.source_id"""
+
+
+@contextmanager
+def naming(source: Path | str) -> Iterator[None]:
+    """Turn what DuckDB says of a source into our own error."""
+    try:
+        yield
+    except duckdb.InterruptException:
+        raise KeyboardInterrupt from None
+    except duckdb.Error as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{source} could not be imported: {cause:.500}") from error

@@ -1,0 +1,180 @@
+"""Deciding what becomes of each of a source's columns."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.importers.expressions import Check, UnknownColumnError, compute
+from evalkit.importers.names import find_column, folded, recognize
+from evalkit.importers.secrets import is_secret
+from evalkit.importers.tables.table import Cell, Table, Work
+from evalkit.store import schema
+
+FIELDS = {
+    "logs": schema.shown_columns("logs"),
+    "results": schema.shown_columns("results"),
+    "cases": {
+        name: schema.TABLES["results"][name]
+        for name in (
+            *("scenario", "input", "expected", "context", "expected_tool_calls", "goal"),
+            *("tags", "metadata"),
+        )
+    },
+}
+# In a table of the user's own, columns with these names mean something else.
+_NEVER_BY_NAME = {"results": ("id", "run", "case_version")}
+# What exports and the readers of known formats say about a row, beside its columns.
+SIDE_COLUMNS = ("metric_details", "json_fields", "usual_execution", "source_id")
+_TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
+
+
+class Source(NamedTuple):
+    """Where one of our columns comes from."""
+
+    cell: Cell
+    name: str
+    factor: float = 1.0
+
+
+@dataclass
+class Mapping:
+    """What becomes of a table's columns.
+
+    Attributes:
+        table: The table, with the values of the user's SQL added.
+        kind: "logs", "results" or "cases".
+        fields: The source of each of our columns that has one.
+        scores: The source of each metric.
+        extras: The columns that go to metadata.
+        side: Those of `SIDE_COLUMNS` that a known format has.
+        constants: The values of SQL that names no column. They are like defaults.
+        checks: What makes a row bad.
+    """
+
+    table: Table
+    kind: str
+    fields: dict[str, Source] = field(default_factory=dict)
+    scores: dict[str, Source] = field(default_factory=dict)
+    extras: dict[str, Cell] = field(default_factory=dict)
+    side: dict[str, Cell] = field(default_factory=dict)
+    constants: dict[str, Cell] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+
+
+def map_columns(work: Work, table: Table, kind: str) -> Mapping:
+    """Follow the user's arguments, then match the other columns by name."""
+    ours, options = FIELDS[kind], work.options
+    _refuse_unknown_names(work, table, kind)
+    mapping = Mapping(table, kind, extras=dict(table.columns))
+    if table.known is not None:
+        mapping.side = {n: mapping.extras.pop(n) for n in SIDE_COLUMNS if n in table.columns}
+    for name, theirs in options.columns.items():
+        if theirs is not None:
+            sources = mapping.fields if name in ours else mapping.scores
+            sources[name] = _follow(work, mapping, name, theirs)
+    for metric in options.metrics:
+        if metric not in mapping.scores:
+            _find_metric(mapping, metric)
+    unset = [name for name in ours if name not in options.columns]
+    for name, (theirs, factor) in _match(mapping, unset).items():
+        mapping.fields[name] = Source(mapping.extras.pop(theirs), theirs, factor)
+    if table.exported:
+        _claim_exported_metrics(work, mapping)
+    elif table.known is None and kind != "cases":
+        _refuse_unrecognized(mapping)
+    for name in [name for name in mapping.extras if is_secret(name)]:
+        del mapping.extras[name]
+        work.problems.note(f"The column {name!r} was left out: keys are never stored.")
+    return mapping
+
+
+def _refuse_unknown_names(work: Work, table: Table, kind: str) -> None:
+    ours, options = FIELDS[kind], work.options
+    for name, theirs in options.columns.items():
+        if name not in ours and name not in options.metrics:
+            hint = suggest(str(name), ours)
+            if theirs in ours and name in table.columns:
+                hint = f"Ours comes first: columns={{{theirs!r}: {name!r}}}."
+            raise InputError(f"columns= names {name!r}, which is no column of {kind}. {hint}")
+    for name in options.defaults:
+        if name not in ours or name == "id":
+            raise InputError(
+                f"defaults= cannot set {name!r} on {kind}. {suggest(str(name), ours.keys() - {'id'})} "
+                "Anything else goes in defaults={'metadata': {...}}."
+            )
+
+
+def _follow(work: Work, mapping: Mapping, name: str, theirs: str) -> Source:
+    if column := find_column(theirs, mapping.table.columns):
+        mapping.extras.pop(column, None)
+        return Source(mapping.table.columns[column], column)
+    mapping.table, cell, named, checks = compute(work, mapping.table, name, theirs)
+    mapping.checks += checks
+    if not named:
+        mapping.constants[name] = cell
+    # A change of unit uses its column up. Other SQL may take only a part, so the rest is kept.
+    is_quantity = FIELDS[mapping.kind].get(name) in (schema.NUMBER, schema.COUNT, schema.TIME)
+    if is_quantity and len(named) == 1 and not _reaches_inside(theirs, named[0]):
+        mapping.extras.pop(named[0], None)
+    return Source(cell, theirs)
+
+
+def _reaches_inside(expression: str, column: str) -> bool:
+    after = expression.lower().partition(column.lower())[2].lstrip('" ')
+    return after.startswith((".", "[", "->")) or "extract" in expression.lower()
+
+
+def _find_metric(mapping: Mapping, metric: str) -> None:
+    table = mapping.table
+    if column := find_column(metric, table.columns):
+        if not (table.exported and "metric_details" in mapping.side):
+            mapping.scores[metric] = Source(table.columns[column], column)
+            mapping.extras.pop(column, None)
+    elif table.known is None:
+        raise UnknownColumnError(
+            f"{table.name} has no column {metric!r}, which metrics= names. "
+            + suggest(metric, table.columns)
+        )
+
+
+def _match(mapping: Mapping, unset: list[str]) -> dict[str, tuple[str, float]]:
+    table, free = mapping.table, mapping.extras
+    if table.known is not None:
+        names = {name: table.known.get(name, name) for name in unset}
+        return {name: (theirs, 1.0) for name, theirs in names.items() if theirs in free}
+    unset = [name for name in unset if name not in _NEVER_BY_NAME.get(mapping.kind, ())]
+    found = recognize(table.name, mapping.kind, unset, free)
+    if mapping.kind == "results" and not {"input", "scenario"} & {*found, *mapping.fields}:
+        if "prompt" in found:
+            prompt = found["prompt"][0]
+            raise InputError(
+                f"{table.name}: the column {prompt!r} could hold each case's input or the name of "
+                f"a prompt. Pass columns={{'input': {prompt!r}}} or columns={{'prompt': {prompt!r}}}."
+            )
+        # With an input, `id` may number the rows rather than the cases, which would never pair.
+        found |= {"scenario": (c, 1.0) for c in free if folded(c) == "id" and "scenario" in unset}
+    return found
+
+
+def _claim_exported_metrics(work: Work, mapping: Mapping) -> None:
+    """What an export has beside our columns are its metrics."""
+    if details := mapping.side.get("metric_details"):
+        names = (
+            f"SELECT DISTINCT unnest(({details.text}) ->> '$[*].metric') FROM ({mapping.table.sql})"
+        )
+        for (name,) in work.db.execute(names).fetchall():
+            mapping.extras.pop(name, None)
+    mapping.scores |= {name: Source(cell, name) for name, cell in mapping.extras.items()}
+    mapping.extras = {}
+
+
+def _refuse_unrecognized(mapping: Mapping) -> None:
+    if mapping.scores or mapping.fields.keys() - _TELLS_NOTHING or not mapping.extras:
+        return
+    theirs = list(mapping.table.columns)
+    listed = ", ".join(repr(name[:40]) for name in theirs[:12]) + (", ..." * (len(theirs) > 12))
+    raise UnknownColumnError(
+        f"{mapping.table.name}: the format is unknown, and its columns ({listed}) do not look like "
+        f"those of {mapping.kind}. Say which is which, as in "
+        f"columns={{'output': {theirs[-1][:40]!r}}}."
+    )

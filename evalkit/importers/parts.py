@@ -1,0 +1,51 @@
+"""Converted rows in scratch files, on their way to the workspace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from evalkit.importers.tables.table import scan
+
+
+@dataclass(frozen=True)
+class Part:
+    """The converted rows of one table.
+
+    Attributes:
+        name: The source, as messages call it.
+        path: The Parquet file.
+        scored: Whether the rows have metrics.
+        exported: Whether evalkit wrote the source, so that nothing is to be filled in.
+        unsure_ids: Whether the ids come from a column that nothing vouches for.
+        unsure_target: Whether `target` was taken by its name from a table with no `expected`.
+    """
+
+    name: str
+    path: Path
+    scored: bool
+    exported: bool
+    unsure_ids: bool
+    unsure_target: bool
+
+
+def indexes(parts: Sequence[Part], *, exported: bool) -> str:
+    """SQL for the `file_index` values of the parts that are exports, or of those that are not."""
+    chosen = [index for index, part in enumerate(parts) if part.exported == exported]
+    return f"({', '.join(map(str, chosen or [-1]))})"
+
+
+def amended(paths: Sequence[Path], changes: str, columns: Mapping[str, str]) -> str:
+    """SQL for the rows of files in their order, with some dropped and some columns replaced.
+
+    Joining or sorting whole rows would take memory for all their text.
+
+    Args:
+        paths: Parquet files.
+        changes: A query with `file_index`, `file_row_number` and `keep` for every row.
+        columns: For each column to replace, the column of `changes` that replaces it.
+    """
+    replaced = ", ".join(f"new.{source} AS {name}" for name, source in columns.items())
+    narrow = f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
+        ORDER BY file_index, file_row_number"""
+    return f"""SELECT old.* REPLACE ({replaced})
+        FROM {scan(paths)} AS old POSITIONAL JOIN ({narrow}) AS new WHERE new.keep"""

@@ -1,0 +1,158 @@
+"""Mapped rows into results: cases' names and versions, iterations, ids and costs."""
+
+import json
+from collections.abc import Sequence
+
+from evalkit.core.case import CONTENT_FIELDS
+from evalkit.core.errors import InputError
+from evalkit.core.stamps import new_run_id, now
+from evalkit.core.values import to_json
+from evalkit.importers.convert import convert
+from evalkit.importers.costs import with_costs
+from evalkit.importers.mapping import FIELDS, Mapping
+from evalkit.importers.parts import Part, amended, indexes
+from evalkit.importers.tables.table import Cell, Work, scan
+from evalkit.store.schema import TEXT
+from evalkit.store.sql import literal
+
+_VARIANT = "execution, target, model, prompt"
+KEY = f"{_VARIANT}, scenario, iteration"
+# Where DuckDB and Python spell JSON differently: control characters, and very small, very large
+# or non-finite numbers.
+_SPELLED_APART = r"\\u00[01]|[\[:,]-?(NaN|Inf|0\.0000|\d{16}|[\d.]+[eE])"
+
+
+def result_rows(work: Work, mapping: Mapping) -> str:
+    """SQL for a table's results, with their `scores`, a `digest` and a `source_id`."""
+    rows = convert(work, mapping)
+    usual = mapping.side.get("usual_execution", Cell("NULL", TEXT)).text
+    filled = {
+        "execution": f"coalesce(execution, {usual}, 'Default')",
+        "cost_source": "CASE WHEN cost IS NOT NULL THEN coalesce(cost_source, 'reported') END",
+    }
+    if mapping.table.exported:
+        del filled["cost_source"]
+    else:
+        filled["case_version"] = f"coalesce(case_version, {_version(work)})"
+    names = [*FIELDS["results"], "json_fields", "scores"]
+    columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
+    source_id = mapping.side.get("source_id", Cell("NULL", TEXT)).text
+    content = [name for name in FIELDS["results"] if name not in ("metadata", "iteration")]
+    values = "list_sort([(s.metric, s.value, s.label, s.error) FOR s IN scores])"
+    digest = f"md5(json_array({', '.join(content)}, json_normalize(metadata), {values}))"
+    # Rows that share only an expected answer, such as "yes", are not one case.
+    named = """CASE WHEN coalesce(input, goal, context) IS NOT NULL
+        THEN 'case-' || left(md5(case_version), 16) END"""
+    return f"""SELECT * REPLACE (coalesce(scenario, {named}) AS scenario), {digest} AS digest
+        FROM (SELECT {columns}, {source_id} AS source_id FROM ({rows}))"""
+
+
+def _version(work: Work) -> str:
+    """SQL for what `core.case.case_version` gives with no metadata; NULL with no content."""
+    respell = work.new_name()
+    work.db.create_function(respell, _respell, [TEXT], TEXT)  # type: ignore[list-item, call-overload, unused-ignore]
+
+    def text(name: str) -> str:
+        is_json = f"list_contains(json_fields, '{name}')"
+        if name == "expected_tool_calls":
+            is_json = f"NOT starts_with({name}, '\"')"
+        as_text = f"{name} ->> '$'" if name == "expected_tool_calls" else name
+        risky = f"regexp_matches('[' || {name}, {literal(_SPELLED_APART)})"
+        return f"""coalesce(CASE WHEN ({is_json}) IS NOT TRUE THEN {as_text}
+            WHEN {risky} THEN {respell}({name}) ELSE json_normalize({name})::VARCHAR END, '')"""
+
+    joined = f"concat_ws(chr(31), {', '.join(map(text, CONTENT_FIELDS))})"
+    any_content = f"coalesce({', '.join(CONTENT_FIELDS)}) IS NOT NULL"
+    return f"CASE WHEN {any_content} THEN left(md5({joined}), 16) END"
+
+
+def _respell(text: str) -> str:
+    return to_json(json.loads(text), sort_keys=True)
+
+
+def settle_results(work: Work, parts: Sequence[Part]) -> str:
+    """SQL for the final results of an import. Repeats are numbered in the order of their file."""
+    paths = [part.path for part in parts]
+    exported = f"file_index IN {indexes(parts, exported=True)}"
+    shift = _first_iteration_shift(work, parts)
+    keys = work.new_name()
+    work.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
+            SELECT * EXCLUDE (scenario), file_index, file_row_number, coalesce(scenario,
+                'row-' || left(digest, 16) || '-' || row_number() OVER (
+                    PARTITION BY file_index, digest ORDER BY file_row_number)) AS scenario
+            FROM {scan(paths)}
+        ), numbered AS (
+            SELECT * EXCLUDE (iteration), iteration IS NULL AS unnumbered,
+                coalesce(iteration + if({exported}, 0, {shift}), row_number() OVER (
+                    PARTITION BY file_index, {_VARIANT}, scenario, iteration
+                    ORDER BY file_row_number)) AS iteration
+            FROM named
+        )
+        SELECT coalesce(id, left(md5(concat_ws('-', digest, scenario, iteration)), 26)) AS id,
+            coalesce(run, {literal(new_run_id())}) AS run, {KEY}, case_version, unnumbered,
+            file_index, file_row_number, provider, created_at, error IS NULL AS success, tokens_in,
+            tokens_out, NULL::BIGINT AS tokens_cached, NULL::BIGINT AS tokens_reasoning, cost,
+            cost_source
+        FROM numbered""")
+    _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")
+    rows = f"""SELECT *, row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1
+        AS keep FROM {keys}"""
+    priced = with_costs(work, rows, f"success AND NOT {exported}")
+    new = {name: name for name in ("id", "run", "scenario", "iteration")}
+    new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}
+    final = amended(paths, priced or rows, new)
+    # An export of history holds several runs of one case, of which the latest must stay current.
+    [order] = work.row(f"SELECT list(DISTINCT run ORDER BY run) FROM {keys}")
+    later = f"list_position([{', '.join(map(literal, order or ['']))}], run)"
+    return f"""SELECT *, '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
+        FROM ({final})"""
+
+
+def _first_iteration_shift(work: Work, parts: Sequence[Part]) -> int:
+    """1 if the source counts iterations from 0."""
+    first, last = work.row(f"""SELECT min(iteration), max(iteration)
+        FROM {scan([part.path for part in parts])}
+        WHERE file_index IN {indexes(parts, exported=False)}""")
+    if first != 0:
+        return 0
+    if last == 0:
+        # The file of the next trial would hold only 1, and would replace these.
+        raise InputError(
+            f"{parts[0].name}: every row has iteration 0, and ours count from 1. Add 1 in each "
+            "file of the kind, as in columns={'iteration': 'trial + 1'}."
+        )
+    work.problems.note("The source counts iterations from 0, so 1 was added to each.")
+    return 1
+
+
+def _refuse_clashes(work: Work, parts: Sequence[Part], keys: str) -> None:
+    """Stop where rows would hide one another, or different cases would pass for repeats."""
+    if mixed := work.row(f"""SELECT min(file_index), scenario FROM {keys} WHERE unnumbered
+            GROUP BY file_index, {_VARIANT}, scenario
+            HAVING min(case_version) <> max(case_version) LIMIT 1"""):
+        raise InputError(
+            f"{parts[mixed[0]].name}: the scenario {mixed[1]!r} names cases with different "
+            "content. Build a name that tells them apart, as in columns={'scenario': "
+            "\"task || '-' || id\"}, or pass columns={'scenario': None} to name them from their "
+            "content. Nothing was imported."
+        )
+    if clash := work.row(f"""SELECT min(file_index), max(file_index), scenario, iteration
+            FROM {keys} GROUP BY {KEY} HAVING min(id) <> max(id) LIMIT 1"""):
+        first, last, scenario, iteration = clash
+        files = " and ".join(dict.fromkeys((parts[first].name, parts[last].name)))
+        raise InputError(
+            f"{files}: two different rows are iteration {iteration} of the scenario {scenario!r} "
+            "for the same execution, target, model and prompt. Map the column that tells them "
+            "apart, as in columns={'model': ...} or columns={'execution': "
+            "'parse_filename(filename, true)'}. Nothing was imported."
+        )
+    for index, part in enumerate(parts):
+        if part.unsure_target and not work.row(f"""SELECT 1 FROM {keys} WHERE file_index = {index}
+                GROUP BY scenario HAVING min(target) <> max(target) LIMIT 1"""):
+            [several] = work.row(f"SELECT min(target) <> max(target) FROM {scan([part.path])}")
+            if several:
+                raise InputError(
+                    f"{part.name}: the column 'target' could hold the expected answers or name "
+                    "the application that was run. Pass columns={'expected': 'target'} or "
+                    "columns={'target': 'target'}."
+                )

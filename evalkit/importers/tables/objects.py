@@ -1,0 +1,104 @@
+"""JSON objects as rows. Every cell stays JSON, so that "1" and 1 are told apart."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evalkit.core.values import clean_text
+from evalkit.importers.files import is_gzip, path_sql
+from evalkit.importers.options import MAX_COLUMNS, MAX_ROW_BYTES
+from evalkit.importers.problems import Place
+from evalkit.importers.tables.documents import TOO_DEEP, Document, documents, first_object, layout
+from evalkit.importers.tables.table import Table, Work, cells
+from evalkit.store.schema import JSON
+from evalkit.store.sql import identifier, literal
+
+
+class Spool:
+    """A scratch file that gathers objects into a table."""
+
+    def __init__(self, work: Work) -> None:
+        self._problems = work.problems
+        self._path = work.folder / f"{work.new_name()}.jsonl"
+        self._keys: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._size = self._longest = 0
+
+    def add(self, record: dict[str, Any], place: Place) -> None:
+        """Add one row."""
+        row = {"__file": place.file, "__place": place.within}
+        for key, value in record.items():
+            row[self._keys.get(key) or self._keys.setdefault(key, f"__{len(self._keys)}")] = value
+        try:
+            line = clean_text(json.dumps(row, ensure_ascii=False, default=str))
+        except RecursionError:
+            return self._problems.report(place, TOO_DEEP)
+        if len(line) > MAX_ROW_BYTES:
+            return self._problems.report(place, f"it is over {MAX_ROW_BYTES >> 20} MiB, the limit.")
+        self._lines.append(line + "\n")
+        self._size += len(line)
+        self._longest = max(self._longest, len(line))
+        if self._size > 1 << 22:
+            self._flush()
+        return None
+
+    def table(self, name: str, format: str) -> Table:
+        """The rows that were added."""
+        self._flush()
+        columns = cells(name, [clean_text(key) for key in self._keys], [JSON] * len(self._keys))
+        types = "".join(f", {cell.sql}: 'JSON'" for cell in columns.values())
+        sql = f"""SELECT * FROM read_json({path_sql(self._path)}, format = 'newline_delimited',
+            columns = {{__file: 'VARCHAR', __place: 'VARCHAR'{types}}}, records = true,
+            hive_partitioning = false, maximum_object_size = {4 * self._longest + 1024})"""
+        return Table(name, format, sql, columns, placed=True)
+
+    def _flush(self) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.writelines(self._lines)
+        self._lines, self._size = [], 0
+
+
+def read_objects(work: Work, path: Path, *, placed: bool) -> Table:
+    """A JSON file: through DuckDB if it is tidy, and object by object if places are asked for."""
+    shape, first = layout(path, work.options.encoding), first_object(path, work.options.encoding)
+    format = "JSON Lines" if shape == "lines" else "JSON"
+    if placed or work.options.encoding or shape == "documents" or _rows_key(first) or not first:
+        spool = Spool(work)
+        for document in documents(path, work.options.encoding, work.problems):
+            for value, place in _unwrapped(document):
+                spool.add(value, place)
+        return spool.table(str(path), format)
+    # DuckDB takes the keys from a sample, and fails on meeting another. None is ever dropped.
+    rows = f"""read_json({path_sql(path)}, maximum_depth = 1, records = true, sample_size = 4096,
+        format = {literal("array" if shape == "array" else "newline_delimited")},
+        field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS}, geojson = false,
+        hive_partitioning = false, compression = '{"gzip" if is_gzip(path) else "uncompressed"}')"""
+    names = list(work.types(f"FROM {rows}"))
+    values = ", ".join(f"{identifier(name)}::JSON AS __{n}" for n, name in enumerate(names))
+    columns = cells(str(path), names, [JSON] * len(names))
+    return Table(str(path), format, f"SELECT {values} FROM {rows}", columns)
+
+
+_ROW_KEYS = ("data", "rows", "records", "items", "results", "logs", "cases", "examples", "outputs")
+
+
+def _rows_key(value: dict[str, Any]) -> str | None:
+    """The key of the rows in a document that only wraps them, such as {"data": [...]}."""
+    keys = [
+        key
+        for key in _ROW_KEYS
+        if isinstance(rows := value.get(key), list)
+        and rows
+        and all(isinstance(row, dict) for row in rows)
+    ]
+    return keys[0] if len(keys) == 1 and "input" not in value else None
+
+
+def _unwrapped(document: Document) -> Iterator[Document]:
+    key = None if document.place.within else _rows_key(document.value)
+    if key is None:
+        yield document
+        return
+    for number, row in enumerate(document.value[key], 1):
+        yield Document(row, document.place.at(f"row {number} of {key!r}"))

@@ -1,0 +1,126 @@
+"""A source's rows as SQL, and the scratch space that readers share."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from evalkit.core.errors import InputError
+from evalkit.importers.files import path_sql
+from evalkit.importers.options import MAX_COLUMNS, Options
+from evalkit.importers.problems import Problems
+from evalkit.store.schema import JSON, TEXT
+from evalkit.store.sql import literal
+
+
+@dataclass(frozen=True)
+class Cell:
+    """SQL for one value of a row, and the type that it has."""
+
+    sql: str
+    type: str
+
+    @property
+    def nested(self) -> bool:
+        """Whether the type is a list, a struct or a map."""
+        return self.type.endswith("]") or self.type.startswith(("STRUCT", "MAP", "VARIANT"))
+
+    @property
+    def text(self) -> str:
+        """SQL for text as it is, and for anything else as JSON would spell it."""
+        raw = f"{self.sql}::VARCHAR"
+        if self.type == JSON:
+            # Cutting off the quotes is several times as fast as parsing.
+            return (
+                f"CASE WHEN NOT starts_with({raw}, '\"') THEN nullif({raw}, 'null') "
+                f"WHEN contains({raw}, '\\') THEN {self.sql} ->> '$' ELSE ({raw})[2:-2] END"
+            )
+        return self.json if self.nested else raw
+
+    @property
+    def json(self) -> str:
+        """SQL for the value as JSON text. NaN, which JSON lacks, is missing."""
+        if self.type == TEXT:
+            return f"to_json({self.sql})::VARCHAR"
+        encoded = f"{self.sql if self.type == JSON else f'to_json({self.sql})'}::VARCHAR"
+        lacking = "('null', 'NaN', 'Infinity', '-Infinity')"
+        return f"CASE WHEN {encoded} NOT IN {lacking} THEN {encoded} END"
+
+    @property
+    def structured(self) -> str:
+        """SQL that tells whether the value is something other than text."""
+        return "false" if self.type == TEXT else f"(NOT starts_with({self.json}, '\"'))"
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of a file or a DataFrame.
+
+    Attributes:
+        name: What messages call it.
+        format: What the summary calls its format.
+        sql: A query for the rows. If `placed`, they have the columns __file and __place too.
+        columns: Each of its columns, by the name that the source gives it.
+        placed: Whether the rows say where they are. Fast readers do not.
+        semicolons: Whether it was saved where 1.234 may mean a thousand and more.
+        known: In a known format, which of its columns is which of ours. Nothing is guessed then.
+        exported: Whether evalkit wrote it, so that its rows are to be kept as they are.
+    """
+
+    name: str
+    format: str
+    sql: str
+    columns: dict[str, Cell]
+    placed: bool = False
+    semicolons: bool = False
+    known: dict[str, str] | None = None
+    exported: bool = False
+
+
+@dataclass
+class Work:
+    """What the steps of one import share."""
+
+    db: duckdb.DuckDBPyConnection
+    folder: Path
+    options: Options
+    problems: Problems
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def new_name(self) -> str:
+        """A name for a scratch table or file."""
+        return f"scratch_{next(self._numbers)}"
+
+    def row(self, sql: str) -> tuple[Any, ...]:
+        """The first row of a query, which is empty if it has none."""
+        return self.db.execute(sql).fetchone() or ()
+
+    def types(self, sql: str) -> dict[str, str]:
+        """The columns of a query, with their types."""
+        return {name: kind for name, kind, *_ in self.db.execute(f"DESCRIBE {sql}").fetchall()}
+
+    def save(self, sql: str) -> Path:
+        """Write a query's rows to a scratch file, in order."""
+        path = self.folder / f"{self.new_name()}.parquet"
+        self.db.execute(f"COPY ({sql}) TO {literal(str(path))} (ROW_GROUP_SIZE 30720)")
+        return path
+
+
+def scan(paths: Sequence[Path]) -> str:
+    """SQL that reads Parquet files. It can be asked for file_index and file_row_number."""
+    files = ", ".join(map(path_sql, paths))
+    return f"read_parquet([{files}], hive_partitioning = false, union_by_name = true)"
+
+
+def cells(file: str, names: Sequence[str], types: Sequence[str]) -> dict[str, Cell]:
+    """Name the cells __0, __1 and so on, so that no name of the source's can clash with ours."""
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{file} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
+    for name, uses in Counter(names).most_common(1):
+        if uses > 1:
+            raise InputError(f"{file} has {uses} columns named {name!r}. Rename all but one.")
+    return {name: Cell(f"__{n}", types[n]) for n, name in enumerate(names)}

@@ -1,0 +1,59 @@
+"""Parquet files and DataFrames, whose columns come with types."""
+
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pandas as pd
+import pyarrow as pa
+
+from evalkit.core.values import clean_text, is_missing, to_json
+from evalkit.importers.files import path_sql, reading
+from evalkit.importers.tables.table import Table, Work, cells
+from evalkit.store.schema import JSON, TEXT
+from evalkit.store.sql import identifier, literal
+
+
+def read_parquet(work: Work, path: Path, *, placed: bool) -> Table:
+    """A Parquet file."""
+    rows = f"read_parquet({path_sql(path)}, hive_partitioning = false)"
+    with reading(path, duckdb.Error):
+        types = work.types(f"FROM {rows}")
+    return _table(str(path), "Parquet", rows, list(types), types, placed)
+
+
+def read_frame(work: Work, frame: pd.DataFrame, *, placed: bool) -> Table:
+    """A DataFrame, with its index if that has a name."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    arrays = {f"c{n}": _array(frame.iloc[:, n]) for n in range(frame.shape[1])}
+    name = work.new_name()
+    work.db.register(name, pa.table(arrays or {"c0": []}))
+    names = [str(column) for column in frame.columns]
+    return _table("the DataFrame", "DataFrame", name, names, work.types(f"FROM {name}"), placed)
+
+
+def _array(column: "pd.Series[Any]") -> pa.Array:
+    if isinstance(column.dtype, pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype):
+        column = column.astype(object)
+    if column.dtype != object:
+        return pa.array(column, from_pandas=True)
+    # Arrow would give every dict all the keys of the others, and refuse mixed types.
+    values = [None if is_missing(value) else value for value in column]
+    if all(isinstance(value, str | None) for value in values):
+        return pa.array([value and clean_text(value) for value in values], pa.string())
+    return pa.array([None if value is None else to_json(value) for value in values], pa.json_())
+
+
+def _table(
+    name: str, format: str, rows: str, names: list[str], types: dict[str, str], placed: bool
+) -> Table:
+    kinds = [TEXT if kind == '"NULL"' else kind for kind in types.values()]
+    values = [
+        f"{identifier(column)}{f'::{kind}' if kind in (TEXT, JSON) else ''} AS __{n}"
+        for n, (column, kind) in enumerate(zip(types, kinds, strict=True))
+    ]
+    if placed:
+        values.append(f"{literal(name)} AS __file, 'row ' || row_number() OVER () AS __place")
+    sql = f"SELECT {', '.join(values)} FROM {rows}"
+    return Table(name, format, sql, cells(name, names, kinds), placed)
