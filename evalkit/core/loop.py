@@ -5,8 +5,10 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextvars import ContextVar
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from evalkit.core.errors import EvalkitError
@@ -14,6 +16,8 @@ from evalkit.core.errors import EvalkitError
 T = TypeVar("T")
 _starting = threading.Lock()
 _WIND_DOWN_SECONDS = 10
+Errands = SimpleQueue[Callable[[], None] | None]
+_main_errands: ContextVar[Errands | None] = ContextVar("main_errands", default=None)
 
 
 @functools.cache
@@ -36,8 +40,12 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
             "Make that function a plain `def`, or use `await asyncio.to_thread(...)`."
         )
     outcome: Future[T] = Future()
+    errands: Errands = SimpleQueue()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    outcome.add_done_callback(lambda _: errands.put(None))
 
     async def relay() -> None:
+        _main_errands.set(errands if on_main_thread else None)
         # BaseException too: a KeyboardInterrupt raised in a task would stop the shared loop.
         try:
             outcome.set_result(await coroutine)
@@ -46,9 +54,16 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     task = asyncio.run_coroutine_threadsafe(relay(), loop)
     try:
+        for errand in iter(errands.get, None):
+            errand()
         return outcome.result()
     finally:
         if not outcome.done():
             task.cancel()
             with contextlib.suppress(KeyboardInterrupt):
                 wait([outcome], timeout=_WIND_DOWN_SECONDS)
+
+
+def main_thread_errands() -> Errands | None:
+    """In a coroutine that the main thread waits for: a queue of functions that it will call."""
+    return _main_errands.get()

@@ -1,0 +1,185 @@
+"""A named set of results, and the two ways to add to it: `run` and `scenario`."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, overload
+
+from evalkit.api.dataset import Dataset
+from evalkit.api.dry_run import DryRun
+from evalkit.api.scenario import Scenario
+from evalkit.core.errors import InputError
+from evalkit.core.stamps import new_run_id
+from evalkit.display.tables import Card, Displayable
+from evalkit.importers.cases import CaseSource, read_cases
+from evalkit.models.model import Model
+from evalkit.models.prompt import Prompt
+from evalkit.runs.by_hand import HandRun
+from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.conversation import SimulatedUser
+from evalkit.runs.early_stop import EarlyStop, shuffled
+from evalkit.runs.executions import list_executions
+from evalkit.runs.run import Plan, Run
+from evalkit.runs.schedule import DEFAULT_CONCURRENCY
+from evalkit.runs.settings import Settings, several
+from evalkit.runs.variants import Models, Prompts, Variant, variants
+from evalkit.store.selection import Selection
+
+
+class Execution(Displayable):
+    """A named set of results, such as a CI build. `Workspace.execution` makes one."""
+
+    def __init__(self, settings: Settings) -> None:
+        # Made once here, so that a wrong evaluator or cache setting is refused at once.
+        settings.scorer()
+        settings.caller()
+        self._settings = settings
+        self._by_hand = HandRun(settings, new_run_id())
+
+    @property
+    def name(self) -> str:
+        """What the `execution` column of its results holds."""
+        return self._settings.name
+
+    @property
+    def results(self) -> Dataset:
+        """Its current results, from all of its runs and scenarios."""
+        return Dataset(Selection(self._settings.store, "results").where(execution=self.name))
+
+    @overload
+    def run(self, cases: CaseSource, *, dry_run: Literal[True], **options: Any) -> DryRun: ...
+    @overload
+    def run(self, cases: CaseSource, **options: Any) -> Dataset: ...
+    def run(  # type: ignore[misc]
+        self,
+        cases: CaseSource,
+        *,
+        models: Models = None,
+        prompts: Prompts = None,
+        target: Callable[..., Any] | None = None,
+        label: str | None = None,
+        user: SimulatedUser | None = None,
+        repeats: int = 1,
+        concurrency: int | None = None,
+        timeout: float | None = 600,
+        retries: int = 4,
+        budget_usd: float | None = None,
+        append: bool = False,
+        until_clear: bool = False,
+        seed: int = 0,
+        dry_run: bool = False,
+    ) -> Dataset | DryRun:
+        """Run every case with every model and prompt, or through your own function, and score it.
+
+        Each result is stored as it finishes. To resume after an interrupt, call this again: the
+        calls that were answered come from the cache.
+
+        Args:
+            cases: A list of dicts, a DataFrame or a file.
+            models: Models or their names.
+            prompts: Prompts. With none, a case's `input` is the user's message.
+            target: A function, sync or async, that asks by parameter name for `input`, any case
+                field but the expected ones, `model`, `prompt`, `messages`, `iteration` or
+                `client`. It returns its output, or an `ek.Output`.
+            label: The target's name in results; by default the function's own.
+            user: An `ek.SimulatedUser`, to turn each case's `goal` into a conversation.
+            repeats: How often to run each case.
+            concurrency: The cases under way at once: by default 16, but 1 for a sync target.
+            timeout: The seconds that a target may take over a case, or a model over one attempt.
+            retries: How often to repeat a call after a 5xx or a timeout; a 429 gets twice as many.
+            budget_usd: The most to spend, judges included. At the limit, the run ends as partial.
+            append: Replace only the results that this run repeats, not earlier runs as a whole.
+            until_clear: Stop once every variant is surely better or worse than the first.
+            seed: Fixes the order of the cases under `until_clear`.
+            dry_run: Call nothing and store nothing, but estimate the calls and their cost.
+
+        Returns:
+            A `Dataset` of this run's own results, or the estimate.
+
+        Raises:
+            InputError: Before any call, if the arguments cannot work.
+            EndpointError: The key is wrong, the model unknown or the endpoint down.
+        """
+        settings, run_id = self._settings, new_run_id()
+        repeats = _count("repeats", repeats)
+        concurrency = None if concurrency is None else _count("concurrency", concurrency)
+        listed = read_cases(cases)
+        grid = variants(listed, models, prompts, target, label, simulated=user is not None)
+        caller = settings.caller(
+            budget_usd=budget_usd,
+            concurrency=concurrency or DEFAULT_CONCURRENCY,
+            timeout=timeout,
+            retries=_count("retries", retries, least=0),
+        )
+        labels = {"execution": self.name, "run": run_id, "tags": settings.tags}
+        runner = CaseRunner(
+            caller,
+            settings.scorer(concurrency=concurrency),
+            user,
+            settings.judge,
+            timeout,
+            labels=labels,
+        )
+        runner.check(grid, listed)
+        plan = Plan(
+            execution=self.name,
+            run=run_id,
+            cases=shuffled(listed, seed) if until_clear else listed,
+            variants=grid,
+            repeats=repeats,
+            concurrency=concurrency,
+            append=append,
+            early_stop=EarlyStop(grid, repeats, len(settings.evaluators)) if until_clear else None,
+        )
+        if dry_run:
+            return DryRun(plan, runner)
+        return Dataset(Run(settings.store, plan, runner).execute())
+
+    def scenario(
+        self,
+        name: str,
+        iteration: int = 1,
+        *,
+        tags: Iterable[str] = (),
+        caching_keys: Iterable[Any] = (),
+        label: str | None = None,
+        model: Model | str | None = None,
+        prompt: Prompt | None = None,
+    ) -> Scenario:
+        """One case that your own code answers, in a `with` block that calls `evaluate`.
+
+        Args:
+            name: The case's name. Dots group names into a tree.
+            iteration: Which repeat this is. Each has its own replies in the cache.
+            tags: Tags besides the execution's.
+            caching_keys: Values that a cached reply must match, besides the execution's.
+            label: What the result's `target` column holds.
+            model: The model that your code uses, for the `model` column.
+            prompt: The prompt that your code uses, for the `prompt` column.
+        """
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A scenario needs a name such as 'refunds.late', not {name!r}.")
+        if not isinstance(prompt, Prompt | None):
+            raise InputError(f"prompt= takes an ek.Prompt, not {prompt!r:.80}.")
+        return Scenario(
+            self._by_hand,
+            name,
+            _count("iteration", iteration),
+            Variant(None, label, model, prompt),
+            [str(tag) for tag in several(tags)],
+            several(caching_keys),
+        )
+
+    def _card(self) -> Card:
+        listed = list_executions(self._settings.store)
+        found = listed[listed["execution"] == self.name].drop(columns="execution")
+        title = f"Execution {self.name}"
+        if found.empty:
+            return Card(title, sentences=["No results yet. Add some with run() or scenario()."])
+        facts = {str(name).replace("_", " "): value for name, value in found.iloc[0].items()}
+        return Card(title, facts=facts)
+
+
+def _count(name: str, given: Any, least: int = 1) -> int:
+    if not hasattr(given, "__index__") or isinstance(given, bool) or given < least:
+        raise InputError(f"{name} must be a whole number from {least}, not {given!r}.")
+    return operator.index(given)

@@ -1,0 +1,175 @@
+"""The pytest plugin: a `scenario` fixture, and a closing summary with the verdict.
+
+pytest loads this file in every project that has evalkit installed. So it imports the rest of
+evalkit, and touches the disk, only once a test asks for one of its fixtures.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import evalkit as ek
+from evalkit.core.stamps import new_run_id
+
+if TYPE_CHECKING:
+    from evalkit.api.execution import Execution
+    from evalkit.api.scenario import Scenario
+    from evalkit.api.workspace import Workspace
+
+_OPTIONS = {
+    "workspace": "the workspace's folder (default: evals, under the root directory)",
+    "execution": "the name for this session's results (default: Default)",
+    "baseline": "an execution to compare with; the session fails if check() does",
+    "tolerance": "with a baseline: the greatest loss that the comparison must rule out",
+}
+
+
+@dataclass
+class _Session:
+    run: str = field(default_factory=new_run_id)
+    # Where scenarios went, as (workspace, execution). Under xdist, each worker reports its own.
+    used: set[tuple[str, str]] = field(default_factory=set)
+    summaries: list[str] = field(default_factory=list)
+    latest: "tuple[object, Workspace, Execution] | None" = None
+
+
+_SESSION = pytest.StashKey[_Session]()
+_FAILURE = pytest.StashKey[BaseException | None]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("evalkit")
+    for name, text in _OPTIONS.items():
+        kind = float if name == "tolerance" else str
+        group.addoption(f"--evalkit-{name}", type=kind, help=text)
+        parser.addini(f"evalkit_{name}", text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "evalkit(name, iteration, tags, caching_keys, label): options of the scenario"
+    )
+    session = config.stash[_SESSION] = _Session()
+    session.run = getattr(config, "workerinput", {}).get("evalkit_run", session.run)
+    if _option(config, "baseline") == (_option(config, "execution") or "Default"):
+        raise pytest.UsageError(
+            "This session would replace the results that it is to be compared with. Give "
+            "--evalkit-execution a name other than the baseline's."
+        )
+
+
+@pytest.fixture(scope="session")
+def evalkit_workspace(pytestconfig: pytest.Config) -> "Workspace":
+    """The workspace that --evalkit-workspace names."""
+    if typed := pytestconfig.getoption("evalkit_workspace"):
+        return ek.open(pytestconfig.invocation_params.dir / typed)
+    return ek.open(pytestconfig.rootpath / (pytestconfig.getini("evalkit_workspace") or "evals"))
+
+
+@pytest.fixture(scope="session")
+def evalkit_settings() -> dict[str, Any]:
+    """Override this to return the arguments of `ws.execution`, such as evaluators and judge."""
+    return {}
+
+
+@pytest.fixture
+def scenario(
+    request: pytest.FixtureRequest, evalkit_workspace: "Workspace", evalkit_settings: dict[str, Any]
+) -> Iterator["Scenario"]:
+    """An evalkit scenario named after the test. If the test raises, its result is an error."""
+    execution = _execution(request.config, evalkit_workspace, evalkit_settings)
+    options = {"name": scenario_name(request.node.nodeid)}
+    for marker in reversed(list(request.node.iter_markers("evalkit"))):
+        options |= dict(zip(("name", "iteration"), marker.args, strict=False)) | marker.kwargs
+    request.node.stash[_FAILURE] = None
+    opened = execution.scenario(**options).__enter__()  # type: ignore[arg-type]
+    yield opened
+    failure = request.node.stash[_FAILURE]
+    opened.__exit__(type(failure), failure, None)
+
+
+def scenario_name(node_id: str) -> str:
+    """A test's id with dots between its parts: `tests.test_refunds.test_late[30 days]`."""
+    path, _, test = node_id.partition("::")
+    test, bracket, parameters = test.partition("[")
+    parts = [*path.removesuffix(".py").split("/"), *test.split("::")]
+    return ".".join(filter(None, parts)) + bracket + parameters
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    # A fixture is not told how its test ended.
+    if _FAILURE in item.stash and call.excinfo is not None and call.when != "teardown":
+        error = call.excinfo.value
+        is_failure = isinstance(error, pytest.fail.Exception)
+        item.stash[_FAILURE] = AssertionError(str(error)) if is_failure else error
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["evalkit_run"] = node.config.stash[_SESSION].run
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    used = getattr(node, "workeroutput", {}).get("evalkit_used", ())
+    node.config.stash[_SESSION].used.update(map(tuple, used))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    config, state = session.config, session.config.stash[_SESSION]
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["evalkit_used"] = sorted(state.used)
+        return
+    verdicts = [_conclude(config, path, name) for path, name in sorted(state.used)]
+    # Asked for on the command line, a gate that measured nothing must not pass.
+    if not verdicts and config.getoption("evalkit_baseline") and not config.option.collectonly:
+        state.summaries.append("Check failed: no test used the scenario fixture.")
+        verdicts.append(False)
+    if not all(verdicts) and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    if summaries := config.stash[_SESSION].summaries:
+        terminalreporter.section("evalkit")
+        terminalreporter.line("\n\n".join(summaries))
+
+
+def _option(config: pytest.Config, name: str) -> Any:
+    typed = config.getoption(f"evalkit_{name}")
+    return (config.getini(f"evalkit_{name}") or None) if typed is None else typed
+
+
+def _execution(config: pytest.Config, ws: "Workspace", settings: dict[str, Any]) -> "Execution":
+    """The execution for these settings, which tests share for as long as they stay the same."""
+    state = config.stash[_SESSION]
+    if state.latest is None or state.latest[0] is not settings or state.latest[1] is not ws:
+        name = _option(config, "execution") or settings.get("name", "Default")
+        execution = ws.execution(**{**settings, "name": name})
+        execution._by_hand.id = state.run
+        state.used.add((ws.path, name))
+        state.latest = settings, ws, execution
+    return state.latest[2]
+
+
+def _conclude(config: pytest.Config, path: str, execution: str) -> bool:
+    """Add an execution's summary, and its comparison if there is a baseline. False if it fails."""
+    from evalkit.api.gate import conclude
+
+    state = config.stash[_SESSION]
+    tolerance = _option(config, "tolerance")
+    text, passed = conclude(
+        ek.open(path),
+        execution,
+        state.run,
+        _option(config, "baseline"),
+        None if tolerance is None else float(tolerance),
+    )
+    state.summaries.append(text)
+    return passed

@@ -1,0 +1,193 @@
+"""Running one case once, and scoring it. Nothing here schedules cases or stores results."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from evalkit.core.case import Case
+from evalkit.core.errors import InputError, describe
+from evalkit.core.output import Output
+from evalkit.core.stamps import new_id
+from evalkit.models.caller import Caller
+from evalkit.models.model import Model
+from evalkit.models.prompt import Message
+from evalkit.models.scope import Scope
+from evalkit.runs.clients import ScenarioClient
+from evalkit.runs.conversation import Conversation, SimulatedUser
+from evalkit.runs.results import (
+    Outcome,
+    Row,
+    answer_columns,
+    case_columns,
+    reply_as_output,
+    usage_columns,
+)
+from evalkit.runs.scoring import Scorer
+from evalkit.runs.targets import Target, case_values
+from evalkit.runs.threads import Overdue
+from evalkit.runs.variants import Variant
+
+
+class CaseRunner:
+    """Turns a variant and a case into a scored result. Only its model calls are stored.
+
+    Args:
+        caller: The cache and the budget.
+        scorer: The evaluators.
+        user: Who plays the user, if the cases are conversations.
+        judge: The simulated user's model, unless it has its own.
+        timeout: The seconds that a target may take over one case.
+        table: Where the variant's own calls are logged.
+        labels: The `execution`, `run` and `tags` of every result.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        scorer: Scorer,
+        user: SimulatedUser | None = None,
+        judge: Model | str | None = None,
+        timeout: float | None = 600,
+        table: Literal["logs", "evaluator_logs"] = "logs",
+        labels: Row | None = None,
+    ) -> None:
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e8):
+            raise InputError(f"timeout takes seconds, or None for no limit, not {timeout!r}.")
+        if not isinstance(user, SimulatedUser | None):
+            raise InputError(f"user= takes ek.SimulatedUser(...), not {user!r:.80}.")
+        if user is not None and user.model is None:
+            if judge is None:
+                raise InputError(
+                    "The simulated user needs a model. Pass judge= to the execution, or give it "
+                    "its own: ek.SimulatedUser('gpt-5-mini')."
+                )
+            user = replace(user, model=judge)
+        self.caller = caller
+        self.scorer = scorer
+        self.user = user
+        self._timeout = timeout
+        self._table = table
+        self._labels = labels or {}
+
+    def check(self, variants: Sequence[Variant], cases: Sequence[Case]) -> None:
+        """Refuse, before any call, what could only fail."""
+        self.scorer.check_cases(cases)
+        models = [*self.scorer.models, *(v.model for v in variants if v.target is None)]
+        if self.user is not None:
+            models.append(self.user.model)
+            for case in cases:
+                self.user.for_case(case)
+        self.caller.check(model for model in models if model is not None)
+
+    async def run(
+        self, variant: Variant, case: Case, iteration: int, turn: asyncio.Lock | None = None
+    ) -> Outcome:
+        """Answer a case and score the answer. A failure of this case alone becomes its `error`.
+
+        Args:
+            variant: What answers.
+            case: What it answers.
+            iteration: Which repeat this is, from 1.
+            turn: Held while answering, for a target that takes one case at a time.
+
+        Raises:
+            StopError: The budget is spent or the endpoint unusable, so there is no result.
+        """
+        scope = self.caller.scope(case.scenario, iteration, new_id(), self._table)
+        attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
+        async with turn or contextlib.nullcontext():
+            answer, error = await self._answer(attempt)
+        result = {
+            **self.known_columns(variant, case, iteration),
+            **answer_columns(answer, case.metadata),
+            **usage_columns(scope, attempt.duration_ms),
+            "error": error,
+        }
+        return Outcome(result, await self.scorer.ascore(result, self._helper_scope(attempt)))
+
+    def known_columns(self, variant: Variant, case: Case, iteration: int) -> Row:
+        """The columns of a result that do not depend on the answer."""
+        tags = self._labels.get("tags", ())
+        return {
+            **self._labels,
+            **variant.columns,
+            **case_columns(case, tags),
+            "iteration": iteration,
+        }
+
+    async def _answer(self, attempt: "_Attempt") -> tuple[Output, str | None]:
+        answer, failure = Output(None), None
+        conversation = Conversation()
+        try:
+            if self.user is None:
+                answer = await attempt.answer(attempt.case.input)
+            else:
+                scope = self._helper_scope(attempt)
+                await conversation.play(self.user, attempt.case, scope, attempt.answer)
+        except Overdue:
+            failure = TimeoutError(
+                f"No answer within {self._timeout:g} s. timeout= sets the limit."
+            )
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():  # Ours, not one from within the target.
+                raise
+            failure = error
+        if stop := attempt.scope.stop_cause(failure):
+            raise stop
+        if self.user is not None:
+            answer = conversation.output()
+        return answer, None if failure is None else describe(failure)
+
+    def _helper_scope(self, attempt: "_Attempt") -> Scope:
+        """For the calls of judges and simulated users, which are not the application's."""
+        return self.caller.scope(
+            attempt.case.scenario, attempt.iteration, attempt.scope.result_id, "evaluator_logs"
+        )
+
+
+@dataclass
+class _Attempt:
+    """One variant at work on one case, over one turn or several."""
+
+    variant: Variant
+    case: Case
+    iteration: int
+    scope: Scope
+    timeout: float | None
+    alone: bool
+    duration_ms: float | None = None
+    _seconds_on_clock: float = 0.0
+
+    async def answer(self, input: Any, history: list[Message] | None = None) -> Output:
+        if self.variant.target is None:
+            return await self._ask_model(self.variant.messages(self.case, history or input))
+        return await self._call_target(self.variant.target, input, history)
+
+    async def _ask_model(self, messages: list[Message]) -> Output:
+        assert self.variant.model is not None
+        reply = await self.scope.chat(self.variant.model, messages, **self.variant.params)
+        self.duration_ms = (self.duration_ms or 0.0) + reply.duration_ms
+        return reply_as_output(messages, reply)
+
+    async def _call_target(
+        self, target: Target, input: Any, history: list[Message] | None
+    ) -> Output:
+        values = {"iteration": self.iteration, **case_values(self.case), "input": input}
+        given = {"model": self.variant.model, "prompt": self.variant.prompt}
+        values |= {name: value for name, value in given.items() if value is not None}
+        if target.asks_for("messages") and (history or input is not None or self.variant.prompt):
+            values["messages"] = self.variant.messages(self.case, history or input)
+        if target.needs("client"):
+            values.setdefault("client", ScenarioClient(self.scope))
+        left = self.timeout and max(self.timeout - self._seconds_on_clock, 1e-3)
+        started = time.perf_counter()
+        try:
+            with self.scope:
+                return await target.call(values, left, self.alone)
+        finally:
+            self._seconds_on_clock += time.perf_counter() - started
+            self.duration_ms = max(self._seconds_on_clock * 1000 + self.scope.extra_ms, 0.0)

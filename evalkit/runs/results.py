@@ -1,0 +1,71 @@
+"""The row that records one case, run once by one variant."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.core.case import Case
+from evalkit.core.output import Output
+from evalkit.models.calling import Reply
+from evalkit.models.prompt import Message
+from evalkit.models.scope import Scope
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A row of `results` and its rows of `metrics`, as Python values."""
+
+    result: Row
+    metrics: list[Row]
+
+    @functools.cached_property
+    def by_metric(self) -> dict[str, Row]:
+        """The rows of `metrics` by name."""
+        return {row["metric"]: row for row in self.metrics}
+
+
+def case_columns(case: Case, tags: Sequence[str]) -> Row:
+    """The columns that come from the case. `tags` are the execution's."""
+    return {
+        "scenario": case.scenario,
+        "case_version": case.version,
+        "tags": list(dict.fromkeys((*tags, *case.tags))),
+        "input": case.input,
+        "expected": case.expected,
+        "context": case.context,
+        "expected_tool_calls": case.expected_tool_calls,
+        "goal": case.goal,
+    }
+
+
+def answer_columns(answer: Output, case_metadata: Mapping[str, Any]) -> Row:
+    """The columns that come from the answer."""
+    return {
+        "output": answer.output,
+        "retrieved": answer.retrieved,
+        "tool_calls": answer.tool_calls,
+        "messages": answer.messages,
+        "metadata": {**case_metadata, **(answer.metadata or {})},
+    }
+
+
+def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
+    """What the answer took, with the cache's replies at their original cost."""
+    return {
+        "id": scope.result_id,
+        "duration_ms": duration_ms,
+        "tokens_in": scope.tokens_in,
+        "tokens_out": scope.tokens_out,
+        "cost": scope.cost,
+    }
+
+
+def reply_as_output(messages: list[Message], reply: Reply) -> Output:
+    """A model's reply as an answer. One with no text is an empty answer, not a missing one."""
+    message = reply.message
+    return Output(
+        message["content"] or "", tool_calls=reply.tool_calls, messages=[*messages, message]
+    )

@@ -1,0 +1,51 @@
+"""What all the runs and scenarios of one execution share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from evalkit.core.metric import Metric
+from evalkit.models.caller import Caller
+from evalkit.models.model import Model
+from evalkit.runs.scoring import Scorer
+from evalkit.store.store import Store
+
+
+@dataclass(frozen=True)
+class Settings:
+    """An execution's workspace, name, evaluators and cache. See `Workspace.execution`."""
+
+    store: Store
+    name: str
+    evaluators: tuple[Any, ...]
+    judge: Model | str | None
+    cache: bool
+    cache_ttl: timedelta | None
+    caching_keys: tuple[Any, ...]
+    interpret: Callable[[Metric], Metric | None] | None
+    tags: tuple[str, ...]
+
+    def caller(self, **limits: Any) -> Caller:
+        """The model calls of one run, within limits such as `budget_usd`."""
+        return Caller(
+            self.store,
+            cache=self.cache,
+            cache_ttl=self.cache_ttl,
+            caching_keys=self.caching_keys,
+            **limits,
+        )
+
+    def scorer(self, extra: Iterable[Any] = (), concurrency: int | None = None) -> Scorer:
+        """The evaluators, and any extra ones, ready to score results."""
+        evaluators = [*self.evaluators, *extra]
+        return Scorer(self.store, evaluators, self.judge, self.interpret, concurrency=concurrency)
+
+
+def several(given: Any) -> tuple[Any, ...]:
+    """The items of an argument that takes a list, where one item or None will do too."""
+    if isinstance(given, set | frozenset):
+        return tuple(sorted(given, key=repr))  # A set's own order differs between processes.
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | dict):
+        return tuple(given)
+    return () if given is None else (given,)

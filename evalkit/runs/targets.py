@@ -1,0 +1,150 @@
+"""A user's function, called with what it asks for by parameter name."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from evalkit.core.case import Case
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.output import Output
+from evalkit.core.values import to_json
+from evalkit.runs.threads import Overdue, in_main_thread, in_thread
+
+CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
+ANSWER_KEYS = ("expected", "expected_tool_calls")
+
+
+class Target:
+    """The function under test.
+
+    Attributes:
+        name: The function's own name.
+        is_async: Whether it runs on the event loop and not on a thread.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise InputError(
+                f"target= takes a function, not {function!r:.80}. To call a model, pass models=."
+            )
+        self._function = function
+        inner: Any = function
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        self.is_async = any(
+            inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form)
+            for form in (inner, type(inner).__call__)
+        )
+        parameters = inspect.signature(function).parameters.values()
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._parameters = {
+            p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        }
+        # What a partial has bound is the user's choice, and is not ours to overwrite.
+        self._bound = set(function.keywords) if isinstance(function, functools.partial) else set()
+
+    def asks_for(self, name: str) -> bool:
+        """Whether the function would be given a value of this name."""
+        return name not in self._bound and (self._takes_all or name in self._parameters)
+
+    def needs(self, name: str) -> bool:
+        """Whether the function has a parameter of this name with no default."""
+        parameter = self._parameters.get(name)
+        return parameter is not None and parameter.default is parameter.empty
+
+    def check(self, cases: Sequence[Case], offered: Sequence[str]) -> None:
+        """Refuse a parameter that neither the cases nor the names in `offered` can fill."""
+        keys = dict.fromkeys(key for case in cases for key in case.metadata)
+        known = [name for name in (*CASE_FIELDS, *offered, *keys) if name not in ANSWER_KEYS]
+        for name in filter(self.needs, self._parameters):
+            if name in known:
+                continue
+            if name in ANSWER_KEYS:
+                mend = "a target never sees the answer. Use it in an evaluator."
+            elif name in ("model", "prompt"):
+                mend = f"the run has none. Pass {name}s=[...]."
+            else:
+                mend = (
+                    "no case has such a field. Parameters are filled by name, and a case's "
+                    f"question is `input`. {suggest(name, known)}"
+                )
+            raise InputError(f"The target {self.name} asks for `{name}`, but {mend}")
+
+    async def call(self, values: Mapping[str, Any], timeout: float | None, alone: bool) -> Output:
+        """Call the function with those of the values that it asks for.
+
+        Args:
+            values: What is on offer, by name.
+            timeout: The seconds that it may take.
+            alone: Whether no other call is under way, so that it can have the main thread.
+
+        Raises:
+            Overdue: If it took longer.
+        """
+        bound = self._bind(values)
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                if self.is_async:
+                    returned = bound()
+                elif alone:
+                    returned = await in_main_thread(lambda: _drained(bound()), timeout)
+                else:
+                    returned = await in_thread(lambda: _drained(bound()))
+                if inspect.isawaitable(returned):
+                    returned = await returned
+                if isinstance(returned, AsyncIterator):
+                    returned = _drained(iter([piece async for piece in returned]))
+        except TimeoutError:
+            if limit.expired():
+                raise Overdue from None
+            raise
+        return as_output(returned)
+
+    def _bind(self, values: Mapping[str, Any]) -> Callable[[], Any]:
+        arguments = {name: None for name in self._parameters if self.needs(name)}
+        for name, value in values.items():
+            if value is not None and self.asks_for(name) and name not in ANSWER_KEYS:
+                arguments[name] = copied(value)
+        positional = [
+            arguments.pop(name, parameter.default)
+            for name, parameter in self._parameters.items()
+            if parameter.kind is parameter.POSITIONAL_ONLY
+        ]
+        return functools.partial(self._function, *positional, **arguments)
+
+
+def case_values(case: Case) -> dict[str, Any]:
+    """All that a target may see of a case."""
+    fields = {name: getattr(case, name) for name in CASE_FIELDS}
+    return {**case.metadata, **fields, "tags": list(case.tags)}
+
+
+def as_output(returned: Any) -> Output:
+    """What a target returned, as it is now, and known to be storable."""
+    if isinstance(returned, str):
+        return Output(returned)
+    given = returned if isinstance(returned, Output) else Output(returned)
+    if not isinstance(given.metadata, Mapping | None):
+        raise InputError(f"An output's metadata must be a dict, not {given.metadata!r:.80}.")
+    to_json(vars(given))
+    return Output(**copied(vars(given)))
+
+
+def copied(value: Any) -> Any:
+    """A value with lists and dicts of its own, so that a target's edits reach no other result."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [copied(item) for item in value]
+    return value
+
+
+def _drained(returned: Any) -> Any:
+    """A streamed answer in one piece. Until it is read, the target has not done its work."""
+    if not isinstance(returned, Iterator):
+        return returned
+    pieces = [piece for piece in returned if piece is not None]
+    return "".join(pieces) if all(isinstance(piece, str) for piece in pieces) else pieces

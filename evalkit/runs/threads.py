@@ -1,0 +1,122 @@
+"""Calling a user's blocking function from the event loop, within a time limit."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+from evalkit.core.loop import main_thread_errands
+
+
+class Overdue(BaseException):
+    """A function's time is up. An `except Exception` inside it cannot swallow this."""
+
+
+async def in_main_thread(function: Callable[[], Any], timeout: float | None) -> Any:
+    """Call a function on the main thread, if that waits for us and can be interrupted.
+
+    There it finds its SQLite connections and thread-local state, and Ctrl-C and pdb reach it.
+    Otherwise this is `in_thread`.
+
+    Raises:
+        Overdue: If it took longer than `timeout` seconds on the main thread.
+    """
+    errands = main_thread_errands()
+    if errands is None or not hasattr(signal, "SIGALRM"):
+        return await in_thread(function)
+
+    def limited() -> Any:
+        with _outside_event_loop(), _alarm(timeout):
+            return function()
+
+    return await _hand_over(limited, errands.put)
+
+
+async def in_thread(function: Callable[[], Any]) -> Any:
+    """Call a function on another thread. If the wait is cancelled, the call is left to itself."""
+    return await _hand_over(function, _pool(os.getpid()).submit)
+
+
+async def _hand_over(
+    function: Callable[[], Any], submit: Callable[[Callable[[], None]], None]
+) -> Any:
+    context = contextvars.copy_context()
+    # An error travels as a value, since an asyncio future cannot hold every kind.
+    done: Future[tuple[Any, BaseException | None]] = Future()
+
+    def job() -> None:
+        if done.set_running_or_notify_cancel():
+            try:
+                done.set_result((context.run(function), None))
+            except BaseException as error:
+                done.set_result((None, error))
+
+    submit(job)
+    value, error = await asyncio.wrap_future(done)
+    if error is not None:
+        raise error
+    return value
+
+
+class _Pool:
+    """As many daemon threads as are needed. `ThreadPoolExecutor` waits at exit for a hung one."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="evalkit-worker", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+            self._idle.release()
+
+
+@functools.cache
+def _pool(pid: int) -> _Pool:
+    return _Pool()  # One for each process, since a fork has no threads.
+
+
+@contextlib.contextmanager
+def _alarm(seconds: float | None) -> Iterator[None]:
+    if seconds is None:
+        yield
+        return
+
+    def ring(*_: object) -> None:
+        raise Overdue
+
+    started = time.monotonic()
+    earlier_handler = signal.signal(signal.SIGALRM, ring)
+    earlier_delay, interval = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier_handler)
+        if earlier_delay:  # Someone else's alarm, such as pytest-timeout's, runs on.
+            left = max(earlier_delay - (time.monotonic() - started), 1e-6)
+            signal.setitimer(signal.ITIMER_REAL, left, interval)
+
+
+@contextlib.contextmanager
+def _outside_event_loop() -> Iterator[None]:
+    # A notebook's own loop stands still until the cell ends, but would make `asyncio.run` refuse.
+    paused = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(paused)
