@@ -1,7 +1,145 @@
 """Summarizing and comparing a dataset."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import pandas as pd
+
+from evalkit.analysis import agreement, labels, reliability
+from evalkit.analysis.comparing import compare
+from evalkit.analysis.slices import find_slices
+from evalkit.analysis.summary import summarize
+from evalkit.analysis.tradeoffs import tradeoffs
+from evalkit.api.comparison import Agreement, Comparison, Slices
 from evalkit.api.rows import Rows
+
+Names = str | Sequence[str] | None
 
 
 class Statistics(Rows):
     """Summarizing and comparing a dataset."""
+
+    def summary(
+        self,
+        by: Names = None,
+        metrics: Names = None,
+        *,
+        include_errors: bool = False,
+        cluster: str | None = None,
+        calibrate: Mapping[str, str] | None = None,
+        percentiles: bool = False,
+    ) -> pd.DataFrame:
+        """Each metric's mean with its 95% interval, for each group.
+
+        `n` counts cases for results, whose repeats are averaged first, and rows for logs. Unlike
+        things, such as two texts of a prompt or two judges, get rows of their own.
+
+        Args:
+            by: Columns or metadata keys. By default, whichever of execution, target, model and
+                prompt vary.
+            metrics: Metrics or numeric columns. By default, every metric present or, if there is
+                none, `cost`, `duration_ms` and `thumbs_up`.
+            include_errors: Whether the cost, duration and tokens of failed calls count too.
+            cluster: A column or metadata key whose rows are not independent, such as a document's
+                id. Each cluster is averaged into one unit, and `n` counts those.
+            calibrate: Maps a judge's metric to one that people gave on a random sample. The mean
+                is then corrected for the judge's bias.
+            percentiles: Whether to add p50, p95 and p99 for what has no scale, such as duration.
+        """
+        return summarize(
+            self._rows,
+            by,
+            metrics,
+            include_errors=include_errors,
+            cluster=cluster,
+            calibrate=calibrate,
+            percentiles=percentiles,
+        )
+
+    def compare(
+        self,
+        by: Names = None,
+        baseline: Any = None,
+        metrics: Names = None,
+        *,
+        candidates: Any = None,
+        include_errors: bool = False,
+        cluster: str | None = None,
+    ) -> Comparison:
+        """Say whether each variant is better than a baseline, worse, or not clearly different.
+
+        Results are paired on the cases that have the same name and content. Logs are unpaired.
+
+        Args:
+            by: The columns or metadata keys that tell variants apart, as for `summary`.
+            baseline: A value of `by` or, for several columns, a tuple or dict of values. By
+                default, the oldest variant.
+            metrics: As for `summary`.
+            candidates: The variant, or a list of those, to compare with it. By default, all.
+            include_errors: As for `summary`.
+            cluster: As for `summary`.
+
+        Raises:
+            InputError: If something else could explain a difference, such as another judge or
+                another mix of models.
+        """
+        made = compare(
+            self._rows,
+            by,
+            baseline,
+            metrics,
+            candidates=candidates,
+            include_errors=include_errors,
+            cluster=cluster,
+        )
+        return Comparison(**vars(made))
+
+    def slices(self, metric: str | None = None) -> Slices[Self]:
+        """Search tags, metadata, scenario groups and input length for where a metric is worst.
+
+        Of the slices found, at most 5% are expected to be chance. Each opens as a dataset.
+        """
+        return Slices(find_slices(self._rows, metric), self._derive)
+
+    def reliability(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
+        """For each k, the chance that a case passes any of k tries (pass@k) and all (pass^k).
+
+        An error is a failed try. A case with fewer than k repeats is `missing`.
+        """
+        return reliability.reliability(self._rows, metric, by)
+
+    def flaky(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
+        """The cases that pass in some repeats and not in others, the least predictable first."""
+        return reliability.flaky(self._rows, metric, by)
+
+    def confusion(self, metric: str | None = None) -> pd.DataFrame:
+        """How many results have each `expected` (down) and each label (across).
+
+        Args:
+            metric: A label metric, or "output". By default the only label metric, or the output.
+        """
+        return labels.confusion(self._rows, metric)
+
+    def precision_recall(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
+        """Each class's precision, recall and F1 against `expected`, with `metric` as in `confusion`.
+
+        An error lowers the recall of its case's class. A case's repeats share one vote.
+        """
+        return labels.precision_recall(self._rows, metric, by)
+
+    def agreement(self, judge_metric: str, human_metric: str | Sequence[str]) -> Agreement:
+        """How far a judge agrees with people: accuracy, kappa, alpha and correlations.
+
+        Args:
+            judge_metric: The judge's metric.
+            human_metric: The metric that a person gave, or a list of several people's.
+        """
+        return Agreement(**vars(agreement.agreement(self._rows, judge_metric, human_metric)))
+
+    def tradeoffs(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
+        """Each variant's quality, cost and duration; `frontier` marks those that no other beats.
+
+        A variant is beaten when another is as good on all three and better on one. For a pass/fail
+        metric, errors count as failures.
+        """
+        return tradeoffs(self._rows, metric, by)

@@ -11,7 +11,7 @@ from evalkit.stats.estimate import Estimate
 
 Floats = NDArray[np.float64]
 Correlation = Literal["pearson", "spearman", "kendall"]
-DRAWS = 2000
+_DRAWS, _RESAMPLES, _LARGEST_RESAMPLE = 2000, 150, 2000
 
 
 def cohens_kappa(table: NDArray[Any]) -> Estimate:
@@ -19,7 +19,7 @@ def cohens_kappa(table: NDArray[Any]) -> Estimate:
     if table.sum() == 0 or table.diagonal().max() == table.sum():
         return Estimate()
     random = np.random.default_rng(0)
-    draws = [_kappa(random.gamma(table + 1 / table.size)) for _ in range(DRAWS)]
+    draws = [_kappa(random.gamma(table + 1 / table.size)) for _ in range(_DRAWS)]
     return _from_draws(_kappa(table), draws)
 
 
@@ -29,13 +29,16 @@ def _kappa(table: NDArray[Any]) -> float:
     return float((shares.trace() - chance) / (1 - chance))
 
 
-def krippendorffs_alpha(ratings: Floats, counts: NDArray[Any], nominal: bool) -> Estimate:
+def krippendorffs_alpha(
+    ratings: Floats, counts: NDArray[Any], nominal: bool, independent: float = 1.0
+) -> Estimate:
     """Agreement among any number of raters, with gaps allowed.
 
     Args:
         ratings: A row for each pattern of ratings and a column for each rater, NaN for no rating.
         counts: How many cases have each pattern.
         nominal: Whether the ratings are codes of labels, not scores whose distance counts.
+        independent: The share of the cases that are not repeats of another.
     """
     usable = (~np.isnan(ratings)).sum(axis=1) > 1
     ratings, counts = ratings[usable], counts[usable]
@@ -62,7 +65,7 @@ def krippendorffs_alpha(ratings: Floats, counts: NDArray[Any], nominal: bool) ->
         return float(1 - (total - 1) * (weights @ within) / between)
 
     random = np.random.default_rng(0)
-    draws = [alpha(random.gamma(np.append(counts, 0.5))) for _ in range(DRAWS)]
+    draws = [alpha(random.gamma(np.append(independent * counts, 0.5))) for _ in range(_DRAWS)]
     return _from_draws(alpha(np.append(counts, 0.0)), draws)
 
 
@@ -74,27 +77,48 @@ def _from_draws(value: float, draws: list[float]) -> Estimate:
     return Estimate(value, limits)
 
 
-def correlation(first: Floats, second: Floats, method: Correlation) -> Estimate:
-    """A correlation, with an interval on Fisher's z scale. Kendall's is tau-b."""
-    from scipy import stats
+def correlation(
+    first: Floats, second: Floats, method: Correlation, independent: float = 1.0
+) -> Estimate:
+    """A correlation, with an interval on Fisher's z scale. Kendall's is tau-b.
 
-    n = len(first)
-    if n < 2 or np.ptp(first) == 0 or np.ptp(second) == 0:
-        return Estimate()
-    measure = {"pearson": stats.pearsonr, "spearman": stats.spearmanr, "kendall": stats.kendalltau}
-    r = float(measure[method](first, second).statistic)
-    if n < 5:
+    `independent` is the share of the pairs that are not repeats of another.
+    """
+    n, r = round(independent * len(first)), _correlate(first, second, method)
+    if r is None or n < 5:
         return Estimate(r)
-    variances = {
+
+    def fisher(r: float) -> float:
+        # A perfect correlation has an infinite z, and would get an interval of no width.
+        return math.atanh(math.copysign(1 - 1 / n, r) if 1 - abs(r) < 1e-9 else r)
+
+    # The usual variances assume normal scores. Ratings with many ties vary more than that.
+    usual = {
         "pearson": 1 / (n - 3),
         "spearman": (1 + r**2 / 2) / (n - 3),
         "kendall": 0.437 / (n - 4),
     }
-    # A perfect correlation has an infinite z, and would get an interval of no width.
-    z = math.atanh(math.copysign(1 - 1 / n, r) if 1 - abs(r) < 1e-9 else r)
+    size = min(n, _LARGEST_RESAMPLE)
+    order = np.lexsort((first, second))
+    picks = order[np.random.default_rng(0).integers(len(first), size=(_RESAMPLES, size))]
+    again = (_correlate(first[pick], second[pick], method) for pick in picks)
+    resampled = float(np.var([fisher(value or 0.0) for value in again])) * size / n
+    z, se = fisher(r), math.sqrt(max(usual[method], resampled))
 
     def limits(alpha: float) -> tuple[float, float]:
-        margin = student(math.inf, alpha) * math.sqrt(variances[method])
+        margin = student(math.inf, alpha) * se
         return min(math.tanh(z - margin), r), max(math.tanh(z + margin), r)
 
     return Estimate(r, limits)
+
+
+def _correlate(first: Floats, second: Floats, method: Correlation) -> float | None:
+    from scipy.stats import kendalltau, rankdata
+
+    if len(first) < 2 or np.ptp(first) == 0 or np.ptp(second) == 0:
+        return None
+    if method == "kendall":
+        return float(kendalltau(first, second).statistic)
+    if method == "spearman":
+        first, second = rankdata(first), rankdata(second)
+    return float(np.corrcoef(first, second)[0, 1])

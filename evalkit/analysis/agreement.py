@@ -1,0 +1,165 @@
+"""How far a judge agrees with people, on the rows that both scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from evalkit.analysis.columns import has_cases
+from evalkit.analysis.measures import Measure, listed, measure_of
+from evalkit.core.errors import InputError
+from evalkit.stats.agreement import Correlation, cohens_kappa, correlation, krippendorffs_alpha
+from evalkit.stats.estimate import PASS_FAIL, Estimate, Sample
+from evalkit.stats.means import mean_estimate
+from evalkit.store.selection import Selection
+
+_CORRELATIONS: tuple[Correlation, ...] = ("pearson", "spearman", "kendall")
+_MOST_LEVELS = 21  # Beyond this a score is continuous, and exact matches mean nothing.
+_MOST_LABELS = 1000
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Agreement:
+    """A judge's metric against people's. A statistic that does not apply is None.
+
+    Attributes:
+        judge: The judge's metric.
+        humans: The people's metrics.
+        n: The rows that the judge and at least one person scored.
+        errors: The rows that a person scored and on which the judge failed.
+        estimates: Each statistic that applies.
+        confusion: Counts, with the person's answer down and the judge's across.
+    """
+
+    judge: str
+    humans: list[str]
+    n: int
+    errors: int
+    estimates: dict[str, Estimate]
+    confusion: pd.DataFrame | None
+
+    def df(self) -> pd.DataFrame:
+        """A row for each statistic, with its 95% interval."""
+        records = [(name, e.value, *e.interval(), self.n) for name, e in self.estimates.items()]
+        frame = pd.DataFrame(records, columns=["statistic", "value", "low", "high", "n"])
+        return frame.astype(dict.fromkeys(("value", "low", "high"), float))
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of rows with the same answer."""
+        return self._value("accuracy")
+
+    @property
+    def kappa(self) -> float | None:
+        """Cohen's kappa: agreement beyond chance, from 0 (none) to 1."""
+        return self._value("kappa")
+
+    @property
+    def alpha(self) -> float | None:
+        """Krippendorff's alpha among the judge and all the people."""
+        return self._value("alpha")
+
+    @property
+    def human_alpha(self) -> float | None:
+        """Krippendorff's alpha among the people alone, if there are several."""
+        return self._value("human_alpha")
+
+    @property
+    def pearson(self) -> float | None:
+        """The linear correlation with the people's mean."""
+        return self._value("pearson")
+
+    @property
+    def spearman(self) -> float | None:
+        """The correlation of ranks with the people's mean."""
+        return self._value("spearman")
+
+    @property
+    def kendall(self) -> float | None:
+        """Kendall's tau-b with the people's mean."""
+        return self._value("kendall")
+
+    def _value(self, name: str) -> float | None:
+        return self.estimates.get(name, Estimate()).value
+
+
+def agreement(rows: Selection, judge_metric: str, human_metrics: str | Sequence[str]) -> Agreement:
+    """The work behind `Dataset.agreement`."""
+    names = listed(human_metrics)
+    if not names:
+        raise InputError("Name the metric that holds people's scores, as given to ws.label().")
+    judge, *humans = _on_common_terms(rows, [measure_of(rows, n) for n in (judge_metric, *names)])
+    scores = ", ".join(
+        f"{measure.value} as rater_{i}" for i, measure in enumerate([judge, *humans])
+    )
+    item = "hash(scenario, case_version, target, model, prompt)" if has_cases(rows) else "hash(id)"
+    found = rows.query(f"""select {item} as item, {judge.error} as broken, {scores} from rows
+        where coalesce({", ".join(human.value for human in humans)}) is not null""").to_pandas()
+    ratings = found.drop(columns=["item", "broken"])
+    both = ratings[ratings["rater_0"].notna()]
+    if both.empty:
+        raise InputError(
+            f"No row has both {judge_metric!r} and {' or '.join(map(repr, names))}. Label some of "
+            "the scored rows with ws.label()."
+        )
+    # Repeats of one case by one variant are not independent, and count as one in the intervals.
+    share = found["item"][both.index].nunique() / len(both)
+
+    kind = judge.scale.kind
+    levels = sorted(set(ratings.stack().dropna()))
+    if kind == "label" and len(levels) > _MOST_LABELS:
+        raise InputError(f"There are over {_MOST_LABELS:,} different labels: this is free text.")
+    estimates: dict[str, Estimate] = {}
+    table = None
+    if len(humans) == 1 and (kind == "label" or len(levels) <= _MOST_LEVELS):
+        table = _confusion(both, levels, kind == "pass_fail")
+        table = table.rename_axis(index=names[0], columns=judge_metric)
+        matches = Sample(round(share * len(both)), float(np.trace(table) / len(both)))
+        estimates["accuracy"] = mean_estimate(matches, PASS_FAIL)
+        estimates["kappa"] = cohens_kappa(share * table.to_numpy())
+    if kind == "label":
+        ratings = ratings.map({label: code for code, label in enumerate(levels)}.get).astype(float)
+    estimates["alpha"] = _alpha(ratings, kind == "label", share)
+    if len(humans) > 1:
+        estimates["human_alpha"] = _alpha(ratings.iloc[:, 1:], kind == "label", share)
+    if kind != "label":
+        machine, people = both["rater_0"].to_numpy(), both.iloc[:, 1:].mean(axis=1).to_numpy()
+        estimates |= {name: correlation(machine, people, name, share) for name in _CORRELATIONS}
+    if any(_ends(human) not in (None, _ends(judge)) and _ends(judge) for human in humans):
+        # On different scales, the same number does not mean the same.
+        estimates = {n: e for n, e in estimates.items() if n in (*_CORRELATIONS, "human_alpha")}
+        table = None
+    return Agreement(judge_metric, names, len(both), int(found["broken"].sum()), estimates, table)
+
+
+def _ends(measure: Measure) -> tuple[float, float] | None:
+    return (measure.scale.low, measure.scale.high) if measure.scale.bounded else None
+
+
+def _on_common_terms(rows: Selection, measures: Sequence[Measure]) -> list[Measure]:
+    """The measures, read as pass or fail if one is and all can be, or if they point opposite ways."""
+    kinds = {measure.scale.kind for measure in measures}
+    directions = {measure.higher_is_better for measure in measures}
+    if "pass_fail" in kinds and (len(kinds) > 1 or len(directions) > 1):
+        counts = ", ".join(f"count({measure.passed or 'null'})" for measure in measures)
+        if all(column[0].as_py() for column in rows.query(f"select {counts} from rows").columns):
+            return [measure.as_pass_fail(str(measure.passed)) for measure in measures]
+    if "label" in kinds and len(kinds) > 1:
+        described = ", ".join(f"{measure.name!r} is {measure.scale.kind}" for measure in measures)
+        raise InputError(f"Labels can be matched only with labels, but {described}.")
+    return list(measures)
+
+
+def _confusion(both: pd.DataFrame, levels: list[float | str], flags: bool) -> pd.DataFrame:
+    if flags and set(levels) <= {0, 1}:
+        both, levels = both.astype(bool), [False, True]
+    counts = both.value_counts(["rater_1", "rater_0"]).to_dict()
+    cells = [[counts.get((human, judge), 0) for judge in levels] for human in levels]
+    return pd.DataFrame(cells, index=levels, columns=levels)
+
+
+def _alpha(ratings: pd.DataFrame, nominal: bool, share: float) -> Estimate:
+    counts = ratings.value_counts(dropna=False).sort_index()
+    patterns = counts.index.to_frame().to_numpy(float)
+    return krippendorffs_alpha(patterns, counts.to_numpy(), nominal, share)

@@ -1,0 +1,58 @@
+"""The names that users group by, as SQL."""
+
+from collections.abc import Mapping, Sequence
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.store.selection import Selection
+from evalkit.store.sql import identifier, literal
+
+
+def has_cases(rows: Selection) -> bool:
+    """Whether the rows are results, whose unit is the case. A log is its own unit."""
+    return rows.stored_table == "results"
+
+
+def column_sql(rows: Selection, name: str) -> str:
+    """SQL for a column or a metadata key, as `metadata.app` or just `app`.
+
+    For `tags` it gives a row for each tag, so it can stand only in a select list.
+    """
+    columns = rows.columns()
+    if name == "tags" and name in columns:
+        return "unnest(if(len(tags) > 0, tags, [null]))"
+    if name in columns:
+        return identifier(name)
+    key = str(name).removeprefix("metadata.")
+    found = rows.query(f"select 1 from rows where {metadata_sql(key)} is not null limit 1")
+    if not len(found) and rows.count():
+        known = [*columns, *(f"metadata.{known}" for known in metadata_keys(rows))]
+        raise InputError(f"There is no column or metadata key {name!r}. {suggest(key, known)}")
+    return metadata_sql(key)
+
+
+def metadata_sql(key: str) -> str:
+    """SQL for the text under a metadata key."""
+    pointer = "/" + key.replace("~", "~0").replace("/", "~1")
+    return f"(metadata ->> {literal(pointer)})"
+
+
+def metadata_keys(rows: Selection, limit: int = 50) -> list[str]:
+    """The commonest metadata keys."""
+    found = rows.query(f"""select key from (select unnest(json_keys(metadata)) as key from rows)
+        group by key order by count(*) desc, key limit {limit:d}""")
+    return list(found["key"].to_pylist())
+
+
+def key_columns(rows: Selection, by: Sequence[str]) -> dict[str, str]:
+    """An alias and its SQL for each grouping column."""
+    return {f"key_{index}": column_sql(rows, name) for index, name in enumerate(by)}
+
+
+def select_list(columns: Mapping[str, str]) -> str:
+    """SQL that gives each expression its alias."""
+    return ", ".join(f"{sql} as {alias}" for alias, sql in columns.items())
+
+
+def struct(parts: Mapping[str, str]) -> str:
+    """SQL for one value that holds several by name, which Python gets as a dict."""
+    return "{" + ", ".join(f"'{name}': {sql}" for name, sql in parts.items()) + "}"

@@ -1,0 +1,122 @@
+"""What rows are grouped by, and which variants and runs each group holds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from evalkit.analysis.columns import has_cases, key_columns, select_list
+from evalkit.analysis.measures import failed, listed
+from evalkit.core.errors import InputError
+from evalkit.store.selection import Selection
+
+VARIANT = ("execution", "target", "model", "prompt")
+SETUP = ("target", "model", "prompt")
+IDENTITY = (*VARIANT, "prompt_version", "run")
+MOST_GROUPS = 100_000
+
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The rows that are alike in every grouping column, and in variant and run.
+
+    Attributes:
+        values: Those columns' values.
+        rows: How many rows there are.
+        failures: How many of them failed.
+        since: The time of the first.
+        version_forms: A bit each for unknown case versions, bare ones and those with metadata.
+    """
+
+    values: Mapping[str, Any]
+    rows: int
+    failures: int
+    since: datetime | None
+    version_forms: int
+
+    def key(self, columns: Iterable[str]) -> Key:
+        """Its values in some columns."""
+        return tuple(self.values[name] for name in columns)
+
+
+def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
+    """The cells of a selection, from one query that joins no metrics unless `by` names one."""
+    names = listed([*by, *(IDENTITY if has_cases(rows) else ("provider", "model"))])
+    keys = key_columns(rows, names)
+    form = "if(case_version is null, 1, if(contains(case_version, '-'), 4, 2))"
+    facts = {"bad": failed(rows), "since": "created_at", "form": form if has_cases(rows) else "0"}
+    found = rows.query(f"""
+        select {", ".join(keys)}, count(*), count_if(bad)::bigint, min(since), bit_or(form)
+        from (select {select_list(keys | facts)} from rows) group by all limit {MOST_GROUPS + 1}""")
+    refuse_too_many(len(found), by)
+    records = zip(*(column.to_pylist() for column in found.columns), strict=True)
+    return [Cell(dict(zip(names, row, strict=False)), *row[len(names) :]) for row in records]
+
+
+def refuse_too_many(groups: int, by: Sequence[str]) -> None:
+    """Stop before a grouping by something like `id` fills the memory."""
+    if groups > MOST_GROUPS:
+        raise InputError(
+            f"by={list(by)} makes more than {MOST_GROUPS:,} groups. Group by a column with fewer "
+            "values, or use ws.sql()."
+        )
+
+
+def grouped(cells: Iterable[Cell], by: Sequence[str]) -> dict[Key, list[Cell]]:
+    """The cells of each group."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[cell.key(by)].append(cell)
+    return dict(groups)
+
+
+def varying(rows: Selection, cells: Sequence[Cell]) -> list[str]:
+    """The default grouping: whichever of execution, target, model and prompt vary."""
+    columns = VARIANT if has_cases(rows) else ("model",)
+    by = [name for name in columns if len(grouped(cells, [name])) > 1]
+    # History also holds replaced runs, which are not repeats of the runs that replaced them.
+    if rows.table == "history" and len(grouped(cells, [*by, "run"])) > len(grouped(cells, by)):
+        by.append("run")
+    return by
+
+
+def prompt_with_two_texts(cells: Iterable[Cell]) -> str | None:
+    """The name of a prompt that these cells hold in more than one version."""
+    versions = {cell.key(["prompt", "prompt_version"]) for cell in cells}
+    names = Counter(name for name, version in versions if version is not None)
+    return next((str(name) for name, count in names.items() if count > 1), None)
+
+
+def mix(cells: Sequence[Cell], columns: Sequence[str]) -> dict[Key, float]:
+    """The share of the rows that has each combination of values."""
+    total = sum(cell.rows for cell in cells)
+    parts = grouped(cells, columns)
+    return {key: sum(cell.rows for cell in part) / total for key, part in parts.items()}
+
+
+def mix_gap(first: Mapping[Key, float], second: Mapping[Key, float]) -> float:
+    """The share of one mix that would have to move to make it the other."""
+    return sum(abs(first.get(key, 0) - second.get(key, 0)) for key in {*first, *second}) / 2
+
+
+def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
+    """A grouping of results, with the columns added that keep unlike things apart."""
+    by = list(by)
+    if set(by) & set(IDENTITY):
+        for name in SETUP:
+            mixes = [mix(group, [name]) for group in grouped(cells, by).values()]
+            pooled = any(len(shares) > 1 for shares in mixes)
+            if pooled and any(mix_gap(mixes[0], shares) > 0.02 for shares in mixes):
+                by.append(name)
+    if any(map(prompt_with_two_texts, grouped(cells, by).values())):
+        by = listed([*by, "prompt", "prompt_version"])
+    return by
+
+
+def grouping(rows: Selection, by: str | Sequence[str] | None) -> tuple[list[str], list[Cell]]:
+    """The columns by which to summarize results, and their cells."""
+    cells = survey(rows, listed(by or ()))
+    return split_unlike(cells, varying(rows, cells) if by is None else listed(by)), cells

@@ -1,0 +1,260 @@
+"""What can be summarized, as SQL over a selection's rows: stored metrics and numeric columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from evalkit.core.errors import InputError, suggest
+from evalkit.core.metric import Definition
+from evalkit.stats.estimate import PASS_FAIL, Scale
+from evalkit.store import schema
+from evalkit.store.selection import Selection
+from evalkit.store.sql import identifier, literal
+from evalkit.store.views import field
+
+HUMAN = "human"
+NEVER = "false"
+OTHER_LABELS = "(other)"
+MOST_LABELS = 100
+_SPENT = ("cost", "duration_ms", "ttft_ms")
+_DEFINING = ("kind", "scale_low", "scale_high", "higher_is_better", "evaluator")
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One way in which rows were measured.
+
+    Attributes:
+        name: The metric's or the column's name.
+        scale: The values that it can take.
+        higher_is_better: The direction in which verdicts are read.
+        value: SQL for a row's number, or for its label; NULL if it has none.
+        error: SQL for whether the row counts as an error.
+        attempted: SQL for whether an evaluator tried the row.
+        passed: SQL for whether the value passed; NULL if nothing says.
+        reason: SQL for the evaluator's reason, or its error.
+        evaluator: What sets it apart from the other measures of its name, if there are any.
+        label: The label whose share this is.
+        sampled: Whether people give it, so that only some rows are expected to have it.
+        scores_errors: Whether failed calls keep their values.
+    """
+
+    name: str
+    scale: Scale
+    higher_is_better: bool
+    value: str
+    error: str = NEVER
+    attempted: str | None = None
+    passed: str | None = None
+    reason: str = "null::varchar"
+    evaluator: str | None = None
+    label: str | None = None
+    sampled: bool = False
+    scores_errors: bool = False
+
+    def as_pass_fail(self, test: str) -> "Measure":
+        """The share of the measured rows for which a condition holds."""
+        value = f"if({self.value} is not null, ({test})::double, null)"
+        return replace(self, scale=PASS_FAIL, higher_is_better=True, value=value)
+
+    def with_errors_as_failures(self) -> "Measure":
+        """This measure as a pass rate reads it. A score has no failing value, and is unchanged."""
+        if self.scale.kind != "pass_fail":
+            return self
+        failure = int(not self.higher_is_better)
+        value = f"if({self.error}, {failure}, {self.value})"
+        return replace(self, value=value, scores_errors=True)
+
+
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name or several, as a list without repeats."""
+    return list(dict.fromkeys([names] if isinstance(names, str) else names))
+
+
+def failed(rows: Selection) -> str:
+    """SQL, never NULL, for whether a row's call failed."""
+    if rows.stored_table == "results":
+        return "(error is not null)"
+    return "coalesce(not success, error is not null)"
+
+
+def choices(rows: Selection, metrics: str | Sequence[str] | None) -> list[list[str]]:
+    """The metrics asked for or, without any, the lists to try until one has values."""
+    if metrics is not None:
+        return [listed(metrics)]
+    usage = [["cost", "duration_ms", "thumbs_up"], ["tokens_in", "tokens_out"]]
+    return [names for names in (list(rows.definitions()), *usage) if names]
+
+
+def measures_of(rows: Selection, name: str, include_errors: bool = False) -> list[Measure]:
+    """The measures behind a name: several if these rows were measured in unlike ways."""
+    stored = rows.definitions()
+    if name not in stored:
+        return [_column(rows, name, include_errors)]
+    definitions = stored[name]
+    if len(definitions) > 1:
+        definitions = _definitions_in_use(rows, name) or definitions[:1]
+    if common := _common(definitions or [Definition(name, "pass_fail")]):
+        return [_stored(rows, common)]
+    return [_one_of_several(rows, definition, definitions) for definition in definitions]
+
+
+def measure_of(rows: Selection, name: str, include_errors: bool = False) -> Measure:
+    """The one measure behind a name. Raises if the rows were measured in unlike ways."""
+    first, *others = measures_of(rows, name, include_errors)
+    if others:
+        ways = " and by ".join(str(measure.evaluator) for measure in (first, *others))
+        raise InputError(
+            f"{name!r} was measured by different evaluators or judges: by {ways}. Their scores "
+            "cannot be pooled or compared. Score all the rows with one, as in "
+            "dataset.evaluate([...]), or choose other metrics=."
+        )
+    return first
+
+
+def either(measures: Sequence[Measure]) -> Measure:
+    """Measures on one scale as one, which takes each row's value from whichever has it."""
+
+    def joined(parts: Iterable[str | None], how: str) -> str:
+        return how.join(str(part) for part in parts)
+
+    return replace(
+        measures[0],
+        value=f"coalesce({joined((measure.value for measure in measures), ', ')})",
+        passed=f"coalesce({joined((measure.passed for measure in measures), ', ')})",
+        error=f"({joined((measure.error for measure in measures), ' or ')})",
+        attempted=f"({joined((measure.attempted for measure in measures), ' or ')})",
+        evaluator=joined((measure.evaluator for measure in measures), " and "),
+    )
+
+
+def main_metric(rows: Selection, metric: str | None, *kinds: str) -> str:
+    """The metric asked for or, without one, the only one of these kinds that the rows have."""
+    if metric is not None:
+        return metric
+    names = [
+        name
+        for name, definitions in rows.definitions().items()
+        if any(definition.kind in kinds for definition in definitions)
+    ]
+    if len(names) > 1:
+        names = [name for name in names if _definitions_in_use(rows, name)]
+    if len(names) > 1:
+        raise InputError(f"Name the metric to use: one of {', '.join(map(repr, names))}.")
+    if not names:
+        raise InputError(
+            f"These rows have no {' or '.join(kinds)} metric. Add one with dataset.evaluate([...])."
+        )
+    return names[0]
+
+
+def label_shares(rows: Selection, measure: Measure) -> list[Measure]:
+    """A pass/fail measure for each label, commonest first, with the rarest taken together."""
+    found = rows.query(f"""select {measure.value} from rows where {measure.value} is not null
+        group by 1 order by count(*) desc, 1 limit {MOST_LABELS + 1}""")[0].to_pylist()
+    tests = {label: f"{measure.value} = {literal(label)}" for label in found[:MOST_LABELS]}
+    if len(found) > MOST_LABELS:
+        tests[OTHER_LABELS] = f"{measure.value} not in ({', '.join(map(literal, tests))})"
+    shares = [replace(measure.as_pass_fail(test), label=label) for label, test in tests.items()]
+    return shares or [measure.as_pass_fail("false")]
+
+
+def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
+    if name == "thumbs_up":
+        up = "(feedback > 0)"
+        return Measure(name, PASS_FAIL, True, f"{up}::double", passed=up, sampled=True)
+    if name == "feedback":
+        return Measure(name, Scale("bounded", -1, 1), True, "feedback::double", sampled=True)
+    columns = schema.shown_columns(rows.stored_table)
+    usable = [
+        c for c, kind in columns.items() if kind in (schema.NUMBER, schema.COUNT, schema.FLAG)
+    ]
+    if name not in usable:
+        known = [*rows.definitions(), *usable, "thumbs_up"]
+        raise InputError(f"{name!r} is no metric or numeric column. {suggest(str(name), known)}")
+    value = f"{identifier(name)}::double"
+    if columns[name] == schema.FLAG:
+        return Measure(name, PASS_FAIL, True, value, passed=identifier(name))
+    if name not in _SPENT and not name.startswith("tokens_"):
+        return Measure(name, Scale("unbounded"), False, value)
+    # A call that failed fast is not fast or cheap.
+    if not include_errors:
+        value = f"if({failed(rows)}, null, {value})"
+    scale = Scale("unbounded", low=0.0)
+    return Measure(name, scale, False, value, error=failed(rows), scores_errors=include_errors)
+
+
+def _stored(rows: Selection, definition: Definition, ours: str = "true") -> Measure:
+    name, by_person = definition.metric, definition.evaluator == HUMAN
+    value = field(name, "label" if definition.kind == "label" else "value")
+    broken = f"({field(name, 'error')} is not null)"
+    if by_person:
+        error = NEVER
+    elif rows.stored_table == "results":
+        error = f"({broken} or {failed(rows)})"
+    else:
+        # Often only a sample of the logs is scored, and the failures outside it are not its own.
+        error = f"({broken} or {value} is not null and {failed(rows)})"
+    passed = field(name, "passed")
+    if definition.kind == "pass_fail":
+        passed = f"coalesce({passed}, {value} = {int(definition.higher_is_better)})"
+    return Measure(
+        name=name,
+        scale=Scale.of(definition),
+        higher_is_better=definition.higher_is_better,
+        value=f"if({ours} and not {error}, {value}, null)",
+        error=error if by_person else f"({ours} and {error})",
+        attempted=f"({ours} and ({broken} or {value} is not null))",
+        passed=f"if({ours} and not {error} and {value} is not null, {passed}, null)",
+        reason=f"coalesce({field(name, 'error')}, {field(name, 'reason')})",
+        sampled=by_person,
+    )
+
+
+def _definitions_in_use(rows: Selection, name: str) -> list[Definition]:
+    columns = ", ".join(f"{field(name, part)} as {part}" for part in _DEFINING)
+    found = rows.query(f"""select distinct {columns} from rows
+        where {field(name, "value")} is not null or {field(name, "label")} is not null
+        order by all""")
+    definitions = (
+        Definition(name, **row | {"higher_is_better": row["higher_is_better"] is not False})
+        for row in found.to_pylist()
+    )
+    return list(dict.fromkeys(definitions))
+
+
+def _common(definitions: Sequence[Definition]) -> Definition | None:
+    """One definition that covers all, if they differ only in how much they declare."""
+    evaluators = {definition.evaluator for definition in definitions} - {None}
+    if len(evaluators) > 1 or len({d.higher_is_better for d in definitions}) > 1:
+        return None
+    scales = {Scale.of(definition) for definition in definitions}
+    ranges = {(scale.low, scale.high) for scale in scales if scale.bounded}
+    if len(ranges) > 1 or (len(scales) > 1 and Scale("label") in scales):
+        return None
+    # An import of a score that happened to hold only 0 and 1 was taken for pass/fail.
+    widest = max(definitions, key=lambda d: (d.kind == "unbounded", d.kind == "bounded"))
+    only_one = len({definition.evaluator for definition in definitions}) == 1
+    return widest if only_one else replace(widest, evaluator=None)
+
+
+def _one_of_several(
+    rows: Selection, definition: Definition, among: Sequence[Definition]
+) -> Measure:
+    name, scale = definition.metric, Scale.of(definition)
+    evaluator = "null" if definition.evaluator is None else literal(definition.evaluator)
+    alike = [
+        f"{field(name, 'kind')} = '{definition.kind}'",
+        f"coalesce({field(name, 'higher_is_better')}, true) = {definition.higher_is_better}",
+    ]
+    if definition.kind == "bounded":
+        alike += [f"{field(name, 'scale_low')} = '{scale.low}'"]
+        alike += [f"{field(name, 'scale_high')} = '{scale.high}'"]
+    # An error may not know the kind of value that it would have had.
+    ours = f"""({field(name, "evaluator")} is not distinct from {evaluator}
+        and coalesce({" and ".join(alike)}, true))"""
+
+    title = definition.evaluator or "an import"
+    if sum(other.evaluator == definition.evaluator for other in among) > 1:
+        values = f"{scale.low:g} to {scale.high:g}" if scale.bounded else definition.kind
+        title += f" ({values}, {'higher' if definition.higher_is_better else 'lower'} is better)"
+    return replace(_stored(rows, definition, ours), evaluator=title)

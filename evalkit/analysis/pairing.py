@@ -1,0 +1,255 @@
+"""Putting each case of a candidate beside the same case of the baseline, inside DuckDB."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.analysis.columns import key_columns, select_list, struct
+from evalkit.analysis.measures import Measure
+from evalkit.analysis.sides import Side, strata
+from evalkit.analysis.tallies import moments
+from evalkit.analysis.units import Units
+from evalkit.stats.estimate import ROUNDING, Sample
+from evalkit.store.engine import Connection, relation
+from evalkit.store.selection import Selection
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """How to pair results: on scenario and content, and on the model or prompt where sides mix them.
+
+    Attributes:
+        rows: The results.
+        sides: The baseline, then the candidates. A candidate's number is its place here.
+        units: The cases or clusters.
+    """
+
+    rows: Selection
+    sides: Sequence[Side]
+    units: Units
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The values that `select` binds."""
+        return {
+            f"side_{i}_{j}": value
+            for i, side in enumerate(self.sides)
+            for j, value in enumerate(side.key)
+        }
+
+    @property
+    def strata(self) -> list[list[str]]:
+        """For each candidate, the columns that it is paired on besides the case."""
+        return [strata(self.rows, self.sides[0], candidate) for candidate in self.sides[1:]]
+
+    def select(self, values: Mapping[str, str], aggregates: Mapping[str, str]) -> str:
+        """SQL for a row per candidate, case and stratum.
+
+        Args:
+            values: SQL over single results, by alias.
+            aggregates: SQL over those aliases and `old`, which marks the baseline's results.
+        """
+        keys = key_columns(self.rows, list(self.sides[0].values))
+        tests = (
+            " and ".join(f"{key} is not distinct from $side_{i}_{j}" for j, key in enumerate(keys))
+            for i in range(len(self.sides))
+        )
+        side = f"case {' '.join(f'when {test} then {i}' for i, test in enumerate(tests))} end"
+        mixed = sorted({name for names in self.strata for name in names})
+        carried = {name: name for name in ("scenario", "case_version", *mixed)} | dict(values)
+        if self.units.cluster:
+            carried["in_cluster"] = self.units.cluster
+        # A baseline's result is used once for each candidate.
+        candidate = f"unnest(if(side = 0, range(1, {len(self.sides)}), [side]))"
+        spread = f"""(
+            select {"1" if len(self.sides) == 2 else candidate} as candidate, side = 0 as old,
+                {", ".join(carried)}
+            from (
+                select {side} as side, {", ".join(carried)}
+                from (select {select_list(keys | carried)} from rows)
+            ) where side is not null)"""
+
+        stratum = {}
+        for name in mixed:
+            users = [i for i, names in enumerate(self.strata, start=1) if name in names]
+            stratum[f"stratum_{name}"] = f"if(candidate in {users}, {name}, null)"
+        kept = {name: name for name in ("old", *values)} | stratum
+        if self.units.cluster:
+            kept["in_cluster"] = "in_cluster"
+            aggregates = {**aggregates, "cluster": "min(in_cluster)"}
+        cases = Units(cases=True, mixed_versions=self.units.mixed_versions)
+        source = cases.select({"candidate": "candidate"}, kept, spread)
+        group = ", ".join(["candidate", "scenario", "content", *stratum])
+        return f"select {group}, {select_list(aggregates)} from ({source}) group by {group}"
+
+    @contextmanager
+    def pairs(self, measures: Sequence[Measure]) -> Iterator["Pairs"]:
+        """Scan the results once, for every measure."""
+        values = {}
+        aggregates = {"has_old": "bool_or(old)", "has_new": "bool_or(not old)"}
+        for i, measure in enumerate(measures):
+            values |= {f"value_{i}": measure.value, f"error_{i}": measure.error}
+            values[f"tried_{i}"] = measure.attempted or f"{measure.value} is not null"
+            aggregates[f"present_{i}"] = f"bool_or(tried_{i})"
+            for side, test in (("old", "old"), ("new", "not old")):
+                aggregates |= {
+                    f"{side}_{i}": f"avg(if({test}, value_{i}, null))",
+                    f"{side}_scored_{i}": f"count(if({test}, value_{i}, null))",
+                    f"{side}_errors_{i}": f"count(nullif({test} and error_{i}, false))",
+                }
+        with self.rows.scratch(self.select(values, aggregates), self.params) as db:
+            yield Pairs(db, len(measures), any(self.strata), self.units.cluster is not None)
+
+
+@dataclass(frozen=True)
+class Differences:
+    """A candidate minus the baseline, on the units that both scored."""
+
+    sample: Sample
+    baseline_mean: float | None
+    mean: float | None
+    rises: int
+    falls: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What of one measure could not be paired.
+
+    Attributes:
+        shared: The cases that both sides ran.
+        lacking: The cases that only the baseline ran.
+        added: The cases that only the candidate ran.
+        unscored: The shared cases for which only the baseline has a value, without an error.
+        newly_scored: Those for which only the candidate has one.
+        errors: The candidate's results that count as errors.
+        baseline_errors: The baseline's.
+        scored: The candidate's results that have a value.
+        baseline_scored: The baseline's.
+        present: Whether anyone tried to measure a result of either.
+    """
+
+    shared: int = 0
+    lacking: int = 0
+    added: int = 0
+    unscored: int = 0
+    newly_scored: int = 0
+    errors: int = 0
+    baseline_errors: int = 0
+    scored: int = 0
+    baseline_scored: int = 0
+    present: bool = False
+
+
+def change_sql(old: str, new: str) -> str:
+    """SQL for a difference, which is zero where it is only rounding."""
+    noise = f"{ROUNDING} * greatest(abs({old}), abs({new}))"
+    return f"if(abs({new} - {old}) <= {noise}, 0, {new} - {old})"
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Paired cases in a scratch table. Each method gives a list by measure for each candidate."""
+
+    db: Connection
+    measures: int
+    stratified: bool
+    clustered: bool
+
+    def differences(self) -> dict[int, list[Differences]]:
+        """The differences on what both sides scored."""
+        return self._differences([(f"old_{i}", f"new_{i}") for i in range(self.measures)])
+
+    def with_errors_as(self, candidate: int, index: int, value: float) -> Sample:
+        """One measure's differences if each error had this value."""
+        old, new = (
+            f"""(coalesce({side}_{index} * {side}_scored_{index}, 0)
+                + {side}_errors_{index} * '{value}'::double)
+                / nullif({side}_scored_{index} + {side}_errors_{index}, 0)"""
+            for side in ("old", "new")
+        )
+        return self._differences([(old, new)], f"candidate = {candidate}")[candidate][0].sample
+
+    def spread(self, candidate: int, index: int) -> list[Sample]:
+        """The moments of each side's own values."""
+        sides = {side: struct(moments(f"{side}_{index}")) for side in ("old", "new")}
+        [row] = self._rows(
+            f"select {select_list(sides)} from scratch where candidate = {candidate}"
+        )
+        return [Sample(**row[side]) for side in sides if row[side]["n"]]
+
+    def coverage(self) -> dict[int, list[Coverage]]:
+        """The counts of what could not be paired."""
+
+        def cases(test: str) -> str:
+            if self.stratified:
+                return f"count(distinct if({test}, hash(scenario, content), null))"
+            return f"count(nullif({test}, false))"
+
+        def only(side: str, other: str, i: int) -> str:
+            blank = f"has_{other} and {other}_scored_{i} + {other}_errors_{i} = 0"
+            return cases(f"{side}_scored_{i} > 0 and {blank}")
+
+        wanted = {
+            f"measure_{i}": struct(
+                {
+                    "shared": cases("has_old and has_new"),
+                    "lacking": cases("not has_new"),
+                    "added": cases("not has_old"),
+                    "unscored": only("old", "new", i),
+                    "newly_scored": only("new", "old", i),
+                    "errors": f"sum(new_errors_{i})::bigint",
+                    "baseline_errors": f"sum(old_errors_{i})::bigint",
+                    "scored": f"sum(new_scored_{i})::bigint",
+                    "baseline_scored": f"sum(old_scored_{i})::bigint",
+                    "present": f"bool_or(present_{i})",
+                }
+            )
+            for i in range(self.measures)
+        }
+        found = self._rows(f"select candidate, {select_list(wanted)} from scratch group by 1")
+        return {row["candidate"]: [Coverage(**row[name]) for name in wanted] for row in found}
+
+    def _differences(
+        self, values: Sequence[tuple[str, str]], where: str = "true"
+    ) -> dict[int, list[Differences]]:
+        clusters = ["cluster"] if self.clustered else []
+        levels = [[*clusters, "scenario", "content"]] if self.stratified else []
+        levels += [clusters] if clusters else []
+
+        both = {}
+        for i, (old, new) in enumerate(values):
+            both[f"before_{i}"] = f"if({new} is not null, {old}, null)"
+            both[f"after_{i}"] = f"if({old} is not null, {new}, null)"
+        units = ", ".join(["candidate", *(levels[0] if levels else ())])
+        source = f"select {units}, {select_list(both)} from scratch where {where}"
+        for level in levels:
+            means = select_list({name: f"avg({name})" for name in both})
+            source = f"select candidate, {', '.join(level)}, {means} from ({source}) group by all"
+
+        wanted = {}
+        for i in range(len(values)):
+            change = change_sql(f"before_{i}", f"after_{i}")
+            parts = {
+                "baseline_mean": f"avg(before_{i})",
+                "candidate_mean": f"avg(after_{i})",
+                "rises": f"count(nullif({change} > 0, false))",
+                "falls": f"count(nullif({change} < 0, false))",
+                "partial": f"bool_or(abs({change}) not in (0, 1))",
+            }
+            wanted[f"measure_{i}"] = struct(moments(change) | parts)
+        found = self._rows(f"select candidate, {select_list(wanted)} from ({source}) group by 1")
+        return {row["candidate"]: [_differences(row[name]) for name in wanted] for row in found}
+
+    def _rows(self, sql: str) -> list[dict[str, Any]]:
+        return list(relation(self.db, sql).to_arrow_table().to_pylist())
+
+
+def _differences(parts: Mapping[str, Any]) -> Differences:
+    sample = Sample(0)
+    if parts["n"]:
+        sample = Sample(parts["n"], parts["mean"], parts["variance"], averaged=parts["partial"])
+    return Differences(
+        sample, parts["baseline_mean"], parts["candidate_mean"], parts["rises"], parts["falls"]
+    )

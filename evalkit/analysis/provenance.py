@@ -1,0 +1,73 @@
+"""What the runs behind some results say about reading them: how complete, and how stopped."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.analysis.columns import has_cases
+from evalkit.analysis.grouping import VARIANT, Cell, Key
+from evalkit.store.selection import Selection
+
+_RUN = ("run", *VARIANT)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The runs of some cells, each by its id and variant.
+
+    Attributes:
+        details: What each run recorded of itself.
+        unfinished: For those that did not finish, how many planned results they lack.
+    """
+
+    details: Mapping[Key, Mapping[str, Any]]
+    unfinished: Mapping[Key, int]
+
+    def not_run(self, cells: Iterable[Cell]) -> int:
+        """How many results the runs of these cells planned for their variants, and lack."""
+        return sum(self.unfinished.get(run, 0) for run in self._runs(cells))
+
+    def not_run_by_any_variant(self, cells: Iterable[Cell]) -> int:
+        """Like `not_run`, with the other variants of those runs, which may have no result yet."""
+        ids = {run[0] for run in self._runs(cells)}
+        return sum(lacking for run, lacking in self.unfinished.items() if run[0] in ids)
+
+    def looked_early(self, cells: Iterable[Cell]) -> bool:
+        """Whether a run was free to stop on what it saw, which voids a fixed-size interval."""
+        flags = (self.details.get(run, {}).get("until_clear") for run in self._runs(cells))
+        return any(flag not in (None, False) for flag in flags)
+
+    def position(self, cell: Cell) -> int:
+        """The place of a cell's variant among those that its run was given."""
+        return int(self.details.get(cell.key(_RUN), {}).get("position", 0)) if self.details else 0
+
+    def _runs(self, cells: Iterable[Cell]) -> set[Key]:
+        return {cell.key(_RUN) for cell in cells} if self.details else set()
+
+
+def provenance(rows: Selection, cells: Sequence[Cell]) -> Provenance:
+    """Look up the runs of these cells. Logs, imports and scenarios by hand have none."""
+    if not has_cases(rows) or not cells:
+        return Provenance({}, {})
+    columns = ", ".join(_RUN)
+    runs = rows.store.sql(
+        f"""select {columns}, finished, planned, details from runs
+        where run in (select unnest($ids::varchar[]))""",
+        {"ids": list({cell.values["run"] for cell in cells})},
+    ).to_pylist()
+    details = {_key(run): json.loads(run["details"] or "{}") for run in runs}
+
+    planned = {_key(run): run["planned"] or 0 for run in runs if not run["finished"]}
+    unfinished = {}
+    if planned:
+        # From the whole history, since a filter hides results but does not undo them.
+        history = Selection(rows.store, "history").matching({"run": [key[0] for key in planned]})
+        found = history.query(f"select {columns}, count(*) as done from rows group by all")
+        done = {_key(row): row["done"] for row in found.to_pylist()}
+        unfinished = {key: max(count - done.get(key, 0), 0) for key, count in planned.items()}
+    return Provenance(details, unfinished)
+
+
+def _key(row: Mapping[str, Any]) -> Key:
+    return tuple(row[name] for name in _RUN)

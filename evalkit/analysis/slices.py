@@ -1,0 +1,195 @@
+"""Searching tags, metadata, scenario groups and input length for where a metric does badly."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from evalkit.analysis.columns import has_cases, select_list, struct
+from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.contrasts import Contrast
+from evalkit.analysis.facets import Facet, facets_of
+from evalkit.analysis.measures import main_metric, measure_of
+from evalkit.analysis.pairing import change_sql
+from evalkit.analysis.summary import describe_measures
+from evalkit.analysis.tallies import moments, sample_of
+from evalkit.core.errors import InputError
+from evalkit.stats.differences import paired_difference
+from evalkit.stats.estimate import ALPHA, Sample, Scale
+from evalkit.stats.means import mean_estimate
+from evalkit.stats.slicing import false_discovery_rates, worse_than_rest
+from evalkit.store.selection import Selection
+
+SMALLEST = 10
+MOST_SLICES = 2000
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Cases that share a trait, and do worse than the rest by more than chance explains.
+
+    Attributes:
+        name: The trait, such as `task = word_sorting`.
+        rows: The rows that have it.
+        numbers: Its row of the table.
+    """
+
+    name: str
+    rows: Selection
+    numbers: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Search:
+    """The slices that were found, worst first, out of so many that were tested."""
+
+    found: Sequence[Slice]
+    tested: int
+    columns: Sequence[str]
+    measures: Mapping[str, Any]
+
+    def df(self) -> pd.DataFrame:
+        """A row for each slice."""
+        records = [{"slice": found.name, **found.numbers} for found in self.found]
+        frame = pd.DataFrame(records, columns=list(self.columns))
+        frame.attrs = {"measures": dict(self.measures), "tested": self.tested}
+        return frame
+
+
+@dataclass(frozen=True)
+class _Split:
+    """The units that have one value of a facet, and the others."""
+
+    facet: Facet
+    value: str | None
+    part: Sample
+    rest: Sample
+
+
+def find_slices(rows: Selection, metric: str | None = None) -> Search:
+    """Where a metric is worse than elsewhere. For a pass/fail metric, an error is a failure."""
+    measure = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
+    if measure.scale.kind == "label":
+        raise InputError(f"{measure.name!r} holds labels, and no label is worse than another.")
+    facets = facets_of(rows)
+    unit = "hash(scenario, split_part(case_version, '-', 1))" if has_cases(rows) else "hash(id)"
+    values = {"unit": unit, "score": measure.with_errors_as_failures().value}
+    scored = f"select {select_list(values | {'traits': _traits(facets)})} from rows"
+    splits = _splits(rows, scored, {}, facets, measure.scale)
+
+    p_values = [
+        worse_than_rest(s.part, s.rest, measure.scale, measure.higher_is_better) for s in splits
+    ]
+    found = []
+    for split, q in zip(splits, false_discovery_rates(p_values), strict=True):
+        if q < ALPHA:
+            low, high = mean_estimate(split.part, measure.scale).interval()
+            numbers = {"metric": measure.name, "n": split.part.n, "mean": split.part.mean}
+            numbers |= {"low": low, "high": high, "rest": split.rest.mean, "q": q}
+            found.append(_slice(rows, split, numbers))
+    found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["mean"] - one.numbers["rest"])))
+    columns = ["slice", "metric", "n", "mean", "low", "high", "rest", "q"]
+    return Search(found, len(splits), columns, describe_measures({measure.name: measure}))
+
+
+def find_regressed_slices(
+    comparison: Comparison, metric: str | None = None, variant: Any = None
+) -> Search:
+    """Where a candidate lost ground, and did worse than it did on the other cases."""
+    contrasts = [c for c in comparison.select(variant, metric) if c.measure.label is None]
+    if not any(contrast.paired for contrast in contrasts):
+        raise InputError(
+            "Only a paired comparison has cases that regressed. Use dataset.slices(metric) to see "
+            "where one variant does badly."
+        )
+    facets = facets_of(comparison.rows)
+    tests = [
+        (contrast, split)
+        for contrast in contrasts
+        if contrast.paired
+        for split in _changes(comparison, contrast, facets)
+    ]
+    p_values = [
+        worse_than_rest(split.part, split.rest, _change_scale(c), c.measure.higher_is_better)
+        for c, split in tests
+    ]
+    found = []
+    for (contrast, split), q in zip(tests, false_discovery_rates(p_values), strict=True):
+        direction = 1 if contrast.measure.higher_is_better else -1
+        if q < ALPHA and direction * split.part.mean < 0:
+            low, high = paired_difference(split.part, contrast.measure.scale).interval()
+            numbers = {"variant": contrast.side.label, "metric": contrast.metric, "n": split.part.n}
+            numbers |= {"diff": split.part.mean, "low": low, "high": high}
+            found.append(
+                _slice(comparison.rows, split, numbers | {"rest": split.rest.mean, "q": q})
+            )
+    found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["diff"])))
+    columns = ["slice", "variant", "metric", "n", "diff", "low", "high", "rest", "q"]
+    return Search(found, len(tests), columns, describe_measures(comparison.measures))
+
+
+def _change_scale(contrast: Contrast) -> Scale:
+    scale = contrast.measure.scale
+    return Scale("bounded", -scale.span, scale.span) if scale.bounded else Scale("unbounded")
+
+
+def _changes(comparison: Comparison, contrast: Contrast, facets: Sequence[Facet]) -> list[_Split]:
+    pairing = comparison.pair(contrast)
+    values = {"score": contrast.measure.with_errors_as_failures().value, "traits": _traits(facets)}
+    aggregates = {
+        "before": "avg(if(old, score, null))",
+        "after": "avg(if(old, null, score))",
+        "found": "min(if(old, null, traits))",
+    }
+    scored = f"""select hash(scenario, content) as unit, {change_sql("before", "after")} as score,
+        found as traits from ({pairing.select(values, aggregates)})"""
+    return _splits(pairing.rows, scored, pairing.params, facets, _change_scale(contrast))
+
+
+def _traits(facets: Sequence[Facet]) -> str:
+    """SQL for a row's list of facets and values."""
+    lists = (
+        f"list_transform({facet.values}, lambda v: {{'facet': {i}, 'trait': v::varchar}})"
+        for i, facet in enumerate(facets)
+    )
+    return f"flatten([{', '.join(lists)}])"
+
+
+def _splits(
+    rows: Selection, scored: str, params: Mapping[str, Any], facets: Sequence[Facet], scale: Scale
+) -> list[_Split]:
+    """Each trait's units against the others, from SQL for rows with a unit, score and traits."""
+    found = rows.query(
+        f"""with scored as materialized (
+            select unit, score, traits from ({scored}) where score is not null
+        ), units as materialized (
+            select unit, avg(score) as overall from scored group by unit
+        ), members as (
+            select t.facet, t.trait, unit, avg(score) as own
+            from (select unit, score, unnest(traits) as t from scored) group by all
+        )
+        select facet, trait, {struct(moments("own"))} as part, {struct(moments("overall"))} as taken,
+            (select {struct(moments("overall"))} from units) as whole, bit_xor(unit) as fingerprint
+        from members join units using (unit) group by facet, trait
+        having count(*) between {SMALLEST} and (select count(*) from units) - 2
+        order by count(*) desc, facet, trait limit {MOST_SLICES}""",
+        params,
+    )
+    return list(_distinct(found.to_pylist(), facets, scale))
+
+
+def _distinct(
+    found: Sequence[Mapping[str, Any]], facets: Sequence[Facet], scale: Scale
+) -> Iterator[_Split]:
+    """The splits, without those that only give the same units another name."""
+    seen = set()
+    for row in found:
+        if (identity := (row["fingerprint"], round(row["part"]["mean"], 9))) not in seen:
+            seen.add(identity)
+            part, taken, whole = (sample_of(row[n], scale) for n in ("part", "taken", "whole"))
+            yield _Split(facets[row["facet"]], row["trait"], part, whole.minus(taken))
+
+
+def _slice(rows: Selection, split: _Split, numbers: Mapping[str, Any]) -> Slice:
+    return Slice(split.facet.name(split.value), split.facet.narrow(rows, split.value), numbers)

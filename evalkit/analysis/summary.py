@@ -1,0 +1,188 @@
+"""A table of means with intervals, a row for each group and metric."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from evalkit.analysis import calibration
+from evalkit.analysis.columns import has_cases
+from evalkit.analysis.grouping import Cell, Key, grouped, grouping
+from evalkit.analysis.measures import (
+    Measure,
+    choices,
+    label_shares,
+    listed,
+    measure_of,
+    measures_of,
+)
+from evalkit.analysis.provenance import provenance
+from evalkit.analysis.tallies import PERCENTILES, Tally, tally
+from evalkit.analysis.units import Units
+from evalkit.core.errors import InputError
+from evalkit.stats.estimate import Estimate
+from evalkit.stats.means import mean_estimate
+from evalkit.store.selection import Selection
+
+_ALWAYS = ("metric", "n", "mean", "low", "high", "pass_rate", "missing", "errors")
+_ORDER = (
+    *("metric", "evaluator", "label", "n", "mean", "low", "high", *PERCENTILES),
+    *("pass_rate", "missing", "errors", "not_run", "labelled", "uncalibrated"),
+)
+_FLOATS = ("mean", "low", "high", "pass_rate", "uncalibrated", *PERCENTILES)
+
+Record = dict[str, Any]
+
+
+def summarize(
+    rows: Selection,
+    by: str | Sequence[str] | None = None,
+    metrics: str | Sequence[str] | None = None,
+    *,
+    include_errors: bool = False,
+    cluster: str | None = None,
+    calibrate: Mapping[str, str] | None = None,
+    percentiles: bool = False,
+    errors_fail: bool = False,
+) -> pd.DataFrame:
+    """The table behind `Dataset.summary`, which describes the arguments.
+
+    With `errors_fail`, a pass/fail metric's mean and interval count each error as a failure.
+    The table's `attrs` hold the grouping columns under "by", and each metric's kind, scale and
+    direction under "measures".
+    """
+    cells: list[Cell] = []
+    if has_cases(rows):
+        columns, cells = grouping(rows, by)
+    else:
+        columns = listed(["model"] if by is None else by)
+    humans = _human_measures(rows, calibrate)
+
+    measures: list[Measure] = []
+    tallies: dict[Key, list[Tally]] = {}
+    for names in choices(rows, metrics):
+        measures = _expand(rows, listed([*names, *humans]), include_errors)
+        if errors_fail:
+            measures = [measure.with_errors_as_failures() for measure in measures]
+        tallies = tally(rows, columns, measures, cells, cluster=cluster, percentiles=percentiles)
+        if any(one.present for group in tallies.values() for one in group):
+            break
+    if by is None and len(tallies) <= 1:
+        columns, tallies = [], {(): group for group in tallies.values()}
+
+    runs, groups = provenance(rows, cells), grouped(cells, columns)
+    units = Units.of(rows, cells, cluster) if humans else Units()
+    records: dict[Key, list[Record]] = {key: [] for key in tallies}
+    shown = {}
+    for index, measure in enumerate(measures):
+        column = {key: group[index] for key, group in tallies.items()}
+        if metrics is None and not any(one.present for one in column.values()):
+            continue
+        human = humans.get(measure.name)
+        corrected = calibration.calibrate(rows, columns, units, measure, human) if human else {}
+        plain_rate = measure.scale.kind == "pass_fail" and measure.label is None
+        judged = plain_rate or any(one.judged for one in column.values())
+        shown[measure.name] = human or measure
+        for key, one in column.items():
+            if measure.evaluator and not one.present:
+                continue
+            group = groups.get(key, [])
+            estimate = mean_estimate(one.sample, measure.scale, runs.looked_early(group))
+            record = _record(measure, one, estimate, judged)
+            if runs.unfinished:
+                record["not_run"] = runs.not_run(group)
+            if human and key in corrected:
+                record |= _calibrated(one, corrected[key], human)
+            records[key].append(record)
+    return _frame(columns, records, shown)
+
+
+def describe_measures(measures: Mapping[str, Measure]) -> dict[str, Record]:
+    """What a table's reader needs to know of its metrics, as plain data."""
+    return {
+        name: {
+            "kind": measure.scale.kind,
+            "low": measure.scale.low if measure.scale.bounded else None,
+            "high": measure.scale.high if measure.scale.bounded else None,
+            "higher_is_better": measure.higher_is_better,
+        }
+        for name, measure in measures.items()
+    }
+
+
+def _expand(rows: Selection, names: Sequence[str], include_errors: bool) -> list[Measure]:
+    measures = []
+    for name in names:
+        for measure in measures_of(rows, name, include_errors):
+            measures += label_shares(rows, measure) if measure.scale.kind == "label" else [measure]
+    return measures
+
+
+def _human_measures(rows: Selection, calibrate: Mapping[str, str] | None) -> dict[str, Measure]:
+    if not isinstance(calibrate, Mapping | None):
+        raise InputError(
+            'calibrate= maps a judge\'s metric to a person\'s: {"helpful": "human_ok"}.'
+        )
+    humans = {}
+    for judge, human in (calibrate or {}).items():
+        humans[judge] = measure_of(rows, human)
+        for measure in (humans[judge], *measures_of(rows, judge)):
+            if measure.scale.kind == "label":
+                raise InputError(
+                    f"{measure.name!r} holds labels, which have no mean to calibrate. "
+                    "dataset.agreement() shows how well they match."
+                )
+    return humans
+
+
+def _record(measure: Measure, one: Tally, estimate: Estimate, judged: bool) -> Record:
+    record: Record = {
+        "metric": measure.name,
+        "n": one.sample.n,
+        **_with_interval(estimate),
+        # A group with nothing but errors has a rate of 0, if the metric has one at all.
+        "pass_rate": one.pass_rate if one.judged or (judged and not one.scored) else None,
+        "missing": one.missing,
+        "errors": one.errors,
+    }
+    if measure.evaluator is not None:
+        record["evaluator"] = measure.evaluator
+    if measure.label is not None:
+        record["label"] = measure.label
+    return record | dict(zip(PERCENTILES, one.percentiles or (), strict=False))
+
+
+def _calibrated(one: Tally, corrected: calibration.Calibrated, human: Measure) -> Record:
+    # The judge's own pass rate has the very bias that was corrected.
+    mean, pass_rate = corrected.estimate.value, None
+    if mean is not None and human.scale.kind == "pass_fail":
+        passing = mean if human.higher_is_better else 1 - mean
+        pass_rate = passing * one.scored / (one.scored + one.errors)
+    return _with_interval(corrected.estimate) | {
+        "pass_rate": pass_rate,
+        "labelled": corrected.labelled,
+        "uncalibrated": one.sample.mean if one.sample.n else None,
+    }
+
+
+def _with_interval(estimate: Estimate) -> Record:
+    low, high = estimate.interval()
+    return {"mean": estimate.value, "low": low, "high": high}
+
+
+def _frame(
+    by: Sequence[str], records: Mapping[Key, Sequence[Record]], measures: Mapping[str, Measure]
+) -> pd.DataFrame:
+    flat = [record for group in records.values() for record in group]
+    used = {*_ALWAYS, *(name for record in flat for name in record)}
+    names = [name for name in _ORDER if name in used]
+    frame = pd.DataFrame(flat, columns=names)
+    frame = frame.astype({name: float for name in names if name in _FLOATS})
+    if "labelled" in names:
+        frame["labelled"] = frame["labelled"].astype("Int64")
+    # A metric may well be called `label`, and be grouped by.
+    frame = frame.rename(columns={name: f"metric_{name}" for name in by})
+    for place, name in enumerate(by):
+        frame.insert(place, name, [key[place] for key, group in records.items() for _ in group])
+    frame.attrs = {"by": list(by), "measures": describe_measures(measures)}
+    return frame

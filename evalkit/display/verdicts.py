@@ -1,0 +1,147 @@
+"""A comparison in words: a sentence for each verdict, and the card that shows them all."""
+
+from evalkit.analysis.checks import why_nothing
+from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.contrasts import Contrast
+from evalkit.analysis.outlook import outlook
+from evalkit.display.formats import Unit, counted, quantity, unit_of
+from evalkit.display.tables import Card
+from evalkit.stats.verdicts import Decision
+
+_MOST_SENTENCES = 8
+
+
+def units(comparison: Comparison) -> dict[str, Unit]:
+    """The units that the metrics' names do not tell: a pass/fail metric's is a percentage."""
+    measures = comparison.measures.items()
+    return {name: "percent" for name, measure in measures if measure.scale.kind == "pass_fail"}
+
+
+def sentences(comparison: Comparison) -> list[str]:
+    """What each row of the comparison's table says."""
+    return [_sentence(comparison, *finding) for finding in comparison.findings]
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """What a reader should know of how the comparison was made."""
+    contrasts, said = comparison.contrasts, list(comparison.notes)
+    for side in comparison.pairing.sides:
+        if not_run := comparison.runs.not_run(side.cells):
+            said.append(f"{side.label} is partial: {counted(not_run, 'result')} not run.")
+    for contrast in contrasts:
+        name, seen = contrast.side.label, contrast.coverage
+        if not contrast.paired and seen.lacking:
+            said.append(
+                f"{name} and {comparison.baseline} share no case with the same name and content, "
+                "so they are compared unpaired: harder cases on one side would look like a loss."
+            )
+        elif seen.lacking or seen.added:
+            said.append(
+                f"Left out: {counted(seen.lacking, 'case')} that only {comparison.baseline} ran "
+                f"and {seen.added:,} that only {name} ran. An edited case counts in both."
+            )
+        if contrast.measure.evaluator:
+            said.append(
+                f"The evaluator of {contrast.metric} differs between the runs, and is part of "
+                f"what changed: {contrast.measure.evaluator}."
+            )
+    if any(contrast.anytime for contrast in contrasts):
+        said.append("A run was free to stop early, and the intervals are wider to allow for that.")
+    if comparison.level > 0.951:
+        said.append(
+            f"The intervals are 95% for the whole table, so each is drawn at "
+            f"{100 * comparison.level:.4g}%, and p is adjusted to match."
+        )
+    return list(dict.fromkeys(said))
+
+
+def comparison_card(comparison: Comparison) -> Card:
+    """The verdicts in words, then the table, then the notes."""
+    if not comparison.contrasts:
+        return Card("Comparison", sentences=[why_nothing(comparison.pairing.sides)])
+    table, said = comparison.df(), sentences(comparison)
+    if len(said) > _MOST_SENTENCES:
+        # What got worse matters most, and the table has the rest.
+        rank = table["verdict"].map({"worse": 0, "better": 1}).fillna(2)
+        said = [said[row] for row in rank.sort_values(kind="stable").index[:_MOST_SENTENCES]]
+    columns = ["variant", "metric", "verdict", "n", "baseline_mean", "mean", "diff", "low", "high"]
+    counts = ["wins", "losses", "unpaired", "errors", "not_run"]
+    columns += ["p", *(name for name in counts if name in table and table[name].any())]
+    return Card(
+        f"Comparison by {', '.join(comparison.by)}, against {comparison.baseline}",
+        table[columns],
+        sentences=said,
+        notes=notes(comparison),
+        units=units(comparison),
+    )
+
+
+def _sentence(comparison: Comparison, contrast: Contrast, decision: Decision) -> str:
+    name, baseline, metric = contrast.side.label, comparison.baseline, contrast.metric
+    if decision.diff is None:
+        why = "no case has a value on both sides" if contrast.paired else "one has no values"
+        return f"{name} cannot be compared with {baseline} on {metric}: {why}{_errors(contrast)}."
+
+    if not contrast.measure.higher_is_better:
+        metric += " (lower is better)"
+    if decision.verdict == "unclear":
+        claim = f"{name} is not clearly different from {baseline} on {metric}"
+    elif contrast.measure.label is None:
+        claim = f"{name} is {decision.verdict} than {baseline} on {metric}"
+    else:
+        claim = (
+            f"{name} has {metric} {'more' if decision.diff > 0 else 'less'} often than {baseline}"
+        )
+
+    unit = unit_of(contrast.metric, units(comparison))
+    if decision.low is None or decision.high is None:
+        spread = "too few differing values for an interval"
+    else:
+        low, high = (_end(end, unit) for end in (decision.low, decision.high))
+        spread = f"95% interval {low} to {high}"
+    size = _amount(decision.diff, unit)
+    text = f"{claim}: {size} ({spread}); {_counts(comparison, contrast)}{_errors(contrast)}."
+    if decision.verdict == "unclear":
+        text += _what_it_would_take(comparison, contrast, unit)
+    return text
+
+
+def _counts(comparison: Comparison, contrast: Contrast) -> str:
+    noun = comparison.pairing.units.noun
+    if contrast.wins is None or contrast.losses is None:
+        return f"{counted(contrast.n, noun)} against {contrast.samples[0].n:,}, unpaired"
+    up, down = "better", "worse"
+    if contrast.measure.label is not None:
+        up, down = "gained it", "lost it"
+    elif contrast.measure.scale.kind == "pass_fail" and not contrast.samples[0].averaged:
+        up, down = "fixed", "broken"
+    return f"{counted(contrast.wins, noun)} {up}, {contrast.losses:,} {down}"
+
+
+def _errors(contrast: Contrast) -> str:
+    seen = contrast.coverage
+    if not (seen.errors or seen.baseline_errors):
+        return ""
+    return f"; {counted(seen.errors, 'error')} against {seen.baseline_errors:,}"
+
+
+def _what_it_would_take(comparison: Comparison, contrast: Contrast, unit: Unit) -> str:
+    if contrast.ignoring_errors and contrast.ignoring_errors.sign(1 - comparison.level):
+        return " The errors alone could explain the difference, so the interval allows for them."
+    plan = outlook(contrast, 1 - comparison.level)
+    if plan is None:
+        return ""
+    detectable, goal = (_amount(size, unit).lstrip("+") for size in (plan.detectable, plan.goal))
+    needed = counted(round(plan.needed, 2 - len(str(plan.needed))), comparison.pairing.units.noun)
+    return (
+        f" It could have detected a difference of about {detectable}; one of {goal} would take "
+        f"about {needed}{'' if contrast.paired else ' on each side'}."
+    )
+
+
+def _amount(value: float, unit: Unit) -> str:
+    return quantity(value, unit, signed=True).replace(" pts", " points")
+
+
+def _end(value: float, unit: Unit) -> str:
+    return quantity(value, unit, signed=True).removeprefix("+").removesuffix(" pts")
