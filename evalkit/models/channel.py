@@ -78,6 +78,7 @@ class Channel:
         self.provider = model.provider
         self.prices = {model.name: model.price} if model.price else None
         self.post = open_transport(model, timeout)
+        model.find_price()  # Loads the price list now: later it would add to the calls in flight.
         self.throttle = Throttle(concurrency)
         self.answered = False
         self.dead: str | None = None

@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 import openai
 
 from evalkit.core.errors import InputError
-from evalkit.models.prices import provider_of
+from evalkit.models.prices import price_list
 from evalkit.models.scope import Scope
-from evalkit.models.secrets import public_url
 from evalkit.models.watch import Settings, Watch
 
 Client = TypeVar("Client", bound=openai.OpenAI | openai.AsyncOpenAI)
@@ -29,7 +28,7 @@ def logging_client(client: Client, settings: Settings) -> Client:
             "A logging client is made from an OpenAI(), AsyncOpenAI(), AzureOpenAI() or "
             f"AsyncAzureOpenAI(), not from a {type(client).__name__}."
         )
-    provider_of(public_url(str(client.base_url)))  # Loads the price list now, not during a call.
+    price_list()  # Loaded now: later it would add to the time of the calls in flight.
     logged: Client = _copy(client, settings)
     return logged
 

@@ -6,12 +6,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError
 from evalkit.core.stamps import now
 from evalkit.models.usage import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.data_snapshot import DataSnapshot
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
@@ -113,16 +116,21 @@ def check_prices(prices: Mapping[str, Price] | None) -> dict[str, Price]:
     return dict(prices)
 
 
+def price_list() -> "DataSnapshot":
+    """The list that ships with genai-prices. It takes half a second to load, once."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    return get_snapshot()
+
+
 @functools.lru_cache(maxsize=256)
 def provider_of(url: str) -> str:
     """The provider behind a URL: its usual name, "local" for this machine, or else the host."""
     host = urlsplit(url).hostname or url
     if host in _LOOPBACK:
         return "local"
-    from genai_prices.data_snapshot import get_snapshot
-
     try:
-        return get_snapshot().find_provider(None, None, url).id
+        return price_list().find_provider(None, None, url).id
     except LookupError:
         return host
 
@@ -181,10 +189,10 @@ def _listing(model: str, provider: str | None) -> Any:
     name = model.rpartition("/")[2].lower()
     maker = next((who for who, names in _SOLE_SELLERS.items() if re.match(names, name)), None)
     if provider == "local" and maker is None:
-        return None  # Spares a local run the half second that the price list takes to load.
-    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
+        return None  # Spares a local run the loading of the list.
+    from genai_prices.data_snapshot import find_provider_by_id
 
-    snapshot = get_snapshot()
+    snapshot = price_list()
     seller = find_provider_by_id(snapshot.providers, provider) if provider else None
     try:
         if seller is not None:

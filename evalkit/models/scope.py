@@ -14,7 +14,7 @@ from evalkit.models.calling import Reply
 from evalkit.models.errors import EndpointError, StopError, fatal_advice
 from evalkit.models.estimate import Estimate, estimate_call
 from evalkit.models.model import Model
-from evalkit.models.secrets import hide_keys, public_url
+from evalkit.models.secrets import public_url
 from evalkit.models.totals import Totals
 from evalkit.models.transport import is_unreachable
 
@@ -147,11 +147,13 @@ def _as_stop(error: BaseException) -> StopError | None:
     if openai is None or not isinstance(error, openai.APIError):
         return None
     url = public_url(str(error.request.url))
-    text = hide_keys(str(error), error.request.headers.items())
-    advice = fatal_advice(getattr(error, "status_code", None), text)
+    status = getattr(error, "status_code", None)
+    advice = fatal_advice(status, str(error))
     if is_unreachable(error):
         advice = "Check that the server is up and the base URL is right."
     # A 404 for a file or a thread is one case's trouble, not the run's.
-    if advice is None or (getattr(error, "status_code", None) == 404 and not request_type_of(url)):
+    if advice is None or (status == 404 and not request_type_of(url)):
         return None
+    # A refusal may quote the key, which is not at hand here to be blanked out.
+    text = f"HTTP {status}." if status in (401, 403) else str(error)
     return EndpointError(f"Stopped, because {url} cannot be used. {text}\n{advice}")

@@ -27,14 +27,17 @@ def merge_stream(text: str) -> dict[str, Any]:
 
 def has_token(text: str) -> bool:
     """Whether a stream so far holds anything generated: text, reasoning or a tool call."""
-    for line in _DATA_LINE.findall(text):
-        event = _read_event(line)
-        if event.get("delta") and str(event.get("type")).endswith(".delta"):
-            return True
-        for choice in event.get("choices") or ():
-            delta = choice.get("delta") or {}
-            if choice.get("text") or any(part for key, part in delta.items() if key != "role"):
-                return True
+    return any(_is_token(_read_event(line)) for line in _DATA_LINE.findall(text))
+
+
+def _is_token(event: dict[str, Any]) -> bool:
+    match event:
+        case {"type": str(kind), "delta": piece}:
+            return kind.endswith(".delta") and bool(piece)
+        case {"choices": [{"delta": dict(delta)}, *_]}:
+            return any(piece for key, piece in delta.items() if key != "role")
+        case {"choices": [{"text": piece}, *_]}:
+            return bool(piece)
     return False
 
 

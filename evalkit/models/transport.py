@@ -54,6 +54,7 @@ def _direct(model: Model, timeout: float | None) -> Post:
 
     base, headers = URL(model.url), _headers(model)
     proxy = _proxy(model.endpoint)
+    tls = _tls_context() if base.scheme == "https" else True
     limits = aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS)
     no_connection = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
@@ -65,7 +66,7 @@ def _direct(model: Model, timeout: float | None) -> Post:
         session = _session(asyncio.get_running_loop())
         try:
             async with session.post(
-                url(path), data=body, headers=headers, proxy=proxy, timeout=limits
+                url(path), data=body, headers=headers, proxy=proxy, ssl=tls, timeout=limits
             ) as response:
                 text = (await response.read()).decode(errors="replace")
         except no_connection as error:
@@ -122,14 +123,19 @@ def _proxy(url: str) -> str | None:
 
 
 @functools.cache
+def _tls_context() -> ssl.SSLContext:
+    """Trusts the certificates that the SDK does, SSL_CERT_FILE included."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
+
+
+@functools.cache
 def _session(loop: asyncio.AbstractEventLoop) -> Any:
     import aiohttp
-    import truststore
 
-    # The operating system's certificates, which the SDK trusts too.
-    trusted = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ssl=trusted), cookie_jar=aiohttp.DummyCookieJar()
+        connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
     )
     pid = os.getpid()
 
@@ -160,7 +166,8 @@ def _through_client(model: Model, timeout: float | None) -> Post:
                 loop = asyncio.get_running_loop()
                 return Attempt(200, await loop.run_in_executor(_threads(os.getpid()), send))
         except openai.APIStatusError as error:
-            text = hide_keys(error.response.text, error.request.headers.items())
+            sent = {"key": client.api_key, **client.default_headers, **model.extra_headers}
+            text = hide_keys(error.response.text, ((k, str(v)) for k, v in sent.items()))
             return Attempt(error.status_code, text, error.response.headers)
         except openai.APIConnectionError as error:
             return Attempt(None, describe(error), unreachable=is_unreachable(error))

@@ -1,0 +1,93 @@
+from datetime import UTC, datetime
+
+import genai_prices
+import pytest
+from genai_prices.data import providers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import evalkit as ek
+from evalkit.models.bodies import read_call
+from evalkit.models.prices import find_price, provider_of
+from evalkit.models.usage import Usage
+
+LISTED = [(provider.id, model.id) for provider in providers for model in provider.models]
+TIMES = st.datetimes(datetime(2024, 1, 1), datetime(2027, 1, 1), timezones=st.just(UTC))
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(LISTED),
+    TIMES,
+    st.lists(st.sampled_from([0, 7, 1000, 150_000]), min_size=5, max_size=5),
+    st.sampled_from([None, "flex", "priority"]),
+)
+def test_costs_agree_with_the_price_lists_own_calculation(listed, at, counts, tier):
+    provider, model = listed
+    fresh, cached, written, said, reasoning = counts
+    usage = Usage(fresh + cached + written, said + reasoning, None, cached, written, reasoning)
+    if price := find_price(model, provider, at, tier):
+        theirs = genai_prices.calc_price(
+            genai_prices.Usage(
+                input_tokens=usage.tokens_in,
+                cache_read_tokens=cached,
+                cache_write_tokens=written,
+                output_tokens=usage.tokens_out,
+                output_reasoning_tokens=reasoning,
+            ),
+            model,
+            provider_id=provider,
+            genai_request_timestamp=at,
+            price_context=tier and {"service_tier": tier},
+        )
+        assert price.cost(usage) == pytest.approx(float(theirs.total_price))
+
+
+def test_the_price_is_that_of_the_calls_date():
+    before, after = (
+        find_price("o3", "openai", datetime(2025, month, 1, tzinfo=UTC)) for month in (5, 7)
+    )
+    assert (before.input, after.input) == (10, 2)
+
+
+def test_long_inputs_reach_a_dearer_tier():
+    price = find_price("gemini-2.5-pro", "google", datetime(2025, 9, 1, tzinfo=UTC))
+    assert [price.cost(Usage(n, 0)) for n in (200_000, 400_000)] == [0.25, 1.0]
+
+
+@pytest.mark.parametrize("provider", ["local", "gateway.example.com", None])
+def test_behind_an_unknown_endpoint_only_closed_models_have_a_list_price(provider):
+    for name in ("gpt-4o", "openai/gpt-4o", "claude-sonnet-4-5", "text-embedding-3-small"):
+        assert find_price(name, provider).input > 0
+    for name in ("gpt-oss-20b", "deepseek-r1", "mistral-small", "gpt-of-my-own"):
+        assert find_price(name, provider) is None
+
+
+def test_providers_are_told_from_urls():
+    urls = ("https://api.groq.com/openai/v1", "http://localhost:1/v1", "https://llm.example.com/v1")
+    assert [provider_of(url) for url in urls] == ["groq", "local", "llm.example.com"]
+
+
+def test_unknown_counts_make_an_unknown_cost():
+    assert ek.Price(1, 2).cost(Usage(10, None)) is None
+    assert ek.Price(1, 2).cost(Usage(None, 10)) is None
+    assert ek.Price(1).cost(Usage(10, None)) == 1e-5
+
+
+def test_reasoning_that_is_counted_beside_the_output_is_still_billed():
+    counts = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 115}
+    usage = Usage.of({**counts, "completion_tokens_details": {"reasoning_tokens": 100}})
+    assert usage.tokens_out == 105
+
+
+def test_own_prices_come_before_the_providers_word():
+    usage = {"prompt_tokens": 1_000_000, "completion_tokens": 0, "cost": 0.5}
+    call = read_call({"model": "gpt-4o"}, {"model": "gpt-4o-2024-08-06", "usage": usage})
+    assert call.cost("openai") == (0.5, "reported")
+    assert call.cost("openai", prices={"gpt-4o": ek.Price(2, 0)}) == (2, "computed")
+
+
+@pytest.mark.parametrize("rate", [-1, "2", None, float("nan")])
+def test_a_bad_rate_is_refused(rate):
+    with pytest.raises(ek.InputError, match="input"):
+        ek.Price(rate, 1)

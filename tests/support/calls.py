@@ -1,0 +1,45 @@
+"""Shorthand for the tests of model calls."""
+
+import asyncio
+from pathlib import Path
+
+from evalkit.core.loop import run_sync
+from evalkit.models.caller import Caller
+from evalkit.store.encoding import decode
+
+
+def says(text):
+    return [{"role": "user", "content": text}]
+
+
+def new_caller(ws, **options):
+    return Caller(ws._store, **options)
+
+
+def ask(scope, model, text="hello", **params):
+    return run_sync(scope.chat(model, says(text), **params))
+
+
+def ask_all(caller, model, count):
+    """Each of `count` calls made at once, as its reply or its error."""
+
+    async def together():
+        calls = (caller.scope(f"case-{n}").chat(model, says(f"q{n}")) for n in range(count))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    return run_sync(together())
+
+
+def chat(client, text="hello", **params):
+    return client.chat.completions.create(**{"model": "gpt-4o-mini", **params}, messages=says(text))
+
+
+def logged(ws, table="logs"):
+    """The logs as dicts, oldest first."""
+    return decode(getattr(ws, table)._rows.query("select * from rows order by created_at, id"))
+
+
+def on_disk(ws):
+    """Every byte of the workspace, and every stored log as text, since Parquet is compressed."""
+    text = repr([logged(ws), logged(ws, "evaluator_logs")]).encode()
+    return text + b"".join(path.read_bytes() for path in Path(ws.path).rglob("*") if path.is_file())
