@@ -138,7 +138,7 @@ def _ends(measure: Measure) -> tuple[float, float] | None:
 
 
 def _on_common_terms(rows: Selection, measures: Sequence[Measure]) -> list[Measure]:
-    """The measures, read as pass or fail if one is and all can be, or if they point opposite ways."""
+    """The measures as they are or, if they differ and each says what passes, as pass or fail."""
     kinds = {measure.scale.kind for measure in measures}
     directions = {measure.higher_is_better for measure in measures}
     if "pass_fail" in kinds and (len(kinds) > 1 or len(directions) > 1):

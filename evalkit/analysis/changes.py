@@ -54,11 +54,18 @@ def changed_cases(
     return frame
 
 
+def count_changes(pairing: Pairing, measure: Measure) -> dict[Change, int]:
+    """How many of one candidate's cases had each kind of change."""
+    sql = f"select change, count(*) as n from ({_cases(pairing, measure)}) group by change"
+    found = {row["change"]: row["n"] for row in pairing.rows.query(sql, pairing.params).to_pylist()}
+    return {change: found.get(change, 0) for change in CHANGES}
+
+
 def _cases(pairing: Pairing, measure: Measure) -> str:
     """SQL for each shared case's values and change, and the ids of the results to show."""
     direction = 1 if measure.higher_is_better else -1
     values = {"result": "id", "score": measure.value, "broken": measure.error}
-    aggregates = {}
+    aggregates: dict[str, str] = {}
     for side, test in (("old", "old"), ("new", "not old")):
         merit = f"if({test}, {direction} * score, null)"
         aggregates |= {

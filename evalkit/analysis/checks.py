@@ -34,7 +34,8 @@ def problems(
     if not findings:
         return [why_nothing(sides)]
     tolerances = _tolerances(tolerance, [contrast.metric for contrast, _ in findings])
-    baseline, found = sides[0].label, []
+    baseline = sides[0].label
+    found: list[str] = []
     for side in sides[1:]:
         own = [finding for finding in findings if finding[0].side is side]
         found += _of_candidate(side, baseline, [contrast for contrast, _ in own], runs)
@@ -69,7 +70,7 @@ def _of_metric(contrast: Contrast, baseline: str, asked: bool) -> Iterator[str]:
     # People label samples, and only an evaluator's metric is expected of every case.
     expected = contrast.measure.attempted is not None and not contrast.measure.sampled
     if expected and seen.unscored:
-        yield f"{name} is missing {metric} on {seen.unscored:,} of the cases where {baseline} has it."
+        yield f"{name} is missing {metric} on {seen.unscored:,} of the cases of {baseline}."
     elif contrast.estimate.value is None and (asked or (expected and seen.baseline_scored)):
         yield f"Nothing was compared between {name} and {baseline} on {metric}."
 

@@ -60,7 +60,8 @@ def compare(
             found = [contrast for contrast in found if contrast.measure.label is None] or found
         if found:
             break
-    return Comparison(pairing, columns, found, runs, notes, asked=metrics is not None)
+    asked = metrics is not None
+    return Comparison(pairing, columns, found, runs, notes, asked, include_errors, cluster)
 
 
 def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> list[str]:

@@ -39,6 +39,8 @@ class Comparison:
         runs: What the runs behind the results recorded.
         notes: What else differs between the variants.
         asked: Whether the metrics were named, so that each must have been compared.
+        include_errors: Whether the cost and time of failed calls counted.
+        cluster: The column whose rows were averaged into one unit.
     """
 
     pairing: Pairing
@@ -47,6 +49,8 @@ class Comparison:
     runs: Provenance
     notes: Sequence[str]
     asked: bool
+    include_errors: bool
+    cluster: str | None
 
     @property
     def rows(self) -> Selection:
@@ -146,11 +150,18 @@ class Comparison:
             return pd.DataFrame(columns=list(changes.COLUMNS))
         return pd.concat(frames)[list(changes.COLUMNS)].iloc[offset:].reset_index(drop=True)
 
+    def case_counts(self, variant: Any, metric: str) -> dict[Change, int]:
+        """How many rows `cases` has for each kind of change."""
+        [contrast] = self.select(variant, metric)
+        if not contrast.paired:
+            return dict.fromkeys(changes.CHANGES, 0)
+        return changes.count_changes(self.pair(contrast), contrast.measure)
+
     def select(self, variant: Any = None, metric: str | None = None) -> list[Contrast]:
         """The evidence on one candidate, one metric, or both."""
         if metric is not None and metric not in self.metrics:
             raise InputError(f"{metric!r} was not compared. {suggest(metric, self.metrics)}")
-        side = find(self.pairing.sides[1:], variant) if variant and self.variants else None
+        side = find(self.pairing.sides[1:], variant) if variant is not None else None
         return [
             contrast
             for contrast in self.contrasts

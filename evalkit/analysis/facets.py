@@ -59,11 +59,10 @@ def _scenario_groups() -> Facet:
 
 def _input_length(rows: Selection) -> Facet:
     """The quarters by length, in characters or, for logs without text, in tokens."""
-    lengths = {"length(input)": "characters", "tokens_in": "tokens"}
-    for size, unit in lengths.items():
-        found = rows.query(f"select quantile_disc({size}, [0, 0.25, 0.5, 0.75, 1]) from rows")
-        if quartiles := found[0][0].as_py():
-            break
+    has_text = len(rows.query("select 1 from rows where input is not null limit 1"))
+    size, unit = ("length(input)", "characters") if has_text else ("tokens_in", "tokens")
+    found = rows.query(f"select quantile_disc({size}, [0, 0.25, 0.5, 0.75, 1]) from rows")
+    quartiles = found[0][0].as_py()
     edges = sorted({quartiles[0] - 1, *quartiles[1:]}) if quartiles else []
     tests = {
         f"input of {low + 1:,} to {high:,} {unit}": f"{size} between {low + 1} and {high}"

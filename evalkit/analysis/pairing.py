@@ -17,7 +17,7 @@ from evalkit.store.selection import Selection
 
 @dataclass(frozen=True)
 class Pairing:
-    """How to pair results: on scenario and content, and on the model or prompt where sides mix them.
+    """How to pair results: on the case, and on the model or prompt where a side has several.
 
     Attributes:
         rows: The results.
@@ -86,7 +86,7 @@ class Pairing:
     @contextmanager
     def pairs(self, measures: Sequence[Measure]) -> Iterator["Pairs"]:
         """Scan the results once, for every measure."""
-        values = {}
+        values: dict[str, str] = {}
         aggregates = {"has_old": "bool_or(old)", "has_new": "bool_or(not old)"}
         for i, measure in enumerate(measures):
             values |= {f"value_{i}": measure.value, f"error_{i}": measure.error}

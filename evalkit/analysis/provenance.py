@@ -35,8 +35,7 @@ class Provenance:
 
     def looked_early(self, cells: Iterable[Cell]) -> bool:
         """Whether a run was free to stop on what it saw, which voids a fixed-size interval."""
-        flags = (self.details.get(run, {}).get("until_clear") for run in self._runs(cells))
-        return any(flag not in (None, False) for flag in flags)
+        return any(self.details.get(run, {}).get("until_clear") for run in self._runs(cells))
 
     def position(self, cell: Cell) -> int:
         """The place of a cell's variant among those that its run was given."""

@@ -75,8 +75,8 @@ def find(sides: Sequence[Side], name: Any) -> Side:
         options = ", ".join(repr(side.label) for side in found)
         raise InputError(f"{name!r} could mean several variants: {options}. Name one of them.")
     if not found:
-        columns, labels = " and ".join(sides[0].values), [side.label for side in sides]
-        raise NotFoundError(f"No rows have the {columns} {name!r}. {suggest(str(name), labels)}")
+        labels = [side.label for side in sides]
+        raise NotFoundError(f"These rows have no variant {name!r}. {suggest(str(name), labels)}")
     return found[0]
 
 

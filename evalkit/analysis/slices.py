@@ -169,8 +169,9 @@ def _splits(
             select t.facet, t.trait, unit, avg(score) as own
             from (select unit, score, unnest(traits) as t from scored) group by all
         )
-        select facet, trait, {struct(moments("own"))} as part, {struct(moments("overall"))} as taken,
-            (select {struct(moments("overall"))} from units) as whole, bit_xor(unit) as fingerprint
+        select facet, trait, bit_xor(unit) as fingerprint,
+            {struct(moments("own"))} as part, {struct(moments("overall"))} as taken,
+            (select {struct(moments("overall"))} from units) as whole
         from members join units using (unit) group by facet, trait
         having count(*) between {SMALLEST} and (select count(*) from units) - 2
         order by count(*) desc, facet, trait limit {MOST_SLICES}""",

@@ -68,7 +68,7 @@ def summarize(
         if any(one.present for group in tallies.values() for one in group):
             break
     if by is None and len(tallies) <= 1:
-        columns, tallies = [], {(): group for group in tallies.values()}
+        columns, tallies = [], {(): next(iter(tallies.values()))} if tallies else {}
 
     runs, groups = provenance(rows, cells), grouped(cells, columns)
     units = Units.of(rows, cells, cluster) if humans else Units()

@@ -52,7 +52,7 @@ class Comparison(Displayable, comparison.Comparison):
 
 
 class Slices(Displayable, Generic[Opened]):
-    """The slices that do worse than the rest. Index it by place or name to open one as a dataset."""
+    """The slices that do worse than the rest. Index it by place or name for a dataset of one."""
 
     def __init__(self, search: Search, opener: Callable[[Selection], Opened]) -> None:
         self._search = search

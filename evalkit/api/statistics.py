@@ -121,7 +121,7 @@ class Statistics(Rows):
         return labels.confusion(self._rows, metric)
 
     def precision_recall(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
-        """Each class's precision, recall and F1 against `expected`, with `metric` as in `confusion`.
+        """Each class's precision, recall and F1 against `expected`; `metric` is as in `confusion`.
 
         An error lowers the recall of its case's class. A case's repeats share one vote.
         """

@@ -92,7 +92,7 @@ def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
 
 
 def _chances(strengths: Floats) -> Floats:
-    return 1 / (1 + np.exp(strengths[None, :] - strengths[:, None]))
+    return np.reciprocal(1 + np.exp(strengths[None, :] - strengths[:, None]), dtype=np.float64)
 
 
 def _fit(wins: Floats) -> tuple[Floats, Floats]:

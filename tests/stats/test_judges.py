@@ -57,9 +57,9 @@ def test_agreement_on_a_single_label_is_undefined():
 
 
 def test_pearsons_interval_agrees_with_scipy():
-    x, noise = np.random.default_rng(0).normal(size=(2, 40))
+    x, noise = np.random.default_rng(0).normal(size=(2, 400))
     expected = stats.pearsonr(x, x + noise).confidence_interval()
-    assert correlation(x, x + noise, "pearson").interval() == approx(tuple(expected), abs=0.02)
+    assert correlation(x, x + noise, "pearson").interval() == approx(tuple(expected), abs=0.01)
 
 
 def test_calibration_agrees_with_ppi_worked_on_the_raw_values():
