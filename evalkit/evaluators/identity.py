@@ -20,7 +20,7 @@ from decimal import Decimal
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from evalkit.evaluators.protocol import Evaluator, FunctionEvaluator
+from evalkit.evaluators.protocol import Evaluator, FunctionEvaluator, is_built_in
 from evalkit.models.model import Model
 
 _SETTING_CHARACTERS = 40
@@ -46,8 +46,12 @@ def identify(
     if isinstance(evaluator, FunctionEvaluator):
         function = evaluator.function  # Read even if it was installed, unlike its helpers.
         code: Any = _function_parts(function) if isinstance(function, FunctionType) else function
-    elif cls.__module__.startswith("evalkit."):
+    elif is_built_in(evaluator):
         code = [cls.__name__, getattr(evaluator, "criteria", None)]
+        # A judge is the same whether it was given to the evaluator or to the evaluation.
+        settings = {
+            name: value for name, value in settings.items() if name not in ("judge", "model")
+        }
     else:
         code = evaluator.function
         changed = _changed_attributes(cls)

@@ -83,28 +83,22 @@ class ExactMatch(Check):
     def sql(self) -> str | None:
         if self.extract is not None or self.ignore:
             return None
-        sides = ["output", "expected"]
-        if self.spaces == "keep":
-            normal, sure = sides, "true"
-        elif self.spaces == "trim":
+        sides = ("output", "expected")
+        cases = f"when not ({sql_is_text(*sides)}) then null when output = expected then true"
+        if self.spaces == "trim" and not self.ignore_case:
             # Most texts begin and end with a visible ASCII character, and need no trimming.
-            ends = (f"{side}[{end}] between '!' and '~'" for side in sides for end in (1, -1))
-            normal, sure = sides, " and ".join(ends)
-        else:
-            normal, sure = sides, "false"
-        gap = {"collapse": " ", "remove": ""}.get(self.spaces)
-        spaced = (
-            sides if gap is None else [rf"regexp_replace({s}, '\s+', '{gap}', 'g')" for s in sides]
-        )
+            bare = (rf"{s} >= '!' and {s} < '~' and regexp_matches({s}, '[!-~]$')" for s in sides)
+            cases += f" when {' and '.join(bare)} then false"
+        equal = " = ".join(map(self._sql_normal, sides))
+        return f"case {cases} when {sql_is_plain(*sides)} then {equal} end"
+
+    def _sql_normal(self, text: str) -> str:
+        if self.spaces in ("collapse", "remove"):
+            gap = " " if self.spaces == "collapse" else ""
+            text = rf"regexp_replace({text}, '\s+', '{gap}', 'g')"
         if self.spaces != "keep":
-            spaced = [rf"regexp_replace({side}, '^\s+|\s+$', '', 'g')" for side in spaced]
-        if self.ignore_case:
-            spaced, sure = [f"lower({side})" for side in spaced], "false"
-        return (
-            f"case when not ({sql_is_text(*sides)}) then null "
-            f"when output = expected then true when {sure} then {' = '.join(normal)} "
-            f"when {sql_is_plain(*sides)} then {' = '.join(spaced)} end"
-        )
+            text = rf"regexp_replace({text}, '^\s+|\s+$', '', 'g')"
+        return f"lower({text})" if self.ignore_case else text
 
     def _normal(self, text: str) -> str:
         for character in self.ignore:

@@ -207,6 +207,12 @@ def as_evaluator(given: Any) -> Evaluator:
     return given
 
 
+def is_built_in(evaluator: Evaluator) -> bool:
+    """Whether the evaluator's code is ours."""
+    ours = type(evaluator).__module__.startswith("evalkit.")
+    return ours and not isinstance(evaluator, FunctionEvaluator)
+
+
 def checked_scale(scale: Any) -> tuple[float, float]:
     """A scale as a pair of finite numbers in rising order."""
     match scale:

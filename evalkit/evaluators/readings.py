@@ -45,14 +45,7 @@ def graded(metric: Metric, name: str, evaluator: Evaluator) -> Metric:
         if scale is not None or evaluator.threshold is not None:
             raise BadValueError(f"Expected a number, but got the text {value[:80]!r}.")
     elif value is not None:
-        if scale is not None and not scale[0] <= value <= scale[1]:
-            raise BadValueError(f"{value!r} is outside the scale {scale[0]:g} to {scale[1]:g}.")
-        if evaluator.threshold is not None:
-            passed = value >= evaluator.threshold if higher else value <= evaluator.threshold
-        elif isinstance(value, bool) and scale is None:
-            passed = value == higher
-        if scale is not None or isinstance(value, bool):
-            rating = _rating(value, scale or (0, 1), higher)
+        passed, rating = grade(value, scale, evaluator.threshold, higher)
     if metric.rating is not None and metric.rating not in RATINGS:
         raise BadValueError(f"A rating is one of {', '.join(RATINGS)}, not {metric.rating!r}.")
     if metric.passed is not None:
@@ -70,6 +63,22 @@ def graded(metric: Metric, name: str, evaluator: Evaluator) -> Metric:
         scale=scale,
         higher_is_better=higher,
     )
+
+
+def grade(
+    value: float, scale: tuple[float, float] | None, threshold: float | None, higher_is_better: bool
+) -> tuple[bool | None, str | None]:
+    """Whether a number or a bool passes, and its rating, as far as the options can tell."""
+    if not math.isfinite(value):
+        raise BadValueError(f"{value} is not a score. Return None where there is none.")
+    if scale is not None and not scale[0] <= value <= scale[1]:
+        raise BadValueError(f"{value!r} is outside the scale {scale[0]:g} to {scale[1]:g}.")
+    passed = None
+    if threshold is not None:
+        passed = bool(value >= threshold if higher_is_better else value <= threshold)
+    if scale is None and isinstance(value, bool):
+        scale, passed = (0, 1), value == higher_is_better if passed is None else passed
+    return passed, scale and _rating(value, scale, higher_is_better)
 
 
 def reinterpreted(original: Metric, changed: Any, evaluator: Evaluator) -> Metric:
@@ -98,7 +107,7 @@ def _as_metric(value: Any) -> Metric:
 
 
 def _plain_value(value: Any) -> bool | float | str | None:
-    if value is None or type(value) in (bool, str):
+    if value is None or type(value) in (bool, float, str):
         return value  # type: ignore[no-any-return]
     if isinstance(value, np.bool_):
         return bool(value)
@@ -108,8 +117,6 @@ def _plain_value(value: Any) -> bool | float | str | None:
         raise BadValueError(
             f"A value is a bool, a number, a label or None, not {type(value).__name__}."
         )
-    if not math.isfinite(value):
-        raise BadValueError(f"{value} is not a score. Return None where there is none.")
     return float(value)
 
 

@@ -15,10 +15,11 @@ from evalkit.evaluators.identity import identify
 from evalkit.evaluators.judge import Dialect
 from evalkit.evaluators.judged import together
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator
+from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
 from evalkit.runs import scoring_sql
-from evalkit.runs.scoring_records import Interpret, Record, Recorder, error_text
+from evalkit.runs.scoring_records import Interpret, Record, Recorder
 from evalkit.runs.scoring_steps import CALL_FAILED, Step, call_failed
 from evalkit.store import schema
 from evalkit.store.selection import Selection
@@ -64,6 +65,8 @@ class Scorer:
         concurrency: int | None = None,
         rescoring: bool = False,
     ) -> None:
+        if concurrency is not None and not (isinstance(concurrency, int) and concurrency > 0):
+            raise InputError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
         if interpret is not None and not callable(interpret):
             raise InputError(f"`interpret` is a function of a Metric, not {interpret!r}.")
         self.store = store
@@ -183,6 +186,10 @@ class Scorer:
                     records += found
         return self._as_rows((row["id"], record) for record in records)
 
+    async def estimate(self, row: Mapping[str, Any], scope: Scope) -> Estimate:
+        """The calls that scoring a row would make. Nothing is sent."""
+        return sum([await step.estimate(row, scope) for step in self.steps], Estimate())
+
     def finish(self) -> list[dict[str, Any]]:
         """Store, and return, what only the whole run could tell. Call it once rows are stored.
 
@@ -203,7 +210,7 @@ class Scorer:
         try:
             value = self.expressions[step].on_row(self.table, row)
         except duckdb.Error as error:
-            return step.recorder.failed(row["id"], error_text(error).splitlines()[0])
+            return step.recorder.failed(row["id"], scoring_sql.first_line(error))
         return step.recorder.returned(row["id"], value)
 
     def _not_scored(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:

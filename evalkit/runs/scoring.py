@@ -3,8 +3,8 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -13,23 +13,24 @@ import pyarrow.compute as pc
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.progress import progress
-from evalkit.evaluators.judge import DryJudge
 from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
+from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import rows_for, scope_of, score_batch, select_sql
+from evalkit.runs.scoring_batches import failed_sql, scope_of, score_batch, select_sql
 from evalkit.runs.scoring_records import Interpret
 from evalkit.runs.scoring_steps import CALL_FAILED
+from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
 
 __all__ = ["Scorer", "checked_scorer", "estimate", "evaluate", "read_batches"]
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 8 << 20
 _MOST_BATCH_ROWS = 100_000
-_READ_ROWS = 2048
+_READ_ROWS = 8192
 _PUBLISH_SECONDS = 5
 _PUBLISH_ROWS = 1_000_000
 _DRY_RUN_ROWS = 1000
@@ -49,7 +50,12 @@ def evaluate(
     If it is interrupted, or stopped by the budget, what has been scored is kept.
     """
     scorer = checked_scorer(rows, evaluators, judge, interpret, concurrency)
-    caller = Caller(rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency or 16)
+    caller = Caller(
+        rows.store,
+        cache=cache,
+        budget_usd=budget_usd,
+        concurrency=concurrency or DEFAULT_CONCURRENCY,
+    )
     caller.check(scorer.models)
     if not scorer.steps:
         return []
@@ -87,16 +93,9 @@ def estimate(
     sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)
 
     async def add_up(batch: pa.RecordBatch) -> Estimate:
-        total = Estimate()
-        for step in (step for step in scorer.steps if step.model):
-            for row in rows_for(scorer, step, batch.filter(pc.invert(batch["_failed"]))):
-                arguments = step.arguments(row)
-                if step.lacking(arguments) is None:
-                    dry = step.judge(scope_of(caller, row), DryJudge)
-                    with suppress(Exception):  # It may not make sense of a stand-in reply.
-                        await step.call(arguments | {"judge": dry})
-                    total += dry.estimate
-        return total
+        succeeded = decode(batch.filter(pc.invert(batch["_failed"])))
+        each = [await scorer.estimate(row, scope_of(caller, row)) for row in succeeded]
+        return sum(each, Estimate())
 
     batches = sample.batches(select_sql(scorer)) if scorer.uses_models else ()
     total = sum((run_sync(add_up(batch)) for batch in batches), Estimate())
@@ -125,8 +124,7 @@ def checked_scorer(
         sql = "select distinct unnest(json_keys(metadata)) from (select metadata from rows limit 1000)"
         return list(rows.query(sql)[0].to_pylist())
 
-    succeeded = "error is null" + ("" if scorer.table == "results" else " and success is not false")
-    if scorer.steps and exists(succeeded):
+    if scorer.steps and exists(f"not {failed_sql(scorer.table)}"):
         scorer.check_inputs(has, keys, "row")
         readers = [step.evaluator.name for step in scorer.steps if "output" in step.inputs]
         if readers and scorer.table != "results" and not has("output"):
@@ -137,7 +135,7 @@ def checked_scorer(
     return scorer
 
 
-def read_batches(rows: Selection, scorer: Scorer) -> Any:
+def read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
     """The rows for `score_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0
@@ -186,7 +184,7 @@ class _Writer:
     def warn(self) -> None:
         for name, count in self._errors.items():
             warnings.warn(
-                f"{name!r} failed on {count:,} row{'s' * (count > 1)}, which count as errors. "
+                f"{name!r} has an error in place of a value on {count:,} row{'s' * (count > 1)}. "
                 f"The first: {self._examples[name]}",
                 stacklevel=4,
             )

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from evalkit.core.loop import run_sync
 from evalkit.models.caller import Caller
 from evalkit.models.scope import Scope
+from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_records import Record, error_text
+from evalkit.runs.scoring_records import Record
 from evalkit.runs.scoring_sql import Expression
 from evalkit.runs.scoring_steps import CALL_FAILED, Step
 from evalkit.store import schema
@@ -29,12 +30,34 @@ _RECORD_SCHEMA = pa.schema([schema.arrow_schema("metrics").field(name) for name 
 
 
 def select_sql(scorer: Scorer) -> str:
-    """The query over `rows` that gives `score_batch` its columns."""
-    names = ["id", *(name for step in scorer.steps for name in _columns_read(scorer, step))]
-    names += ["scenario", "iteration"] if scorer.table == "results" else []
-    failed = "error is not null" + ("" if scorer.table == "results" else " or success is false")
-    columns = ", ".join(map(identifier, dict.fromkeys(names)))
-    return f"select {columns}, json_fields, {failed} as _failed from rows"
+    """The query over `rows` that gives `score_batch` its columns.
+
+    Checks that have SQL are answered here, so that texts leave DuckDB only for the rows that
+    are left to Python.
+    """
+    checks = {step: sql for step in scorer.steps if (sql := _own_sql(scorer, step))}
+    wanted: dict[str, list[str]] = {"id": ["true"], "json_fields": ["true"]}
+    if scorer.table == "results" and any(step.waits for step in scorer.steps):
+        wanted |= {"scenario": ["true"], "iteration": ["true"]}
+    for step in scorer.steps:
+        when = f"{_answer_column(scorer, step)} is null" if step in checks else "true"
+        for name in _columns_read(scorer, step):
+            wanted.setdefault(name, []).append(when)
+    answers = {_answer_column(scorer, step): sql for step, sql in checks.items()}
+    answers["_failed"] = failed_sql(scorer.table)
+    inner = [*map(identifier, wanted), *(f"{sql} as {name}" for name, sql in answers.items())]
+    outer = [
+        f"if({' or '.join(when)}, {identifier(name)}, null) as {identifier(name)}"
+        for name, when in wanted.items()
+    ]
+    return f"select {', '.join([*outer, *answers])} from (select {', '.join(inner)} from rows)"
+
+
+def failed_sql(table: str) -> str:
+    """SQL for whether a row's own call failed."""
+    return (
+        "(error is not null)" if table == "results" else "coalesce(not success, error is not null)"
+    )
 
 
 def score_batch(
@@ -57,27 +80,15 @@ def score_batch(
                 for step in scorer.steps:
                     sheet.add(row_id, step.recorder.failed(row_id, CALL_FAILED))
             batch = batch.filter(pc.invert(batch["_failed"]))
-        waiting = []
         for step in scorer.steps:
-            rest = _score_in_sql(scorer, step, batch, sheet)
-            if step.waits or (rest is batch and (concurrency or 1) > 1):
-                waiting.append(step)
-                continue
-            for row in rows_for(scorer, step, rest):
-                with scope_of(caller, row) as scope:
-                    sheet.add(row["id"], step.score(row, scope))
-        if waiting:
-            rows = zip(*(rows_for(scorer, step, batch) for step in waiting), strict=True)
+            if not step.waits and len(rest := _score_in_sql(scorer, step, batch, sheet)):
+                _score_in_turn(step, _rows_for(scorer, step, rest), caller, sheet)
+        if waiting := [step for step in scorer.steps if step.waits]:
+            rows = zip(*(_rows_for(scorer, step, batch) for step in waiting), strict=True)
             jobs = (job for versions in rows for job in zip(waiting, versions, strict=True))
-            run_sync(_score_at_once(jobs, caller, sheet, concurrency or 16))
+            run_sync(_score_at_once(jobs, caller, sheet, concurrency or DEFAULT_CONCURRENCY))
     finally:
         sheet.hand_over()
-
-
-def rows_for(scorer: Scorer, step: Step, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    """A batch as Python values, with only the columns that one evaluator reads."""
-    names = {"id", "scenario", "iteration", "json_fields", *_columns_read(scorer, step)}
-    return decode(batch.select([name for name in batch.column_names if name in names]))
 
 
 def scope_of(caller: Caller, row: Mapping[str, Any]) -> Scope:
@@ -89,43 +100,60 @@ def _columns_read(scorer: Scorer, step: Step) -> list[str]:
     return [name if name in scorer.columns else "metadata" for name in step.inputs]
 
 
+def _rows_for(scorer: Scorer, step: Step, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """A batch as Python values, with only the columns that one evaluator reads."""
+    names = {"id", "scenario", "iteration", "json_fields", *_columns_read(scorer, step)}
+    return decode(batch.select([name for name in batch.column_names if name in names]))
+
+
+def _own_sql(scorer: Scorer, step: Step) -> str | None:
+    reads_columns = step.inputs.keys() <= scorer.columns.keys()
+    return step.evaluator.sql() if reads_columns and not step.waits else None
+
+
+def _answer_column(scorer: Scorer, step: Step) -> str:
+    return f"_answer_{scorer.steps.index(step)}"
+
+
 def _score_in_sql(
     scorer: Scorer, step: Step, batch: pa.RecordBatch, sheet: "_Sheet"
 ) -> pa.RecordBatch:
     """Score the rows that SQL can, and return the others."""
-    if not len(batch):
-        return batch
     if step in scorer.expressions:
         _score_expression(scorer.expressions[step], step, batch, sheet)
         return batch.slice(0, 0)
-    sql = step.evaluator.sql()
-    if sql is None or not step.inputs.keys() <= scorer.columns.keys():
+    if _answer_column(scorer, step) not in batch.column_names:
         return batch
-    columns = {name: scorer.columns[name] for name in step.inputs} | {"json_fields": schema.TAGS}
-    values = Expression(sql, columns).on_batch(batch)
-    if not values.null_count:
-        sheet.add_values(step, batch["id"], values)
-        return batch.slice(0, 0)
-    sheet.add_values(step, batch["id"].filter(values.is_valid()), values.drop_null())
-    return batch.filter(values.is_null())
+    answers = batch[_answer_column(scorer, step)]
+    sheet.add_values(step, batch["id"].filter(answers.is_valid()), answers.drop_null())
+    return batch.filter(answers.is_null())
 
 
 def _score_expression(
     expression: Expression, step: Step, batch: pa.RecordBatch, sheet: "_Sheet"
 ) -> None:
-    try:
-        sheet.add_values(step, batch["id"], expression.on_batch(batch))
-    except duckdb.InterruptException:
-        raise KeyboardInterrupt from None
-    except duckdb.Error as error:
-        message = error_text(error).splitlines()[0]
-        if len(batch) > 1:
-            message = f"The expression failed on this row. One such failure: {message}"
-        # In a struct, so that a failure can be told from a NULL.
-        tried = expression._replace(sql=f"try({{value: {expression.sql}}})").on_batch(batch)
-        for row_id in batch["id"].filter(tried.is_null()).to_pylist():
-            sheet.add(row_id, step.recorder.failed(row_id, message))
-        sheet.add_values(step, batch["id"].filter(tried.is_valid()), tried.drop_null().field(0))
+    values, errors = expression.on_batch(batch)
+    ids = batch["id"]
+    if errors:
+        for index, error in errors.items():
+            sheet.add(ids[index].as_py(), step.recorder.failed(ids[index].as_py(), error))
+        scored = np.setdiff1d(np.arange(len(ids)), list(errors))
+        ids, values = ids.take(scored), values.take(scored)
+    sheet.add_values(step, ids, values)
+
+
+def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet: "_Sheet") -> None:
+    # A scope costs more than a quick function does, so one serves until a call is made in it.
+    pending = iter(rows)
+    while True:
+        with caller.scope(table="evaluator_logs") as scope:
+            for row in pending:
+                scope.result_id = row["id"]
+                sheet.add(row["id"], step.score(row, scope))
+                if scope.calls:
+                    break
+            else:
+                return
 
 
 async def _score_at_once(
@@ -195,7 +223,7 @@ class _Sheet:
         zeros = np.zeros(len(ids), np.int32)
         columns = {"row_id": ids, "row_table": pa.DictionaryArray.from_arrays(zeros, [self._table])}
         for index, field in enumerate(_RECORD_SCHEMA):
-            values = pa.array([record[index] for record in records], field.type)
+            values = pa.array(map(itemgetter(index), records), field.type, size=len(records))
             if field.type == pa.string():
                 values = values.dictionary_encode()
             columns[field.name] = values.take(codes)

@@ -9,7 +9,7 @@ from evalkit.core.metric import Definition, Kind, Metric
 from evalkit.core.values import clean_text
 from evalkit.evaluators.identity import same_name
 from evalkit.evaluators.protocol import Evaluator
-from evalkit.evaluators.readings import BadValueError, graded, reinterpreted, split
+from evalkit.evaluators.readings import BadValueError, grade, graded, reinterpreted, split
 
 Interpret = Callable[[Metric], Metric | None]
 
@@ -17,6 +17,7 @@ Interpret = Callable[[Metric], Metric | None]
 # bool is 0 or 1, and beside either a label is an error.
 _STRENGTH = {None: 0, "label": 1, "pass_fail": 2, "unbounded": 3, "bounded": 3}
 _MEMO_SIZE = 1000
+_HEADING = 6  # The fields of a record that describe its metric.
 
 
 class Record(NamedTuple):
@@ -92,6 +93,8 @@ class Recorder:
         key = (type(value), value) if type(value) in (bool, int, float, str) else None
         if key in self._memo:
             return self._memo[key]
+        if type(value) is float and (record := self._plain_number(value)):
+            return [record]
         try:
             metrics = split(value, self.evaluator.name) if value is not None else {}
         except Exception as error:  # A generator runs only now.
@@ -140,6 +143,22 @@ class Recorder:
         # Numbers pass only by a threshold; a pass rate over just the bools would mislead.
         passed = None if self.evaluator.threshold is None else record.passed
         return blank._replace(value=record.value, passed=passed, reason=record.reason)
+
+    def _plain_number(self, value: float) -> Record | None:
+        """A shorter way for the common case of a function that is declared to return numbers."""
+        evaluator = self.evaluator
+        blank = self.blanks.get(evaluator.name)
+        if self._is_open or blank is None:
+            return None
+        if blank.kind != ("bounded" if evaluator.scale else "unbounded"):
+            return None
+        try:
+            passed, rating = grade(
+                value, evaluator.scale, evaluator.threshold, blank.higher_is_better
+            )
+        except BadValueError:
+            return None
+        return Record(*blank[:_HEADING], value, None, passed, rating)
 
     def _was_ours(self, name: str, definitions: Sequence[Definition]) -> bool:
         if definitions:

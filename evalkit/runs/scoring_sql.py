@@ -4,10 +4,12 @@ import functools
 import os
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.evaluators.expression import Sql
@@ -16,6 +18,9 @@ from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, connect
 from evalkit.store.sql import identifier
 
+# Each takes a query of its own.
+_EXPLAINED_ERRORS = 20
+
 
 class Expression(NamedTuple):
     """SQL, and the types of the columns that it reads."""
@@ -23,22 +28,38 @@ class Expression(NamedTuple):
     sql: str
     columns: Mapping[str, str]
 
-    def on_batch(self, batch: pa.RecordBatch) -> pa.Array:
-        """Its value for each row."""
-        typed = (f"{identifier(n)}::{kind} as {identifier(n)}" for n, kind in self.columns.items())
-        source = f"select {', '.join([*typed, 'null'])} from batch"
-        db = _cursor()
-        db.register("batch", batch)
-        try:
-            return db.sql(f"select {self.sql} from ({source})").to_arrow_table()[0].combine_chunks()
-        finally:
-            db.unregister("batch")
+    def on_batch(self, batch: pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
+        """Its value for each row, and by position, the errors of the rows on which it fails."""
+        with suppress(duckdb.Error):
+            return self._values(self.sql, batch), {}
+        # In a struct, so that a failure can be told from a NULL.
+        tried = self._values(f"try({{value: {self.sql}}})", batch)
+        failed = pc.indices_nonzero(tried.is_null()).to_pylist()
+        errors = dict.fromkeys(failed, "The expression failed on this row.")
+        for index in failed[:_EXPLAINED_ERRORS]:
+            try:
+                self._values(self.sql, batch.slice(index, 1))
+            except duckdb.Error as error:
+                errors[index] = first_line(error)
+        return tried.field(0), errors
 
     def on_row(self, table: str, row: Mapping[str, Any]) -> Any:
         """Its value for a row of Python values, read as they will be once stored."""
         stored = encode(table, {"id": ""} | {name: row.get(name) for name in self.columns})
         values = [stored.get(name) for name in self.columns]
         return _cursor().execute(self._select(), values).fetchall()[0][0]
+
+    def _values(self, sql: str, batch: pa.RecordBatch) -> pa.Array:
+        typed = (f"{identifier(n)}::{kind} as {identifier(n)}" for n, kind in self.columns.items())
+        source = f"select {', '.join([*typed, 'null'])} from batch"
+        db = _cursor()
+        db.register("batch", batch)
+        try:
+            return db.sql(f"select {sql} from ({source})").to_arrow_table()[0].combine_chunks()
+        except duckdb.InterruptException:
+            raise KeyboardInterrupt from None
+        finally:
+            db.unregister("batch")
 
     def _select(self) -> str:
         # A stored time is a count of microseconds.
@@ -71,6 +92,11 @@ def bound(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
             "Cast it, as in (metadata->>'stars')::double."
         )
     return Expression(sql, used)
+
+
+def first_line(error: duckdb.Error) -> str:
+    """What went wrong, without DuckDB's excerpt of a query that the user never wrote."""
+    return str(error).partition("\n")[0][:500]
 
 
 def _explained(evaluator: Sql, error: str, columns: Mapping[str, str]) -> str:

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import evalkit as ek
 from evalkit.models.caller import Caller
 from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import score_batch
-from evalkit.runs.scoring_sql import Expression
+from evalkit.runs.scoring_batches import score_batch, select_sql
 from evalkit.store import schema
 from evalkit.store.encoding import encode
+from evalkit.store.engine import connect
 
 # Characters on which case folding, trimming, \w, \s, $ and length are known to differ.
 TRICKY = "aAbkK1_ -.,'%\\\n\r\t\v\f\x00\x1c\x85\xa0\u2003\u2028\u2019\u212aßİıſΣςé\u0301٣中😀"
@@ -27,20 +27,24 @@ def store(tmp_path_factory):
     return ek.open(tmp_path_factory.mktemp("evals"))._store
 
 
-def as_batch(rows):
-    table = pa.Table.from_pylist(
+def as_batch(scorer, rows):
+    arrow = pa.Table.from_pylist(
         [encode("results", row) for row in rows], schema.arrow_schema("results")
     )
-    return table.append_column("_failed", pa.array([False] * len(rows))).to_batches()[0]
+    with connect() as db:
+        db.register("rows", arrow)
+        return db.sql(select_sql(scorer)).to_arrow_table().combine_chunks().to_batches()[0]
 
 
 def assert_agree(store, evaluators, rows):
     rows = [{"id": str(number), **row} for number, row in enumerate(rows)]
     scorer, tables = Scorer(store, evaluators), []
-    score_batch(scorer, as_batch(rows), Caller(store), lambda table, _: tables.append(table), None)
+    score_batch(
+        scorer, as_batch(scorer, rows), Caller(store), lambda table, _: tables.append(table), None
+    )
 
     def by_key(metrics):
-        return {(m["row_id"], m["metric"]): m for m in metrics}
+        return {(m["row_id"], m["metric"]): m | {"kind": m["value"] and m["kind"]} for m in metrics}
 
     in_batch = by_key(pa.concat_tables(tables).to_pylist())
     assert in_batch == by_key(metric for row in rows for metric in scorer.score(row))
@@ -150,7 +154,6 @@ def test_limits_and_users_sql(store, limit, amounts):
         ek.MaxLength(50, unit="words"),
     ],
 )
-def test_ordinary_text_is_decided_in_sql(check):
-    batch = as_batch([{"id": "a", "output": "It’s refunded — in 30 days.", "expected": " 30 days"}])
-    columns = {"output": schema.TEXT, "expected": schema.TEXT, "json_fields": schema.TAGS}
-    assert Expression(check.sql(), columns).on_batch(batch).null_count == 0
+def test_ordinary_text_is_decided_in_sql(store, check):
+    row = {"id": "a", "output": "It’s refunded — in 30 days.", "expected": " 30 days"}
+    assert as_batch(Scorer(store, [check]), [row])["output"].to_pylist() == [None]
