@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -29,6 +30,7 @@ class Imported(Displayable):
         format: The name of the format, or of each.
         mapping: For each of our columns that was filled, where it came from.
         metrics: The names of the metrics that came with the rows.
+        datasets: The names of the datasets that were saved.
         skipped: The `file`, `place` and `problem` of each row that `skip_bad_rows` left out.
         notes: What else there is to know.
     """
@@ -44,6 +46,7 @@ class Imported(Displayable):
             sources[ours].append(theirs)
         self.mapping = {ours: ", ".join(theirs) for ours, theirs in sources.items()}
         self.metrics = outcome.metrics
+        self.datasets = outcome.datasets
         self.skipped = pd.DataFrame(outcome.skipped, columns=["file", "place", "problem"])
         self.notes = outcome.notes
         self._outcome = outcome
@@ -56,6 +59,8 @@ class Imported(Displayable):
             facts["skipped"] = len(self.skipped)
         if self.metrics:
             facts["metrics"] = ", ".join(self.metrics)
+        if self.datasets:
+            facts["datasets"] = ", ".join(self.datasets)
         table = pd.DataFrame(self.mapping.items(), columns=["column", "taken from"])
         return Card(
             f"Imported {counted(self.added, self.table[:-1])} from {source}",
@@ -78,6 +83,8 @@ class Imported(Displayable):
             for table, noun in (("logs", "model call"), ("evaluator_logs", "judge call"))
             if table in beside
         ]
+        if "feedback" in beside:
+            sentences.append(f"The feedback on {counted(beside['feedback'], 'log')} changed.")
         for file, place, problem in self._outcome.skipped[:_SKIPPED_SHOWN]:
             sentences.append(
                 f"Skipped {', '.join(filter(None, (Path(file).name, place)))}: {problem}"
@@ -153,3 +160,30 @@ class Importing(WorkspaceBase):
         """
         options = Options(**{name: x for name, x in arguments.items() if x is not None})
         return Imported(import_source(self._store, source, None, options))
+
+    def import_cloudflare(
+        self,
+        account: str,
+        gateway: str,
+        *,
+        token: str | None = None,
+        bodies: bool = False,
+        base_url: str | None = None,
+    ) -> Imported:
+        """Pull a Cloudflare AI Gateway's logs, feedback and saved datasets.
+
+        Each pull fetches only what is new, and one that is cut short goes on where it stopped.
+
+        Args:
+            account: The account's id.
+            gateway: The gateway's name. Each log gets it as `gateway` in its metadata.
+            token: An API token with AI Gateway Read; by default `CLOUDFLARE_API_TOKEN`.
+            bodies: Whether to fetch the request and response of each new log. That takes two
+                requests a log, where the rate limit allows about 220 a minute.
+            base_url: The API's address; by default `CLOUDFLARE_BASE_URL`, else Cloudflare's.
+        """
+        from evalkit.importers.cloudflare.client import Gateway
+        from evalkit.importers.cloudflare.pull import pull
+
+        with closing(Gateway(account, gateway, token, base_url)) as api:
+            return Imported(pull(self._store, api, bodies=bodies))

@@ -42,6 +42,7 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
         job = Job(store, stage, table, options)
         by_format = defaultdict(list)
         with progress("Importing", len(items), "files") as bar:
+            bar.disable |= len(items) == 1
             for item, format in zip(items, formats, strict=True):
                 if format and isinstance(item, Path):
                     by_format[format].append(item)
@@ -57,21 +58,27 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
                 return job.publish()
 
 
-def add_rows(job: Job, name: str, format: str, rows: Iterable[Row]) -> None:
+def add_rows(job: Job, name: str, format: Format, rows: Iterable[Row]) -> None:
     """Add what a format's reader found. The user's arguments apply to the table asked for."""
     work, asked = job.work, job.outcome.table
     spools: dict[str, Spool] = defaultdict(lambda: Spool(work))
     for table, values, place in rows:
-        if asked == "results" or table != "results":
+        if table == "datasets":
+            job.datasets.append(values)
+        elif table == "repeats":
+            job.outcome.duplicates += 1
+        elif asked == "results" or table != "results":
+            kept = {key: value for key, value in values.items() if value is not None}
             if asked != "results":
-                values.pop("result_id", None)
-            spools[table].add({k: v for k, v in values.items() if v is not None}, place)
+                kept.pop("result_id", None)
+            spools[table].add(kept, place)
     beside = dataclasses.replace(work, options=Options(prices=work.options.prices))
     for table, spool in spools.items():
         with naming(name):
-            known = dataclasses.replace(spool.table(name, format), known={})
-            job.add_table(known, table, work if table == asked else beside)
-    if asked not in spools and not work.problems.skipped:
+            found = spool.table(name, format.name)
+            found = found if format.open_ended else dataclasses.replace(found, known={})
+            job.add_table(found, table, work if table == asked else beside)
+    if asked not in spools and not work.problems.skipped and not job.datasets:
         work.problems.note(f"{name} holds no {'results' if asked == 'results' else 'model calls'}.")
 
 
@@ -79,7 +86,7 @@ def _add_format(job: Job, format: Format, paths: list[Path]) -> None:
     name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     if job.outcome.table == "results" and format.table != "results":
         raise InputError(f"{name}: {format.name} files hold logs. Use import_logs.")
-    add_rows(job, name, format.name, format.read(paths, job.work))
+    add_rows(job, name, format, format.read(paths, job.work))
     job.outcome.sources |= dict.fromkeys(map(str, paths), format.name)
 
 

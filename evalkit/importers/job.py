@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
 from evalkit.core.errors import InputError
 from evalkit.importers import logs, results, scores
+from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
 from evalkit.importers.mapping import Mapping, map_columns
 from evalkit.importers.options import Options
@@ -39,6 +41,7 @@ class Outcome:
         sources: The format of each file.
         mapping: What became of the columns, as pairs of ours and the source's.
         metrics: The names of the metrics.
+        datasets: The names of the datasets that were saved.
         beside: How many new rows went to other tables.
         skipped: The file, place and problem of each bad row.
         notes: What else the user should know.
@@ -51,6 +54,7 @@ class Outcome:
     sources: dict[str, str] = field(default_factory=dict)
     mapping: list[tuple[str, str]] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
+    datasets: list[str] = field(default_factory=list)
     beside: dict[str, int] = field(default_factory=dict)
     skipped: list[tuple[str, str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -63,6 +67,7 @@ class Job:
         problems = Problems(options.skip_bad_rows)
         self.work = Work(stage.db, stage.folder, options, problems)
         self.outcome = Outcome(table, skipped=problems.skipped, notes=problems.notes)
+        self.datasets: list[dict[str, Any]] = []
         self._store = store
         self._stage = stage
         self._parts: dict[str, list[Part]] = defaultdict(list)
@@ -126,12 +131,13 @@ class Job:
             outcome.replaced = self._count_replaced(staged["results"])
         counts = self._stage.publish()
         outcome.added = counts[outcome.table].added
-        outcome.duplicates = count - outcome.added
+        outcome.duplicates += count - outcome.added
         outcome.beside = {
             table: done.added
             for table, done in counts.items()
             if done.added and table != outcome.table
         }
+        outcome.datasets = save_datasets(self._store, self.datasets, work.problems)
         return outcome
 
     def _stage_results(self, parts: list[Part]) -> str:

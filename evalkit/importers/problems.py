@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evalkit.core.errors import InputError, describe
+from evalkit.importers.options import MAX_NESTING
+
+TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
 
 
 class Place(NamedTuple):
@@ -53,6 +56,10 @@ class Problems:
         """Treat a record that lacks its format's shape as a bad row."""
         try:
             yield
+        except InputError:
+            raise
+        except RecursionError:
+            self.report(place, TOO_DEEP)
         except KeyError as error:
             self.report(place, f"the field {error} is missing.")
         except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:

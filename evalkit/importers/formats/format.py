@@ -12,15 +12,18 @@ from evalkit.core.values import to_json
 from evalkit.importers.problems import Place
 from evalkit.importers.tables.documents import Document, documents
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import Call, read_call
+from evalkit.models.bodies import Call
+from evalkit.models.prices import find_price
+from evalkit.models.usage import Usage
 from evalkit.store import schema
 
 Json = dict[str, Any]
 
 
 class Row(NamedTuple):
-    """A log or a result, by our names for its columns.
+    """A log, a result or a saved filter, by our names for its columns.
 
+    Its table may also be "repeats", for a second record of a row that was merged into the first.
     A result may also have `metric_details` (a list of what `score` returns), `usual_execution`
     (its execution unless the user names one) and `source_id` (its logs' `result_id`).
     """
@@ -38,12 +41,14 @@ class Format(NamedTuple):
         table: Whether it is about "logs" or "results".
         recognizes: Whether a file whose first JSON object is this one has the format.
         read: Finds the rows in all the import's files of this format.
+        open_ended: Whether its rows may have fields of the user's own, to be matched by name.
     """
 
     name: str
     table: str
     recognizes: Callable[[Json], bool]
-    read: Callable[[Sequence[Path], Work], Iterator[Row]]
+    read: Callable[[Sequence[Path], Work], Iterable[Row]]
+    open_ended: bool = False
 
 
 def read_documents(paths: Iterable[Path], work: Work) -> Iterator[Document]:
@@ -98,16 +103,38 @@ def present(**values: Any) -> Json:
     return {key: value for key, value in values.items() if value not in (None, "", [], {})}
 
 
-def as_input(messages: Any) -> Any:
-    """A conversation as an input: the text of a lone user message, else the whole."""
-    return read_call({"messages": messages}, None).input or None
-
-
 def call_columns(work: Work, call: Call, provider: str | None, at: datetime | None) -> Json:
     """The columns of a log that an OpenAI-style call decides, with its cost."""
     columns = call.columns() | {"provider": provider, "created_at": at}
     if call.reported_cost is None:
         columns["cost"], columns["cost_source"] = call.cost(provider, at, work.options.prices)
+    return columns
+
+
+def usage_columns(
+    work: Work,
+    usage: Usage,
+    model: str | None,
+    provider: str | None,
+    at: datetime | None,
+    reported: float | None = None,
+) -> Json:
+    """The columns of a log that its model and token counts decide, with its cost."""
+    columns = {
+        "created_at": at,
+        "provider": provider,
+        "model": model,
+        "tokens_in": usage.tokens_in,
+        "tokens_out": usage.tokens_out,
+        "tokens_total": usage.tokens_total,
+        "tokens_cached": usage.cached,
+        "tokens_reasoning": usage.reasoning,
+        "cost": reported,
+    }
+    # Other missing costs are computed later, in bulk, where writes to the cache are not known.
+    if reported is None and usage.cache_write:
+        price = find_price(model, provider, at, prices=work.options.prices)
+        columns |= {"cost": price and price.cost(usage), "cost_source": "computed"}
     return columns
 
 

@@ -9,10 +9,9 @@ from typing import IO, Any, NamedTuple
 
 from evalkit.core.errors import InputError
 from evalkit.importers.files import is_gzip, open_text, suffix
-from evalkit.importers.options import MAX_DOCUMENT_BYTES, MAX_NESTING, MAX_ROW_BYTES
-from evalkit.importers.problems import Place, Problems, row_place
+from evalkit.importers.options import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
+from evalkit.importers.problems import TOO_DEEP, Place, Problems, row_place
 
-TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
 _HEAD_CHARACTERS = 1 << 20
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")

@@ -8,8 +8,8 @@ from typing import Any
 from evalkit.core.values import clean_text
 from evalkit.importers.files import is_gzip, path_sql
 from evalkit.importers.options import MAX_COLUMNS, MAX_ROW_BYTES
-from evalkit.importers.problems import Place
-from evalkit.importers.tables.documents import TOO_DEEP, Document, documents, first_object, layout
+from evalkit.importers.problems import TOO_DEEP, Place
+from evalkit.importers.tables.documents import Document, documents, first_object, layout
 from evalkit.importers.tables.table import Table, Work, cells
 from evalkit.store.schema import JSON
 from evalkit.store.sql import identifier, literal

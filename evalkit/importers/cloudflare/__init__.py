@@ -1,0 +1,1 @@
+"""Pulling logs, feedback and saved datasets from Cloudflare AI Gateway's API."""

@@ -1,0 +1,171 @@
+"""A dataset as a file: Parquet and JSON Lines to import again, CSV and Excel for people."""
+
+import csv
+import gzip
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from evalkit.core.errors import InputError
+from evalkit.core.values import to_json
+from evalkit.importers.files import PathLike, is_gzip, suffix
+from evalkit.importers.formats.export import FORMULA
+from evalkit.importers.scores import DETAILS
+from evalkit.store.encoding import decode
+from evalkit.store.frames import select_list
+from evalkit.store.selection import IN_ORDER, Selection
+from evalkit.store.sql import identifier, literal
+from evalkit.store.views import field
+
+_SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+# What XML cannot hold or would change, and text that looks like the escape for it.
+_ESCAPED_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+
+
+def export(rows: Selection, path: PathLike) -> Path:
+    """Write the rows in the format that the path's ending names, whole or not at all."""
+    target = Path(path).expanduser()
+    write = _WRITERS.get(suffix(target))
+    if write is None or (is_gzip(target) and write in (_parquet, _excel)):
+        raise InputError(
+            f"Cannot export to {target.name!r}. End the name in {', '.join(_WRITERS)}; "
+            "text formats may also end in .gz."
+        )
+    draft = target.with_name(f".{os.urandom(4).hex()}-{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            write(rows, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{target} cannot be written: {error.strerror or error}.") from None
+    return target
+
+
+def _batches(rows: Selection, *extra: str) -> Iterator[pa.RecordBatch]:
+    return rows.batches(f"{_select(rows, *extra)} order by {IN_ORDER}")
+
+
+def _select(rows: Selection, *extra: str) -> str:
+    return f"select {', '.join([select_list(rows, None), *extra])} from rows"
+
+
+def _details(rows: Selection) -> list[str]:
+    """SQL for a column with all that the metrics' own columns leave out, if there are metrics."""
+    entries = []
+    for metric in rows.definitions():
+        fields = [f"{name}: {field(metric, name)}" for name in DETAILS if name != "metric"]
+        scored = " or ".join(
+            f"{field(metric, n)} is not null" for n in ("value", "label", "error", "reason", "kind")
+        )
+        entry = f"json_strip_nulls(to_json({{metric: {literal(metric)}, {', '.join(fields)}}}))"
+        entries.append(f"case when {scored} then {entry}::varchar end")
+    joined = f"concat_ws(',', {', '.join(entries)})"
+    return [f"'[' || {joined} || ']' as metric_details"] if entries else []
+
+
+def _parquet(rows: Selection, path: Path) -> None:
+    extra = _details(rows)
+    if rows.query("select 1 from rows where json_fields is not null limit 1"):
+        extra.append("json_fields")
+    schema = rows.query(f"{_select(rows, *extra)} limit 0").schema
+    with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for batch in _batches(rows, *extra):
+            writer.write_batch(batch)
+
+
+def _json_lines(rows: Selection, path: Path) -> None:
+    with _open(path, "utf-8") as file:
+        for batch in _batches(rows, *_details(rows), "json_fields"):
+            for row in decode(batch):
+                if "metric_details" in row:
+                    row["metric_details"] = json.loads(row["metric_details"])
+                file.write(json.dumps(row, ensure_ascii=False, default=datetime.isoformat) + "\n")
+
+
+def _csv(rows: Selection, path: Path) -> None:
+    def guarded(value: Any) -> Any:
+        runs = isinstance(value, str) and re.match(FORMULA, value) and not _NUMBER.fullmatch(value)
+        return f"'{value}" if runs else value
+
+    # Without the byte-order mark, Excel reads the text in a legacy encoding.
+    with _open(path, "utf-8-sig") as file:
+        writer = csv.writer(file, delimiter="\t" if suffix(path) == ".tsv" else ",")
+        writer.writerows(map(guarded, row) for row in _grid(rows))
+
+
+def _excel(rows: Selection, path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    _refuse_too_much_for_excel(rows)
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet(rows.table)
+    sheet.freeze_panes = "A2"
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, datetime):
+            return value.replace(tzinfo=None)  # Excel has no zones. These are in UTC.
+        if not isinstance(value, str):
+            return value
+        text = WriteOnlyCell(sheet, "")
+        # Set directly: openpyxl would make =1+1 a formula and #N/A an error, and cut long text.
+        text._value = _ESCAPED_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)  # type: ignore[attr-defined]
+        return text
+
+    for row in _grid(rows):
+        sheet.append([cell(value) for value in row])
+    book.save(path)
+
+
+def _refuse_too_much_for_excel(rows: Selection) -> None:
+    texts = [name for name, kind in rows.columns().items() if kind in ("VARCHAR", "JSON")]
+    longest = ", ".join(f"max(length({identifier(name)}))" for name in texts)
+    [count, *lengths] = (
+        column[0].as_py() for column in rows.query(f"select count(*), {longest} from rows").columns
+    )
+    others = "or export to .csv, .jsonl or .parquet."
+    if count > _SHEET_ROWS:
+        raise InputError(
+            f"A sheet holds {_SHEET_ROWS:,} rows, not {count:,}. Filter them, {others}"
+        )
+    for name, length in zip(texts, lengths, strict=True):
+        if length and length > _CELL_CHARACTERS:
+            raise InputError(
+                f"A cell in Excel holds {_CELL_CHARACTERS:,} characters, and {name} has up to "
+                f"{length:,}. Leave such rows out with .where({f'length({name}) < 32000'!r}), {others}"
+            )
+
+
+def _grid(rows: Selection) -> Iterator[list[Any]]:
+    """The header, then each row, with what is not a plain value as JSON."""
+    yield list(rows.columns())
+    for batch in _batches(rows):
+        for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+            yield [to_json(value) if isinstance(value, list) else value for value in row]
+
+
+def _open(path: Path, encoding: str) -> IO[str]:
+    if is_gzip(path):
+        return gzip.open(path, "wt", encoding=encoding, newline="", compresslevel=6)
+    return path.open("w", encoding=encoding, newline="")
+
+
+_WRITERS: dict[str, Callable[[Selection, Path], None]] = {
+    ".parquet": _parquet,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".xlsx": _excel,
+}

@@ -1,0 +1,87 @@
+"""LiteLLM's standard logging payloads, and the rows of its spend log."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from evalkit.importers.formats.format import (
+    Format,
+    Json,
+    Row,
+    elapsed_ms,
+    instant,
+    parsed,
+    present,
+    read_documents,
+)
+from evalkit.importers.tables.table import Work
+from evalkit.models.bodies import read_call
+
+_KEPT = ("model_group", "request_tags", "end_user", "user", "team_id", "session_id")
+
+
+def _recognizes(first: Json) -> bool:
+    return any({"call_type", "startTime"} <= record.keys() for record in _records(first)[:1])
+
+
+def _records(document: Json) -> list[Json]:
+    page = document.get("data")
+    return page if isinstance(page, list) and page and isinstance(page[0], dict) else [document]
+
+
+def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+    for document, within in read_documents(paths, work):
+        for number, record in enumerate(_records(document), 1):
+            place = within if record is document else within.at(f"row {number}")
+            with work.problems.reading(place):
+                yield Row("logs", _log(record), place)
+
+
+def _log(record: Json) -> Json:
+    # The spend log holds JSON in strings, "{}" for text that was not kept, and "None".
+    metadata = parsed(record.get("metadata")) or {}
+    messages, response = parsed(record.get("messages")), parsed(record.get("response"))
+    request = present(**record.get("model_parameters") or {}, messages=messages)
+    if isinstance(sent := parsed(record.get("proxy_server_request")), dict) and not messages:
+        request = sent.get("body", sent)
+    call = read_call(request, response if isinstance(response, dict) else None)
+    failure = record.get("error_information") or metadata.get("error_information") or {}
+    failed = record.get("status") == "failure"
+    code = str(failure.get("error_code"))
+    start = instant(record["startTime"])
+    first_token = instant(record.get("completionStartTime")) if record.get("stream") else None
+    return call.columns() | {
+        "id": record.get("id") or record["request_id"],
+        "event_id": record.get("trace_id"),
+        "created_at": start,
+        "provider": record.get("custom_llm_provider"),
+        "model": record["model"],
+        "request_type": "embeddings" if "embedding" in record["call_type"] else call.request_type,
+        "success": not failed,
+        "status_code": int(code) if failed and code.isdigit() else None,
+        "error": (record.get("error_str") or failure.get("error_message")) if failed else None,
+        "cached": str(record.get("cache_hit")).lower() == "true",
+        # Its own response_time stops at the first token of a stream.
+        "duration_ms": elapsed_ms(start, instant(record.get("endTime"))),
+        "ttft_ms": elapsed_ms(start, first_token),
+        "tokens_in": record.get("prompt_tokens"),
+        "tokens_out": record.get("completion_tokens"),
+        "tokens_total": record.get("total_tokens"),
+        "cost": record.get("response_cost", record.get("spend")),
+        "output": response if isinstance(response, str) else call.output,
+        "metadata": _metadata(record, metadata) or None,
+    }
+
+
+def _metadata(record: Json, metadata: Json) -> Json:
+    kept = present(
+        **{key: parsed(record.get(key)) for key in _KEPT},
+        team=metadata.get("user_api_key_team_alias"),
+        key_alias=metadata.get("user_api_key_alias"),
+    )
+    own: Json = (metadata.get("requester_metadata") or {}) | (
+        metadata.get("spend_logs_metadata") or {}
+    )
+    return kept | {key: value for key, value in own.items() if key != "headers"}
+
+
+LITELLM = Format("LiteLLM", "logs", _recognizes, _read)
