@@ -83,7 +83,7 @@ async def call(
     exchange = _exchange(scope, channel, path, request)
     try:
         if hit := exchange.lookup():
-            channel.answered = True
+            channel.succeeded()
             # If `parse` has grown stricter since the reply was kept, the model is asked afresh.
             with contextlib.suppress(Exception):
                 reply = _reply(exchange, hit[0], parse)
@@ -117,6 +117,7 @@ async def _send(exchange: Exchange, channel: Channel, path: str) -> tuple[Call, 
                 answer = _read(exchange, attempt.status, attempt.text)
                 if answer.error is None:
                     channel.succeeded()
+                    channel.throttle.lift()
                     break
                 if is_transient(attempt, answer):
                     channel.throttle.lower(started)

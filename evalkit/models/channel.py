@@ -19,7 +19,8 @@ _LONGEST_PAUSE_SECONDS = 20
 _LONGEST_RETRY_AFTER_SECONDS = 120
 # So many calls in a row that use up their retries are an outage, not a run of hard cases.
 _OUTAGE_CALLS = 100
-_DEAD_GATEWAY_CALLS = 8
+# Fewer will do where the fault itself points at the endpoint.
+_SUSPECT_CALLS = 8
 
 
 class Throttle:
@@ -67,7 +68,6 @@ class Channel:
     """One model's connection and state, for the length of a run.
 
     Attributes:
-        answered: Whether the model has given any reply, even from the cache.
         dead: Why no call can succeed, once that is known.
     """
 
@@ -80,22 +80,25 @@ class Channel:
         self.post = open_transport(model, timeout)
         model.find_price()  # Loads the price list now: later it would add to the calls in flight.
         self.throttle = Throttle(concurrency)
-        self.answered = False
+        self._answered = False
         self.dead: str | None = None
         self._retries = retries
         self._failures_in_a_row = 0
 
     def succeeded(self) -> None:
-        """Note a good reply."""
-        self.answered = True
+        """Note a good reply, even one from the cache: a rerun sends only the cases that failed."""
+        self._answered = True
         self._failures_in_a_row = 0
-        self.throttle.lift()
 
     def pause_before_retry(self, attempt: Attempt, call: Call, attempts: int) -> float:
         """The seconds to wait after a failed attempt. Raises if there is to be no other."""
         error = str(call.error)
         if advice := fatal_advice(attempt.status, error):
-            raise self._give_up(error, advice)
+            # Once a model has answered, these may be a firewall's or a router's word on one case.
+            doubtful = self._answered and attempt.status in (403, 404)
+            self._failures_in_a_row += 1
+            if not doubtful or self._failures_in_a_row >= _SUSPECT_CALLS:
+                raise self._give_up(error, advice)
         if not is_transient(attempt, call):
             raise CallError(error, attempt.status)
         asked = retry_after(attempt.headers)
@@ -105,14 +108,14 @@ class Channel:
             )
         # A rate limit says nothing against the request, so it is given twice the patience.
         retries = self._retries * (2 if attempt.status == 429 else 1)
-        if attempt.unreachable and not self.answered:
+        if attempt.unreachable and not self._answered:
             retries = min(retries, 1)
         if attempts <= retries:
             backoff = min(FIRST_PAUSE_SECONDS * 2 ** (attempts - 1), _LONGEST_PAUSE_SECONDS)
             return asked + random.uniform(0, 0.1) if asked else backoff * random.uniform(0.5, 1)
         self._failures_in_a_row += 1
-        dead_gateway = not self.answered and attempt.status in (502, 503, 504)
-        patience = _DEAD_GATEWAY_CALLS if dead_gateway else _OUTAGE_CALLS
+        dead_gateway = not self._answered and attempt.status in (502, 503, 504)
+        patience = _SUSPECT_CALLS if dead_gateway else _OUTAGE_CALLS
         if attempt.unreachable or self._failures_in_a_row >= patience:
             raise self._give_up(error, "Check that the server is up and the base URL is right.")
         raise CallError(f"{error} (tried {attempts} times)", attempt.status, transient=True)

@@ -21,7 +21,8 @@ class Model:
         name: The name that the endpoint knows, or an Azure deployment.
         label: What results call it; by default its name.
         base_url: The endpoint; by default `OPENAI_BASE_URL`, else OpenAI's.
-        api_key: By default `OPENAI_API_KEY`. It is never stored or shown.
+        api_key: It is never stored or shown. For OpenAI, `OPENAI_BASE_URL` and this machine, the
+            default is `OPENAI_API_KEY`.
         client: An OpenAI or Azure client, sync or async, to call in place of `base_url`.
         price: Your own price, for a model that the price list lacks or gets wrong.
         provider: What logs call the provider; by default it is told from the URL.

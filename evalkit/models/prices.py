@@ -16,7 +16,7 @@ from evalkit.models.usage import Usage
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 # Models that only their maker runs cost the same behind any gateway. Open weights do not.
 _SOLE_SELLERS = {
@@ -127,7 +127,7 @@ def price_list() -> "DataSnapshot":
 def provider_of(url: str) -> str:
     """The provider behind a URL: its usual name, "local" for this machine, or else the host."""
     host = urlsplit(url).hostname or url
-    if host in _LOOPBACK:
+    if host in LOOPBACK:
         return "local"
     try:
         return price_list().find_provider(None, None, url).id

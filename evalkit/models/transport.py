@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError, describe
 from evalkit.models.model import OPENAI_URL, Model
+from evalkit.models.prices import LOOPBACK
 from evalkit.models.secrets import hide_keys
 
 _CONNECT_SECONDS = 5
@@ -88,22 +89,23 @@ def _direct(model: Model, timeout: float | None) -> Post:
 
 def _headers(model: Model) -> dict[str, str]:
     """The headers that the OpenAI SDK would send, from the same environment variables."""
-    key = (model.api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
+    environment: Mapping[str, str] = os.environ if _may_see_environment(model) else {}
+    key = (model.api_key or environment.get("OPENAI_API_KEY") or "").strip()
     if not key and model.endpoint == OPENAI_URL:
         raise InputError(
             f"There is no key for {model.name!r}. Set OPENAI_API_KEY, or pass api_key= "
             "(and base_url=, for another provider or a local server) to ek.Model."
         )
     custom = [
-        line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        line.partition(":") for line in environment.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
     ]
     given = {
         "content-type": "application/json",
         "user-agent": "evalkit",
         # aiohttp makes this header itself from a user and password in the URL.
         "authorization": f"Bearer {key}" if key and not urlsplit(model.url).username else None,
-        "openai-organization": os.environ.get("OPENAI_ORG_ID"),
-        "openai-project": os.environ.get("OPENAI_PROJECT_ID"),
+        "openai-organization": environment.get("OPENAI_ORG_ID"),
+        "openai-project": environment.get("OPENAI_PROJECT_ID"),
         **{name.strip().lower(): value.strip() for name, _, value in custom},
         **{name.lower(): value for name, value in model.extra_headers.items()},
     }
@@ -111,6 +113,13 @@ def _headers(model: Model) -> dict[str, str]:
     if not all(isinstance(value, str) and value.isprintable() for value in headers.values()):
         raise InputError(f"The key and headers of {model.name!r} must each be one line of text.")
     return headers
+
+
+def _may_see_environment(model: Model) -> bool:
+    """Whether the OPENAI_ variables are meant for this host. Another company must not get them."""
+    theirs = urlsplit(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL).hostname
+    host = urlsplit(model.url).hostname or ""
+    return host == theirs or host in LOOPBACK or f".{host}".endswith(".api.openai.com")
 
 
 def _proxy(url: str) -> str | None:

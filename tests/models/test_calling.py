@@ -10,6 +10,7 @@ import pytest
 import evalkit as ek
 from evalkit.core.loop import run_sync
 from evalkit.core.stamps import now
+from evalkit.models import transport
 from evalkit.models.channel import Throttle, retry_after
 from evalkit.models.estimate import Estimate
 from tests.support.calls import ask, ask_all, logged, new_caller, on_disk, says
@@ -57,6 +58,14 @@ def test_the_sdks_environment_variables_are_honoured(ws, server, monkeypatch):
         "b",
     ]
     assert request.path == "/v1/chat/completions?api-version=1"
+
+
+def test_the_key_in_the_environment_is_not_for_other_companies(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "mine")
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example.com/v1")
+    hosts = ("gateway.example.com", "api.openai.com", "localhost", "other.example.com")
+    headers = [transport._headers(ek.Model("m", base_url=f"https://{host}/v1")) for host in hosts]
+    assert ["authorization" in each for each in headers] == [True, True, True, False]
 
 
 def test_proxies_are_honoured(ws, server, monkeypatch):
@@ -177,6 +186,13 @@ def test_a_fault_that_all_calls_would_share_stops_them(ws, server, fault, advice
     [message] = set(map(str, errors))
     assert advice in message
     assert len(server.requests) == len(ws.logs) <= 4
+
+
+def test_a_firewall_that_blocks_one_case_does_not_stop_the_others(ws, server):
+    server.script = lambda request: Fault(403, "Blocked") if request.text == "q3" else "ok"
+    outcomes = ask_all(new_caller(ws, concurrency=1), server.model(), 6)
+    assert [isinstance(each, ek.CallError) for each in outcomes] == [n == 3 for n in range(6)]
+    assert outcomes[-1].text == "ok"
 
 
 def test_a_dead_endpoint_stops_them(ws):

@@ -36,7 +36,7 @@ def chat(client, text="hello", **params):
 
 def logged(ws, table="logs"):
     """The logs as dicts, oldest first."""
-    return decode(getattr(ws, table)._rows.query("select * from rows order by created_at, id"))
+    return decode(getattr(ws, table)._rows.page(limit=1000))
 
 
 def on_disk(ws):
