@@ -42,7 +42,7 @@ class BudgetError(StopError):
 def fatal_advice(status: int | None, error: str) -> str | None:
     """What to mend, if an HTTP error is one that every further call would get too."""
     if status == 401 or (status == 403 and not _FLAGGED.search(error)):
-        return "Check the key: pass api_key= to your Model or client, or for OpenAI set OPENAI_API_KEY."
+        return "Check the key: give your Model or client an api_key=, or set OPENAI_API_KEY."
     if status == 402 or (status in (400, 429) and _NO_CREDIT.search(error)):
         return "Add credit to the account, or raise its quota."
     if status == 404 or (status in (400, 422) and _UNKNOWN_MODEL.search(error)):
