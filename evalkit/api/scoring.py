@@ -1,20 +1,42 @@
 """Scoring a dataset's rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Self, overload
 
+from evalkit.api.ranking import Ranking
 from evalkit.api.rows import Rows
+from evalkit.core.errors import InputError
+from evalkit.core.loop import run_sync
+from evalkit.display.tables import Card, Displayable
+from evalkit.evaluators.pairwise import Pairwise
+from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
-from evalkit.runs import scoring
+from evalkit.runs import scoring, scoring_pairs
+from evalkit.runs.schedule import DEFAULT_CONCURRENCY
+from evalkit.runs.scorer import model_of
 from evalkit.runs.scoring_records import Interpret
+
+
+@dataclass(frozen=True, repr=False)
+class JudgingEstimate(Displayable, Estimate):
+    """The likely calls and cost of judging. Token counts are rough, since nothing is called."""
+
+    def _card(self) -> Card:
+        notes = ["Nothing was called. Retries are not counted."]
+        if self.cost is None:
+            notes.append("A model has no known price. Give it one: ek.Model(name, price=...).")
+        return Card("Dry run", facts=vars(self), notes=notes)
 
 
 class Scoring(Rows):
     """Scoring a dataset's rows."""
 
     @overload
-    def evaluate(self, evaluators: Any, *, dry_run: Literal[True], **options: Any) -> Estimate: ...
+    def evaluate(
+        self, evaluators: Any, *, dry_run: Literal[True], **options: Any
+    ) -> JudgingEstimate: ...
     @overload
     def evaluate(
         self, evaluators: Any, judge: Model | str | None = None, **options: Any
@@ -29,7 +51,7 @@ class Scoring(Rows):
         budget_usd: float | None = None,
         cache: bool = True,
         dry_run: bool = False,
-    ) -> Self | Estimate:
+    ) -> Self | JudgingEstimate:
         """Score every row, and return this dataset with a column for each metric.
 
         A row whose own call failed, or on which an evaluator fails, gets an error and no value.
@@ -46,6 +68,50 @@ class Scoring(Rows):
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
         if dry_run:
-            return scoring.estimate(self._rows, evaluators, judge, cache)
+            return JudgingEstimate(**vars(scoring.estimate(self._rows, evaluators, judge, cache)))
         scoring.evaluate(self._rows, evaluators, judge, interpret, concurrency, budget_usd, cache)
         return self
+
+    @overload
+    def rank(
+        self, pairwise: Any = None, *, dry_run: Literal[True], **options: Any
+    ) -> JudgingEstimate: ...
+    @overload
+    def rank(self, pairwise: Any = None, **options: Any) -> Ranking: ...
+    def rank(  # type: ignore[misc]
+        self,
+        pairwise: Pairwise | None = None,
+        *,
+        by: str | Sequence[str] | None = None,
+        judge: Model | str | None = None,
+        baseline: Any = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        budget_usd: float | None = None,
+        cache: bool = True,
+        dry_run: bool = False,
+    ) -> Ranking | JudgingEstimate:
+        """Have a judge compare variants' answers to each case, and return a leaderboard.
+
+        Args:
+            pairwise: The criteria, as `ek.Pairwise("...")`; by default, general helpfulness.
+            by: The columns that tell variants apart; by default those that vary.
+            judge: The model that chooses. It sees each pair twice, with the order swapped.
+            baseline: Compare each variant only with this one, in place of all with all.
+            concurrency: How many calls to make at once.
+            budget_usd: The most to spend. Verdicts are cached, so calling again resumes.
+            cache: Whether verdicts may come from the cache.
+            dry_run: Call no model, but return the likely calls and cost.
+        """
+        pairwise = Pairwise() if pairwise is None else pairwise
+        if not isinstance(pairwise, Pairwise):
+            raise InputError(f'rank takes ek.Pairwise("criteria") and by=..., not {pairwise!r}.')
+        model = model_of(pairwise, judge)
+        assert model is not None
+        shown = scoring_pairs.showings(self._rows, by, baseline)
+        store = self._rows.store
+        caller = Caller(store, cache=cache, budget_usd=budget_usd, concurrency=concurrency)
+        if dry_run:
+            estimate = run_sync(scoring_pairs.estimate_all(shown, pairwise, model, caller))
+            return JudgingEstimate(**vars(estimate))
+        caller.check([model])
+        return Ranking(scoring_pairs.judge_all(shown, pairwise, model, caller, concurrency))

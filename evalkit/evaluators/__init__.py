@@ -6,6 +6,7 @@ from evalkit.evaluators.judged import Classify, Rubric
 from evalkit.evaluators.limits import Cost, HumanFeedback, MaxCost, MaxDuration, MaxLength, Speed
 from evalkit.evaluators.matching import Contains, EditSimilarity, ExactMatch, NumericMatch, Regex
 from evalkit.evaluators.overlap import F1, Bleu, Chrf, Gleu, Rouge
+from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import Evaluator, as_evaluator, evaluator
 from evalkit.evaluators.quality import (
     Coherence,
@@ -64,6 +65,7 @@ __all__ = [
     "Mrr",
     "Ndcg",
     "NumericMatch",
+    "Pairwise",
     "Precision",
     "ProtectedMaterial",
     "Recall",

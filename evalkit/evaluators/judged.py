@@ -44,7 +44,7 @@ class Judged(Evaluator):
     def metric_names(self) -> list[str]:
         return [self.name]
 
-    def kind(self) -> Kind:
+    def kind(self) -> Kind | None:
         return "bounded" if self.scale else "pass_fail"
 
     async def __call__(self, judge: Judge, **row: Any) -> Any:

@@ -14,6 +14,7 @@ from evalkit.evaluators.expression import Sql
 from evalkit.evaluators.identity import identify
 from evalkit.evaluators.judge import Dialect
 from evalkit.evaluators.judged import together
+from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model, as_model
@@ -27,6 +28,7 @@ from evalkit.store.store import Store
 from evalkit.store.views import field
 
 _MOST_METRICS = 1000
+_RANK_HINT = " To compare variants with one another, call dataset.rank(ek.Pairwise())."
 # What only running a case can fill in.
 _FROM_TARGET = (
     "retrieved",
@@ -81,7 +83,7 @@ class Scorer:
         judge = None if judge is None else _as_judge(judge)
         for evaluator in _listed(evaluators):
             self._claim(evaluator, evaluator.name)
-            model = _model_of(evaluator, judge)
+            model = model_of(evaluator, judge)
             claim = functools.partial(self._claim, evaluator)
             identity = identify(evaluator, model, interpret)
             recorder = Recorder(evaluator, identity, interpret, claim, stored, rescoring)
@@ -140,6 +142,8 @@ class Scorer:
                     raise InputError(
                         f"{name!r} needs {' or '.join(map(repr, group))}, which no {unit} has. "
                         f"Add it to the {unit}s, or leave this evaluator out."
+                        + _RANK_HINT
+                        * isinstance(step.evaluator, Pairwise)
                     )
             for asked, default in step.inputs.items():
                 if default is REQUIRED and asked not in self.columns and not has(asked):
@@ -288,7 +292,8 @@ def _as_judge(judge: Any) -> Model:
     return as_model(judge)
 
 
-def _model_of(evaluator: Evaluator, judge: Model | None) -> Model | None:
+def model_of(evaluator: Evaluator, judge: Model | str | None) -> Model | None:
+    """The model that an evaluator calls, if it calls one."""
     if "judge" not in evaluator.inputs():
         return None
     own = evaluator.own_model()
@@ -296,4 +301,4 @@ def _model_of(evaluator: Evaluator, judge: Model | None) -> Model | None:
         raise InputError(
             f'{evaluator.name!r} needs a judge. Pass judge="gpt-5-mini" or judge=ek.Model(...).'
         )
-    return judge if own is None else _as_judge(own)
+    return _as_judge(judge if own is None else own)

@@ -1,6 +1,5 @@
 """Scoring an Arrow batch of rows into Arrow tables of metrics. Nothing here reads or stores."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from evalkit.core.loop import run_sync
 from evalkit.models.caller import Caller
 from evalkit.models.scope import Scope
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY
+from evalkit.runs.schedule import DEFAULT_CONCURRENCY, work_through
 from evalkit.runs.scorer import Scorer
 from evalkit.runs.scoring_records import Record
 from evalkit.runs.scoring_sql import Expression
@@ -86,7 +85,7 @@ def score_batch(
         if waiting := [step for step in scorer.steps if step.waits]:
             rows = zip(*(_rows_for(scorer, step, batch) for step in waiting), strict=True)
             jobs = (job for versions in rows for job in zip(waiting, versions, strict=True))
-            run_sync(_score_at_once(jobs, caller, sheet, concurrency or DEFAULT_CONCURRENCY))
+            _score_at_once(jobs, caller, sheet, concurrency or DEFAULT_CONCURRENCY)
     finally:
         sheet.hand_over()
 
@@ -156,24 +155,15 @@ def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet
                 return
 
 
-async def _score_at_once(
+def _score_at_once(
     jobs: Iterator[tuple[Step, dict[str, Any]]], caller: Caller, sheet: "_Sheet", workers: int
 ) -> None:
-    stops: list[BaseException] = []
+    async def score(job: tuple[Step, dict[str, Any]]) -> None:
+        step, row = job
+        with scope_of(caller, row) as scope:
+            sheet.add(row["id"], await step.ascore(row, scope))
 
-    async def work() -> None:
-        # After a stop, the calls in flight are paid for already, so they are left to end.
-        while not stops and (job := next(jobs, None)):
-            step, row = job
-            try:
-                with scope_of(caller, row) as scope:
-                    sheet.add(row["id"], await step.ascore(row, scope))
-            except BaseException as error:
-                stops.append(error)
-
-    await asyncio.gather(*(work() for _ in range(workers)))
-    if stops:
-        raise stops[0]
+    run_sync(work_through(jobs, score, workers))
 
 
 class _Sheet:

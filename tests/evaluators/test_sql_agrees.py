@@ -23,8 +23,8 @@ values = texts | st.sampled_from([None, 1, 1.0, "1", True, ["a", "b"], [], {"b":
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return ek.open(tmp_path_factory.mktemp("evals"))._store
+def store(shared_ws):
+    return shared_ws._store
 
 
 def as_batch(scorer, rows):

@@ -2,11 +2,10 @@
 
 import uuid
 
-import evalkit as ek
 from evalkit.runs.scorer import Scorer
 
 
-def add_results(ws, rows, **shared):
+def results_of(ws, rows, **shared):
     """Store a result for each dict, and return a dataset of just these."""
     execution = shared.pop("execution", uuid.uuid4().hex)
     base = {"execution": execution, "run": execution, "iteration": 1, "input": "q", **shared}
@@ -35,5 +34,5 @@ def column(dataset, metric, field="value"):
 
 def scored(ws, evaluator, scope=None, **row):
     """The one metrics row that an evaluator gives a row of Python values."""
-    [metric] = Scorer(ws._store, [ek.as_evaluator(evaluator)]).score({"id": "row", **row}, scope)
+    [metric] = Scorer(ws._store, [evaluator]).score({"id": "row", **row}, scope)
     return metric

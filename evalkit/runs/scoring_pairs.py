@@ -1,0 +1,166 @@
+"""Pairing variants' results case by case, and having a judge choose between them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from evalkit.analysis import grouping
+from evalkit.analysis.columns import has_cases, key_columns, select_list
+from evalkit.analysis.measures import listed
+from evalkit.analysis.provenance import provenance
+from evalkit.analysis.sides import Side, find, require_alike, sides_of, strata
+from evalkit.core.errors import InputError
+from evalkit.core.loop import run_sync
+from evalkit.core.progress import progress
+from evalkit.evaluators.judge import Dialect, DryJudge, Judge
+from evalkit.evaluators.pairwise import BACKGROUND, Pairwise
+from evalkit.evaluators.verdicts import UnreadableReplyError
+from evalkit.models.caller import Caller
+from evalkit.models.errors import CallError
+from evalkit.models.estimate import Estimate
+from evalkit.models.model import Model
+from evalkit.runs.schedule import work_through
+from evalkit.runs.scoring_batches import scope_of
+from evalkit.runs.scoring_records import error_text
+from evalkit.store.encoding import decode
+from evalkit.store.selection import IN_ORDER, Selection
+
+Result = dict[str, Any]  # With its variant's label under "variant".
+Showing = tuple[Result, Result]  # Two results of one case, in the order that the judge sees.
+
+_COLUMNS = (
+    "id",
+    "scenario",
+    "iteration",
+    "case_version",
+    "error",
+    "output",
+    "tool_calls",
+    "messages",
+)
+
+
+class Verdict(NamedTuple):
+    """What came of one showing.
+
+    Attributes:
+        choice: "A" (the first), "B" or "tie"; None if there is no verdict.
+        judged: Whether the judge chose. It is not asked about equal answers, or a failed call.
+        error: Why the judge gave no verdict.
+    """
+
+    first: Result
+    second: Result
+    choice: str | None
+    judged: bool = False
+    reason: str | None = None
+    error: str | None = None
+
+
+def showings(rows: Selection, by: str | Sequence[str] | None, baseline: Any) -> list[Showing]:
+    """Each pair of results to compare, in one order and then, right after, in the other."""
+    if not has_cases(rows):
+        raise InputError("Only results can be ranked, since logs share no cases. Use ws.results.")
+    cells = grouping.survey(rows, listed(by or ()))
+    columns = listed(by) if by else grouping.varying(rows, cells)
+    sides = sides_of(cells, columns, provenance(rows, cells))
+    if len(sides) < 2:
+        raise InputError("It takes two variants to rank. Widen the dataset, or choose another by=.")
+    pairs = list(itertools.combinations(sides, 2))
+    if baseline is not None:
+        chosen = find(sides, baseline)
+        pairs = [(chosen, side) for side in sides if side is not chosen]
+    results = _results_by_side(rows, columns, sides)
+    found = []
+    for left, right in pairs:
+        require_alike(rows, left, right)
+        keys = ["scenario", "iteration", *strata(rows, left, right)]
+        for one, other in _paired(results[left.label], results[right.label], keys):
+            found += [(one, other), (other, one)]
+    if not found:
+        raise InputError("These variants share no case of the same name and content to compare.")
+    return found
+
+
+def judge_all(
+    shown: Sequence[Showing], pairwise: Pairwise, model: Model, caller: Caller, workers: int
+) -> list[Verdict]:
+    """The verdict on each showing."""
+    verdicts: dict[int, Verdict] = {}
+    dialect = Dialect()
+
+    async def judge_one(index: int) -> None:
+        first, second = shown[index]
+        judge = Judge(model, scope_of(caller, first), dialect, blocking=False)
+        verdicts[index] = await _verdict(pairwise, judge, first, second)
+        bar.update()
+
+    with progress("Judging", len(shown), "verdicts") as bar:
+        run_sync(work_through(iter(range(len(shown))), judge_one, workers))
+    return [verdicts[index] for index in range(len(shown))]
+
+
+async def estimate_all(
+    shown: Sequence[Showing], pairwise: Pairwise, model: Model, caller: Caller
+) -> Estimate:
+    """The calls that `judge_all` would make."""
+    total = Estimate()
+    for first, second in shown:
+        judge = DryJudge(model, scope_of(caller, first), Dialect(), blocking=False)
+        await _verdict(pairwise, judge, first, second)
+        total += judge.estimate
+    return total
+
+
+async def _verdict(pairwise: Pairwise, judge: Judge, first: Result, second: Result) -> Verdict:
+    failed = (first["error"] is not None, second["error"] is not None)
+    if any(failed):
+        # Left out instead, a crash on a hard case would spare a variant its loss.
+        choice = "tie" if all(failed) else "B" if failed[0] else "A"
+        return Verdict(first, second, choice, reason="A call failed, which counts as a loss.")
+    answers = _answer(first), _answer(second)
+    try:
+        verdict = await pairwise.ask(judge, first, *answers)
+    except (CallError, UnreadableReplyError) as error:
+        return Verdict(first, second, None, error=error_text(error))
+    return Verdict(first, second, str(verdict.value), answers[0] != answers[1], verdict.reason)
+
+
+def _answer(result: Result) -> Any:
+    if result["goal"] is not None and result["messages"]:
+        return result["messages"]
+    if result["tool_calls"]:
+        return {"tool_calls": result["tool_calls"], "output": result["output"]}
+    return result["output"]
+
+
+def _results_by_side(
+    rows: Selection, by: Sequence[str], sides: Sequence[Side]
+) -> dict[str, list[Result]]:
+    keys = key_columns(rows, by)
+    columns = ", ".join([*_COLUMNS, *BACKGROUND, *grouping.SETUP, "json_fields"])
+    table = rows.query(f"select {columns}, {select_list(keys)} from rows order by {IN_ORDER}")
+    labels = {side.key: side.label for side in sides}
+    results = defaultdict(list)
+    for result in decode(table):
+        if label := labels.get(tuple(result[key] for key in keys)):
+            results[label].append(result | {"variant": label})
+    return results
+
+
+def _paired(left: list[Result], right: list[Result], keys: list[str]) -> Iterator[Showing]:
+    """Results of the same case and iteration. Each is used once."""
+    unused = defaultdict(list)
+    for result in right:
+        unused[tuple(result[key] for key in keys)].append(result)
+    for result in left:
+        others = unused[tuple(result[key] for key in keys)]
+        if other := next((other for other in others if _same_content(result, other)), None):
+            others.remove(other)
+            yield result, other
+
+
+def _same_content(one: Result, other: Result) -> bool:
+    shorter, longer = sorted((one["case_version"] or "", other["case_version"] or ""), key=len)
+    return longer.startswith(shorter)

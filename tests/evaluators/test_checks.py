@@ -1,0 +1,292 @@
+"""The evaluators that need no model, against published figures and other implementations."""
+
+import gzip
+import json
+import math
+
+import pydantic
+import pytest
+import sacrebleu
+from hypothesis import given
+from hypothesis import strategies as st
+
+import evalkit as ek
+from evalkit.evaluators.overlap import tokens
+from tests.support.scoring import results_of, scored
+
+
+def value(returned):
+    return returned.value if isinstance(returned, ek.Metric) else returned
+
+
+@pytest.mark.parametrize(
+    ("check", "output", "expected", "passes"),
+    [
+        (ek.ExactMatch(), " Paris\n", "Paris", True),
+        (ek.ExactMatch(), "paris", "Paris", False),
+        (ek.ExactMatch(), "42", 42.0, True),
+        (ek.ExactMatch(), "NYC", ["New York", "NYC"], True),
+        (ek.ExactMatch(), ["a"], ["a", "b"], False),
+        (ek.ExactMatch(), {"a": 1, "b": 2}, {"b": 2, "a": 1}, True),
+        (ek.ExactMatch(), None, "a", False),
+        (ek.ExactMatch(ignore_case=True), "STRASSE", "straße", True),
+        (ek.ExactMatch(spaces="keep"), "a ", "a", False),
+        (ek.ExactMatch(spaces="collapse"), "a \n b", "a b", True),
+        (ek.ExactMatch(spaces="remove"), "1 000", "1000", True),
+        (ek.ExactMatch(extract=r"\((\w)\)"), "Not (A) but (B).", "B", True),
+        (ek.ExactMatch(extract=r"\((\w)\)"), "B", "B", False),
+        (ek.ExactMatch(extract=lambda text: text.split()[-1]), "It is 7", "7", True),
+        (ek.Contains(), "It is Paris.", ["Lyon", "Paris"], True),
+        (ek.Contains(), "anything", "", None),
+        (ek.Contains(["a", "z"]), "abc", None, False),
+        (ek.Contains(["a", "z"], require="any"), "abc", None, True),
+        (ek.Contains("100%_'"), "100 of", None, False),
+        (ek.NumericMatch(), "2 boxes cost $1,234.50.", 1234.5, True),
+        (ek.NumericMatch(), "42.", "#### 42", True),
+        (ek.NumericMatch(), "It fell to −3°", -3, True),
+        (ek.NumericMatch(), "a loss of -$3", 3, False),
+        (ek.NumericMatch(), "pages 3-5", 5, True),
+        (ek.NumericMatch(), "1/2", 2, False),
+        (ek.NumericMatch(), "about .5", "1/2", True),
+        (ek.NumericMatch(), "2e-3", 0.002, True),
+        (ek.NumericMatch(), 0.1 + 0.2, 0.3, True),
+        (ek.NumericMatch(), "9007199254740993", 9007199254740992, False),
+        (ek.NumericMatch(), "no idea", 0, False),
+        (ek.NumericMatch(0.1), "1.1", 1, True),
+        (ek.NumericMatch(relative=0.01), "102", 100, False),
+    ],
+)
+def test_checks_against_expected(check, output, expected, passes):
+    assert value(check(output, expected)) is passes
+
+
+def test_a_row_without_expected_is_missing_and_an_empty_answer_fails(shared_ws):
+    for check in (ek.ExactMatch(), ek.NumericMatch(), ek.Bleu(), ek.JsonMatch()):
+        missing = scored(shared_ws, check, output="1")
+        assert (missing["value"], missing["passed"], missing["error"]) == (None, None, None)
+        assert scored(shared_ws, check, output=None, expected="1")["passed"] is False
+
+
+def test_limits(shared_ws):
+    row = {"output": "héllo wörld", "duration_ms": 100.0, "cost": 0.002}
+    checks = [
+        ek.MaxLength(11),
+        ek.MaxLength(1, unit="words"),
+        ek.MaxDuration(100),
+        ek.MaxCost(0.001),
+    ]
+    assert [scored(shared_ws, check, **row)["passed"] for check in checks] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+
+
+def test_gsm8k_scores(ws, shared):
+    with gzip.open(next((shared / "gsm8k-solutions").glob("*.gz")), "rt") as lines:
+        problems = [json.loads(line) for line in lines]
+    check = ek.ExactMatch(extract=r"(?m)^A: (.*)\Z", extract_expected=True, ignore=",")
+    published = {
+        "6b_finetuning": 286,
+        "6b_verification": 515,
+        "175b_finetuning": 458,
+        "175b_verification": 742,
+    }
+    for system, right in published.items():
+        verdicts = [value(check(p[system]["solution"], p["ground_truth"])) for p in problems]
+        assert verdicts == [problem[system]["is_correct"] for problem in problems]
+        assert sum(verdicts) == right
+
+
+class Order(pydantic.BaseModel):
+    id: int
+    items: list[str]
+
+
+def test_json_checks():
+    outputs = ['{"a": 1}', {"a": 1}, "NaN", "[1,]", "", '```json\n{"a": 1}\n```']
+    assert [ek.ValidJson()(output) for output in outputs] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        False,
+    ]
+    assert ek.ValidJson(allow_fence=True)(outputs[-1])
+    assert ek.JsonSchema(Order)('{"id": 1, "items": []}') is True
+    assert ek.JsonSchema(Order)({"id": 1, "items": [2]}).reason.startswith("$.items[0]")
+    with pytest.raises(ek.InputError, match="schema is wrong"):
+        ek.JsonSchema({"type": "thing"})
+
+
+def test_a_schema_never_fetches_a_reference(shared_ws, server):
+    metric = scored(shared_ws, ek.JsonSchema({"$ref": f"{server.url}/schema"}), output="{}")
+    assert "Unresolvable" in metric["error"]
+    assert not server.requests
+
+
+def test_json_match_counts_fields():
+    expected = {"name": "Ada", "age": 36, "vip": True, "address": {"city": "London", "zip": None}}
+    output = '{"name": "Ada", "age": 36.0, "vip": 1, "address": {"city": "London"}, "pet": "cat"}'
+    assert ek.JsonMatch()(output, expected) == ek.Metric(
+        3 / 5, reason="vip is 1, not true; address.zip is missing"
+    )
+    assert ek.JsonMatch(allow_extra=False)(output, expected).value == 3 / 6
+    assert ek.JsonMatch(["name", "address"])(output, expected).value == 2 / 3
+
+
+def test_edit_similarity():
+    assert ek.EditSimilarity()("kitten", ["sitting", "dog"]) == pytest.approx(1 - 3 / 7)
+
+
+OVERLAPS = [ek.Bleu(), ek.Gleu(), ek.F1(), ek.Rouge(), ek.Rouge(2), ek.Chrf()]
+sentences = st.lists(
+    st.sampled_from(["the", "cat", "sat", "on", "a", "mat", "and", "slept"]),
+    min_size=1,
+    max_size=12,
+).map(" ".join)
+
+
+@given(sentences, st.lists(sentences, min_size=1, max_size=3))
+def test_overlap_agrees_with_sacrebleu_nltk_and_rouge_score(output, wanted):
+    from nltk.translate.gleu_score import sentence_gleu
+    from rouge_score.rouge_scorer import RougeScorer
+
+    rouge = RougeScorer(["rouge1", "rouge2", "rougeL"]).score_multi(wanted, output)
+    theirs = [
+        sacrebleu.sentence_bleu(output, wanted).score / 100,
+        sentence_gleu([reference.split() for reference in wanted], output.split()),
+        rouge["rouge1"].fmeasure,
+        rouge["rougeL"].fmeasure,
+        1 if output in wanted else rouge["rouge2"].fmeasure,
+        sacrebleu.sentence_chrf(output, wanted).score / 100,
+    ]
+    assert [score(output, wanted) for score in OVERLAPS] == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("score", OVERLAPS)
+def test_overlap_on_short_unspaced_and_empty_text(score):
+    for output, expected in [
+        ("no", "no"),
+        ("a b", "a b"),
+        ("42.", "42"),
+        ("?", "?"),
+        ("是", ["否", "是"]),
+    ]:
+        assert score(output, expected) == 1
+    assert 0.4 < score("今天北京的天气很好", "今天北京的天气不好") < 1
+    assert score("他喜欢吃苹果", "今天北京的天气不好") == 0
+    assert value(score("", "a")) == 0
+
+
+def test_tokens_keep_what_changes_meaning():
+    text = "It's -3.5°C, 1,000 in 2-3 GPT4模型; नमस्ते."
+    assert tokens(text) == [
+        "it",
+        "s",
+        "-3.5",
+        "°",
+        "c",
+        "1,000",
+        "in",
+        "2",
+        "3",
+        "gpt4",
+        "模",
+        "型",
+        "नमस्ते",
+    ]
+
+
+def test_retrieval_by_hand():
+    retrieved = ["x", {"id": "a", "text": "..."}, "a", "b", "c"]
+    relevant = ["a", "b", "z"]
+    assert ek.Precision(4)(retrieved, relevant) == 2 / 4
+    assert ek.Precision(10)(retrieved, relevant) == 2 / 10
+    assert ek.Recall(2)(retrieved, expected=relevant) == 1 / 3
+    assert (ek.Mrr()(retrieved, relevant), ek.Mrr(1)(retrieved, relevant)) == (1 / 2, 0)
+    gain, ideal = 1 / math.log2(3) + 1 / math.log2(5), 1 + 1 / math.log2(3) + 1 / 2
+    assert ek.Ndcg(4)(retrieved, relevant) == pytest.approx(gain / ideal)
+    assert [score([], relevant) for score in (ek.Precision(), ek.Recall(), ek.Ndcg())] == [0, 0, 0]
+    assert ek.Recall()(retrieved, []).value is None
+
+
+def test_graded_ndcg_by_hand():
+    # (3 + 2/log2(3) + 3/2 + 1/log2(6) + 2/log2(7)) over the same of 3, 3, 3, 2, 2, 2: 6.861 / 8.740
+    grades = dict(enumerate([3, 2, 3, 0, 1, 2, 3, 2], start=1))
+    assert ek.Ndcg(6)(list(range(1, 7)), grades) == pytest.approx(0.785, abs=5e-4)
+
+
+def test_retrieval_does_not_take_an_answer_for_a_document(shared_ws):
+    metric = scored(shared_ws, ek.Recall(), retrieved=["a"], expected="30 days")
+    assert "`relevant`" in metric["error"]
+
+
+def call(name, **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+@pytest.mark.parametrize(
+    ("options", "made", "wanted", "share"),
+    [
+        ({}, [call("b"), call("a", x=1.0)], [call("a", x=1), call("b")], 1),
+        ({"ordered": True}, ["b", "a", "c"], ["a", "b", "c"], 2 / 3),
+        ({}, [call("a", x=True)], [call("a", x=1)], 0),
+        ({}, [call("a", x=1)], ["a"], 1),
+        ({}, ["a", "delete"], ["a"], 1 / 2),
+        ({"allow_extra": True}, ["a", "delete"], ["a"], 1),
+        ({}, ["a"], ["a", "a"], 1 / 2),
+        ({}, None, ["a"], 0),
+        ({}, None, [], 1),
+        ({}, ["a"], [], 0),
+        ({}, [{"function": {"name": "a", "arguments": '{"x": '}}], [call("a", x=1)], 0),
+        ({}, [call("a", x=1)], '[{"name": "a", "args": {"x": 1}}]', 1),
+        (
+            {"arguments": "subset"},
+            [call("a", x=1, y=2), call("a", x=1)],
+            [call("a", x=1), call("a", y=2)],
+            1,
+        ),
+    ],
+)
+def test_tool_calls(options, made, wanted, share):
+    assert ek.ToolCalls(**options)(wanted, made).value == share
+
+
+def test_tool_calls_reproduce_tau_bench(ws, shared):
+    lines = (shared / "tau-bench" / "trajectories.jsonl").read_text().splitlines()
+    runs = [json.loads(line) for line in lines]
+    rows = [
+        {
+            "scenario": f"{run['task_id']}/{run['trial']}",
+            "messages": run["traj"],
+            "expected_tool_calls": run["info"]["task"]["actions"],
+        }
+        for run in runs
+    ]
+    evaluators = [
+        ek.ToolCalls(name="by_name", arguments="ignore", allow_extra=True),
+        ek.ToolCalls(name="exactly", allow_extra=True),
+    ]
+    found = {
+        row.scenario: (
+            count := len(row.expected_tool_calls),
+            row.by_name * count,
+            row.exactly * count,
+        )
+        for row in results_of(ws, rows).evaluate(evaluators).df().itertuples()
+    }
+    assert found == {
+        "0/0": (1, 1, 0),
+        "1/0": (1, 0, 0),
+        "1/1": (1, 1, 1),
+        "6/0": (1, 1, 1),
+        "11/0": (1, 1, 1),
+        "12/0": (0, 0, 0),
+        "20/0": (3, 3, 3),
+        "44/0": (2, 2, 2),
+        "44/1": (2, 1, 1),
+        "46/3": (4, 4, 3),
+    }

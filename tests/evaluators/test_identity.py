@@ -1,0 +1,128 @@
+"""`metrics.evaluator` changes with whatever can change a score, and with nothing else."""
+
+import itertools
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+import evalkit as ek
+from evalkit.evaluators.identity import identify
+from tests.support.scoring import results_of
+
+SOURCE = """
+import re
+LIMIT = 200
+BANNED = {"sorry", "alas", "oops"}
+seen = []
+
+def words(text):
+    return re.findall(r"\\w+", text)
+
+def brief(output, slack=0):
+    seen.append(output)
+    return len(words(output)) < LIMIT + slack and not BANNED & {f"{w:>1}" for w in words(output)}
+"""
+_numbers = itertools.count()
+
+
+def identity_of(evaluator, judge=None):
+    return identify(ek.as_evaluator(evaluator), judge, None)
+
+
+@pytest.fixture
+def define(tmp_path):
+    def defined(source):
+        path = tmp_path / f"cell_{next(_numbers)}.py"
+        path.write_text(source)
+        return identity_of(runpy.run_path(str(path))["brief"])
+
+    return defined
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "    seen.append(output)",
+            '    """Is it brief?"""\n\n    seen.append( output )  # Log it.',
+        ),
+        ("(output, slack=0):", "(\n    output: str,\n    slack: int = 0,\n) -> bool:"),
+        ("import re", "import re\n\n\nUNUSED = 1"),
+        ("seen = []", "seen = ['an earlier call']"),
+        ("def brief", "import evalkit as ek\n@ek.evaluator\ndef brief"),
+    ],
+)
+def test_layout_and_bookkeeping_do_not_count(define, old, new):
+    assert old in SOURCE
+    assert define(SOURCE.replace(old, new)) == define(SOURCE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("< LIMIT", "<= LIMIT"), ("200", "100"), ('"alas", ', ""), ("\\w+", "\\S+"), ("=0", "=1")],
+)
+def test_code_constants_and_helpers_count(define, old, new):
+    assert old in SOURCE
+    assert define(SOURCE.replace(old, new)) != define(SOURCE)
+
+
+def test_it_is_the_same_in_another_process_and_python(define, tmp_path):
+    (tmp_path / "checks.py").write_text(SOURCE)
+    script = (
+        "import evalkit as ek, runpy, sys; from evalkit.evaluators.identity import identify; "
+        "print(identify(ek.evaluator(runpy.run_path(sys.argv[1])['brief']), None, None))"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "checks.py"]
+    other = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": "7"})
+    # Pinned, since a change would part every user's stored scores from their new ones.
+    assert other.strip() == define(SOURCE) == "brief()#PIN"
+
+
+def test_lambdas_on_one_line_and_closures_are_told_apart():
+    def under(limit):
+        return ek.evaluator(lambda output: len(output) < limit, name="m")
+
+    pair = [lambda output: output < 1, lambda output: output < 2]
+    assert len({identity_of(ek.evaluator(each, name="m")) for each in pair}) == 2
+    assert identity_of(under(1)) == identity_of(under(1)) != identity_of(under(2))
+
+
+def test_a_function_without_source_is_known_by_its_bytecode():
+    def typed(body):
+        return identity_of(ek.evaluator(eval(f"lambda output: {body}"), name="m"))
+
+    assert typed("output < 1") == typed("output  <  1  # same") != typed("output < 2")
+
+
+def test_an_object_counts_by_its_settings_and_not_its_tally():
+    class Under:
+        def __init__(self, limit):
+            self.limit, self.calls = limit, 0
+
+        def __call__(self, output):
+            self.calls += 1
+            return output < self.limit
+
+    used = Under(1)
+    used(0)
+    assert identity_of(used) == identity_of(Under(1)) != identity_of(Under(2))
+
+
+def test_settings_and_the_judge_count_but_not_its_key():
+    assert identity_of(ek.ExactMatch(ignore_case=True)).startswith("exact_match(ignore_case=True)#")
+    assert identity_of(ek.Bleu(threshold=0.5)) == identity_of(ek.Bleu())
+    assert identity_of(ek.Rubric("x" * 99 + "a")) != identity_of(ek.Rubric("x" * 99 + "b"))
+    judges = [{"api_key": "sk-secret"}, {"api_key": "other"}, {"temperature": 1}]
+    first, second, third = (identity_of(ek.Truth(), ek.Model("j", **given)) for given in judges)
+    assert first == second != third
+    assert "secret" not in first
+
+
+def test_two_versions_of_an_evaluator_are_not_compared(ws):
+    for execution, text in [("old", "a"), ("new", "b")]:
+        results_of(ws, [{"output": "a"}], execution=execution).evaluate([ek.Contains(text)])
+    with pytest.raises(ek.InputError, match=r"contains\(text='b'\)"):
+        ws.results.compare(by="execution")
