@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import evalkit as ek
 
-pytest_plugins = ["tests.support.browser"]
+pytest_plugins = ["tests.support.browser", "tests.support.local_model"]
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

@@ -2,10 +2,15 @@
 
 from evalkit.api.exploring import Exploring
 from evalkit.api.exporting import Exporting
+from evalkit.api.overview import dataset_card
 from evalkit.api.plotting import Plotting
 from evalkit.api.scoring import Scoring
 from evalkit.api.statistics import Statistics
+from evalkit.display.tables import Card, Displayable
 
 
-class Dataset(Statistics, Scoring, Exporting, Plotting, Exploring):
+class Dataset(Statistics, Scoring, Exporting, Plotting, Exploring, Displayable):
     """A lazy filter over logs or results. It reads rows only when asked about them."""
+
+    def _card(self) -> Card:
+        return dataset_card(self._rows, self.name)

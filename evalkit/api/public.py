@@ -1,11 +1,19 @@
 """Every name that `import evalkit as ek` offers."""
 
+from evalkit.api.comparison import Comparison
 from evalkit.api.dataset import Dataset
+from evalkit.api.demo import demo, demo_file
+from evalkit.api.evaluation import Evaluation
+from evalkit.api.execution import Execution
+from evalkit.api.importing import Imported
+from evalkit.api.scenario import Scenario
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import CheckError, EvalkitError, InputError, NotFoundError, WorkspaceError
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.evaluators import *
 from evalkit.importers.cases import read_cases
+from evalkit.models import *
+from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed
 from evalkit.store.filters import between, contains, ge, gt, le, lt, ne

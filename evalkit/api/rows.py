@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 import pyarrow as pa
 
+from evalkit.api.removal import Removal, delete_rows
 from evalkit.core.errors import InputError
 from evalkit.core.stamps import now
+from evalkit.runs.replay import to_cases
 from evalkit.store import frames
 from evalkit.store.selection import Selection
 
@@ -95,6 +97,25 @@ class Rows:
         select = frames.select_list(self._rows, _listed(columns))
         for batch in self._rows.batches(f"select {select}, json_fields from rows", size=size):
             yield frames.to_frame(pa.Table.from_batches([batch]))
+
+    def to_cases(self) -> pd.DataFrame:
+        """These rows as cases for `run()`, to replay them on another model or prompt.
+
+        A log's whole conversation is the `input`, and its id the `scenario`. The old answer is
+        `previous_output`, never `expected`. Results give back the cases that they ran.
+        """
+        return to_cases(self._rows)
+
+    def delete(self, *, dry_run: bool = False) -> Removal:
+        """Remove these rows from the disk, with their metrics, feedback, calls and cached replies.
+
+        Current results take along the earlier results that they replaced. To undo a run and
+        have the one before it back, delete from `ws.history` instead.
+
+        Args:
+            dry_run: Only say what would go.
+        """
+        return delete_rows(self._rows, dry_run=dry_run)
 
 
 def _listed(columns: Sequence[str] | None) -> list[str] | None:

@@ -13,6 +13,12 @@ import pandas as pd
 
 from evalkit.core.errors import InputError
 
+_ALREADY_PLAIN = {str, int, bool, type(None)}
+_ENCODERS = {
+    sort_keys: json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
+    for sort_keys in (False, True)
+}
+
 
 def clean_text(text: str) -> str:
     """Replace lone surrogates, which UTF-8 cannot hold, with U+FFFD."""
@@ -33,6 +39,13 @@ def is_missing(value: object) -> bool:
 
 def plain(value: Any) -> Any:
     """The value in JSON's own types. Non-finite numbers become None."""
+    # Exact types first: this runs several times for every call to a model.
+    if type(value) in _ALREADY_PLAIN:
+        return value
+    if type(value) is dict:
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
     if isinstance(value, enum.Enum):
         return plain(value.value)
     if is_missing(value):
@@ -42,9 +55,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return plain(dict(value))
     if isinstance(value, set | frozenset):
         return sorted((plain(item) for item in value), key=repr)
     if isinstance(value, date | time):
@@ -61,9 +72,7 @@ def plain(value: Any) -> Any:
 def to_json(value: Any, *, sort_keys: bool = False) -> str:
     """Compact JSON text for any value."""
     try:
-        text = json.dumps(
-            plain(value), ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys
-        )
+        text = _ENCODERS[sort_keys].encode(plain(value))
     except RecursionError:
         raise InputError(
             "A value contains itself or is nested hundreds of levels deep. Flatten it first."

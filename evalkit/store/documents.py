@@ -56,9 +56,15 @@ class Documents:
         return dict(sorted(found, key=lambda item: item[0]))
 
     def delete(self, kind: str, name: str) -> None:
-        """Remove a document, if there is one."""
+        """Remove a document, if there is one, and its attachments."""
         with self._writing():
-            self._folder.remove(_path(kind, name))
+            for path in (_path(kind, name), *self.attachments(kind, name)):
+                self._folder.remove(path)
+
+    def attachments(self, kind: str, name: str) -> list[str]:
+        """The paths of the files that belong to a document: `<its file's stem>-<anything>`."""
+        prefix = f"{file_stem(name)}-"
+        return [f"{kind}/{file}" for file in self._folder.sizes(kind) if file.startswith(prefix)]
 
     def _load(self, path: str) -> tuple[str, dict[str, Any]] | None:
         if (text := self._folder.read(path)) is None:

@@ -28,8 +28,7 @@ def new_database(spill_folder: str, memory_limit: str | None = None) -> Connecti
     db = duckdb.connect(config=config)
     # A plain SET would not reach cursors. Our files never change, so their footers can be kept.
     db.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
-    db.execute("set enable_progress_bar = false")
-    return db
+    return _quiet(db)
 
 
 @functools.cache
@@ -45,8 +44,13 @@ def connect() -> Connection:
     db, lock = _shared_database(os.getpid())
     with lock:
         cursor = db.cursor()
-    cursor.execute("set enable_progress_bar = false")
-    return cursor
+    return _quiet(cursor)
+
+
+def _quiet(db: Connection) -> Connection:
+    # In a notebook, DuckDB would draw a bar of its own beside ours.
+    db.execute("set enable_progress_bar = false").complete()
+    return db
 
 
 def execute(db: Connection, sql: str, params: Params | None = None) -> Connection:

@@ -7,15 +7,16 @@ import threading
 from collections.abc import Callable
 
 _DELAY_SECONDS = 2.0
+_RETRY_SECONDS = 30.0
 _timers: dict[Callable[[], None], threading.Timer] = {}
 _running: set[threading.Thread] = set()
 
 
-def flush_soon(flush: Callable[[], None]) -> None:
+def flush_soon(flush: Callable[[], None], delay: float = _DELAY_SECONDS) -> None:
     """Have `flush` called shortly, unless that is already arranged."""
     if flush in _timers:
         return
-    timer = threading.Timer(_DELAY_SECONDS, _run, [flush])
+    timer = threading.Timer(delay, _run, [flush])
     timer.daemon = True
     if _timers.setdefault(flush, timer) is timer:
         timer.start()
@@ -27,8 +28,10 @@ def _run(flush: Callable[[], None]) -> None:
     try:
         flush()
     except Exception as error:
-        # Nobody is there to catch it, and the rows are safe: the next flush tries again.
+        # Nobody is there to catch it, and the rows are safe.
         logging.getLogger("evalkit").warning("Rows are waiting in the buffer: %s", error)
+        if threading.main_thread().is_alive():
+            flush_soon(flush, _RETRY_SECONDS)
     finally:
         _running.discard(threading.current_thread())
 

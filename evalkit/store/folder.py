@@ -1,4 +1,4 @@
-"""Where a workspace's files live. Paths are relative to its root, with forward slashes."""
+"""A workspace's files on a disk of this machine. Paths are relative, with forward slashes."""
 
 import glob
 import os
@@ -9,26 +9,49 @@ from typing import Any
 
 import pyarrow as pa
 
+from evalkit.store import schema
 from evalkit.store.engine import Connection
+
+Sizes = dict[str, int]  # Of files, in bytes, by name.
 
 
 class Folder:
-    """A workspace on a disk of this machine."""
+    """The few things that the store does with files. `Bucket` does the same on S3."""
 
-    # How long a replaced file stays for readers that listed it. Here they just list again.
-    grace_seconds = 0.0
+    advice = "Check the path, its permissions and the free space."
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, state_dir: Path) -> None:
         self.root = root
-        self.state_dir = Path(root, ".state")
+        self.state_dir = state_dir
+        self.read_only = False
 
-    def sizes(self, directory: str) -> dict[str, int]:
-        """The files directly in a directory, with their sizes in bytes."""
+    def sizes(self, directory: str) -> Sizes:
+        """The files directly in a directory."""
         try:
             with os.scandir(Path(self.root, directory)) as entries:
                 return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
         except FileNotFoundError:
             return {}
+
+    def survey(self) -> dict[str, Sizes]:
+        """Every table's files, with all of a batch or none. The caller holds the lock."""
+        outbox = self.state_dir / "outbox"
+        if outbox.exists():
+            for table in schema.TABLES:
+                for file in outbox.glob(f"{table}.*"):
+                    self.put(file, batch_path(file))
+            shutil.rmtree(outbox)
+        return {table: self.sizes(table) for table in schema.TABLES}
+
+    def publish(self, batch: Path) -> None:
+        """Add a folder of files named `<table>.<name>`, all or none.
+
+        The rename is the commit: whoever surveys next moves the files in before listing any.
+        """
+        for path in (*batch.iterdir(), batch):
+            _sync(path)
+        batch.rename(self.state_dir / "outbox")
+        _sync(self.state_dir)
 
     def open(self, path: str) -> pa.NativeFile:
         """A file, for reading. Raises FileNotFoundError if there is none."""
@@ -38,9 +61,9 @@ class Folder:
         """Move a finished file from the state folder into place, atomically and durably."""
         target = Path(self.root, path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        sync(finished)
+        _sync(finished)
         finished.replace(target)
-        sync(target.parent)
+        _sync(target.parent)
 
     def remove(self, path: str) -> None:
         """Remove a file, if it is still there."""
@@ -51,11 +74,19 @@ class Folder:
         return glob.escape(f"{self.root}/{path}")
 
     def attach(self, db: Connection) -> None:
-        """Let a DuckDB connection read this folder."""
+        """Let a DuckDB connection read this folder, which any can."""
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """Keep out other machines. There are none: the workspace's own lock is enough."""
         return nullcontext()
+
+    def announce(self, job: str) -> AbstractContextManager[Any]:
+        """Tell other machines that a job is running."""
+        return nullcontext()
+
+    def is_running_elsewhere(self, job: str) -> bool:
+        """Whether another machine has announced this job."""
+        return False
 
     def read(self, path: str) -> bytes | None:
         """A small file's content, or None if there is no such file."""
@@ -74,10 +105,15 @@ class Folder:
     def download(self, path: str, target: Path) -> None:
         """Copy a file to a local path."""
         with self.open(path) as source, target.open("wb") as copy:
-            shutil.copyfileobj(source, copy)
+            shutil.copyfileobj(source, copy, 8 << 20)
 
 
-def sync(path: Path) -> None:
+def batch_path(file: Path) -> str:
+    """Where a file of a batch belongs."""
+    return file.name.replace(".", "/", 1)
+
+
+def _sync(path: Path) -> None:
     """Wait until a file's content, or a directory's list of names, is on disk."""
     if os.name == "nt" and path.is_dir():
         return

@@ -1,15 +1,22 @@
 """A selection's rows in memory, as Arrow or pandas."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import pandas as pd
 import pyarrow as pa
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.store import schema
 from evalkit.store.encoding import JSON_COLUMNS, decode_columns
 from evalkit.store.selection import IN_ORDER, Selection
 from evalkit.store.sql import identifier
 
 # pandas' own types for these have no missing value: counts would turn into floats.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+_ALWAYS_FITS = 20_000
+# Peak bytes of memory for each byte of text: it is sorted and copied, and JSON becomes dicts.
+_GROWTH = {schema.TEXT: 3, schema.JSON: 12}
 
 
 def select_list(rows: Selection, columns: list[str] | None) -> str:
@@ -24,14 +31,55 @@ def select_list(rows: Selection, columns: list[str] | None) -> str:
 def load(rows: Selection, columns: list[str] | None = None) -> pa.Table:
     """Every row in order, with `json_fields`."""
     select = select_list(rows, columns)
+    _refuse_too_many(rows, columns)
     return rows.query(f"select {select}, json_fields from rows order by {IN_ORDER}")
+
+
+def _refuse_too_many(rows: Selection, columns: list[str] | None) -> None:
+    if (count := rows.count()) < _ALWAYS_FITS:
+        return
+    stored = schema.shown_columns(rows.stored_table)
+    sizes = [
+        f"coalesce(strlen({name}), 0) * {_GROWTH[stored[name]]}"
+        for name in columns or stored
+        if stored.get(name) in _GROWTH
+    ]
+    # A probe of the stored rows, since one of the selection could need its joins.
+    probe = f"select avg(size) from (select {' + '.join(sizes) or 0} as size from rows limit 5000)"
+    text_bytes = Selection(rows.store, "history" if rows.table == "results" else rows.table).query(
+        probe
+    )
+    needed = count * (text_bytes[0][0].as_py() + 32 * len(columns or rows.columns()))
+    if needed > (free := free_memory()):
+        raise InputError(
+            f"These {count:,} rows would need about {needed / 1e9:,.1f} GB of memory, and "
+            f"{free / 1e9:,.1f} GB is free. Narrow them with where(), take a sample(n), name fewer "
+            "columns as in df(['model', 'cost']), or go through batches()."
+        )
+
+
+def free_memory() -> int:
+    """The bytes that this process could still use, within its container's limit if it has one."""
+    import psutil
+
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(free, limit - int(psutil.Process().memory_info().rss))
+    return free
+
+
+def as_pandas(table: pa.Table) -> pd.DataFrame:
+    """Arrow as pandas, with counts and flags that can be missing."""
+    frame: pd.DataFrame = table.to_pandas(types_mapper=_NULLABLE.get)
+    return frame
 
 
 def to_frame(table: pa.Table) -> pd.DataFrame:
     """Stored rows as a DataFrame of the values that were given: a dict is a dict, 1 is 1."""
     marked = table["json_fields"].combine_chunks().flatten().unique().to_pylist()
     names = [n for n in table.column_names if n in JSON_COLUMNS or n in marked or n == "tags"]
-    frame: pd.DataFrame = table.drop_columns(["json_fields"]).to_pandas(types_mapper=_NULLABLE.get)
+    frame = as_pandas(table.drop_columns(["json_fields"]))
     for name, values in decode_columns(table, names).items():
         frame[name] = pd.Series(values, dtype=object)
     return frame

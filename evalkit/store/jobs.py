@@ -1,6 +1,5 @@
 """Telling work in progress from work whose process has died, by a lock that dies with it."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from evalkit.store.documents import file_stem
 
 
 class Jobs:
@@ -49,8 +50,7 @@ class Jobs:
                 folder.with_suffix(".lock").unlink(missing_ok=True)
 
     def _lock_file(self, token: str) -> Path:
-        digest = hashlib.sha256(token.encode(errors="replace")).hexdigest()
-        return self._directory / f"{digest[:24]}.lock"
+        return self._directory / f"{file_stem(token)}.lock"
 
 
 def _is_held(lock_file: Path) -> bool:

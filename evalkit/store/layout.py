@@ -1,12 +1,50 @@
-"""Creating a workspace's folder, and checking that an existing one can be read."""
+"""Finding a workspace's folder, creating its files, and checking that it can be read."""
 
 import json
+import os
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from shutil import rmtree
+from typing import Any
 
-from evalkit.core.errors import WorkspaceError
+from evalkit.core.errors import InputError, WorkspaceError
 from evalkit.store import parts, schema
+from evalkit.store.documents import file_stem
 from evalkit.store.folder import Folder
 
 MARKER = "evalkit.json"
+
+
+def locate(path: str | os.PathLike[str], read_only: bool, options: Mapping[str, Any]) -> Folder:
+    """The folder at a local path or an `s3://` address."""
+    if "://" in str(path):
+        folder = _bucket(str(path).rstrip("/"), options)
+    else:
+        root = Path(path).expanduser().resolve()
+        folder = Folder(str(root), root / ".state")
+        writable = folder.state_dir if folder.state_dir.exists() else root
+        read_only |= (root / MARKER).exists() and not os.access(writable, os.W_OK)
+    if read_only:
+        # A reader still needs somewhere for its lock and its scratch files.
+        folder.read_only = True
+        folder.state_dir = Path(tempfile.mkdtemp(prefix="evalkit-"))
+        weakref.finalize(folder, rmtree, folder.state_dir, ignore_errors=True)
+    return folder
+
+
+def _bucket(address: str, options: Mapping[str, Any]) -> Folder:
+    if not address.startswith("s3://"):
+        raise InputError(f"A workspace is a folder or an s3://bucket/prefix, not {address!r}.")
+    from platformdirs import user_state_path
+
+    from evalkit.store.bucket import Bucket, s3_settings
+
+    settings = s3_settings(options)
+    name = file_stem(f"{address} {settings['endpoint_override'] or ''}")
+    state = os.environ.get("EVALKIT_STATE_DIR") or user_state_path("evalkit")
+    return Bucket(address, Path(state, name), settings)
 
 
 def exists(folder: Folder) -> bool:

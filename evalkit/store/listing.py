@@ -1,8 +1,9 @@
 """Which of a table's files are live, and merging the small ones."""
 
-import time
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow as pa
 from evalkit.core.errors import WorkspaceError
 from evalkit.store import parts
 from evalkit.store.engine import connect
-from evalkit.store.folder import Folder
+from evalkit.store.folder import Folder, Sizes
 
 Files = Mapping[str, int]  # Names, in order of age, with their sizes.
 
@@ -23,53 +24,89 @@ def damaged(folder: Folder, path: str) -> WorkspaceError:
     """The error for a file that is not what was written."""
     return WorkspaceError(
         f"{folder.root}/{path} is damaged. Restore it from a backup, "
-        "or move it out of the workspace to go on without its rows."
+        "or move it out of the workspace to go on without what it holds."
     )
 
 
+def live_files(folder: Folder, listings: Mapping[str, "Listing"]) -> dict[str, Files]:
+    """The files that hold each table's rows, each row once. On the way, tidy them up."""
+    _update(folder, listings)
+    if any(listing.overlapping for listing in listings.values()):
+        if folder.read_only:
+            raise WorkspaceError(
+                f"{folder.root} combines copies of one workspace whose files overlap. "
+                "Open it once with permission to write, and evalkit will mend that."
+            )
+        _merge(folder, listings)
+    elif not folder.read_only and any(listing.worth_merging() for listing in listings.values()):
+        # Merging is a courtesy: a full disk or a damaged file must not fail other work here.
+        with suppress(OSError, duckdb.Error, WorkspaceError):
+            _merge(folder, listings)
+        _update(folder, listings)
+    return {table: listing.live for table, listing in listings.items()}
+
+
+def _update(folder: Folder, listings: Mapping[str, "Listing"]) -> None:
+    for table, sizes in folder.survey().items():
+        listings[table].update(sizes)
+
+
+def _merge(folder: Folder, listings: Mapping[str, "Listing"]) -> None:
+    batch = folder.state_dir / "merging"
+    with folder.exclusive():
+        _update(folder, listings)  # Another machine may have been here first.
+        shutil.rmtree(batch, ignore_errors=True)
+        batch.mkdir()
+        try:
+            repairs = [listing for listing in listings.values() if listing.overlapping]
+            for listing in repairs or listings.values():
+                listing.merge_into(batch)
+            folder.publish(batch)
+        finally:
+            shutil.rmtree(batch, ignore_errors=True)
+        _update(folder, listings)
+
+
 class Listing:
-    """One table's files. Every method needs the workspace's lock: listing is not atomic."""
+    """One table's files. Every method needs the workspace's lock: listing is not atomic.
+
+    Attributes:
+        live: The files that no other replaces.
+        overlapping: Live files that hold some of the same rows, because two copies of the
+            workspace merged the same files and were then combined.
+    """
 
     def __init__(self, folder: Folder, table: str) -> None:
         self._folder = folder
         self._table = table
         self._footers: dict[str, frozenset[str]] = {}
-        self._replaced_since: dict[str, float] = {}
-        self._seen: Files | None = None
-        self._live: Files = {}
-        self._overlapping: list[str] = []
+        self._seen: Sizes | None = None
+        self.live: Files = {}
+        self.overlapping: list[str] = []
 
-    def live(self, *, tidy: bool) -> Files:
-        """The files that hold the table's rows, each row once.
-
-        With `tidy`, also merge small files and remove those that have been replaced.
-        """
-        self._list()
-        if self._overlapping and not tidy:
-            raise WorkspaceError(
-                f"{self._folder.root} combines copies of one workspace whose files overlap. "
-                "Open it once with permission to write, and evalkit will mend that."
-            )
-        if self._overlapping:
-            self._merge(repair=True)
-        if tidy and self._worth_merging():
-            # Merging is a courtesy: a full disk or a damaged file must not fail other work here.
-            with suppress(OSError, duckdb.Error, WorkspaceError):
-                self._merge(repair=False)
-        if tidy:
-            self.remove_replaced(self._folder.grace_seconds)
-        return self._live
+    def update(self, sizes: Sizes) -> None:
+        """Take in what the folder holds now, and remove the files that have been replaced."""
+        if sizes == self._seen:
+            return
+        ours = [match for name in sorted(sizes) if (match := parts.NAME.fullmatch(name))]
+        self._footers = {m.string: self._footer(m.string) for m in ours if m["merged"]}
+        names = {match.string for match in ours}
+        replaced = {name for name in names for footer in self._footers.values() if name in footer}
+        self.live = {name: sizes[name] for name in sorted(names - replaced)}
+        merged = {name: footer for name, footer in self._footers.items() if name in self.live}
+        self.overlapping = [
+            name
+            for name, footer in merged.items()
+            if any(other != name and not footer.isdisjoint(merged[other]) for other in merged)
+        ]
+        if not self._folder.read_only:
+            for name in replaced:
+                self._folder.remove(f"{self._table}/{name}")
+        self._seen = sizes
 
     def replaces(self, name: str) -> frozenset[str]:
         """What a file that takes over this one's rows must list in its footer."""
         return self._footers.get(name, frozenset()) | {name}
-
-    def remove_replaced(self, grace_seconds: float) -> None:
-        """Remove the files that were first seen replaced at least this long ago."""
-        for name, since in list(self._replaced_since.items()):
-            if time.monotonic() - since >= grace_seconds:
-                self._folder.remove(f"{self._table}/{name}")
-                del self._replaced_since[name]
 
     def verify(self, name: str) -> None:
         """Raise if a file's content does not match the checksum in its name."""
@@ -78,26 +115,30 @@ class Listing:
             if not name.endswith(f"-{parts.checksum(file)}.parquet"):
                 raise damaged(self._folder, path)
 
-    def _list(self) -> None:
-        sizes = self._folder.sizes(self._table)
-        if sizes == self._seen:
+    def worth_merging(self) -> list[str]:
+        """The small files, once there are enough of them."""
+        small = sorted((size, name) for name, size in self.live.items() if size < SMALL_BYTES)
+        if len(small) < _MERGE_AT:
+            return []
+        # Leave out a file that dwarfs the rest, so that a row is rewritten only a few times.
+        while len(small) > 2 and small[-1][0] > sum(size for size, _ in small[:-1]):
+            small.pop()
+        return sorted(name for _, name in small)
+
+    def merge_into(self, batch: Path) -> None:
+        """Write one file in place of those that overlap or are worth merging, if any are."""
+        if not (names := self.overlapping or self.worth_merging()):
             return
-        ours = [match for name in sorted(sizes) if (match := parts.NAME.fullmatch(name))]
-        self._footers = {m.string: self._footer(m.string) for m in ours if m["merged"]}
-        replaced = frozenset[str]().union(*self._footers.values())
-        self._live = {m.string: sizes[m.string] for m in ours if m.string not in replaced}
-        self._replaced_since = {
-            name: self._replaced_since.get(name, time.monotonic())
-            for name in replaced.intersection(sizes)
-        }
-        # Two copies of a workspace that merged the same files, and were then combined.
-        merged = {name: names for name, names in self._footers.items() if name in self._live}
-        self._overlapping = [
-            name
-            for name, names in merged.items()
-            if any(other != name and not names.isdisjoint(merged[other]) for other in merged)
-        ]
-        self._seen = sizes
+        for name in names:
+            self.verify(name)  # A merge would give damaged rows a new, valid checksum.
+        source = parts.scan(self._folder.pattern(f"{self._table}/{name}") for name in names)
+        select = f"select {'distinct' if self.overlapping else ''} * from {source}"
+        replaces = frozenset[str]().union(*map(self.replaces, names))
+        draft = batch / "draft"
+        with connect() as db:
+            self._folder.attach(db)
+            parts.write_query(db, select, draft, replaces=replaces)
+        draft.rename(batch / f"{self._table}.{parts.final_name(parts.new_stem(names), draft)}")
 
     def _footer(self, name: str) -> frozenset[str]:
         if name in self._footers:
@@ -106,38 +147,6 @@ class Listing:
         with self._folder.open(path) as file:
             try:
                 return parts.read_replaces(file)
-            except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
-                raise damaged(self._folder, path) from error
-
-    def _worth_merging(self) -> list[str]:
-        small = [name for name, size in self._live.items() if size < SMALL_BYTES]
-        if len(small) < _MERGE_AT:
-            return []
-        # Leave out a file that dwarfs the rest, so that a row is rewritten only a few times.
-        small.sort(key=self._live.__getitem__)
-        while len(small) > 2 and self._live[small[-1]] > sum(
-            map(self._live.__getitem__, small[:-1])
-        ):
-            small.pop()
-        return sorted(small)
-
-    def _merge(self, *, repair: bool) -> None:
-        with self._folder.exclusive():
-            self._list()
-            names = self._overlapping if repair else self._worth_merging()
-            if not names:
-                return
-            # A merge would give damaged rows a new, valid checksum.
-            for name in names:
+            except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
                 self.verify(name)
-            source = parts.scan(self._folder.pattern(f"{self._table}/{name}") for name in names)
-            replaces = frozenset[str]().union(*map(self.replaces, names))
-            draft = self._folder.state_dir / "draft"
-            draft.unlink(missing_ok=True)
-            with connect() as db:
-                self._folder.attach(db)
-                select = f"select {'distinct' if repair else ''} * from {source}"
-                parts.write_query(db, select, draft, replaces=replaces)
-            name = parts.final_name(parts.new_stem(names), draft)
-            self._folder.put(draft, f"{self._table}/{name}")
-        self._list()
+                raise

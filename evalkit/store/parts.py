@@ -4,6 +4,7 @@ A name is `part-<time>-<random>[-merged]-<crc32>.parquet`. The footer of a merge
 `replaces` every file whose rows it took over. The live files are those that no footer names.
 """
 
+import glob
 import json
 import os
 import re
@@ -14,8 +15,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from evalkit.core.stamps import now
 from evalkit.store import schema
 from evalkit.store.engine import Connection, Params, execute
 from evalkit.store.sql import literal
@@ -55,10 +58,37 @@ def scan(patterns: Iterable[str]) -> str:
     return f"read_parquet([{', '.join(map(literal, patterns))}], hive_partitioning = false)"
 
 
+def scan_local(path: Path) -> str:
+    """SQL that reads one file of this machine."""
+    return scan([glob.escape(str(path))])
+
+
 def write_rows(table: str, rows: list[dict[str, object]], draft: Path) -> None:
     """Write encoded rows."""
     arrow = pa.Table.from_pylist(rows, schema.arrow_schema(table))
     pq.write_table(arrow, draft, compression="zstd", store_schema=False)
+
+
+def write_metrics(metrics: pa.Table, draft: Path) -> None:
+    """Write metrics, in a third of DuckDB's time if their texts are dictionary arrays already."""
+    columns = {}
+    for field in schema.arrow_schema("metrics"):
+        if field.name not in metrics.column_names:
+            value = now() if field.name == "created_at" else None
+            column = pa.repeat(pa.scalar(value, field.type), len(metrics))
+        elif getattr((column := metrics[field.name]).type, "value_type", None) != pa.string():
+            column = column.cast(field.type)
+        if field.type == pa.float64():
+            column = pc.if_else(pc.is_finite(column), column, None)
+        columns[field.name] = column
+    pq.write_table(
+        pa.table(columns),
+        draft,
+        row_group_size=122_880,  # As DuckDB's, which reads one row group on each thread.
+        use_dictionary=[name for name in columns if name != "row_id"],
+        compression="zstd",
+        store_schema=False,
+    )
 
 
 def write_query(

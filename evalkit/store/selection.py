@@ -109,7 +109,7 @@ class Selection:
     ) -> Iterator[pa.RecordBatch]:
         """Like `query`, a batch at a time, from the rows as they were when the first was read."""
         with self.store.scratch() as scratch, ExitStack() as stack:
-            with self.store.lock():
+            with self.store.still():
                 now = stack.enter_context(self.store.snapshot())
                 now.keep(self._tables_read(now, sql), scratch)
             try:

@@ -1,12 +1,6 @@
-"""Bulk writes that land whole or not at all.
+"""Bulk writes that land whole or not at all."""
 
-Files are written in a scratch folder. Renaming that folder into `.state/outbox` is the commit:
-whoever next holds the workspace's lock moves its files into the tables, before reading any.
-"""
-
-import glob
 import itertools
-import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +12,6 @@ import pyarrow as pa
 from evalkit.core.stamps import now
 from evalkit.store import parts, schema
 from evalkit.store.engine import Connection, Params, execute
-from evalkit.store.folder import Folder, sync
 from evalkit.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -41,7 +34,7 @@ class _Draft:
     replaces: Collection[str]
 
     def scan(self) -> str:
-        return parts.scan([glob.escape(str(self.path))])
+        return parts.scan_local(self.path)
 
 
 class Stage:
@@ -77,13 +70,17 @@ class Stage:
             unique: Rows that equal a stored row in these columns are not published.
             replaces: Stored files whose place these rows take.
         """
+        path = self.folder / f"draft-{next(self._numbers)}.parquet"
+        if isinstance(source, pa.Table) and table == "metrics" and not replaces:
+            parts.write_metrics(source, path)
+            self._drafts.append(_Draft(table, path, len(source), unique, replaces))
+            return path
         if not isinstance(source, str):
             self.db.register("_staged", source)
             given, source = source.schema.names, "select * from _staged"
         else:
             given = [row[0] for row in execute(self.db, f"describe {source}", params).fetchall()]
         columns = ", ".join(_conform(table, name, name in given) for name in schema.TABLES[table])
-        path = self.folder / f"draft-{next(self._numbers)}.parquet"
         select = f"select {columns} from ({source}\n)"
         count = parts.write_query(self.db, select, path, params, replaces)
         self._drafts.append(_Draft(table, path, count, unique, replaces))
@@ -96,14 +93,14 @@ class Stage:
     @contextmanager
     def stored(self) -> Iterator[Snapshot]:
         """The workspace's rows, for queries on `db`. Nothing else is published meanwhile."""
-        with self._store.writing(), self._store.snapshot(self.db) as snapshot:
+        with self._store.writing(exclusive=True), self._store.snapshot(self.db) as snapshot:
             yield snapshot
 
     def publish(self) -> dict[str, Published]:
         """Add all that was staged to the workspace, and return the counts for each table."""
         counts = dict.fromkeys(schema.TABLES, Published())
         batch = self.folder / "batch"
-        with self._store.writing(), self._store.folder.exclusive(), self.stored() as now:
+        with self.stored() as now:
             for draft in self._drafts:
                 duplicates = self._drop_duplicates(draft, now.stored(draft.table))
                 added, before = draft.count - duplicates, counts[draft.table]
@@ -115,13 +112,10 @@ class Stage:
                 if added or draft.replaces:
                     name = parts.final_name(parts.new_stem(draft.replaces), draft.path)
                     batch.mkdir(exist_ok=True)
-                    sync(draft.path)
                     draft.path.rename(batch / f"{draft.table}.{name}")
             self._drafts = []
             if batch.exists():
-                sync(batch)
-                batch.rename(_outbox(self._store.folder))
-                sync(self._store.state_dir)
+                self._store.folder.publish(batch)
                 self._store.flush()
         return counts
 
@@ -160,17 +154,3 @@ def _conform(table: str, name: str, is_given: bool) -> str:
         # The cast to JSON checks the text: one bad value would fail every query of the column.
         sql = f"{name}::json" if kind == schema.JSON else name
     return f"{sql}::{schema.TEXT if kind == schema.JSON else kind} as {name}"
-
-
-def _outbox(folder: Folder) -> Path:
-    return folder.state_dir / "outbox"
-
-
-def deliver(folder: Folder) -> None:
-    """Move a committed batch into the tables. The caller holds the workspace's lock."""
-    if not _outbox(folder).exists():
-        return
-    for table in schema.TABLES:
-        for file in sorted(_outbox(folder).glob(f"{table}.*")):
-            folder.put(file, file.name.replace(".", "/", 1))
-    shutil.rmtree(_outbox(folder))

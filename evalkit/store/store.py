@@ -3,11 +3,12 @@
 One lock covers flushing, merging and listing. Appends and queries run without it.
 """
 
+import functools
 import os
+import shutil
 import sqlite3
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,14 +19,13 @@ from filelock import FileLock
 from evalkit.core.errors import InputError, WorkspaceError
 from evalkit.store import catalog, layout, parts, schema, staging
 from evalkit.store.buffer import Buffer, Rows
-from evalkit.store.documents import Documents
+from evalkit.store.documents import Documents, file_stem
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, Params, connect, new_database
 from evalkit.store.explain import explain
 from evalkit.store.flusher import flush_soon
-from evalkit.store.folder import Folder
 from evalkit.store.jobs import Jobs
-from evalkit.store.listing import Files, Listing
+from evalkit.store.listing import Files, Listing, live_files
 from evalkit.store.script import script
 from evalkit.store.snapshot import ReplacedCache, Snapshot
 
@@ -33,12 +33,27 @@ T = TypeVar("T")
 _STAGING_MEMORY = "1GB"
 
 
-class Store:
-    """Opens the workspace at a path, and unless `create` is false, makes one if there is none."""
+@functools.cache
+def _lock(path: Path, pid: int) -> FileLock:
+    # By process, because a fork may not use its parent's.
+    return FileLock(path, poll_interval=0.002)
 
-    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
-        self.folder = Folder(str(Path(path).expanduser().resolve()))
+
+class Store:
+    """The workspace at a path. The arguments are those of `evalkit.open`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        create: bool = True,
+        read_only: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.folder = layout.locate(path, read_only, storage_options or {})
         self.path = self.folder.root
+        self.state_dir = self.folder.state_dir
+        self.read_only = self.folder.read_only
         self.documents = Documents(self.folder, self.writing)
         self.listings = {table: Listing(self.folder, table) for table in schema.TABLES}
         self._catalog_reader = catalog.CatalogReader(self.folder)
@@ -51,16 +66,9 @@ class Store:
 
     def _open(self, create: bool) -> None:
         exists = layout.exists(self.folder)
-        if not exists and not create:
-            raise WorkspaceError(f"There is no workspace at {self.path}. Check the path.")
-        self.state_dir = self.folder.state_dir
-        writable = self.state_dir if self.state_dir.exists() else self.state_dir.parent
-        self.read_only = exists and writable.exists() and not os.access(writable, os.W_OK)
-        if self.read_only:
-            self._private_state = tempfile.TemporaryDirectory(prefix="evalkit-")
-            self.state_dir = Path(self._private_state.name)
+        if not exists and (self.read_only or not create):
+            raise WorkspaceError(f"There is no workspace at {self.path}. {self.folder.advice}")
         self.state_dir.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(self.state_dir / "lock", poll_interval=0.002)
         self._jobs = Jobs(self.state_dir / "jobs")
         self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
         if not (self.state_dir / ".gitignore").exists():
@@ -73,13 +81,19 @@ class Store:
 
     def lock(self) -> AbstractContextManager[Any]:
         """The workspace's lock. A thread that holds it may take it again."""
-        return self._lock
+        return _lock(self.state_dir / "lock", os.getpid())
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def still(self) -> Iterator[None]:
+        """Hold the lock and keep out other machines, so that no live file is replaced."""
+        with self._disk_errors(), self.lock(), self.folder.exclusive():
+            yield
+
+    @contextmanager
+    def writing(self, *, exclusive: bool = False) -> Iterator[None]:
         """Hold the lock in order to write, with a full disk or the like as our own error."""
         self._refuse_read_only()
-        with self._disk_errors(), self.lock():
+        with self._disk_errors(), self.still() if exclusive else self.lock():
             yield
 
     def append(self, **tables: Iterable[Mapping[str, Any]]) -> None:
@@ -97,7 +111,9 @@ class Store:
         """Refuse metric names that could not be columns of a table."""
         names, table = list(names), schema.SOURCES[table]
         if not self._checked_names[table].issuperset(names):
-            self.flush()
+            # Rows must reach the buffer even when they cannot get any further for now.
+            with suppress(WorkspaceError):
+                self.flush()
             catalog.check_names(names, table, [*self._catalog[table], *self._checked_names[table]])
             self._checked_names[table].update(names)
 
@@ -107,43 +123,49 @@ class Store:
         self._refuse_read_only()
         with self.scratch() as scratch, new_database(f"{scratch}/spill", _STAGING_MEMORY) as db:
             self.folder.attach(db)
-            yield staging.Stage(self, db, scratch)
+            try:
+                yield staging.Stage(self, db, scratch)
+            except duckdb.IOException as error:
+                # Failing to read the user's own file is not the workspace's fault.
+                with self._disk_errors() if str(scratch) in str(error) else nullcontext():
+                    raise
 
     def scratch(self) -> AbstractContextManager[Path]:
         """A temporary folder on the workspace's own disk."""
         self._jobs.sweep()
         return self._jobs.scratch()
 
-    def alive(self, token: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def alive(self, token: str) -> Iterator[None]:
         """Mark a job as running for as long as this process is inside the block."""
-        return self._jobs.alive(token)
+        with self._jobs.alive(token), self.folder.announce(file_stem(token)):
+            yield
 
     def is_alive(self, token: str) -> bool:
-        """Whether a process of this machine is inside `alive(token)`."""
-        return self._jobs.is_alive(token)
+        """Whether a process is inside `alive(token)`."""
+        return self._jobs.is_alive(token) or self.folder.is_running_elsewhere(file_stem(token))
 
     def flush(self) -> dict[str, Files]:
         """Bring the Parquet files and `views.sql` up to date, and return the live files."""
         with self._disk_errors(), self.lock():
             if not self.read_only:
-                staging.deliver(self.folder)
                 self.buffer.drain(self._write_batch)
-            # Rows before their metrics, for a store that other machines write to meanwhile.
-            files = {
-                table: self.listings[table].live(tidy=not self.read_only)
-                for table in reversed(schema.TABLES)
-            }
             try:
-                self._catalog = self._catalog_reader.read(files["metrics"])
-            except duckdb.Error:
-                self.verify({"metrics": files["metrics"]})
-                raise
-            if self._catalog is not self._scripted and not self.read_only:
-                text = script(self._catalog).encode()
-                if self.folder.read("views.sql") != text:
-                    self.folder.write("views.sql", text)
-                self._scripted = self._catalog
-            return files
+                return self._list()
+            except (FileNotFoundError, duckdb.Error):
+                # Another machine's merge took a file from under us, or one is damaged.
+                with self.folder.exclusive():
+                    self.verify({"metrics": live_files(self.folder, self.listings)["metrics"]})
+                    return self._list()
+
+    def scrub(self) -> None:
+        """Remove every leftover that may still hold the text of deleted rows."""
+        with self.writing():
+            self.flush()
+            self.buffer.database.scrub()
+            self._jobs.sweep()
+            (self.state_dir / "draft").unlink(missing_ok=True)
+            shutil.rmtree(self.state_dir / "merging", ignore_errors=True)
 
     def catalog(self) -> catalog.Catalog:
         """The metrics that each table has."""
@@ -168,7 +190,7 @@ class Store:
                 if self.flush() == snapshot.files:
                     raise self.diagnose(error, snapshot) from None
         # Holding the lock this time: a slow reader could lose every race against a busy writer.
-        with self.lock():
+        with self.still():
             return self.read(query, cursor)
 
     def sql(self, sql: str, params: Params | None = None) -> pa.Table:
@@ -190,6 +212,16 @@ class Store:
             for table, names in files.items():
                 for name in names:
                     self.listings[table].verify(name)
+
+    def _list(self) -> dict[str, Files]:
+        files = live_files(self.folder, self.listings)
+        self._catalog = self._catalog_reader.read(files["metrics"])
+        if self._catalog is not self._scripted and not self.read_only:
+            text = script(self._catalog).encode()
+            if self.folder.read("views.sql") != text:
+                self.folder.write("views.sql", text)
+            self._scripted = self._catalog
+        return files
 
     def _write_batch(self, stem: str, rows: Rows) -> None:
         draft = self.state_dir / "draft"
@@ -214,6 +246,6 @@ class Store:
             yield
         except (OSError, sqlite3.Error, duckdb.IOException) as error:
             raise WorkspaceError(
-                f"Cannot use the workspace at {self.path}: {error}. Nothing stored is lost; "
-                "check the path, its permissions and the free space, then try again."
+                f"Cannot use the workspace at {self.path}. {self.folder.advice} Nothing stored "
+                f"is lost, and buffered rows are kept. The cause: {error}"
             ) from error

@@ -1,0 +1,40 @@
+"""The bundled data: real calls to two small local models, on cases that a model wrote."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from evalkit.api.workspace import Workspace, open
+from evalkit.core.errors import NotFoundError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folder inside the package, and a checkout beside it.
+_DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
+
+
+def demo_file(name: str) -> Path:
+    """The path of a bundled file: cases.jsonl, prompts.json, logs.jsonl or results.jsonl."""
+    files = {file.name: file for file in _DATA.iterdir()}
+    if name not in files:
+        raise NotFoundError(f"No bundled file is called {name!r}. {suggest(name, sorted(files))}")
+    return files[name]
+
+
+def demo(path: str | os.PathLike[str] | None = None) -> Workspace:
+    """A workspace with the bundled logs and results, to try things on.
+
+    The calls are real. Their prices are assumed, and their feedback is generated.
+
+    Args:
+        path: Where to keep it. By default, a temporary folder that goes when Python exits.
+    """
+    if path is None:
+        temporary = tempfile.mkdtemp(prefix="evalkit-")
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        path = Path(temporary, "demo")
+    ws = open(path)
+    ws.import_logs(demo_file("logs.jsonl"))
+    ws.import_results(demo_file("results.jsonl"), metrics=["exact_match", "right_label"])
+    return ws

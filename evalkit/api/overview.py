@@ -1,0 +1,79 @@
+"""What a workspace and a dataset show of themselves. Each takes a query or two at any size."""
+
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from evalkit.core.errors import EvalkitError
+from evalkit.display.formats import counted, shorten
+from evalkit.display.tables import Card
+from evalkit.store import frames, schema
+from evalkit.store.selection import Selection
+from evalkit.store.store import Store
+
+_FIRST_ROWS = 8
+_PREVIEW = {
+    "logs": "created_at provider model duration_ms tokens_in tokens_out cost feedback",
+    "results": "execution scenario target model prompt",
+}
+_TEXTS = ("input", "output", "expected", "error")
+_TEXT_LENGTH = 32
+_FAILED = {"logs": "not success", "results": "error is not null"}
+
+
+def workspace_card(store: Store) -> Card:
+    """The size of each table, and the names of what is saved."""
+    tables = pd.DataFrame(
+        {"table": name, **facts, "metrics": ", ".join(rows.definitions()) or None}
+        for name in schema.SOURCES
+        if (facts := _facts(rows := Selection(store, name)))["rows"]
+    )
+    saved = [
+        f"{kind.capitalize()}: {', '.join(names)}"
+        for kind in ("datasets", "evaluations", "optimizations", "prompts")
+        if (names := store.documents.all(kind))
+    ]
+    if tables.empty:
+        saved.append(
+            "It is empty. Start with ws.import_logs(path), ws.import_results(path), "
+            "ws.client(OpenAI()) or ws.execution().run(cases, ...)."
+        )
+    title = f"Workspace {store.path.rsplit('/', 1)[-1]}"
+    return Card(title, tables.dropna(axis=1, how="all"), notes=saved)
+
+
+def dataset_card(rows: Selection, name: str | None) -> Card:
+    """The filter, a few totals and the first rows."""
+    title = f"Dataset {name}" if name else rows.table.replace("_", " ").capitalize()
+    words = [f"{rows.table} where {rows.describe()}"] if rows.conditions else []
+    try:
+        facts = _facts(rows)
+    except EvalkitError as error:
+        return Card(title, sentences=[*words, str(error)])
+    if not facts["rows"]:
+        return Card(title, sentences=[*words, "No rows match." if words else "There are no rows."])
+    more = facts["rows"] - _FIRST_ROWS
+    notes = [f"… and {counted(more, 'more row')}. See them with df() or explore()."] * (more > 0)
+    known = {name: value for name, value in facts.items() if value is not None}
+    return Card(title, _preview(rows), facts=known, sentences=words, notes=notes)
+
+
+def _facts(rows: Selection) -> dict[str, Any]:
+    [facts] = rows.query(f"""
+        select count(*) as rows, count(*) filter ({_FAILED[_shape(rows)]}) as errors,
+            sum(cost) as cost, min(created_at) as first, max(created_at) as last
+        from rows""").to_pylist()
+    return dict(facts)
+
+
+def _preview(rows: Selection) -> pd.DataFrame:
+    first = frames.as_pandas(rows.page(limit=_FIRST_ROWS))
+    for name in set(_TEXTS).intersection(first):
+        first[name] = first[name].map(partial(shorten, limit=_TEXT_LENGTH), na_action="ignore")
+    names = [*_PREVIEW[_shape(rows)].split(), *_TEXTS, *rows.definitions()]
+    return first.filter(names).dropna(axis=1, how="all")
+
+
+def _shape(rows: Selection) -> str:
+    return "results" if rows.stored_table == "results" else "logs"

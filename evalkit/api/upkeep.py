@@ -1,0 +1,84 @@
+"""Merging, cleaning and checking a workspace."""
+
+import os
+from dataclasses import asdict, dataclass
+
+from evalkit.api.base import WorkspaceBase
+from evalkit.api.removal import Removal
+from evalkit.core.errors import WorkspaceError
+from evalkit.display.tables import Card, Displayable
+from evalkit.models.cache import Cache
+from evalkit.runs.retention import outdated
+from evalkit.store import deletion
+from evalkit.store.checking import find_problems
+from evalkit.store.combining import combine
+from evalkit.store.store import Store
+
+
+@dataclass(frozen=True, repr=False)
+class Merged(Displayable):
+    """What a merge brought in.
+
+    Attributes:
+        added: The new logs and results.
+        duplicates: The logs and results that were here already.
+        conflicts: Saved things that both workspaces have under one name. Ours were kept.
+    """
+
+    added: int
+    duplicates: int
+    conflicts: list[str]
+
+    def _card(self) -> Card:
+        kept = [f"Both have {name}, and they differ. Ours was kept." for name in self.conflicts]
+        return Card(
+            "Merged", facts={"added": self.added, "duplicates": self.duplicates}, notes=kept
+        )
+
+
+class Upkeep(WorkspaceBase):
+    """Keeping a workspace whole and small."""
+
+    def merge(self, other: "str | os.PathLike[str] | WorkspaceBase") -> Merged:
+        """Bring in another workspace, such as main's results or a shard. It is safe to repeat.
+
+        Rows, metrics, feedback and saved things come along; the response cache does not.
+        """
+        theirs = other._store if isinstance(other, WorkspaceBase) else Store(other, create=False)
+        combined = combine(self._store, theirs)
+        logs, results = combined.rows["logs"], combined.rows["results"]
+        added, duplicates = logs.added + results.added, logs.duplicates + results.duplicates
+        return Merged(added, duplicates, combined.conflicts)
+
+    def clean(
+        self, *, replaced: bool = False, keep_executions: int | None = None, dry_run: bool = False
+    ) -> Removal:
+        """Drop expired cache entries and, only when asked, old results. Logs always stay.
+
+        Before it removes any result, it prints what will go.
+
+        Args:
+            replaced: Also remove the results that later runs have replaced.
+            keep_executions: Also remove the results of all but this many newest executions.
+            dry_run: Only say what would go.
+        """
+        cache = Cache(self._store.state_dir)
+        old = outdated(self._store, replaced=replaced, keep_executions=keep_executions)
+
+        def remove(*, dry_run: bool) -> Removal:
+            rows = deletion.Removed()
+            if old.rows:
+                rows = deletion.delete(old.rows, with_calls=False, dry_run=dry_run, forget=None)
+            replies = cache.expired() if dry_run else cache.drop_expired()
+            return Removal(
+                dry_run, **asdict(rows), cached_replies=replies, executions=old.executions
+            )
+
+        if old.rows and not dry_run:
+            print(remove(dry_run=True))
+        return remove(dry_run=dry_run)
+
+    def check(self) -> None:
+        """Verify every file against its checksum, and raise an error that lists what is wrong."""
+        if problems := find_problems(self._store):
+            raise WorkspaceError("\n".join(problems))

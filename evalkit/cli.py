@@ -1,0 +1,178 @@
+"""The `evalkit` command. It exits with 1 when a check fails, and with 2 when it could not run."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import evalkit as ek
+from evalkit.core.errors import EvalkitError
+
+_workspace = click.argument("workspace", default="evals")
+_where = click.option("--where", metavar="SQL", multiple=True, help="Only results that meet this.")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except EvalkitError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2)
+
+
+def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [pair for pair in given if "=" not in pair]:
+        raise click.BadParameter(f"{wrong[0]!r} is not NAME=VALUE.")
+    return dict(pair.split("=", 1) for pair in given)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="evalkit")
+def main() -> None:
+    """Evaluate LLM applications. WORKSPACE is a folder or an s3:// address, by default `evals`."""
+
+
+@main.command()
+@click.argument("folder", default="evalkit-demo", type=click.Path(file_okay=False, path_type=Path))
+def demo(folder: Path) -> None:
+    """Go from the bundled calls to a decision and a report. It needs no key and no network."""
+    ws = ek.demo(folder / "evals")
+    if "models" not in ws.evaluations or ws.evaluations["models"].status == "error":
+        models = ws.sql("select distinct model from logs order by model")["model"]
+        ws.evaluation("models", [ws.logs.where(model=model).save(model) for model in models])
+    comparison = ws.results.where(model="smollm2-360m").compare(by="prompt", baseline="one-word")
+    ws.results.report(folder / "report.html")
+    click.echo(
+        "Two small local models told the sentiment of customer messages, under three prompts.\n"
+        "The calls are real; the prices are assumed and the thumbs generated.\n\n"
+        f"{ws.evaluations['models']}\n\nWhich prompt suits smollm2-360m?\n\n{comparison}\n\n"
+        f"Charts and cases: {folder / 'report.html'}\n"
+        f"In Python:        ws = evalkit.open({str(folder / 'evals')!r})"
+    )
+
+
+@main.command()
+@click.argument("workspace")
+@click.argument("query")
+@click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
+def sql(workspace: str, query: str, form: str) -> None:
+    """Run SQL over logs, results, history, metrics, evaluator_logs and runs."""
+    from evalkit.core.values import to_json
+
+    rows = ek.open(workspace, create=False).sql(query)
+    if form == "json":
+        for row in rows.to_dict("records"):
+            click.echo(to_json(row))
+    else:
+        click.echo(rows.to_string(index=False, na_rep="NULL") if len(rows) else "No rows.")
+
+
+@main.command(name="import")
+@click.argument("workspace")
+@click.argument("sources", nargs=-1, required=True)
+@click.option("--as", "table", type=click.Choice(["logs", "results"]), help="If it cannot tell.")
+@click.option("--column", "columns", metavar="OURS=THEIRS", multiple=True, callback=_pairs)
+@click.option("--default", "defaults", metavar="COLUMN=VALUE", multiple=True, callback=_pairs)
+@click.option("--metric", "metrics", multiple=True, help="A column that holds scores.")
+@click.option("--skip-bad-rows", is_flag=True, help="Import the rest, and list these.")
+@click.option("--encoding", help="If it is not UTF-8.")
+@click.option("--delimiter")
+@click.option("--decimal", type=click.Choice([".", ","]))
+@click.option("--day-first/--month-first", default=None, help="How to read 01/02/2026.")
+@click.option("--sheet", help="Of a workbook.")
+def import_(workspace: str, sources: tuple[str, ...], table: str | None, **options: Any) -> None:
+    """Import files of logs or results, whole or not at all."""
+    if Path(workspace).is_file():
+        raise click.UsageError(f"{workspace} is a file. Name the workspace first, then the files.")
+    ws = ek.open(workspace)
+    read: Any = {"logs": ws.import_logs, "results": ws.import_results, None: ws.import_file}[table]
+    click.echo(read(list(sources), **options))
+
+
+@main.command()
+@_workspace
+@click.option("--by", multiple=True, help="What tells variants apart; by default, what varies.")
+@click.option("--baseline", help="By default, the oldest variant.")
+@click.option("--candidate", "candidates", multiple=True, help="By default, every other variant.")
+@click.option("--metric", "metrics", multiple=True, help="By default, every metric.")
+@click.option("--tolerance", type=float, help="Also demand proof that no more than this is lost.")
+@_where
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
+def compare(
+    workspace: str,
+    by: tuple[str, ...],
+    baseline: str | None,
+    candidates: tuple[str, ...],
+    metrics: tuple[str, ...],
+    tolerance: float | None,
+    where: tuple[str, ...],
+    markdown: bool,
+) -> None:
+    """Compare results with a baseline, and exit with 1 if the check fails."""
+    results = ek.open(workspace, create=False).results.where(*where)
+    if not by and baseline and len(results.where(execution=baseline)):
+        by = ("execution",)
+    comparison = results.compare(
+        by or None, baseline, metrics or None, candidates=list(candidates) or None
+    )
+    click.echo(comparison.markdown() if markdown else comparison)
+    try:
+        comparison.check(tolerance=tolerance)
+    except ek.CheckError as failure:
+        click.echo(f"\n{failure}", err=True)
+        sys.exit(1)
+
+
+@main.command()
+@_workspace
+@click.option("-o", "--output", default="report.html", help="Ends in .html, .json or .md.")
+@click.option("-n", "--last", type=int, default=10, help="How many of the newest executions.")
+@click.option("--baseline", help="What to compare with.")
+@_where
+def report(
+    workspace: str, output: str, last: int, baseline: str | None, where: tuple[str, ...]
+) -> None:
+    """Write a report of the results that works offline."""
+    results = ek.open(workspace, create=False).results.where(*where)
+    click.echo(f"Wrote {results.report(output, last=last, baseline=baseline)}")
+
+
+@main.command()
+@click.argument("workspace")
+@click.argument("others", nargs=-1, required=True)
+def merge(workspace: str, others: tuple[str, ...]) -> None:
+    """Bring other workspaces into this one. It is safe to repeat."""
+    ws = ek.open(workspace)
+    for other in others:
+        click.echo(ws.merge(other))
+
+
+@main.command()
+@_workspace
+@click.option("--replaced", is_flag=True, help="Also remove results that later runs replaced.")
+@click.option("--keep-executions", type=int, metavar="N", help="Also remove all but the newest N.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before removing results.")
+def clean(workspace: str, dry_run: bool, yes: bool, **what: Any) -> None:
+    """Drop expired cache entries and, only when asked, old results."""
+    ws = ek.open(workspace, create=False)
+    plan = ws.clean(**what, dry_run=True)
+    if dry_run:
+        click.echo(plan)
+    elif yes or not plan.results or click.confirm(f"{plan}\nGo on?", abort=True):
+        click.echo(ws.clean(**what))
+
+
+@main.command()
+@_workspace
+def check(workspace: str) -> None:
+    """Verify every file of a workspace, and exit with 1 if any is damaged."""
+    ws = ek.open(workspace, create=False)
+    try:
+        ws.check()
+    except ek.WorkspaceError as problems:
+        click.echo(problems, err=True)
+        sys.exit(1)
+    click.echo(f"{ws.path} is sound: {len(ws.logs):,} logs and {len(ws.history):,} results.")

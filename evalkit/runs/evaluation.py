@@ -1,0 +1,124 @@
+"""Evaluations: named measurements of datasets that nothing changes afterwards.
+
+An evaluation is a document with its status and summary, and for each dataset a file of row ids.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+
+from evalkit.analysis.summary import summarize
+from evalkit.core.errors import EvalkitError, InputError, describe
+from evalkit.core.stamps import now
+from evalkit.store import frozen
+from evalkit.store.conditions import Expression
+from evalkit.store.documents import file_stem
+from evalkit.store.selection import Selection
+from evalkit.store.store import Store
+
+KIND = "evaluations"
+Record = dict[str, Any]
+# Scores a dataset's rows, and returns the names of the metrics that it stored.
+Score = Callable[[Selection], list[str]]
+
+_DIED = "Its process ended before it was done. Run it again under the same name."
+
+
+def run(
+    store: Store,
+    name: str,
+    datasets: Mapping[str, Selection],
+    reported: list[str],
+    score: Score | None,
+) -> None:
+    """Freeze datasets, measure them, and record the outcome, whatever it is.
+
+    Args:
+        store: The workspace.
+        name: A name that no other evaluation has, unless that one ended in an error.
+        datasets: The rows to measure, by the label that the summary gives them.
+        reported: Metrics that the rows have already.
+        score: Adds further metrics.
+    """
+    record: Record = {"status": "in_progress", "created_at": now(), "job": os.urandom(8).hex()}
+    with store.alive(record["job"]):
+        _claim(store, name, record)
+        try:
+            record["datasets"], summaries = [], []
+            for index, (label, rows) in enumerate(datasets.items()):
+                path = f"{KIND}/{file_stem(name)}-{record['job']}-{index}.parquet"
+                entry = {"label": label, "table": rows.table, "filter": rows.describe()}
+                record["datasets"].append(entry | {"path": path})
+                record["datasets"][-1]["rows"], summary = _measure(rows, path, reported, score)
+                summaries.append(summary.assign(dataset=label))
+            record |= {"status": "completed", **_combine(summaries)}
+        except BaseException as error:
+            record |= {"status": "error", "error": describe(error)}
+            with suppress(EvalkitError):  # It reads as an error anyway, once the job is over.
+                store.documents.put(KIND, name, record)
+            raise
+        store.documents.put(KIND, name, record)
+
+
+def load(store: Store, name: str) -> Record | None:
+    """An evaluation's record, or None. One whose process has died reads as an error."""
+    record = store.documents.get(KIND, name)
+    if record is None or record["status"] != "in_progress" or store.is_alive(record["job"]):
+        return record
+    # It may have finished between the reading and the asking.
+    record = store.documents.get(KIND, name)
+    if record and record["status"] == "in_progress":
+        record |= {"status": "error", "error": _DIED}
+    return record
+
+
+def summary_of(record: Record) -> pd.DataFrame:
+    """The summary that a completed evaluation stored."""
+    summary = pd.DataFrame(record["summary"]).astype(record["dtypes"])
+    summary.attrs = record["attrs"]
+    return summary
+
+
+def _claim(store: Store, name: str, record: Record) -> None:
+    with store.writing(exclusive=True):
+        if (earlier := load(store, name)) is not None:
+            if earlier["status"] != "error":
+                raise InputError(
+                    f"There is an evaluation {name!r} already, and it never changes. Read it from "
+                    f"ws.evaluations[{name!r}], choose another name, or `del` it there first."
+                )
+            store.documents.delete(KIND, name)
+        store.documents.put(KIND, name, record)
+
+
+def _measure(
+    rows: Selection, path: str, reported: list[str], score: Score | None
+) -> tuple[int, pd.DataFrame]:
+    def measure(rows: Selection, metrics: list[str]) -> pd.DataFrame:
+        return summarize(rows, by=[], metrics=list(dict.fromkeys(metrics)), percentiles=True)
+
+    before = rows.store.flush()
+    count = frozen.freeze(rows, path)
+    # Filtering again is much quicker than joining to millions of ids, and gives the same rows
+    # unless a file has changed or the filter is SQL, which may ask for the time.
+    if score is None and not any(isinstance(each, Expression) for each in rows.conditions):
+        summary = measure(rows, reported)
+        if rows.store.flush() == before:
+            return count, summary
+    covered = frozen.thaw(rows.store, rows.table, path, "being evaluated")
+    return count, measure(covered, reported + (score(covered) if score else []))
+
+
+def _combine(summaries: list[pd.DataFrame]) -> Record:
+    summary = pd.concat(summaries, ignore_index=True)
+    by = list(dict.fromkeys(["dataset", *(key for each in summaries for key in each.attrs["by"])]))
+    measures = {key: value for each in summaries for key, value in each.attrs["measures"].items()}
+    summary = summary[[*by, *summary.columns.drop(by)]]
+    return {
+        "summary": summary.to_dict("list"),
+        "dtypes": summary.dtypes.astype(str).to_dict(),
+        "attrs": {"by": by, "measures": measures},
+    }

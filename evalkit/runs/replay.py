@@ -1,0 +1,61 @@
+"""Logs and results as cases, to run them again."""
+
+import json
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+
+from evalkit.core.case import CONTENT_FIELDS
+from evalkit.core.errors import InputError
+from evalkit.models.bodies import read_call
+from evalkit.store import frames
+from evalkit.store.encoding import decode
+from evalkit.store.selection import Selection
+
+
+def to_cases(rows: Selection) -> pd.DataFrame:
+    """A row for each case. A log's answer becomes `previous_output`: it may well be wrong."""
+    if rows.stored_table == "results":
+        cases, always = _from_results(rows), ["scenario", "input"]
+    else:
+        cases, always = _from_logs(rows), ["scenario", "input", "previous_output"]
+    frame = pd.DataFrame(cases, dtype=object).dropna(axis=1, how="all")
+    return frame.reindex(columns=list(dict.fromkeys([*always, *frame.columns])))
+
+
+def _from_logs(rows: Selection) -> list[dict[str, Any]]:
+    columns = ["id", "request_type", "input", "request", "output", "model", "metadata"]
+    logs = decode(frames.load(rows, columns))
+    cases = [
+        {
+            "scenario": log["id"],
+            "input": conversation,
+            "previous_output": log["output"],
+            "previous_model": log["model"],
+            "metadata": log["metadata"],
+        }
+        for log in logs
+        if log["request_type"] != "embeddings" and (conversation := _conversation(log)) is not None
+    ]
+    cause = "are embeddings or were stored without their text, so they cannot be asked again"
+    if logs and not cases:
+        raise InputError(f"These logs {cause}. Choose logs that have an `input`.")
+    if len(cases) < len(logs):
+        warnings.warn(f"{len(logs) - len(cases):,} of {len(logs):,} logs {cause}.", stacklevel=4)
+    return cases
+
+
+def _conversation(log: dict[str, Any]) -> Any:
+    # An imported log's input may be only the last message of its request.
+    with suppress(TypeError, ValueError):
+        if isinstance(request := json.loads(log["request"]), dict):
+            return read_call(request, None).input or log["input"]
+    return log["input"]
+
+
+def _from_results(rows: Selection) -> list[dict[str, Any]]:
+    columns = ["scenario", *CONTENT_FIELDS, "tags", "metadata"]
+    newest = {result["scenario"]: result for result in decode(frames.load(rows, columns))}
+    return list(newest.values())

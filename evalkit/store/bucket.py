@@ -1,0 +1,227 @@
+"""A workspace's files on S3, shared by several machines that each have their own buffer.
+
+A flush needs no agreement: its names are unique. Whatever replaces files or checks for duplicates
+holds a lease, and publishes through `batch.json`, which hides a batch until all of it is there.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import random
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock
+from fsspec.implementations.arrow import ArrowFSWrapper
+from pyarrow import fs
+
+from evalkit.core.stamps import now
+from evalkit.store import schema
+from evalkit.store.engine import Connection
+from evalkit.store.folder import Folder, Sizes, batch_path
+
+_BATCH = ".shared/batch.json"
+_LEASES = ".shared/leases"
+_JOBS = ".shared/jobs"
+# A machine that has not renewed a lease or a job for this long counts as dead.
+EXPIRY = timedelta(seconds=60)
+_attaching = threading.Lock()
+
+
+def s3_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of pyarrow's client, which finds credentials as AWS's own tools do."""
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    defaults = {"connect_timeout": 5, "request_timeout": 30, "endpoint_override": endpoint}
+    return defaults | dict(options)
+
+
+class Bucket(Folder):
+    """The folder `s3://bucket/prefix`."""
+
+    advice = (
+        "Check that the bucket exists, that the store can be reached (AWS_ENDPOINT_URL, "
+        "AWS_REGION), and the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+        "AWS_PROFILE)."
+    )
+
+    def __init__(self, root: str, state_dir: Path, settings: Mapping[str, Any]) -> None:
+        super().__init__(root, state_dir)
+        self.filesystem = fs.S3FileSystem(**settings)
+        self.prefix = root.removeprefix("s3://")
+        # DuckDB picks a filesystem by scheme, and two workspaces may need two sets of credentials.
+        self._scheme = f"evalkit{os.urandom(6).hex()}"
+        self._has_lease = False
+
+    def sizes(self, directory: str) -> Sizes:
+        return {entry.base_name: entry.size for entry in self._entries(directory)}
+
+    def survey(self) -> dict[str, Sizes]:
+        while True:
+            batch = self.read(_BATCH)
+            # The reverse of the order of writing, so that no row is seen without its metrics.
+            tables = {table: self.sizes(table) for table in reversed(schema.TABLES)}
+            if self.read(_BATCH) == batch:
+                break
+        for path in _hidden(batch):
+            table, name = path.split("/")
+            tables[table].pop(name, None)
+        return tables
+
+    def publish(self, batch: Path) -> None:
+        files = list(batch.iterdir())
+        self._hide(list(map(batch_path, files)))
+        for file in files:
+            self.put(file, batch_path(file))
+        self._hide([])
+
+    def open(self, path: str) -> pa.NativeFile:
+        return self.filesystem.open_input_file(f"{self.prefix}/{path}")
+
+    def read(self, path: str) -> bytes | None:
+        # pyarrow asks for a size and then for that many bytes, and the file can change between.
+        for _ in range(5):
+            try:
+                content = super().read(path)
+                if content is None or len(content) == self._info(path).size:
+                    return content
+            except OSError:
+                self._info(path)  # Raises too, if the fault is the store's.
+        return super().read(path)
+
+    def put(self, finished: Path, path: str) -> None:
+        with finished.open("rb") as source, self._create(path) as target:
+            shutil.copyfileobj(source, target, 8 << 20)
+        finished.unlink()
+
+    def write(self, path: str, content: bytes) -> None:
+        with self._create(path) as target:
+            target.write(content)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.filesystem.delete_file(f"{self.prefix}/{path}")
+
+    def pattern(self, path: str) -> str:
+        return glob.escape(f"{self._scheme}://{self.prefix}/{path}")
+
+    def attach(self, db: Connection) -> None:
+        with _attaching:
+            if not db.filesystem_is_registered(self._scheme):
+                db.register_filesystem(_Reader(self.filesystem, self._scheme))
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Hold the lease. The caller holds this machine's lock, so one lease a machine will do."""
+        if self._has_lease or self.read_only:
+            yield
+            return
+        lease = f"{_LEASES}/{self._machine()}"
+        while not self._try_lease(lease):
+            time.sleep(random.uniform(0.05, 0.5))
+        self._has_lease = True
+        try:
+            with self._renewing(lease):
+                self._roll_back()
+                yield
+        finally:
+            self._has_lease = False
+
+    @contextlib.contextmanager
+    def announce(self, job: str) -> Iterator[None]:
+        with contextlib.suppress(OSError):  # The job itself can do without the network.
+            self.write(f"{_JOBS}/{job}", self._machine().encode())
+        with self._renewing(f"{_JOBS}/{job}"):
+            yield
+
+    def is_running_elsewhere(self, job: str) -> bool:
+        if self.read(f"{_JOBS}/{job}") in (None, self._machine().encode()):
+            return False
+        renewed = self._info(f"{_JOBS}/{job}").mtime
+        return renewed is not None and bool(now() - renewed < EXPIRY)
+
+    def _try_lease(self, lease: str) -> bool:
+        # Write, then list: S3 lists what has been written, so of two rivals at least one sees both.
+        self.write(lease, self._machine().encode())
+        renewed = {entry.base_name: entry.mtime for entry in self._entries(_LEASES)}
+        ours = renewed.pop(self._machine())  # The server's clock, which all machines share.
+        if all(ours - theirs > EXPIRY for theirs in renewed.values()):
+            return True
+        self.remove(lease)
+        return False
+
+    @contextlib.contextmanager
+    def _renewing(self, path: str) -> Iterator[None]:
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(EXPIRY.total_seconds() / 6):
+                with contextlib.suppress(OSError):
+                    self.write(path, self._machine().encode())
+
+        thread = threading.Thread(target=renew, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            with contextlib.suppress(OSError):  # It expires by itself.
+                self.remove(path)
+
+    def _roll_back(self) -> None:
+        """Remove the files of a batch whose publisher died."""
+        if unfinished := _hidden(self.read(_BATCH)):
+            for path in unfinished:
+                self.remove(path)
+            self._hide([])
+
+    def _hide(self, paths: list[str]) -> None:
+        # The random part tells a reader that a batch landed while it was listing.
+        self.write(_BATCH, json.dumps({"id": os.urandom(8).hex(), "hidden": paths}).encode())
+
+    def _machine(self) -> str:
+        # Not the host's name: containers repeat those, and two users of one host share no lock.
+        marker = self.state_dir / "machine"
+        with FileLock(marker.with_suffix(".lock")):
+            if not marker.exists() or not marker.read_text():
+                marker.write_text(os.urandom(8).hex())
+            return marker.read_text()
+
+    def _create(self, path: str) -> pa.NativeFile:
+        return self.filesystem.open_output_stream(f"{self.prefix}/{path}", compression=None)
+
+    def _info(self, path: str) -> fs.FileInfo:
+        return self.filesystem.get_file_info(f"{self.prefix}/{path}")
+
+    def _entries(self, directory: str) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(f"{self.prefix}/{directory}", allow_not_found=True)
+        return [entry for entry in self.filesystem.get_file_info(selector) if entry.is_file]
+
+
+class _Reader(ArrowFSWrapper):  # type: ignore[misc]
+    """Lets DuckDB read through pyarrow, so that it need not download its own S3 extension."""
+
+    cachable = False
+
+    def __init__(self, filesystem: fs.FileSystem, scheme: str) -> None:
+        super().__init__(filesystem)
+        self._scheme = scheme
+
+    @property
+    def protocol(self) -> str:
+        return self._scheme
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        return path.split("://", 1)[-1]
+
+
+def _hidden(batch: bytes | None) -> list[str]:
+    return list(json.loads(batch)["hidden"]) if batch else []

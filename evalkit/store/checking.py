@@ -1,0 +1,64 @@
+"""Verifying a workspace: every byte of its tables, and that they fit together."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from evalkit.core.errors import EvalkitError
+from evalkit.store import parts, schema
+from evalkit.store.combining import DOCUMENT_KINDS
+from evalkit.store.store import Store
+
+
+def find_problems(store: Store) -> list[str]:
+    """What is wrong, a sentence for each; empty if the workspace is sound."""
+    with store.still():
+        problems = list(_file_problems(store))
+        if not problems:
+            problems += _caught(partial(_check_rows, store))
+    for kind in DOCUMENT_KINDS:
+        problems += _caught(partial(store.documents.all, kind))
+    if not problems:
+        problems += _evaluation_problems(store)
+    return problems
+
+
+def _file_problems(store: Store) -> Iterator[str]:
+    for table, listing in store.listings.items():
+        names = store.folder.sizes(table)
+        if parts.EMPTY not in names:
+            yield (
+                f"{table}/{parts.EMPTY} is missing, so other files may be too. Restore the folder "
+                "from a backup, or copy that file from a new workspace."
+            )
+        for name in sorted(names):
+            if parts.NAME.fullmatch(name):
+                yield from _caught(partial(listing.verify, name))
+            elif name.endswith(".parquet") and name != parts.EMPTY and not name.startswith("."):
+                yield f"{table}/{name} is not one of evalkit's files. Move it out, then import it."
+
+
+def _check_rows(store: Store) -> None:
+    with store.snapshot() as now:
+        for table in set(schema.SOURCES.values()):
+            query = f"select id from {now.stored(table)} group by id having count(*) > 1 limit 1"
+            for (row_id,) in now.db.execute(query).fetchall():
+                raise EvalkitError(
+                    f"Some {table} are stored twice, such as {row_id!r}. That happens when files "
+                    "are copied between workspaces by hand: take those out, and use ws.merge()."
+                )
+
+
+def _evaluation_problems(store: Store) -> Iterator[str]:
+    for name, record in store.documents.all("evaluations").items():
+        if record["status"] == "completed":
+            present = store.documents.attachments("evaluations", name)
+            for path in {entry["path"] for entry in record["datasets"]}.difference(present):
+                yield f"{path}, which lists the rows of {name!r}, is missing. Restore it."
+
+
+def _caught(check: Callable[[], object]) -> list[str]:
+    try:
+        check()
+    except EvalkitError as error:
+        return [str(error)]
+    return []

@@ -1,0 +1,28 @@
+"""Keeping which rows a selection held at one moment."""
+
+from evalkit.store import parts
+from evalkit.store.conditions import Listed
+from evalkit.store.selection import Selection
+from evalkit.store.snapshot import Snapshot
+from evalkit.store.store import Store
+
+
+def freeze(rows: Selection, path: str) -> int:
+    """Write the rows' ids to a file in the workspace, and return how many there are."""
+    with rows.store.scratch() as scratch:
+
+        def write(now: Snapshot) -> int:
+            sql, params = rows.compile(now, "select id from rows")
+            return parts.write_query(now.db, sql, scratch / "ids", params)
+
+        count = rows.store.read(write)
+        with rows.store.writing():
+            rows.store.folder.put(scratch / "ids", path)
+    return count
+
+
+def thaw(store: Store, table: str, path: str, description: str) -> Selection:
+    """The rows whose ids `freeze` wrote, even results that have since been replaced."""
+    return Selection(
+        store, "history" if table == "results" else table, (Listed(path, description),)
+    )

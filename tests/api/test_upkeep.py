@@ -1,0 +1,166 @@
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import evalkit as ek
+from tests.support.openai_server import OpenAIServer
+from tests.support.rows import add_logs, files, ids, plain_duckdb
+
+CASES = [
+    {"scenario": name, "input": f"{name} of jane", "expected": "x"} for name in ("SECRET", "b")
+]
+
+
+@pytest.fixture(scope="module")
+def server():
+    def echo(request):
+        return {"reason": request.text, "score": 5}
+
+    with OpenAIServer(echo) as running:
+        yield running
+
+
+def everything_on_disk(ws):
+    for file in Path(ws.path).rglob("*"):
+        if file.suffix == ".parquet":
+            yield str(pq.read_table(file).to_pylist()).encode()
+        elif file.is_file():
+            yield file.read_bytes()
+
+
+def run(ws, answer, execution="Default", cases=CASES):
+    build = ws.execution(execution, evaluators=[ek.ExactMatch()])
+    return build.run(cases, target=lambda input: answer, label="app")
+
+
+def test_deleted_results_leave_no_text_anywhere(ws, server):
+    def echo(output, judge):
+        return ek.Metric(True, reason=output)
+
+    model = server.model("gpt-4o-mini")
+    for _ in range(2):
+        ws.execution(evaluators=[echo, ek.Relevance()], judge=model).run(CASES, models=[model])
+    ws.feedback(ids(ws.results), 1)
+    doomed = ws.results.where(scenario="SECRET")
+    plan = doomed.delete(dry_run=True)
+    assert (plan.results, plan.logs, plan.feedback, len(doomed)) == (2, 2, 1, 1)
+    assert any(b"SECRET" in content for content in everything_on_disk(ws))
+    assert doomed.delete().results == 2
+    assert not any(b"SECRET" in content for content in everything_on_disk(ws))
+    assert ws.results.df()[["scenario", "echo", "feedback"]].values.tolist() == [["b", 1, 1]]
+    assert plain_duckdb(ws.path).sql("select count(*) from history").fetchall() == [(2,)]
+    ws.check()
+
+
+def test_deleted_logs_take_their_judgements_and_nothing_else(ws, server):
+    add_logs(ws, *({"input": case["input"], "output": "hello"} for case in CASES))
+    ws.logs.evaluate([ek.Relevance()], judge=server.model("gpt-4o-mini"))
+    removed = ws.logs.where(input=ek.contains("SECRET")).delete()
+    assert (removed.logs, removed.metrics) == (1, 1)
+    assert not any(b"SECRET" in content for content in everything_on_disk(ws))
+    assert ids(ws.logs) == ["log-1"]
+    assert set(ws.evaluator_logs.df()["result_id"]) == {"log-1"}
+
+
+def test_an_old_copy_of_a_file_does_not_bring_deleted_rows_back(ws):
+    add_logs(ws, {}, {})
+    file = Path(ws.path, "logs", files(ws, "logs")[0])
+    content = file.read_bytes()
+    ws.logs.delete()
+    file.write_bytes(content)
+    assert len(ws.logs) == 0
+
+
+def test_deleting_current_results_revives_none_but_deleting_a_run_undoes_it(ws):
+    run(ws, "old")
+    ws.history.where(id=ids(run(ws, "new", cases=CASES[:1]))).delete()
+    assert ws.results.df()["output"].tolist() == ["old", "old"]
+    run(ws, "new", cases=CASES[:1])
+    ws.results.delete()
+    assert len(ws.results) == len(ws.executions) == 0
+
+
+def test_clean_removes_only_expired_replies_unless_asked(ws, server, capsys):
+    model = server.model("gpt-4o-mini")
+    ws.execution(cache_ttl=timedelta(milliseconds=1)).run(CASES, models=[model])
+    ws.execution(caching_keys=["fresh"]).run(CASES, models=[model])
+    time.sleep(0.01)
+    assert (ws.clean(dry_run=True).cached_replies, ws.clean().cached_replies) == (2, 2)
+    assert (len(ws.history), ws.clean().cached_replies) == (4, 0)
+    current = ids(ws.results)
+    assert ws.clean(replaced=True, dry_run=True).results == 2
+    assert len(ws.history) == 4
+    capsys.readouterr()
+    ws.clean(replaced=True)
+    assert "Would remove" in capsys.readouterr().out
+    assert ids(ws.history) == ids(ws.results) == current
+    assert len(ws.logs) == 4
+
+
+def test_clean_keeps_the_newest_executions(ws):
+    for execution in ("c", "a", "b"):
+        run(ws, "x", execution)
+    with pytest.raises(ek.InputError, match="from 1"):
+        ws.clean(keep_executions=0)
+    assert ws.clean(keep_executions=2).executions == ("c",)
+    assert ws.results.summary()[["execution", "mean"]].values.tolist() == [["a", 1], ["b", 1]]
+
+
+def test_clean_leaves_a_run_in_progress_alone(ws):
+    run(ws, "old")
+    build = ws.execution()
+    build.run(CASES, target=lambda input: ws.clean(replaced=True).results, label="app")
+    assert ws.results.df()["output"].tolist() == [0, 0]
+
+
+def test_merge_brings_everything_once(ws, tmp_path):
+    main = ek.open(tmp_path / "main")
+    run(main, "x", "main")
+    add_logs(main, {"cost": 2})
+    main.feedback("log-0", 1)
+    main.evaluation("march", main.logs.save("all"))
+    run(ws, "wrong", "branch")
+    ws.results.save("all")
+    first, second = ws.merge(main.path), ws.merge(main)
+    assert (first.added, first.duplicates, second.added, second.duplicates) == (3, 0, 0, 3)
+    assert first.conflicts == ["datasets['all']"]
+    assert ws.results.compare(by="execution", baseline="main").df()["diff"].tolist() == [-1]
+    assert ws.evaluations["march"].rows()["feedback"].tolist() == [1]
+    assert ws.merge(ws).added == 0
+    ws.check()
+
+
+def test_the_later_run_is_current_whichever_way_they_are_merged(ws, tmp_path):
+    other = ek.open(tmp_path / "other")
+    run(ws, "old")
+    run(other, "new", cases=CASES[:1])
+    other.merge(ws)
+    ws.merge(other)
+    assert ws.results.df()["output"].tolist() == other.results.df()["output"].tolist() == ["new"]
+
+
+def test_merge_refuses_a_wrong_path_and_unlike_rows_under_one_id(ws, tmp_path):
+    with pytest.raises(ek.WorkspaceError, match="no workspace"):
+        ws.merge(tmp_path / "typo")
+    other = ek.open(tmp_path / "other")
+    ws.import_logs(pd.DataFrame({"id": ["1"], "model": "ours"}))
+    other.import_logs(pd.DataFrame({"id": ["1", "2"], "model": "theirs"}))
+    with pytest.raises(ek.InputError, match="same ids"):
+        ws.merge(other)
+    assert len(ws.logs) == 1
+
+
+def test_check_finds_a_single_flipped_bit_and_files_that_do_not_belong(ws):
+    add_logs(ws, {"cost": 1})
+    file = Path(ws.path, "logs", files(ws, "logs")[0])
+    ws.check()
+    content = bytearray(file.read_bytes())
+    content[20] ^= 1
+    file.write_bytes(content)
+    Path(ws.path, "results", "mine.parquet").touch()
+    with pytest.raises(ek.WorkspaceError, match=f"(?s){file.name} is damaged.*mine.parquet"):
+        ws.check()
