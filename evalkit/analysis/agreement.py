@@ -117,7 +117,7 @@ def agreement(rows: Selection, judge_metric: str, human_metrics: str | Sequence[
         table = table.rename_axis(index=names[0], columns=judge_metric)
         matches = Sample(round(share * len(both)), float(np.trace(table) / len(both)))
         estimates["accuracy"] = mean_estimate(matches, PASS_FAIL)
-        estimates["kappa"] = cohens_kappa(share * table.to_numpy())
+        estimates["kappa"] = cohens_kappa(table.to_numpy(), share)
     if kind == "label":
         ratings = ratings.map({label: code for code, label in enumerate(levels)}.get).astype(float)
     estimates["alpha"] = _alpha(ratings, kind == "label", share)

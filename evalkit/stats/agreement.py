@@ -1,6 +1,11 @@
-"""How far raters agree: kappa, Krippendorff's alpha and correlations."""
+"""How far raters agree: kappa, Krippendorff's alpha and correlations.
+
+Each takes `independent`, the share of the rated rows that are not repeats of another.
+"""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -14,13 +19,11 @@ Correlation = Literal["pearson", "spearman", "kendall"]
 _DRAWS, _RESAMPLES, _LARGEST_RESAMPLE = 2000, 150, 2000
 
 
-def cohens_kappa(table: NDArray[Any]) -> Estimate:
+def cohens_kappa(table: NDArray[Any], independent: float = 1.0) -> Estimate:
     """Agreement beyond chance, from a square table of counts. Undefined if one label is all."""
     if table.sum() == 0 or table.diagonal().max() == table.sum():
         return Estimate()
-    random = np.random.default_rng(0)
-    draws = [_kappa(random.gamma(table + 1 / table.size)) for _ in range(_DRAWS)]
-    return _from_draws(_kappa(table), draws)
+    return _resampled(_kappa, table, 1 / table.size, independent)
 
 
 def _kappa(table: NDArray[Any]) -> float:
@@ -38,7 +41,7 @@ def krippendorffs_alpha(
         ratings: A row for each pattern of ratings and a column for each rater, NaN for no rating.
         counts: How many cases have each pattern.
         nominal: Whether the ratings are codes of labels, not scores whose distance counts.
-        independent: The share of the cases that are not repeats of another.
+        independent: The share of the rows that are not repeats.
     """
     usable = (~np.isnan(ratings)).sum(axis=1) > 1
     ratings, counts = ratings[usable], counts[usable]
@@ -64,14 +67,23 @@ def krippendorffs_alpha(
         between = total * (weights @ squares) - ((weights @ sums) ** 2).sum()
         return float(1 - (total - 1) * (weights @ within) / between)
 
-    random = np.random.default_rng(0)
-    draws = [alpha(random.gamma(np.append(independent * counts, 0.5))) for _ in range(_DRAWS)]
-    return _from_draws(alpha(np.append(counts, 0.0)), draws)
+    prior = np.append(np.zeros(len(counts)), 0.5)
+    return _resampled(alpha, np.append(counts, 0.0), prior, independent)
 
 
-def _from_draws(value: float, draws: list[float]) -> Estimate:
+def _resampled(
+    statistic: Callable[[Floats], float], counts: Floats, prior: Floats | float, independent: float
+) -> Estimate:
+    """A statistic of counts, with an interval from seeded Dirichlet draws of their shares."""
+    value = statistic(counts)
+
+    @cache
+    def draws() -> list[float]:
+        random, weights = np.random.default_rng(0), independent * counts + prior
+        return [statistic(random.gamma(weights)) for _ in range(_DRAWS)]
+
     def limits(alpha: float) -> tuple[float, float]:
-        low, high = np.clip(np.quantile(draws, [alpha / 2, 1 - alpha / 2]), -1, 1)
+        low, high = np.clip(np.quantile(draws(), [alpha / 2, 1 - alpha / 2]), -1, 1)
         return min(float(low), value), max(float(high), value)
 
     return Estimate(value, limits)
@@ -80,34 +92,31 @@ def _from_draws(value: float, draws: list[float]) -> Estimate:
 def correlation(
     first: Floats, second: Floats, method: Correlation, independent: float = 1.0
 ) -> Estimate:
-    """A correlation, with an interval on Fisher's z scale. Kendall's is tau-b.
-
-    `independent` is the share of the pairs that are not repeats of another.
-    """
+    """A correlation, with an interval on Fisher's z scale. Kendall's is tau-b."""
     n, r = round(independent * len(first)), _correlate(first, second, method)
     if r is None or n < 5:
         return Estimate(r)
+    if_normal = {
+        "pearson": 1 / (n - 3),
+        "spearman": (1 + r**2 / 2) / (n - 3),
+        "kendall": 0.437 / (n - 4),
+    }
 
     def fisher(r: float) -> float:
         # A perfect correlation has an infinite z, and would get an interval of no width.
         return math.atanh(math.copysign(1 - 1 / n, r) if 1 - abs(r) < 1e-9 else r)
 
-    # The usual variances assume normal scores. Ratings with many ties vary more than that.
-    usual = {
-        "pearson": 1 / (n - 3),
-        "spearman": (1 + r**2 / 2) / (n - 3),
-        "kendall": 0.437 / (n - 4),
-    }
-    size = min(n, _LARGEST_RESAMPLE)
-    order = np.lexsort((first, second))
-    picks = order[np.random.default_rng(0).integers(len(first), size=(_RESAMPLES, size))]
-    again = (_correlate(first[pick], second[pick], method) for pick in picks)
-    resampled = float(np.var([fisher(value or 0.0) for value in again])) * size / n
-    z, se = fisher(r), math.sqrt(max(usual[method], resampled))
+    @cache
+    def variance() -> float:
+        # Ratings with many ties vary more than normal scores would, which resampling shows.
+        size, in_order = min(n, _LARGEST_RESAMPLE), np.lexsort((first, second))
+        picks = np.random.default_rng(0).choice(in_order, size=(_RESAMPLES, size))
+        again = [fisher(_correlate(first[pick], second[pick], method) or 0.0) for pick in picks]
+        return max(if_normal[method], float(np.var(again)) * size / n)
 
     def limits(alpha: float) -> tuple[float, float]:
-        margin = student(math.inf, alpha) * se
-        return min(math.tanh(z - margin), r), max(math.tanh(z + margin), r)
+        margin = student(math.inf, alpha) * math.sqrt(variance())
+        return min(math.tanh(fisher(r) - margin), r), max(math.tanh(fisher(r) + margin), r)
 
     return Estimate(r, limits)
 
