@@ -1,19 +1,18 @@
 """One look for every chart: colours, labels, axes and the frame around them."""
 
 import html
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from evalkit.display.figure import CONFIG, Figure
+from evalkit.display.figure import Figure
 from evalkit.display.formats import Unit, shorten
 
-__all__ = ["CONFIG", "axis", "colours", "empty", "figure", "label", "labels"]
-
 # Okabe and Ito's palette for colour-blind readers, less its black and yellow, each of which
-# vanishes on one of the two backgrounds.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+# vanishes on one of the two backgrounds. The blue is a little lighter, for dark pages.
+PALETTE = ("#147BC0", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
 GOOD, BAD, NEUTRAL = PALETTE[0], PALETTE[5], "#8a9099"
@@ -24,7 +23,7 @@ VERDICTS = {"better": GOOD, "worse": BAD, "unclear": NEUTRAL}
 INK = "#757b86"
 GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0,0,0)"
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
-HEADER = 72
+HEADER = 68
 
 _AXIS = {
     "gridcolor": GRID,
@@ -51,6 +50,7 @@ TEMPLATE = {
             "font": {"color": "#ffffff", "family": FONT, "size": 12},
             "align": "left",
         },
+        "legend": {"tracegroupgap": 0, "font": {"size": 12}},
         "modebar": {"bgcolor": CLEAR, "color": RULE, "activecolor": INK},
     }
 }
@@ -141,6 +141,15 @@ def axis(unit: Unit, title: str | None = None, *, signed: bool = False) -> dict[
     return settings
 
 
+def logarithmic(least: float, most: float) -> dict[str, Any]:
+    """What makes an axis logarithmic, with a few round ticks between two positive values."""
+    low, high = math.log10(least), math.log10(most)
+    decades = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 6) or 1)
+    steps = (1,) if high - low > 3 else (1, 3) if high - low > 1.8 else (1, 2, 5)
+    ticks = [float(f"{step}e{decade}") for decade in decades for step in steps]
+    return {"type": "log", "tickvals": ticks}
+
+
 def rows_axis(names: Sequence[object]) -> dict[str, Any]:
     """A vertical axis with the names from top to bottom, at positions 0, 1, 2..."""
     return {
@@ -168,15 +177,15 @@ def figure(
         "subtitle": {"text": label(subtitle, 150)},
         "xref": "container",
         "x": 0,
-        "y": 1,
+        "y": 1 - 14 / height,
         "yanchor": "top",
-        "pad": {"t": 18, "l": 8},
+        "pad": {"l": 8},
     }
     frame = {
         "template": TEMPLATE,
         "title": heading,
         "height": height,
-        "margin": {"l": 8, "r": 16, "t": HEADER, "b": 48},
+        "margin": {"l": 80, "r": 16, "t": HEADER + 8, "b": 64},
         "showlegend": False,
     }
     return Figure(data=list(traces), layout=frame | layout)
@@ -187,4 +196,7 @@ def empty(title: str, advice: str) -> Figure:
     note = {"text": label(advice, 70, 3), "showarrow": False, "font": {"size": 13}}
     hidden = {"visible": False}
     centred = note | {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
-    return figure([], title, height=200, xaxis=hidden, yaxis=hidden, annotations=[centred])
+    margin = {"l": 8, "r": 8, "t": 40, "b": 16}
+    return figure(
+        [], title, height=160, margin=margin, xaxis=hidden, yaxis=hidden, annotations=[centred]
+    )

@@ -2,6 +2,22 @@
 
 from evalkit.display.charts.intervals import differences, scores
 from evalkit.display.charts.matrices import confusion, grid
+from evalkit.display.charts.spread import distribution
+from evalkit.display.charts.tradeoffs import frontier
 from evalkit.display.charts.trends import trend
+from evalkit.display.charts.usage import cost, errors, traffic
+from evalkit.display.charts.weak_spots import slices
 
-__all__ = ["confusion", "differences", "grid", "scores", "trend"]
+__all__ = [
+    "confusion",
+    "cost",
+    "differences",
+    "distribution",
+    "errors",
+    "frontier",
+    "grid",
+    "scores",
+    "slices",
+    "traffic",
+    "trend",
+]

@@ -6,38 +6,49 @@ from typing import Any
 import pandas as pd
 
 from evalkit.core.values import is_missing
-from evalkit.display.formats import Unit, counted, interval, quantity, shown, unit_of
+from evalkit.display.formats import Unit, counted, interval, quantity, unit_of
 
 Row = dict[Any, Any]
+MOST_VARIANTS = 60
 NO_ROWS = "Nothing to draw. Widen the filter, or add a metric with evaluate()."
 
 
 def by_columns(summary: pd.DataFrame) -> list[str]:
     """The columns that a summary is grouped by."""
-    before = summary.columns[: list(summary.columns).index("metric")]
-    return [name for name in before if name not in ("label", "evaluator")]
+    return list(summary.columns[: list(summary.columns).index("metric")])
 
 
 def variant_name(row: Row, by: Sequence[str]) -> str:
     """What a row's group is called."""
     keys = (row[name] for name in by if not is_missing(row[name]))
-    name = " / ".join(shown(key) if isinstance(key, bool) else str(key) for key in keys)
-    return name or ("(none)" if by else "all")
+    # Pandas turns a column of whole numbers into floats once one is missing.
+    texts = (str(key).removesuffix(".0") if isinstance(key, float) else str(key) for key in keys)
+    return " / ".join(texts) or ("(none)" if by else "all")
+
+
+def first_variants(table: pd.DataFrame, by: Sequence[str]) -> tuple[pd.DataFrame, list[str], str]:
+    """The rows of as many variants as a chart can hold, their names, and a remark if it is cut."""
+    each = [variant_name(row, by) for row in table.to_dict("records")]
+    names = list(dict.fromkeys(each))
+    kept = names[:MOST_VARIANTS]
+    remark = f" The first {len(kept)} of {len(names):,} variants." if kept != names else ""
+    return table[[name in kept for name in each]], kept, remark
 
 
 def by_measure(summary: pd.DataFrame) -> dict[str, list[Row]]:
     """A summary's rows, under the heading of each thing that was measured in one way."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
+    by = by_columns(summary)
+    groups: dict[str, list[Row]] = {}
     for row in summary.to_dict("records"):
-        parts = (row.get(name) for name in ("metric", "label", "evaluator"))
-        groups.setdefault(tuple(None if is_missing(x) else x for x in parts), []).append(row)
-    judged_twice = {a for a, b, c in groups for x, y, z in groups if (a, b) == (x, y) and c != z}
-    return {
-        metric
-        + ("" if label is None else f": {label}")
-        + (f" by {evaluator or 'import'}" if metric in judged_twice else ""): rows
-        for (metric, label, evaluator), rows in groups.items()
-    }
+        # A summary renames a column of its own when rows are grouped by one of that name.
+        label, evaluator = (
+            row.get(f"metric_{x}" if x in by else x) for x in ("label", "evaluator")
+        )
+        row["is_share"] = not is_missing(label)
+        heading = row["metric"] + (f": {label}" if row["is_share"] else "")
+        heading += "" if is_missing(evaluator) else f" by {evaluator}"
+        groups.setdefault(heading, []).append(row)
+    return groups
 
 
 def direction(summary: pd.DataFrame, row: Row) -> str:
@@ -50,7 +61,7 @@ def direction(summary: pd.DataFrame, row: Row) -> str:
 
 def row_unit(row: Row, units: Mapping[str, Unit]) -> Unit:
     """The unit of a row's mean. That of a label is its share."""
-    return unit_of(row["metric"], units) if is_missing(row.get("label")) else "percent"
+    return "percent" if row["is_share"] else unit_of(row["metric"], units)
 
 
 def described(row: Row, unit: Unit) -> list[str]:

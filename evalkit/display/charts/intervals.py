@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.core.values import is_missing
 from evalkit.display import theme
 from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
@@ -25,7 +26,7 @@ def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Fi
         return theme.empty("Scores", frames.NO_ROWS)
     units = units_of(summary) | dict(units or {})
     by = frames.by_columns(summary)
-    names = list(dict.fromkeys(frames.variant_name(row, by) for row in summary.to_dict("records")))
+    summary, names, cut = frames.first_variants(summary, by)
     colours = theme.colours(names)
     measures = frames.by_measure(summary)
     columns = _columns(len(measures), names)
@@ -53,7 +54,7 @@ def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Fi
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         f"Scores by {' and '.join(by)}" if by else "Scores",
-        "Means with 95% intervals.",
+        f"Means with 95% intervals.{cut}",
         height=len(names) * theme.row_height(names),
         columns=columns,
         barmode="overlay",
@@ -72,18 +73,20 @@ def differences(
         return theme.empty(
             title, "Nothing was compared. It takes two variants that share a metric."
         )
-    names = list(dict.fromkeys(map(str, comparison["variant"])))
+    comparison, names, cut = frames.first_variants(comparison, ["variant"])
     measures = frames.by_measure(comparison)
     columns = min(2, _columns(len(measures), names))
 
     def panel(heading: str, rows: list[Row]) -> Panel:
-        unit = unit_of(rows[0]["metric"], units)
+        unit = unit_of(rows[0]["metric"], units_of(comparison) | dict(units or {}))
         for row in rows:
             change = quantity(row["diff"], unit, signed=True)
-            verdict = row["verdict"] if row["verdict"] == "unclear" else f"<b>{row['verdict']}</b>"
+            # A shift in the share of a label is neither better nor worse.
+            row["verdict"] = word = row["verdict"] if row["verdict"] in theme.VERDICTS else ""
+            verdict = f"<b>{word}</b>" if word in ("better", "worse") else word
             row["drawn"] = {
                 "name": str(row["variant"]),
-                "colour": theme.VERDICTS[row["verdict"]],
+                "colour": theme.VERDICTS.get(word, theme.NEUTRAL),
                 "text": _with_caveat(change, row, verdict),
                 "hover": theme.hover(row["variant"], *_compared(row, unit)),
                 "keys": [row["variant"], row["metric"]],
@@ -95,7 +98,7 @@ def differences(
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
-        "Intervals hold together at 95%. One that crosses zero leaves the verdict unclear.",
+        f"Intervals hold together at 95%. One that crosses zero leaves the verdict unclear.{cut}",
         height=len(names) * theme.row_height(names),
         columns=columns,
         barmode="overlay",
@@ -115,10 +118,10 @@ def _with_caveat(number: str, row: Row, verdict: str = "") -> str:
 def _compared(row: Row, unit: Unit) -> list[str]:
     before, after = (quantity(row[name], unit) for name in ("baseline_mean", "mean"))
     return [
-        f"{row['metric']}: {before} → {after}, {row['verdict']}",
+        f"{row['metric']}: {before} → {after} {row['verdict']}",
         f"interval: {interval(row['low'], row['high'], unit, signed=True)}",
         f"n = {row['n']:,}",
-        f"{row['wins']:,.0f} cases better, {row['losses']:,.0f} worse" if row["paired"] else "",
+        "" if is_missing(row["wins"]) else f"{row['wins']:,} better, {row['losses']:,} worse",
         frames.caveat(row),
     ]
 

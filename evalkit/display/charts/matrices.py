@@ -11,7 +11,7 @@ from evalkit.display.charts.frames import Row, known
 from evalkit.display.figure import Figure
 from evalkit.display.formats import Unit, interval, quantity, units_of
 
-_MAX_LABELS = 30
+_MAX_LABELS, _MAX_CELLS = 30, 900
 # More columns than this leave no room for a cell's figures, which stay in its tooltip.
 _MAX_WRITTEN, _MAX_DETAILED = 14, 6
 # Each shade is opaque and comes with its own text colour, so cells read the same on any page.
@@ -38,9 +38,11 @@ def grid(
     """
     if summary.empty:
         return theme.empty(f"{rows} by {columns}", frames.NO_ROWS)
-    heading, records = next(iter(frames.by_measure(summary).items()))
-    unit = frames.row_unit(records[0], units_of(summary) | dict(units or {}))
     by = frames.by_columns(summary)
+    heading, records = next(iter(frames.by_measure(summary).items()))
+    remark = f" The first {_MAX_CELLS:,} of {len(records):,} cells." * (len(records) > _MAX_CELLS)
+    records = records[:_MAX_CELLS]
+    unit = frames.row_unit(records[0], units_of(summary) | dict(units or {}))
     across = [name for name in by if name in (columns, f"{columns}_version")]
     down = [name for name in by if name not in across]
     # Shades span the intervals, so that a difference within the noise is a faint one.
@@ -66,7 +68,7 @@ def grid(
     subtitle = "Means with 95% intervals. Darker is better" + (
         ", which here is lower." if lower_is_better else "."
     )
-    return _matrix(cells, f"{heading} by {rows} and {columns}", subtitle, rows, columns)
+    return _matrix(cells, f"{heading} by {rows} and {columns}", subtitle + remark, rows, columns)
 
 
 def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
@@ -78,7 +80,7 @@ def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
         return theme.empty(title, "Nothing to draw. It takes rows with an expected label.")
     totals = counts.sum(axis="columns")
     kept = counts.loc[
-        counts.index.isin(totals.nlargest(_MAX_LABELS).index),
+        counts.index.isin(totals[totals > 0].nlargest(_MAX_LABELS).index),
         counts.columns.isin(counts.sum().nlargest(_MAX_LABELS).index),
     ]
     cells = {}

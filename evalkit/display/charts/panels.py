@@ -78,7 +78,7 @@ def arrange(
         title,
         subtitle,
         height=theme.HEADER + inner + footer,
-        margin={"l": 8, "r": 16, "t": theme.HEADER, "b": footer},
+        margin={"l": 8 if shared_rows else 80, "r": 16, "t": theme.HEADER, "b": footer},
         annotations=headings,
         **layout,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.core.values import is_missing
 from evalkit.display import theme
 from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
@@ -17,7 +18,7 @@ _MAX_TICKS = 12
 
 def trend(
     summary: pd.DataFrame,
-    order: Sequence[str],
+    order: Sequence[Any],
     over: str = "execution",
     units: Mapping[str, Unit] | None = None,
 ) -> Figure:
@@ -31,23 +32,27 @@ def trend(
         over: The column along the horizontal axis.
         units: The unit of metrics whose name does not imply it.
     """
-    title = f"Trend over {over}s"
+    title = f"Trend by {over}"
     if summary.empty:
         return theme.empty(title, frames.NO_ROWS)
     units = units_of(summary) | dict(units or {})
     by = [name for name in frames.by_columns(summary) if name != over]
-    names = list(dict.fromkeys(frames.variant_name(row, by) for row in summary.to_dict("records")))
+    summary, names, cut = frames.first_variants(summary, by)
     strokes = theme.strokes(names)
     legend = dict(zip(names, theme.labels(names, 28), strict=True))
-    places = {step: place for place, step in enumerate(order)}
+    places = {step: index for index, step in enumerate(order)}
     measures = frames.by_measure(summary)
     columns = 1 if len(measures) == 1 else 2
     listed: set[str] = set()
+    spacing = min(0.05, 0.4 / len(names)) if summary.duplicated([over, "metric"]).any() else 0
+
+    def place(row: Row) -> int:
+        return places[None if is_missing(row[over]) else row[over]]
 
     def line(name: str, rows: list[Row], unit: Unit) -> dict[str, Any]:
-        rows = sorted(rows, key=lambda row: places[row[over]])
+        rows = sorted(rows, key=place)
         # Side by side, so that one variant's interval does not hide another's.
-        shift = (names.index(name) - (len(names) - 1) / 2) * min(0.05, 0.4 / len(names))
+        shift = (names.index(name) - (len(names) - 1) / 2) * spacing
         first = name not in listed
         listed.add(name)
         colour = theme.tint(strokes[name]["line"]["color"], 0.55)
@@ -57,7 +62,7 @@ def trend(
             "name": legend[name],
             "legendgroup": legend[name],
             "showlegend": first,
-            "x": [places[row[over]] + shift for row in rows],
+            "x": [place(row) + shift for row in rows],
             "y": [known(row["mean"]) for row in rows],
             "error_y": frames.whiskers(rows, "mean", colour) | {"width": 0},
             "customdata": [[row[over], row["metric"], name] for row in rows],
@@ -68,7 +73,10 @@ def trend(
             "hoverinfo": "text",
         }
 
-    slanted = min(len(order), _MAX_TICKS) * min(20, max(map(len, order)) + 2) > 120 // columns
+    slanted = (
+        min(len(order), _MAX_TICKS) * min(20, max(len(str(step)) for step in order) + 2)
+        > 120 // columns
+    )
     x = _steps_axis(order, slanted)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
@@ -77,13 +85,15 @@ def trend(
         for row in rows:
             lines.setdefault(frames.variant_name(row, by), []).append(row)
         traces = [line(name, points, unit) for name, points in lines.items()]
+        if len(lines) > 1 and len({row[over] for row in rows}) == len(rows):
+            traces.insert(0, _thread(traces))
         y = theme.axis(unit, "mean") | {"nticks": 6, "zeroline": False}
         return Panel(heading, frames.direction(summary, rows[0]), traces, x, y)
 
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
-        "Means with 95% intervals, oldest first.",
+        f"Means with 95% intervals, oldest first.{cut}",
         height=260 if columns == 1 else 190,
         columns=columns,
         shared_rows=False,
@@ -92,7 +102,21 @@ def trend(
     )
 
 
-def _steps_axis(order: Sequence[str], slanted: bool) -> dict[str, Any]:
+def _thread(traces: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A line through every point, for a history in which one variant follows another."""
+    points = sorted(point for trace in traces for point in zip(trace["x"], trace["y"], strict=True))
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "x": [x for x, _ in points],
+        "y": [y for _, y in points],
+        "line": {"color": theme.RULE, "width": 1, "dash": "dot"},
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
+
+
+def _steps_axis(order: Sequence[Any], slanted: bool) -> dict[str, Any]:
     stride = -(-len(order) // _MAX_TICKS)
     ticks = list(range(len(order) - 1, -1, -stride))[::-1]
     return {

@@ -1,0 +1,116 @@
+"""Cost against quality, with the variants that nothing beats."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from evalkit.display import theme
+from evalkit.display.charts import frames
+from evalkit.display.charts.frames import Row, known
+from evalkit.display.figure import Figure
+from evalkit.display.formats import counted, quantity, unit_of, units_of
+
+_MOST_NAMED = 8
+
+
+def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
+    """Each variant's quality against its mean `cost` or `duration_ms`.
+
+    A point's `customdata` is its variant and the metric.
+    """
+    metric, by = tradeoffs.attrs["metric"], tradeoffs.attrs["by"]
+    title = f"{metric} against {x}"
+    rows = [row | {"metric": metric, "mean": row[metric]} for row in tradeoffs.to_dict("records")]
+    drawn = [row for row in rows if None not in (known(row[x]), known(row["mean"]))]
+    if not drawn:
+        return theme.empty(title, f"No variant has both {metric} and a known {x}.")
+    unit = unit_of(metric, units_of(tradeoffs))
+    names = [frames.variant_name(row, by) for row in drawn]
+    strokes = theme.strokes(names)
+
+    def point(row: Row, name: str, legend: str) -> dict[str, Any]:
+        marker = strokes[name]["marker"]
+        spent = (f"{c}: {quantity(row[c], unit_of(c))}" for c in ("cost", "duration_ms"))
+        symbol = marker["symbol"] + ("" if row["frontier"] else "-open")
+        return {
+            "type": "scatter",
+            "mode": "markers",
+            "name": legend,
+            "x": [row[x]],
+            "y": [row["mean"]],
+            "marker": marker
+            | {"size": 11, "symbol": symbol, "line": {"width": 2 * (not row["frontier"])}},
+            "error_y": frames.whiskers([row], "mean", theme.tint(marker["color"], 0.45)),
+            "customdata": [[name, metric]],
+            "hovertext": theme.hover(name, *frames.described(row, unit), *spent),
+            "hoverinfo": "text",
+        }
+
+    lower_is_better = frames.direction(tradeoffs, drawn[0])
+    steps = _staircase(drawn, x, -1 if lower_is_better else 1)
+    line = {
+        "type": "scatter",
+        "mode": "lines",
+        "name": "frontier",
+        "x": [row[x] for row in steps],
+        "y": [row["mean"] for row in steps],
+        "line": {"shape": "hv", "color": theme.NEUTRAL, "width": 1.5, "dash": "dot"},
+        "hoverinfo": "skip",
+    }
+    least, most = min(row[x] for row in drawn), max(row[x] for row in drawn)
+    across = theme.axis(unit_of(x), f"mean {x}") | {"nticks": 7, "zeroline": False}
+    if logarithmic := least > 0 and most > 4 * least:
+        across |= theme.logarithmic(least, most)
+    subtitle = "The line joins the best buys. A hollow point loses on quality, cost and speed."
+    if unknown := len(rows) - len(drawn):
+        subtitle += f" No data for {counted(unknown, 'variant')}."
+    legends = theme.labels(names, 30)
+    return theme.figure(
+        [line, *map(point, drawn, names, legends)],
+        title,
+        subtitle,
+        height=max(420, min(760, 110 + 21 * len(drawn))),
+        showlegend=True,
+        xaxis=across,
+        yaxis=theme.axis(unit, f"{metric}, lower is better" if lower_is_better else metric)
+        | {"nticks": 7, "zeroline": False},
+        annotations=_names(steps, by, x, logarithmic),
+    )
+
+
+def _staircase(rows: Sequence[Row], x: str, sign: int) -> list[Row]:
+    """Of the unbeaten variants, those that are better than every cheaper one."""
+    steps: list[Row] = []
+    for row in sorted(rows, key=lambda row: (row[x], -sign * row["mean"])):
+        if row["frontier"] and (not steps or sign * row["mean"] > sign * steps[-1]["mean"]):
+            steps.append(row)
+    return steps
+
+
+def _names(
+    steps: Sequence[Row], by: Sequence[str], x: str, logarithmic: bool
+) -> list[dict[str, Any]]:
+    """The names of the points on the line, but for those that would run into the one above."""
+    heights = [row["mean"] for row in steps]
+    gap = (max(heights, default=0) - min(heights, default=0)) / _MOST_NAMED
+    named: list[Row] = []
+    for row in reversed(steps):
+        if not named or abs(row["mean"] - named[-1]["mean"]) >= gap:
+            named.append(row)
+    return [
+        {
+            "text": theme.label(frames.variant_name(row, by), 30),
+            "x": math.log10(row[x]) if logarithmic else row[x],
+            "y": row["mean"],
+            # No point lies both above and to the left of the line.
+            "xanchor": "right",
+            "xshift": -6,
+            "yanchor": "bottom",
+            "yshift": 2,
+            "showarrow": False,
+            "font": {"size": 12},
+        }
+        for row in named
+    ]

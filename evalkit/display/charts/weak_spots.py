@@ -1,0 +1,101 @@
+"""Slices of the cases, each beside the rest."""
+
+from typing import Any
+
+import pandas as pd
+
+from evalkit.display import theme
+from evalkit.display.charts import frames
+from evalkit.display.charts.frames import Row, known
+from evalkit.display.figure import Figure
+from evalkit.display.formats import counted, interval, quantity, unit_of, units_of
+
+_MOST_SLICES = 40
+
+
+def slices(table: pd.DataFrame, title: str = "Where it does worse") -> Figure:
+    """A row for each slice, in the table's order, with its interval.
+
+    The table has `slice`, `metric`, `n`, `low`, `high` and either `mean` or, for a comparison's
+    slices, `diff`. Where it has `rest`, the other cases' mean is drawn too, and the slices are
+    taken to be the ones that a search found. A point's `customdata` is its slice and metric.
+    """
+    if table.empty:
+        tested = counted(table.attrs.get("tested", 0), "slice")
+        return theme.empty(title, f"Of {tested} tested, none does clearly worse than the rest.")
+    centre, searched = "diff" if "diff" in table else "mean", "rest" in table
+    metric, signed = table["metric"].iloc[0], centre == "diff"
+    rows = table[table["metric"] == metric].head(_MOST_SLICES).to_dict("records")
+    unit = unit_of(metric, units_of(table))
+    several = "variant" in table and table["variant"].nunique() > 1
+    names = [f"{row['variant']}: {row['slice']}" if several else row["slice"] for row in rows]
+    places = list(range(len(rows)))
+    colour = theme.BAD if searched else theme.GOOD
+
+    def amount(value: Any) -> str:
+        return quantity(value, unit, signed=signed)
+
+    def tooltip(row: Row) -> str:
+        return theme.hover(
+            row["slice"],
+            f"{metric}: {amount(row[centre])}",
+            f"95% interval: {interval(row['low'], row['high'], unit, signed=signed)}",
+            f"the rest: {amount(row['rest'])}" if searched else "",
+            frames.caveat(row),
+        )
+
+    points = {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "the slice",
+        "x": [known(row[centre]) for row in rows],
+        "y": places,
+        "marker": {"color": colour, "size": 10},
+        "error_x": frames.whiskers(rows, centre, colour),
+        "customdata": [[row["slice"], metric] for row in rows],
+        "hovertext": [tooltip(row) for row in rows],
+        "hoverinfo": "text",
+    }
+    rest = {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "the rest",
+        "x": [known(row.get("rest")) for row in rows],
+        "y": places,
+        "marker": {
+            "color": theme.NEUTRAL,
+            "size": 8,
+            "symbol": "circle-open",
+            "line": {"width": 2},
+        },
+        "hoverinfo": "skip",
+    }
+    figures = {
+        "type": "scatter",
+        "mode": "text",
+        "xaxis": "x2",
+        "x": [0] * len(rows),
+        "y": places,
+        "text": [
+            f"<b>{theme.label(amount(row[centre]))}</b>  n = {row['n']:,}  {frames.caveat(row)}"
+            for row in rows
+        ],
+        "textposition": "middle right",
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
+    subtitle = "Means with 95% intervals, worst first."
+    if searched:
+        subtitle = "Slices that do clearly worse, with 95% intervals. A ring marks the other cases."
+    if len(table) > len(rows):
+        subtitle += f" The first {len(rows)} of {len(table):,}."
+    return theme.figure(
+        [*([rest] if searched else []), points, figures],
+        title,
+        subtitle,
+        height=theme.HEADER + 8 + 60 + len(rows) * theme.row_height(names),
+        margin={"l": 8, "r": 16, "t": theme.HEADER + 8, "b": 60},
+        xaxis=theme.axis(unit, metric, signed=signed) | {"domain": [0, 0.7], "nticks": 7},
+        xaxis2={"domain": [0.73, 1], "range": [0, 1], "visible": False, "fixedrange": True},
+        yaxis=theme.rows_axis(names),
+    )

@@ -1,0 +1,156 @@
+"""The charts of a dataset: each asks DuckDB for an aggregate, and draws that."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from evalkit.analysis.columns import has_cases
+from evalkit.analysis.comparing import compare
+from evalkit.analysis.grouping import grouped, grouping
+from evalkit.analysis.labels import confusion
+from evalkit.analysis.measures import listed
+from evalkit.analysis.slices import find_slices
+from evalkit.analysis.summary import summarize
+from evalkit.analysis.tradeoffs import tradeoffs
+from evalkit.core.errors import InputError
+from evalkit.display import aggregates, charts, theme, verdicts
+from evalkit.display.charts import frames
+from evalkit.display.figure import Figure
+from evalkit.display.tables import Card, Displayable
+from evalkit.store.selection import Selection
+from evalkit.store.views import field
+
+Names = str | Sequence[str] | None
+Step = str | timedelta | None
+
+
+class Plots(Displayable):
+    """A dataset's charts. Each is a plotly Figure.
+
+    `by` names the columns or metadata keys that tell variants apart. It defaults to whichever of
+    execution, target, model and prompt vary, and for logs to the model. `by=[]` draws all rows as
+    one. A chart of one metric takes by default the first score that the rows have.
+    """
+
+    def __init__(self, rows: Selection) -> None:
+        self._rows = rows
+
+    def __call__(self, by: Names = None, metrics: Names = None, **options: Any) -> Figure:
+        """The same as `scores`."""
+        return self.scores(by, metrics, **options)
+
+    def scores(self, by: Names = None, metrics: Names = None, **options: Any) -> Figure:
+        """Each variant's mean with its interval, for each metric. Takes `summary`'s options."""
+        return charts.scores(summarize(self._rows, by, metrics, **options))
+
+    def differences(
+        self, by: Names = None, baseline: Any = None, metrics: Names = None, **options: Any
+    ) -> Figure:
+        """Each variant's difference from the baseline, and its verdict. Takes `compare`'s options."""
+        change = compare(self._rows, by, baseline, metrics, **options)
+        return charts.differences(change.df(), verdicts.units(change), change.baseline)
+
+    def grid(
+        self, metric: str | None = None, rows: str = "model", columns: str = "prompt"
+    ) -> Figure:
+        """One metric for each pair of a model and a prompt, or of any two columns."""
+        if rows == columns:
+            raise InputError(f"A grid takes two different columns, not {rows!r} twice.")
+        others = self._by(None) if has_cases(self._rows) else []
+        summary = summarize(self._rows, [rows, columns, *others], self._metric(metric) or "cost")
+        return charts.grid(summary, rows, columns)
+
+    def trend(self, metrics: Names = None, by: Names = None, over: str | None = None) -> Figure:
+        """Each metric with its interval, from one execution to the next in time order.
+
+        Args:
+            metrics: The metrics; by default all that the rows have.
+            by: What tells the lines apart.
+            over: The column along the axis: by default `execution`, and `run` for `ws.history`.
+        """
+        if over is None and not has_cases(self._rows):
+            raise InputError(
+                "Logs have no executions. Name the column or metadata key to step through, as in "
+                'plot.trend(over="release"), or see plot.traffic() and plot.errors().'
+            )
+        over = over or ("run" if self._rows.table == "history" else "execution")
+        lines = [name for name in self._by(by) if by is not None or name != "execution"]
+        summary = summarize(self._rows, [over, *lines], metrics)
+        return charts.trend(summary, list(aggregates.in_time_order(self._rows, over)), over)
+
+    def distribution(
+        self, metric: str = "duration_ms", by: Names = None, *, include_errors: bool = False
+    ) -> Figure:
+        """The spread of a numeric column or metric in each variant, with p50, p95 and p99.
+
+        Failed calls are counted beside it, and are in it only with `include_errors`.
+        """
+        found = aggregates.histogram(
+            self._rows, metric, self._by(by), include_errors=include_errors
+        )
+        return charts.distribution(found)
+
+    def latency(self, by: Names = None, *, include_errors: bool = False) -> Figure:
+        """The distribution of `duration_ms`."""
+        return self.distribution("duration_ms", by, include_errors=include_errors)
+
+    def traffic(self, by: Names = None, every: Step = None) -> Figure:
+        """Calls over time. `every` is a step such as "1h"; by default one that suits the span."""
+        return charts.traffic(aggregates.timeline(self._rows, self._by(by), every))
+
+    def cost(self, by: Names = None, every: Step = None) -> Figure:
+        """Spending over time."""
+        return charts.cost(aggregates.timeline(self._rows, self._by(by), every))
+
+    def errors(self, by: Names = None, every: Step = None) -> Figure:
+        """The share of calls that failed, over time."""
+        return charts.errors(aggregates.timeline(self._rows, self._by(by), every))
+
+    def frontier(self, metric: str | None = None, by: Names = None, x: str = "cost") -> Figure:
+        """Quality against `cost` or `duration_ms`, with the variants that nothing beats."""
+        if x not in ("cost", "duration_ms"):
+            raise InputError(f'x= is "cost" or "duration_ms", not {x!r}.')
+        return charts.frontier(tradeoffs(self._rows, self._metric(metric) or "thumbs_up", by), x)
+
+    def slices(self, metric: str | None = None, by: Names = None) -> Figure:
+        """The slices on which a metric does clearly worse or, with `by`, its mean in each group."""
+        if (metric := self._metric(metric)) is None:
+            return theme.empty("Slices", frames.NO_ROWS)
+        if by is None:
+            return charts.slices(find_slices(self._rows, metric).df(), f"Where {metric} does worse")
+        summary = summarize(self._rows, by, metric)
+        if summary.empty:
+            return theme.empty("Slices", frames.NO_ROWS)
+        if len(frames.by_measure(summary)) > 1:
+            return charts.scores(summary)  # Labels, or several judges: each needs its own panel.
+        by = summary.attrs["by"]
+        summary["slice"] = [frames.variant_name(row, by) for row in summary.to_dict("records")]
+        higher_is_better = summary.attrs["measures"][metric]["higher_is_better"]
+        worst_first = summary.sort_values("mean", ascending=higher_is_better, kind="stable")
+        return charts.slices(worst_first, f"{metric} by {' and '.join(by)}")
+
+    def confusion(self, metric: str | None = None) -> Figure:
+        """A label metric against `expected`; where there is none, the output itself."""
+        counts = confusion(self._rows, metric)
+        by, cells = grouping(self._rows, None)
+        variants = len(grouped(cells, by))
+        pooled = f" of {variants:,} variants together" if variants > 1 else ""
+        return charts.confusion(counts, f"Confusion matrix{pooled}")
+
+    def _by(self, by: Names) -> list[str]:
+        if has_cases(self._rows):
+            return grouping(self._rows, by)[0]
+        return listed("model" if by is None else by)
+
+    def _metric(self, metric: str | None) -> str | None:
+        if metric is not None:
+            return metric
+        for name in self._rows.definitions():
+            scored = f"select 1 from rows where {field(name, 'value')} is not null limit 1"
+            if len(self._rows.query(scored)):
+                return name
+        return None
+
+    def _card(self) -> Card:
+        names = ", ".join(f"{name}()" for name in vars(Plots) if not name.startswith("_"))
+        return Card("Charts", sentences=[f"Call one of {names}."])

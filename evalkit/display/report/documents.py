@@ -1,0 +1,142 @@
+"""The report as JSON for programs, and as Markdown for a pull request."""
+
+import dataclasses
+import json
+from typing import Any
+
+import pandas as pd
+
+from evalkit.analysis.comparison import Comparison
+from evalkit.core.values import is_missing, plain
+from evalkit.display import verdicts
+from evalkit.display.formats import counted
+from evalkit.display.report.cases import change_text, clipped, collect
+from evalkit.display.report.content import Report, heading, ranked_verdicts, without_blanks
+from evalkit.display.tables import Card, escape_markdown
+
+JSON_VERSION = 1
+# GitHub refuses a comment of more than 65,536 characters.
+MOST_MARKDOWN = 60_000
+_MOST_ROWS, _MOST_SENTENCES, _MOST_CASES = 30, 8, 10
+_SIGNS = {"worse": "🔻", "better": "✅"}
+
+
+def to_json(report: Report) -> str:
+    """Every number of the report unrounded, and the rows that the page lists."""
+    cases = collect(report)
+    document = {
+        "version": JSON_VERSION,
+        "title": report.title,
+        "created_at": report.created_at,
+        "scope": report.scope,
+        "rows": report.count,
+        "headline": report.headline,
+        "executions": report.executions.to_dict("records"),
+        "summary": report.summary.to_dict("records"),
+        "metrics": report.summary.attrs["measures"],
+        "comparisons": [_comparison(comparison) for comparison in report.comparisons],
+        "notes": report.notes,
+        "left_out": cases.left_out,
+        "cases": cases.records,
+    }
+    return json.dumps(plain(document), ensure_ascii=False, separators=(",", ":")) + "\n"
+
+
+def to_markdown(report: Report) -> str:
+    """The verdicts and totals in view, and the tables behind them folded away."""
+    facts = {
+        name.removesuffix("_ms").replace("_", " "): value
+        for name, value in report.headline.items()
+        if not is_missing(value) and (value or name != "unscored")
+    }
+    units: dict[str, Any] = {
+        "pass rate": "percent",
+        "error rate": "percent",
+        "median duration": "ms",
+    }
+    latest = {"execution": report.latest} if len(report.executions) > 1 else {}
+    blocks = [
+        f"## {escape_markdown(report.title)}",
+        Card(
+            "", facts=latest | facts, sentences=[f"{report.scope}.", *report.notes], units=units
+        ).markdown(),
+    ]
+    for comparison in report.comparisons:
+        blocks += _comparison_blocks(comparison)
+    blocks.append(_folded("Scores", report.summary_card(_MOST_ROWS)))
+    blocks.append(_failures(report))
+    if len(report.executions) > 1:
+        blocks.append(_folded("Executions", report.executions_card(_MOST_ROWS)))
+
+    kept, size = [], 0
+    for block in filter(None, blocks):
+        size += len(block) + 2
+        if size > MOST_MARKDOWN:
+            kept.append("The rest is left out to fit in a comment. The HTML report has it all.")
+            break
+        kept.append(block)
+    return "\n\n".join(kept) + "\n"
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    table = comparison.df().assign(sentence=verdicts.sentences(comparison))
+    return {
+        "by": comparison.by,
+        "baseline": comparison.baseline,
+        "level": comparison.level,
+        "rows": table.to_dict("records"),
+        "notes": verdicts.notes(comparison),
+    }
+
+
+def _comparison_blocks(comparison: Comparison) -> list[str]:
+    lines = [
+        f"- {_SIGNS.get(verdict, '➖')} {escape_markdown(sentence)}"
+        for verdict, sentence in ranked_verdicts(comparison)[:_MOST_SENTENCES]
+    ]
+    card = verdicts.comparison_card(comparison)
+    table = dataclasses.replace(card, title="", sentences=(), max_rows=_MOST_ROWS)
+    blocks = [f"### {escape_markdown(heading(comparison))}", "\n".join(lines), table.markdown()]
+
+    cases = comparison.regressions(_MOST_CASES)
+    if len(cases):
+        rows = pd.DataFrame(
+            {
+                "variant": case["variant"],
+                "scenario": case["scenario"],
+                "change": f"{case['metric']}: {change_text(comparison, case)}",
+                "before": clipped(case["baseline_output"]),
+                "after": clipped(case["output"]),
+                "reason": clipped(case["reason"]) or None,
+            }
+            for case in cases.to_dict("records")
+        )
+        total = sum(contrast.losses or 0 for contrast in comparison.contrasts)
+        summary = f"Regressions: {len(cases)} of {total:,}"
+        blocks.append(_folded(summary, Card("", without_blanks(rows, "reason"))))
+    return blocks
+
+
+def _failures(report: Report) -> str:
+    cases = collect(report, _MOST_CASES, with_changes=False)
+    bad = [case for case in cases.records if case["status"] in ("failed", "error")]
+    if not bad:
+        return ""
+    rows = pd.DataFrame(
+        {name: case.get(name) for name in ("execution", "variant", "scenario", "input", "output")}
+        | {"why": case.get("error") or _why(case)}
+        for case in bad
+    )
+    total = len(bad) + cases.left_out["failed"] + cases.left_out["errors"]
+    summary = f"Failures and errors: {len(bad)} of {counted(total, 'row')}"
+    return _folded(summary, Card("", without_blanks(rows, *rows.columns)))
+
+
+def _why(case: dict[str, Any]) -> str:
+    bad = (m for m in case["metrics"] if m.get("passed") is False or "error" in m)
+    return "; ".join(f"{m['name']}: {m.get('error') or m.get('reason') or m['text']}" for m in bad)
+
+
+def _folded(summary: str, card: Card) -> str:
+    table = dataclasses.replace(card, title="").markdown()
+    return table and f"<details><summary>{summary}</summary>\n\n{table}\n\n</details>"
