@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from evalkit.core.connections import close_idle_connections
 from evalkit.core.errors import EvalkitError
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
             "A blocking evalkit call was made inside an async target or evaluator. "
             "Make that function a plain `def`, or use `await asyncio.to_thread(...)`."
         )
+    if asyncio._get_running_loop() is not None:
+        coroutine = _sharing_clients(coroutine)
     outcome: Future[T] = Future()
     errands: Errands = SimpleQueue()
     on_main_thread = threading.current_thread() is threading.main_thread()
@@ -62,6 +65,15 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
             task.cancel()
             with contextlib.suppress(KeyboardInterrupt):
                 wait([outcome], timeout=_WIND_DOWN_SECONDS)
+
+
+async def _sharing_clients(coroutine: Coroutine[Any, Any, T]) -> T:
+    # The caller has a loop of its own, and may await the same client there before and after.
+    await close_idle_connections()
+    try:
+        return await coroutine
+    finally:
+        await close_idle_connections()
 
 
 def main_thread_errands() -> Errands | None:

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from evalkit.core.case import Case
@@ -26,7 +25,7 @@ from evalkit.runs.results import (
     usage_columns,
 )
 from evalkit.runs.scoring import Scorer
-from evalkit.runs.targets import Target, case_values
+from evalkit.runs.targets import Stopwatch, Target, case_values
 from evalkit.runs.threads import Overdue
 from evalkit.runs.variants import Variant
 
@@ -119,7 +118,8 @@ class CaseRunner:
         }
 
     async def _answer(self, attempt: "_Attempt") -> tuple[Output, str | None]:
-        answer, failure = Output(None), None
+        answer = Output(None)
+        failure: BaseException | None = None
         conversation = Conversation()
         try:
             if self.user is None:
@@ -160,7 +160,7 @@ class _Attempt:
     timeout: float | None
     alone: bool
     duration_ms: float | None = None
-    _seconds_on_clock: float = 0.0
+    _stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     async def answer(self, input: Any, history: list[Message] | None = None) -> Output:
         if self.variant.target is None:
@@ -183,11 +183,8 @@ class _Attempt:
             values["messages"] = self.variant.messages(self.case, history or input)
         if target.needs("client"):
             values.setdefault("client", ScenarioClient(self.scope))
-        left = self.timeout and max(self.timeout - self._seconds_on_clock, 1e-3)
-        started = time.perf_counter()
         try:
             with self.scope:
-                return await target.call(values, left, self.alone)
+                return await target.call(values, self._stopwatch, self.timeout, self.alone)
         finally:
-            self._seconds_on_clock += time.perf_counter() - started
-            self.duration_ms = max(self._seconds_on_clock * 1000 + self.scope.extra_ms, 0.0)
+            self.duration_ms = max(self._stopwatch.seconds * 1000 + self.scope.extra_ms, 0.0)

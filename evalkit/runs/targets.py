@@ -1,19 +1,43 @@
 """A user's function, called with what it asks for by parameter name."""
 
-import asyncio
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.output import Output
 from evalkit.core.values import to_json
-from evalkit.runs.threads import Overdue, in_main_thread, in_thread
+from evalkit.runs.threads import in_main_thread, in_thread, time_limit
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
 ANSWER_KEYS = ("expected", "expected_tool_calls")
+
+
+class Stopwatch:
+    """Adds up the time spent inside its `with` blocks."""
+
+    def __init__(self) -> None:
+        self._earlier = 0.0
+        self._since: float | None = None
+
+    def __enter__(self) -> None:
+        self._since = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._earlier, self._since = self.seconds, None
+
+    @property
+    def seconds(self) -> float:
+        """The time so far."""
+        since = self._since
+        return self._earlier + (0.0 if since is None else time.perf_counter() - since)
+
+    def left_of(self, limit: float | None) -> float | None:
+        """What is left of a limit. It is never zero, which to an alarm would mean no limit."""
+        return None if limit is None else max(limit - self.seconds, 1e-3)
 
 
 class Target:
@@ -73,34 +97,35 @@ class Target:
                 )
             raise InputError(f"The target {self.name} asks for `{name}`, but {mend}")
 
-    async def call(self, values: Mapping[str, Any], timeout: float | None, alone: bool) -> Output:
+    async def call(
+        self, values: Mapping[str, Any], stopwatch: Stopwatch, timeout: float | None, alone: bool
+    ) -> Output:
         """Call the function with those of the values that it asks for.
 
         Args:
             values: What is on offer, by name.
-            timeout: The seconds that it may take.
+            stopwatch: Runs while the function does, but not while it waits for a thread.
+            timeout: The most seconds that the stopwatch may show.
             alone: Whether no other call is under way, so that it can have the main thread.
 
         Raises:
             Overdue: If it took longer.
         """
         bound = self._bind(values)
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                if self.is_async:
-                    returned = bound()
-                elif alone:
-                    returned = await in_main_thread(lambda: _drained(bound()), timeout)
-                else:
-                    returned = await in_thread(lambda: _drained(bound()))
-                if inspect.isawaitable(returned):
-                    returned = await returned
-                if isinstance(returned, AsyncIterator):
-                    returned = _drained(iter([piece async for piece in returned]))
-        except TimeoutError:
-            if limit.expired():
-                raise Overdue from None
-            raise
+
+        def blocking() -> Any:
+            with stopwatch:
+                return _drained(bound())
+
+        if self.is_async:
+            returned = bound()
+        else:
+            on_thread = in_main_thread if alone else in_thread
+            returned = await on_thread(blocking, stopwatch.left_of(timeout))
+        if isinstance(returned, Awaitable | AsyncIterator):
+            async with time_limit(stopwatch.left_of(timeout)):
+                with stopwatch:
+                    returned = await _awaited(returned)
         return as_output(returned)
 
     def _bind(self, values: Mapping[str, Any]) -> Callable[[], Any]:
@@ -148,3 +173,11 @@ def _drained(returned: Any) -> Any:
         return returned
     pieces = [piece for piece in returned if piece is not None]
     return "".join(pieces) if all(isinstance(piece, str) for piece in pieces) else pieces
+
+
+async def _awaited(returned: Any) -> Any:
+    if isinstance(returned, Awaitable):
+        returned = await returned
+    if isinstance(returned, AsyncIterator):
+        returned = iter([piece async for piece in returned])
+    return _drained(returned)

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -27,11 +27,11 @@ async def in_main_thread(function: Callable[[], Any], timeout: float | None) -> 
     Otherwise this is `in_thread`.
 
     Raises:
-        Overdue: If it took longer than `timeout` seconds on the main thread.
+        Overdue: If it took longer than `timeout` seconds.
     """
     errands = main_thread_errands()
     if errands is None or not hasattr(signal, "SIGALRM"):
-        return await in_thread(function)
+        return await in_thread(function, timeout)
 
     def limited() -> Any:
         with _outside_event_loop(), _alarm(timeout):
@@ -40,9 +40,26 @@ async def in_main_thread(function: Callable[[], Any], timeout: float | None) -> 
     return await _hand_over(limited, errands.put)
 
 
-async def in_thread(function: Callable[[], Any]) -> Any:
-    """Call a function on another thread. If the wait is cancelled, the call is left to itself."""
-    return await _hand_over(function, _pool(os.getpid()).submit)
+async def in_thread(function: Callable[[], Any], timeout: float | None = None) -> Any:
+    """Call a function on another thread. If the wait ends early, the call is left to itself.
+
+    Raises:
+        Overdue: If it took longer than `timeout` seconds.
+    """
+    async with time_limit(timeout):
+        return await _hand_over(function, _pool(os.getpid()).submit)
+
+
+@contextlib.asynccontextmanager
+async def time_limit(seconds: float | None) -> AsyncIterator[None]:
+    """Cancel the block with `Overdue`, which a TimeoutError of its own is not mistaken for."""
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield
+    except TimeoutError:
+        if limit.expired():
+            raise Overdue from None
+        raise
 
 
 async def _hand_over(

@@ -1,0 +1,258 @@
+import asyncio
+import functools
+import signal
+import sqlite3
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import evalkit as ek
+from tests.support.openai_server import Answer
+from tests.support.running import MODEL, ask, questions, rows, shout
+
+
+def test_a_target_gets_what_it_asks_for_as_it_was_given(ws):
+    seen = []
+
+    def app(input, /, context, tier, scenario, iteration, model, prompt, messages, lang="en"):
+        seen.append((input, context, tier, scenario, iteration, model, prompt, messages, lang))
+        return {"total": 1}
+
+    case = {"scenario": "a", "input": {"n": 1}, "context": ["doc"], "tier": 2}
+    model, prompt = ek.Model("own"), ek.Prompt("p", user="n is {n}")
+    [row] = rows(ws.execution().run([case], target=app, models=[model], prompts=[prompt]))
+
+    messages = [{"role": "user", "content": "n is 1"}]
+    assert seen == [({"n": 1}, ["doc"], 2, "a", 1, model, prompt, messages, "en")]
+    assert (row["target"], row["model"], row["prompt"]) == ("app", "own", "p")
+    assert (row["input"], row["output"], row["cost"]) == ({"n": 1}, {"total": 1}, None)
+
+
+def test_no_signature_reaches_the_expected_answer(ws):
+    def app(expected=None, **everything):
+        return repr((expected, everything))
+
+    case = {"input": "a", "expected": "SECRET", "expected_tool_calls": ["SECRET"], "tier": "gold"}
+    [row] = rows(ws.execution().run([case], target=app))
+    assert "gold" in row["output"]
+    assert "SECRET" not in row["output"]
+
+
+def test_an_output_carries_what_the_target_did(ws):
+    fields = {"retrieved": ["d1"], "tool_calls": [{"name": "f"}], "metadata": {"hops": 2}}
+    case = {"input": "a", "tier": 1}
+    [row] = rows(ws.execution().run([case], target=lambda: ek.Output("b", **fields), label="rag"))
+    assert (
+        row | fields | {"output": "b", "target": "rag", "metadata": {"tier": 1, "hops": 2}} == row
+    )
+
+
+def test_a_target_that_edits_its_input_changes_no_other_result(ws):
+    def app(input):
+        input.append("more")
+        return len(input)
+
+    results = rows(ws.execution().run([{"input": ["one"]}], target=app, repeats=2))
+    assert [(row["input"], row["output"]) for row in results] == [(["one"], 2)] * 2
+
+
+async def shout_later(input):
+    await asyncio.sleep(0)
+    return input.upper()
+
+
+def shout_in_pieces(input):
+    yield from input.upper()
+
+
+async def shout_in_pieces_later(input):
+    for letter in input.upper():
+        yield letter
+
+
+class Agent:
+    async def __call__(self, input):
+        return input.upper()
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        (shout_later, "shout_later"),
+        (lambda input: shout_later(input), "<lambda>"),
+        (lambda input: asyncio.run(shout_later(input)), "<lambda>"),
+        (functools.partial(lambda input, tags: tags(input), tags=shout), "<lambda>"),
+        (shout_in_pieces, "shout_in_pieces"),
+        (shout_in_pieces_later, "shout_in_pieces_later"),
+        (Agent(), "Agent"),
+    ],
+)
+def test_any_kind_of_function_works_inside_a_running_loop(build, target, name):
+    async def cell():
+        return build.run(questions(1), target=target)
+
+    [row] = rows(asyncio.run(cell()))
+    assert (row["target"], row["output"], row["error"]) == (name, "Q0", None)
+
+
+def test_a_sync_target_and_evaluator_stay_on_the_callers_thread(ws):
+    db = sqlite3.connect(":memory:")
+
+    def app(input):
+        return db.execute("select upper(?)", [input]).fetchone()[0]
+
+    def right(output, expected):
+        return db.execute("select ? = ?", [output, expected]).fetchone()[0] == 1
+
+    results = ws.execution("sql", [right]).run(questions(3), target=app)
+    db.close()
+    assert results.df()["right"].tolist() == [1, 1, 1]
+
+
+class Crowd:
+    """Counts how many calls are under way at once."""
+
+    now = most = 0
+
+    def __enter__(self):
+        self.now += 1
+        self.most = max(self.most, self.now)
+
+    def __exit__(self, *_):
+        self.now -= 1
+
+
+def test_a_sync_target_takes_one_case_at_a_time_while_its_judges_overlap(ws, server):
+    crowd = Crowd()
+
+    def app(input):
+        with crowd:
+            time.sleep(0.002)
+        return input
+
+    server.script = lambda request: Answer('{"reason": "Fine.", "score": 5}', delay=0.2)
+    ws.execution("judged", [ek.Fluency()], judge=MODEL).run(questions(6), target=app)
+    assert crowd.most == 1 < server.peak
+
+
+def test_a_sync_target_runs_side_by_side_when_told(build):
+    everyone = threading.Barrier(40, timeout=10)
+    results = build.run(questions(40), target=lambda: everyone.wait(), concurrency=40)
+    assert sorted(results.df()["output"]) == list(range(40))
+
+
+def test_an_async_target_takes_sixteen(build):
+    crowd = Crowd()
+
+    async def app():
+        with crowd:
+            await asyncio.sleep(0.01)
+
+    build.run(questions(40), target=app)
+    assert crowd.most == 16
+
+
+def contains_itself():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+def raises(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("fail", "error"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError: division by zero"),
+        (lambda: sys.exit(3), "SystemExit: 3"),
+        (lambda: next(iter(())), "StopIteration"),
+        (lambda: raises(asyncio.CancelledError), "CancelledError"),
+        (lambda: raises(TimeoutError("the index")), "TimeoutError: the index"),
+        (contains_itself, "contains itself"),
+        (lambda: ek.Output("a", metadata=[1]), "must be a dict"),
+    ],
+)
+def test_one_failing_case_stops_nothing(build, fail, error):
+    results = build.run(
+        questions(3), target=lambda input: fail() if input == "q1" else shout(input)
+    )
+    first, failed, last = rows(results)
+    assert (first["exact_match"], failed["exact_match"], last["exact_match"]) == (1, None, 1)
+    assert error in failed["error"]
+
+
+def stubborn(input):
+    while input == "q0":
+        try:
+            time.sleep(60)
+        except Exception:
+            continue
+    return input.upper()
+
+
+async def hangs(input):
+    await asyncio.sleep(60 * (input == "q0"))
+    return input.upper()
+
+
+@pytest.mark.parametrize(
+    ("target", "concurrency"), [(stubborn, None), (stubborn, 2), (hangs, None)]
+)
+def test_a_case_that_hangs_times_out(build, target, concurrency):
+    handler = signal.getsignal(signal.SIGALRM)
+    hung, fine = rows(build.run(questions(2), target=target, timeout=0.3, concurrency=concurrency))
+    assert hung["error"].startswith("TimeoutError: No answer within 0.3 s")
+    assert fine["exact_match"] == 1
+    assert signal.getsignal(signal.SIGALRM) == handler
+
+
+def test_a_run_may_start_on_any_thread(build):
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(build.run, questions(2), target=stubborn, timeout=0.3).result()
+    assert [row["exact_match"] for row in rows(results)] == [None, 1]
+
+
+def test_a_targets_calls_are_linked_summed_and_cached(ws, build, server):
+    server.script = lambda r: Answer(str(r.number), tokens_in=1000, tokens_out=100, delay=0.05)
+    client = ws.client(server.client())
+
+    def app(input):
+        return [ask(client, input), ask(client, input)]
+
+    [paid] = rows(build.run(questions(1), target=app))
+    [replayed] = rows(build.run(questions(1), target=app))
+
+    assert paid["output"] == replayed["output"] == ["1", "2"]
+    assert len(ws.logs.where(result_id=paid["id"], cached=False)) == 2
+    for row in (paid, replayed):
+        assert (row["tokens_in"], row["tokens_out"]) == (2000, 200)
+        assert row["cost"] == pytest.approx(2000 * 0.15e-6 + 200 * 0.6e-6)
+        assert row["duration_ms"] >= 100
+    assert ask(client, "q0") == "3"  # Outside a result, it only logs.
+
+
+def test_the_client_parameter_stays_linked_on_the_targets_own_threads(ws, build, server):
+    def app(input, client):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(ask, client, input).result()
+
+    [row] = rows(build.run(questions(1), target=app))
+    assert ws.logs.df()["result_id"].tolist() == [row["id"]]
+
+
+def test_a_target_cannot_swallow_the_budget(ws, build, server):
+    client = ws.client(server.client())
+
+    def app(input):
+        try:
+            return ask(client, input)
+        except Exception:
+            return "Sorry, try later."
+
+    assert len(build.run(questions(3), target=app, budget_usd=0)) == 0
+    assert server.requests == []
