@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint lab model
+
+demo: .venv/.has-base
+	$(BIN)/evalkit demo
+
+test: .venv/.has-test
+	$(BIN)/pytest -n auto --dist loadfile
+
+lint: .venv/.has-ci
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lab: .venv/.has-lab
+	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks
+
+model: .venv/.has-model
+	$(BIN)/python scripts/local_model.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Each target installs only the extra that it needs.
+.venv/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	touch $@
