@@ -7,6 +7,7 @@ import pandas as pd
 
 from evalkit.analysis import agreement, comparison
 from evalkit.analysis.slices import Search, find_regressed_slices
+from evalkit.api.exploring import explore_comparison
 from evalkit.core.errors import NotFoundError, suggest
 from evalkit.display import findings, verdicts
 from evalkit.display.tables import Card, Displayable
@@ -14,6 +15,7 @@ from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
     from evalkit.api.dataset import Dataset
+    from evalkit.display.explorer.widget import Explorer
     from evalkit.display.figure import Figure
 
 Opened = TypeVar("Opened")
@@ -46,6 +48,10 @@ class Comparison(Displayable, comparison.Comparison):
         from evalkit.display import charts
 
         return charts.differences(self.df(), verdicts.units(self), self.baseline)
+
+    def explore(self) -> "Explorer[Dataset]":
+        """Click through from each difference to its cases, in a notebook."""
+        return explore_comparison(self)
 
     def _card(self) -> Card:
         return verdicts.comparison_card(self)

@@ -1,0 +1,55 @@
+"""The Datasets view: list, rename and delete saved datasets."""
+
+from dataclasses import dataclass
+
+from evalkit.analysis.columns import has_cases
+from evalkit.core.errors import EvalkitError
+from evalkit.display.explorer.payload import Payload, clip
+from evalkit.display.explorer.scope import Scope
+from evalkit.display.formats import MISSING
+from evalkit.store.selection import Selection
+
+
+@dataclass(frozen=True)
+class State:
+    """The view has nothing to choose."""
+
+
+def selection(scope: Scope, state: State) -> Selection | None:
+    """None, since the view shows no rows."""
+    return None
+
+
+def code(scope: Scope, state: State) -> str:
+    """Python that saves each dataset again, and lists them."""
+    saves = [f"{scope.saved(name).code()}.save({name!r})" for name in scope.workspace.datasets]
+    return "\n".join([*saves, "ws.datasets"])
+
+
+def listing(scope: Scope, state: State) -> list[Payload]:
+    """Each saved dataset, with its filter and the rows that it has now."""
+    return [_entry(name, scope.saved(name)) for name in scope.workspace.datasets]
+
+
+def rename(scope: Scope, state: State, name: str, to: str) -> None:
+    """Give a dataset a name that no other has."""
+    if to != name:
+        scope.as_dataset(scope.saved(name)).save(to, replace=False)
+        delete(scope, state, name)
+
+
+def delete(scope: Scope, state: State, name: str) -> None:
+    """Forget a dataset's filter. Its rows stay."""
+    del scope.workspace.datasets[name]
+
+
+def _entry(name: str, rows: Selection) -> Payload:
+    entry = {"name": name, "source": rows.table, "view": "results" if has_cases(rows) else "logs"}
+    try:
+        count = rows.count()
+    except EvalkitError as error:  # One filter that no longer works must not hide the others.
+        return entry | {"filter": str(error), "rows": MISSING, "broken": True}
+    return entry | {"filter": clip(rows.describe(), 1000) or "every row", "rows": f"{count:,}"}
+
+
+ACTIONS = (listing, rename, delete)

@@ -1,0 +1,83 @@
+"""One log or result in full."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evalkit.core.errors import NotFoundError
+from evalkit.display.explorer import payload, table
+from evalkit.display.explorer.fields import label_of
+from evalkit.display.explorer.payload import Payload, clip
+from evalkit.display.formats import shown, unit_of
+from evalkit.display.transcript import transcript
+from evalkit.store import schema
+from evalkit.store.encoding import decode
+from evalkit.store.selection import Selection
+
+Row = dict[str, Any]
+
+_CONVERSATION_LETTERS, _TEXT_LETTERS, _VALUE_LETTERS = 40_000, 6000, 400
+_MOST_ENTRIES = 60
+_REFERENCES = ("error", "expected", "expected_tool_calls", "goal", "context", "retrieved")
+_BODIES = ("request", "response")
+_SHOWN_ELSEWHERE = ("input", "output", "messages", "tool_calls", "metadata", "feedback")
+
+
+def load(rows: Selection, ids: Sequence[str]) -> dict[str, Row]:
+    """Whole rows by id, whether or not they still pass the filter or are still current."""
+    source = "history" if rows.table == "results" else rows.table
+    wanted = Selection(rows.store, source).matching({"id": list(ids)})
+    found = {row["id"]: row for row in decode(wanted.page(limit=len(ids)))}
+    if gone := set(ids) - found.keys():
+        raise NotFoundError(f"The row {min(gone)!r} has been deleted. Press Refresh.")
+    return found
+
+
+def reading(row: Mapping[str, Any]) -> Payload:
+    """What was said, and what is known of the right answer. Nothing here tells how it scored."""
+    return {
+        "id": row["id"],
+        "turns": payload.turns(transcript(row), _CONVERSATION_LETTERS),
+        "references": [
+            {"role": name.replace("_", " "), "text": clip(row[name], _TEXT_LETTERS)}
+            for name in _REFERENCES
+            if row.get(name) is not None
+        ],
+    }
+
+
+def detail(rows: Selection, row_id: str) -> Payload:
+    """A row's conversation, metrics, metadata and other columns."""
+    row = load(rows, [row_id])[row_id]
+    measured = table.measurements(rows, [row_id], list(rows.definitions()))[row_id]
+    metadata = row["metadata"] or {}
+    entries = metadata.items() if isinstance(metadata, dict) else [("metadata", metadata)]
+    return reading(row) | {
+        "title": clip(row.get("scenario") or row["model"] or row_id, _VALUE_LETTERS),
+        "feedback": row["feedback"],
+        "scores": [
+            table.metric_cell(one)
+            | {"name": name, "reason": clip(one["error"] or one["reason"], _TEXT_LETTERS // 4)}
+            for name, one in sorted(measured.items())[:_MOST_ENTRIES]
+        ],
+        "metadata": [
+            [clip(key, _VALUE_LETTERS), clip(value, _VALUE_LETTERS)]
+            for key, value in list(entries)[:_MOST_ENTRIES]
+        ],
+        "facts": [
+            [label_of(rows, name).partition(" (")[0], clip(_fact(name, row[name]), _VALUE_LETTERS)]
+            for name in schema.shown_columns(rows.stored_table)
+            if row[name] not in (None, [], {})
+            and name not in (*_SHOWN_ELSEWHERE, *_REFERENCES, *_BODIES)
+        ],
+        "bodies": [
+            [f"Raw {name}", clip(row[name], _TEXT_LETTERS)] for name in _BODIES if row.get(name)
+        ],
+    }
+
+
+def _fact(name: str, value: Any) -> str:
+    if name == "success":
+        return "success" if value else "error"
+    if name == "tags":
+        return ", ".join(map(str, value))
+    return shown(value, unit_of(name)) + (" UTC" if name == "created_at" else "")

@@ -1,0 +1,145 @@
+"""The Logs and Results views: filter, page, read, rate and save."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.analysis.columns import has_cases
+from evalkit.display.explorer import detail as details
+from evalkit.display.explorer import fields, overview, table
+from evalkit.display.explorer.payload import Payload
+from evalkit.display.explorer.scope import Scope
+from evalkit.store.annotations import give_feedback
+from evalkit.store.selection import Selection
+
+_NO_LOGS = (
+    "No logs yet",
+    'Import some with ws.import_logs("calls.jsonl"), or record calls through ws.client(OpenAI()).',
+)
+_NO_RESULTS = (
+    "No results yet",
+    'Run some cases with ws.execution("v1").run(cases, models=[...]), or use ws.import_results().',
+)
+_NO_MATCH = ("No rows match", "Remove a filter, or widen it.")
+
+
+@dataclass(frozen=True)
+class State:
+    """What the view shows.
+
+    Attributes:
+        source: "logs" or "results".
+        dataset: A saved dataset that stands in for the source.
+        filters: The controls in force, as `fields.apply` takes them.
+        sql: The text of the SQL box.
+        sort: The column by which the table is sorted.
+        descending: Its direction.
+        page: The table's page, from 0.
+        row: The id of the row in the detail pane.
+        chart: One of `overview.chart_names`; None for the first.
+    """
+
+    source: str
+    dataset: str | None = None
+    filters: Sequence[Mapping[str, Any]] = ()
+    sql: str = ""
+    sort: str = "created_at"
+    descending: bool = True
+    page: int = 0
+    row: str | None = None
+    chart: str | None = None
+
+
+def selection(scope: Scope, state: State) -> Selection:
+    """The rows that pass every filter."""
+    rows = fields.apply(_source(scope, state), state.filters)
+    return rows.where(state.sql.strip()) if state.sql.strip() else rows
+
+
+def code(scope: Scope, state: State) -> str:
+    """Python for the selection, its chart and its table."""
+    rows = selection(scope, state)
+    order = f"{state.sort!r}, ascending={not state.descending}"
+    return "\n".join(
+        [
+            f"rows = {rows.code()}",
+            f"rows.plot.{_chart_name(rows, state)}().show()",
+            f"rows.df().sort_values({order})",
+        ]
+    )
+
+
+def controls(scope: Scope, state: State) -> Payload:
+    """The filters on offer, and what an explored dataset is already filtered by."""
+    rows = _source(scope, state)
+    example = "output <> expected" if has_cases(rows) else "tokens_out > 2 * tokens_in"
+    return {
+        "fields": list(fields.fields(rows).values()),
+        "example": f"any SQL condition, such as {example}",
+        "fixed": scope.only.describe() if scope.only else "",
+    }
+
+
+def values(scope: Scope, state: State, field: str, search: str) -> list[tuple[Any, int]]:
+    """A field's commonest values among the rows that pass the other filters."""
+    others = [one for one in state.filters if one["field"] != field]
+    rows = selection(scope, State(state.source, state.dataset, others, state.sql))
+    return fields.commonest(rows, field, search)
+
+
+def page(scope: Scope, state: State) -> Payload:
+    """A page of the table, or advice if there are no rows."""
+    rows = selection(scope, state)
+    if not (total := scope.remember(("count", rows.dump()), rows.count)):
+        nothing = _NO_RESULTS if has_cases(rows) else _NO_LOGS
+        advice = _NO_MATCH if rows.conditions else nothing
+        return {"total": 0, "page": 0, "rows": [], "advice": advice}
+    number = max(0, min(state.page, (total - 1) // table.PAGE_SIZE))
+    cells = table.read(rows, state.sort, state.descending, number)
+    return cells | {"total": total, "page": number, "size": table.PAGE_SIZE}
+
+
+def tiles(scope: Scope, state: State) -> list[Payload]:
+    """The headline figures of the selection."""
+    return overview.tiles(selection(scope, state))
+
+
+def chart(scope: Scope, state: State) -> Payload | None:
+    """The chosen chart of the selection, and the names of the others."""
+    rows = selection(scope, state)
+    if not scope.remember(("count", rows.dump()), rows.count):
+        return None
+    name = _chart_name(rows, state)
+    return {"name": name, "names": overview.chart_names(rows), "figure": overview.chart(rows, name)}
+
+
+def detail(scope: Scope, state: State) -> Payload | None:
+    """The chosen row in full."""
+    return None if state.row is None else details.detail(_source(scope, state), state.row)
+
+
+def feedback(scope: Scope, state: State, row_id: str, value: int | None) -> None:
+    """Give a row a thumb, or clear it."""
+    give_feedback(scope.store, row_id, value)
+
+
+def save(scope: Scope, state: State, name: str, replace: bool) -> bool:
+    """Save the selection. False if the name is taken and `replace` is not given."""
+    if not replace and name in list(scope.workspace.datasets):
+        return False
+    scope.as_dataset(selection(scope, state)).save(name, replace=replace)
+    return True
+
+
+def _source(scope: Scope, state: State) -> Selection:
+    if state.dataset is not None:
+        return scope.saved(state.dataset)
+    return scope.logs if state.source == "logs" else scope.results
+
+
+def _chart_name(rows: Selection, state: State) -> str:
+    names = overview.chart_names(rows)
+    return state.chart if state.chart and state.chart in names else names[0]
+
+
+ACTIONS = (controls, values, page, tiles, chart, detail, feedback, save)

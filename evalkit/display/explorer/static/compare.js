@@ -1,0 +1,129 @@
+// Variants against a baseline: the verdict, the differences, the grid, and the cases behind them.
+
+import { fill, h, icon } from "./dom.js";
+import { caseCard, promptDiff } from "./cases.js";
+import { chart } from "./chart.js";
+import { button, checklist, choice, empty, pager, pill, popover } from "./controls.js";
+import { segments, select } from "./controls.js";
+import { folded } from "./conversation.js";
+import { latest } from "./kernel.js";
+
+const TONES = { better: "good", worse: "bad", unclear: "plain" };
+const FIRST_CASES = { change: null, page: 0 };
+
+export function compareView(view) {
+  const { state, ask, guard } = view;
+  const controls = h(".ex-row.ex-wrap.ex-controls");
+  const verdict = h("div");
+  const figures = h(".ex-figures");
+  const cases = h(".ex-stack.ex-cases");
+  const results = h(".ex-view", verdict, figures, cases);
+
+  const onBar = ([variant, metric]) => focus({ variant, metric });
+  const onCell = async ([model, prompt]) => focus(await ask("pick", { model, prompt }));
+  const charts = {
+    differences: chart(view, { onClick: onBar, hint: "Click a bar for its cases" }),
+    grid: chart(view, { onClick: onCell, hint: "Click a cell" }),
+    scores: chart(view, { onClick: onBar }),
+  };
+
+  const loadOverview = latest(() => ask("overview"), drawOverview);
+  const loadCases = latest(() => ask("cases"), drawCases);
+
+  async function refresh() {
+    results.dataset.stale = true;
+    await Promise.all([loadOverview(), loadCases()]);
+    results.dataset.stale = false;
+  }
+  const focus = guard((changes) => {
+    Object.assign(state, FIRST_CASES, changes);
+    return refresh();
+  });
+  const choose = (changes) => focus({ variant: null, ...changes });
+  const browse = guard((changes) => {
+    Object.assign(state, changes);
+    return loadCases();
+  });
+
+  /** A button that says what is ticked, and opens the list. Nothing ticked means the default. */
+  function several(name, label, { options, chosen }) {
+    const some = chosen.length === options.length ? "All" : `${chosen.length} of ${options.length}`;
+    const text = h("span.ex-clip", chosen.length === 1 ? chosen[0] : some);
+    const trigger = button([text, icon("open")], null, { "aria-label": label });
+    const list = () => checklist(options, chosen, () => choose({ [name]: [...chosen] }));
+    return h(".ex-field", h("span", label), popover(trigger, list));
+  }
+
+  function drawControls(offer) {
+    // Drawing them again would close a list in which the user is still ticking.
+    const open = controls.querySelector(":popover-open");
+    if (open) return (open.ontoggle = () => drawControls(offer));
+    const narrow = (column, value) => choose({ within: { ...state.within, [column]: value } });
+    fill(
+      controls,
+      offer && [
+        choice("Compare by", offer.by, (by) =>
+          choose({ by, baseline: null, candidates: [], within: {} }),
+        ),
+        choice("Baseline", offer.baseline, (baseline) => choose({ baseline, candidates: [] })),
+        several("candidates", "Candidates", offer.candidates),
+        several("metrics", "Metrics", offer.metrics),
+        offer.within.map((one) => choice(`Within ${one.column}`, one, (v) => narrow(one.column, v))),
+      ],
+    );
+  }
+
+  async function drawOverview(found) {
+    drawControls(found.controls);
+    if (found.advice) {
+      fill(figures);
+      return fill(verdict, empty(...found.advice));
+    }
+    const tone = TONES[found.verdict];
+    const notes = found.notes.map((note) => h("p.ex-note", note));
+    fill(
+      verdict,
+      h(
+        ".ex-verdict",
+        { "data-tone": tone },
+        pill(found.verdict, tone),
+        h("div", h("p", found.sentence), notes.length > 2 ? folded("Notes", notes) : notes),
+      ),
+    );
+    for (const trace of found.differences.data) {
+      const focused = trace.customdata[0].every((key, place) => key === found.focus[place]);
+      if (trace.type === "bar") trace.marker.opacity = focused ? 0.8 : 0.35;
+    }
+    const shown = Object.keys(charts).filter((name) => found[name]);
+    fill(figures, shown.map((name) => charts[name].element));
+    await Promise.all(shown.map((name) => charts[name].draw(found[name])));
+  }
+
+  function drawCases(found) {
+    if (!found) return fill(cases);
+    const { variant, metric, labels } = found;
+    const turn = async (page) => {
+      await browse({ page });
+      cases.firstChild.scrollIntoView({ block: "nearest" });
+    };
+    fill(
+      cases,
+      h(
+        ".ex-row.ex-wrap",
+        h("h3", "Cases of"),
+        select(found.variants, variant, (other) => focus({ variant: other, metric }), "Variant"),
+        h("h3", "on"),
+        select(found.metrics, metric, (other) => focus({ variant, metric: other }), "Metric"),
+        h(".ex-grow"),
+        found.changes
+          ? segments(found.changes, state.change, (change) => browse({ change, page: 0 }))
+          : h("span.ex-note", found.note),
+      ),
+      found.prompts.length > 0 && promptDiff(labels, found.prompts),
+      found.cases.map((item) => caseCard(labels, item)),
+      found.total ? pager(found, turn) : empty("No such cases", "Choose another group above."),
+    );
+  }
+
+  return { element: h(".ex-view", controls, results), refresh };
+}
