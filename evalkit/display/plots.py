@@ -46,7 +46,7 @@ class Plots(Displayable):
     def differences(
         self, by: Names = None, baseline: Any = None, metrics: Names = None, **options: Any
     ) -> Figure:
-        """Each variant's difference from the baseline, and its verdict. Takes `compare`'s options."""
+        """Each variant's difference from the baseline. Takes `compare`'s options."""
         change = compare(self._rows, by, baseline, metrics, **options)
         return charts.differences(change.df(), verdicts.units(change), change.baseline)
 
@@ -127,7 +127,7 @@ class Plots(Displayable):
         summary["slice"] = [frames.variant_name(row, by) for row in summary.to_dict("records")]
         higher_is_better = summary.attrs["measures"][metric]["higher_is_better"]
         worst_first = summary.sort_values("mean", ascending=higher_is_better, kind="stable")
-        return charts.slices(worst_first, f"{metric} by {' and '.join(by)}")
+        return charts.slices(worst_first, f"{metric} by {frames.in_words(by)}")
 
     def confusion(self, metric: str | None = None) -> Figure:
         """A label metric against `expected`; where there is none, the output itself."""

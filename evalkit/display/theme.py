@@ -23,7 +23,7 @@ VERDICTS = {"better": GOOD, "worse": BAD, "unclear": NEUTRAL}
 INK = "#757b86"
 GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0,0,0)"
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
-HEADER = 68
+HEADER = 60
 
 _AXIS = {
     "gridcolor": GRID,
@@ -104,14 +104,14 @@ def label(text: object, width: int = 120, lines: int = 1) -> str:
     limit = width * lines
     if len(whole) > limit:
         whole = whole[: limit // 2 - 1] + "…" + whole[-(limit // 2) :]
-    rows = textwrap.wrap(whole, width)
+    rows = textwrap.wrap(whole, width, break_on_hyphens=False)
     if len(rows) > lines:
         rows = [whole[start : start + width] for start in range(0, len(whole), width)]
     # Plotly reads tags, and hands what lies between two dollar signs to MathJax.
     return "<br>".join(html.escape(row, quote=False).replace("$", "&#36;") for row in rows)
 
 
-def labels(names: Iterable[object], width: int = 32, lines: int = 2) -> list[str]:
+def labels(names: Iterable[object], width: int = 36, lines: int = 2) -> list[str]:
     """A label for each name. Any that were cut down to the same text get a number."""
     seen: Counter[str] = Counter()
     texts = []
@@ -177,8 +177,8 @@ def figure(
         "subtitle": {"text": label(subtitle, 150)},
         "xref": "container",
         "x": 0,
-        "y": 1 - 14 / height,
-        "yanchor": "top",
+        "y": 1 - 26 / height,
+        "yanchor": "bottom",
         "pad": {"l": 8},
     }
     frame = {

@@ -18,6 +18,11 @@ def by_columns(summary: pd.DataFrame) -> list[str]:
     return list(summary.columns[: list(summary.columns).index("metric")])
 
 
+def in_words(columns: Sequence[str]) -> str:
+    """Names as a phrase, such as `execution, model and prompt`."""
+    return " and ".join(filter(None, [", ".join(columns[:-1]), *columns[-1:]]))
+
+
 def variant_name(row: Row, by: Sequence[str]) -> str:
     """What a row's group is called."""
     keys = (row[name] for name in by if not is_missing(row[name]))
@@ -38,6 +43,8 @@ def first_variants(table: pd.DataFrame, by: Sequence[str]) -> tuple[pd.DataFrame
 def by_measure(summary: pd.DataFrame) -> dict[str, list[Row]]:
     """A summary's rows, under the heading of each thing that was measured in one way."""
     by = by_columns(summary)
+    # A summary renames a column of its own when rows are grouped by one of that name.
+    own = [f"metric_{name}" if name in by else name for name in ("label", "evaluator")]
     groups: dict[str, list[Row]] = {}
     for row in summary.to_dict("records"):
         # A summary renames a column of its own when rows are grouped by one of that name.

@@ -43,7 +43,7 @@ def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Fi
                 "keys": [name, row["metric"], *(row[column] for column in by)],
             }
         scale = summary.attrs.get("measures", {}).get(rows[0]["metric"], {})
-        ends = [0, 1] if unit == "percent" else [0, scale.get("high")]
+        ends = [0, 1.05] if unit == "percent" else [0, scale.get("high")]
         x = theme.axis(unit, "mean") | _reach(rows, "mean", ends, columns)
         if unit == "percent":
             x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if columns == 1 else [0, 0.5, 1]
@@ -53,7 +53,7 @@ def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Fi
 
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
-        f"Scores by {' and '.join(by)}" if by else "Scores",
+        f"Scores by {frames.in_words(by)}" if by else "Scores",
         f"Means with 95% intervals.{cut}",
         height=len(names) * theme.row_height(names),
         columns=columns,

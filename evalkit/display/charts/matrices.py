@@ -155,7 +155,7 @@ def _matrix(
         [heatmap, figures],
         title,
         subtitle,
-        height=theme.HEADER + 8 + footer + len(rows) * (64 if detailed else theme.row_height(rows)),
+        height=theme.HEADER + 8 + footer + len(rows) * (72 if detailed else theme.row_height(rows)),
         margin={"l": 8, "r": 16, "t": theme.HEADER + 8, "b": footer},
         xaxis=x,
         yaxis=y,

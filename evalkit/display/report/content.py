@@ -15,9 +15,10 @@ from evalkit.analysis.measures import failed, listed, measures_of
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import InputError
 from evalkit.core.stamps import now
+from evalkit.core.values import is_missing
 from evalkit.display import verdicts
 from evalkit.display.aggregates import in_time_order
-from evalkit.display.formats import counted, units_of
+from evalkit.display.formats import counted, shown, unit_of, units_of
 from evalkit.display.tables import Card
 from evalkit.display.tree import Node, Outcomes, scenario_tree
 from evalkit.store.selection import Selection
@@ -40,6 +41,7 @@ class Report:
         scope: What they are, in words.
         metrics: The metrics that were asked for, or None for all.
         setup: The columns besides the execution in which variants differ.
+        variants: How many variants the latest execution has; for logs, how many models.
         headline: The totals of the latest execution, or of all logs.
         executions: A row of totals for each execution, oldest first; empty for logs.
         summary: Each variant's means.
@@ -55,6 +57,7 @@ class Report:
     scope: str
     metrics: list[str] | None
     setup: list[str]
+    variants: int
     headline: dict[str, Any]
     executions: pd.DataFrame
     summary: pd.DataFrame
@@ -67,11 +70,19 @@ class Report:
         """The name of the newest execution."""
         return self.executions["execution"].iloc[-1] if len(self.executions) else None
 
-    def latest_summary(self) -> pd.DataFrame:
-        """The summary's rows for the newest execution alone."""
-        if "execution" not in self.summary:
-            return self.summary
-        return self.summary[self.summary["execution"] == self.latest]
+    def facts(self) -> dict[str, str]:
+        """The headline's known totals, as words."""
+        return {
+            name.removesuffix("_ms").replace("_", " "): shown(value, unit_of(name))
+            for name, value in self.headline.items()
+            if not is_missing(value) and (value or name != "unscored")
+        }
+
+    def subject(self) -> str:
+        """What the headline's totals are of, where that is not simply all the rows."""
+        together = f"{self.variants} variants together" if self.variants > 1 else ""
+        latest = f"Latest execution: {self.latest}" if len(self.executions) > 1 else ""
+        return ", ".join(filter(None, [latest, together]))
 
     def summary_card(self, max_rows: int) -> Card:
         """The summary as a table, newest execution first, without columns that say nothing."""
@@ -103,6 +114,7 @@ def gather(
     cells = survey(rows)
     count = sum(cell.rows for cell in cells)
     setup = [name for name in varying(rows, cells) if name != "execution"]
+    newest = [cell for cell in cells if not names or cell.values["execution"] == names[-1]]
     wanted = None if metrics is None else listed(metrics)
 
     tree, executions = None, pd.DataFrame(columns=["execution"])
@@ -124,6 +136,7 @@ def gather(
         scope=_scope(rows, count, names, len(started)) + filtered,
         metrics=wanted,
         setup=setup,
+        variants=len(grouped(newest, setup)),
         headline={str(name): value for name, value in headline.items()},
         executions=executions,
         summary=summarize(rows, None if has_cases(rows) else by, wanted),

@@ -1,17 +1,17 @@
 """The report as JSON for programs, and as Markdown for a pull request."""
 
 import dataclasses
-import json
 from typing import Any
 
 import pandas as pd
 
 from evalkit.analysis.comparison import Comparison
-from evalkit.core.values import is_missing, plain
+from evalkit.core import values
 from evalkit.display import verdicts
-from evalkit.display.formats import counted
-from evalkit.display.report.cases import change_text, clipped, collect
+from evalkit.display.report.cases import MOST_BYTES, collect
+from evalkit.display.report.changes import count_regressions, some_regressions
 from evalkit.display.report.content import Report, heading, ranked_verdicts, without_blanks
+from evalkit.display.report.records import clipped
 from evalkit.display.tables import Card, escape_markdown
 
 JSON_VERSION = 1
@@ -22,8 +22,7 @@ _SIGNS = {"worse": "🔻", "better": "✅"}
 
 
 def to_json(report: Report) -> str:
-    """Every number of the report unrounded, and the rows that the page lists."""
-    cases = collect(report)
+    """Every number of the report unrounded, and the rows that fit, as on the page."""
     document = {
         "version": JSON_VERSION,
         "title": report.title,
@@ -36,30 +35,18 @@ def to_json(report: Report) -> str:
         "metrics": report.summary.attrs["measures"],
         "comparisons": [_comparison(comparison) for comparison in report.comparisons],
         "notes": report.notes,
-        "left_out": cases.left_out,
-        "cases": cases.records,
     }
-    return json.dumps(plain(document), ensure_ascii=False, separators=(",", ":")) + "\n"
+    cases = collect(report, MOST_BYTES - len(values.to_json(document).encode()))
+    return values.to_json(document | {"left_out": cases.left_out, "cases": cases.records}) + "\n"
 
 
 def to_markdown(report: Report) -> str:
     """The verdicts and totals in view, and the tables behind them folded away."""
-    facts = {
-        name.removesuffix("_ms").replace("_", " "): value
-        for name, value in report.headline.items()
-        if not is_missing(value) and (value or name != "unscored")
-    }
-    units: dict[str, Any] = {
-        "pass rate": "percent",
-        "error rate": "percent",
-        "median duration": "ms",
-    }
-    latest = {"execution": report.latest} if len(report.executions) > 1 else {}
+    subject = report.subject()
     blocks = [
         f"## {escape_markdown(report.title)}",
-        Card(
-            "", facts=latest | facts, sentences=[f"{report.scope}.", *report.notes], units=units
-        ).markdown(),
+        escape_markdown(f"{report.scope}. {subject}{'.' if subject else ''}"),
+        Card("", facts=report.facts(), sentences=report.notes).markdown(),
     ]
     for comparison in report.comparisons:
         blocks += _comparison_blocks(comparison)
@@ -98,42 +85,39 @@ def _comparison_blocks(comparison: Comparison) -> list[str]:
     table = dataclasses.replace(card, title="", sentences=(), max_rows=_MOST_ROWS)
     blocks = [f"### {escape_markdown(heading(comparison))}", "\n".join(lines), table.markdown()]
 
-    cases = comparison.regressions(_MOST_CASES)
-    if len(cases):
+    if cases := some_regressions(comparison, _MOST_CASES):
         rows = pd.DataFrame(
-            {
-                "variant": case["variant"],
-                "scenario": case["scenario"],
-                "change": f"{case['metric']}: {change_text(comparison, case)}",
-                "before": clipped(case["baseline_output"]),
-                "after": clipped(case["output"]),
-                "reason": clipped(case["reason"]) or None,
-            }
-            for case in cases.to_dict("records")
+            {name: case[name] for name in ("variant", "scenario", "change")}
+            | {"before": clipped(case["baseline_output"]), "after": clipped(case["output"])}
+            | {"reason": clipped(case["reason"]) or None}
+            for case in cases
         )
-        total = sum(contrast.losses or 0 for contrast in comparison.contrasts)
-        summary = f"Regressions: {len(cases)} of {total:,}"
+        summary = f"Regressions: {len(cases)} of {count_regressions([comparison]):,}"
         blocks.append(_folded(summary, Card("", without_blanks(rows, "reason"))))
     return blocks
 
 
 def _failures(report: Report) -> str:
-    cases = collect(report, _MOST_CASES, with_changes=False)
+    """Some of the latest execution's failures. Older ones are not this pull request's."""
+    rows = (
+        report.rows if report.latest is None else report.rows.matching({"execution": report.latest})
+    )
+    cases = collect(dataclasses.replace(report, rows=rows, comparisons=[]), MOST_BYTES, _MOST_CASES)
     bad = [case for case in cases.records if case["status"] in ("failed", "error")]
     if not bad:
         return ""
-    rows = pd.DataFrame(
-        {name: case.get(name) for name in ("execution", "variant", "scenario", "input", "output")}
+    table = pd.DataFrame(
+        {name: case.get(name) for name in ("variant", "scenario", "input", "output")}
         | {"why": case.get("error") or _why(case)}
         for case in bad
     )
     total = len(bad) + cases.left_out["failed"] + cases.left_out["errors"]
-    summary = f"Failures and errors: {len(bad)} of {counted(total, 'row')}"
-    return _folded(summary, Card("", without_blanks(rows, *rows.columns)))
+    summary = f"Failures and errors: {len(bad)} of {total:,}"
+    return _folded(summary, Card("", without_blanks(table, *table.columns)))
 
 
 def _why(case: dict[str, Any]) -> str:
-    bad = (m for m in case["metrics"] if m.get("passed") is False or "error" in m)
+    bad = (m for m in case.get("metrics", ()) if m.get("passed") is False or "error" in m)
     return "; ".join(f"{m['name']}: {m.get('error') or m.get('reason') or m['text']}" for m in bad)
 
 

@@ -8,104 +8,107 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.comparison import Comparison
-from evalkit.core.values import is_missing
+from evalkit.analysis.measures import measures_of
 from evalkit.display import aggregates, charts, tables, verdicts
 from evalkit.display.charts.frames import variant_name
 from evalkit.display.diff import word_diff
 from evalkit.display.figure import CONFIG, Figure
-from evalkit.display.formats import shown, unit_of
 from evalkit.display.plots import Plots
-from evalkit.display.report.cases import change_text, clipped, collect, script_json
+from evalkit.display.report.cases import MOST_BYTES, Cases, collect, script_json
+from evalkit.display.report.changes import some_regressions
 from evalkit.display.report.content import Report, heading, ranked_verdicts
+from evalkit.display.report.records import Record, clipped
 from evalkit.display.tree import Node
+from evalkit.store.selection import Selection
 
-_MOST_ROWS, _MOST_VARIANTS, _MOST_REGRESSIONS, _MOST_TAGS = 200, 12, 10, 500
+_MOST_ROWS, _MOST_SENTENCES, _MOST_REGRESSIONS, _MOST_TAGS = 200, 8, 6, 500
 
 
 def to_html(report: Report) -> str:
-    """The whole page."""
-    cases = collect(report)
-    groups = _groups(report)
-    data: dict[str, Any] = {
-        "config": CONFIG,
-        "charts": [],
-        "cases": cases.records,
-        "groups": list(groups.values()),
-        "tree": report.tree and _branch(report.tree, {key: i for i, key in enumerate(groups)}),
-    }
-
-    def embed(figure: Figure) -> int:
-        data["charts"].append(json.loads(figure.to_json()))
-        return len(data["charts"]) - 1
-
-    tags = Counter(tag for case in cases.records for tag in case.get("tags", ()))
-    variants = {row.get("variant") for row in (*groups.values(), *cases.records)}
+    """The whole page. The cases get the room that everything else leaves."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    return environment.from_string(_asset("report.html")).render(
-        report=report,
-        tiles=_tiles(report),
-        overview=_overview(report),
-        summary=report.summary_card(_MOST_ROWS),
-        comparisons=[_comparison(comparison) for comparison in report.comparisons],
-        history=_history(report),
-        executions=report.executions_card(_MOST_ROWS),
-        choices={
-            "execution": list(report.executions["execution"])[::-1],
-            "variant": sorted(filter(None, variants)),
-            "tag": sorted(tag for tag, _ in tags.most_common(_MOST_TAGS) if tag),
-        },
-        left_out=cases.omission(),
-        data=data,
-        embed=embed,
-        script_json=script_json,
-        style=_asset("report.css") + tables.STYLE,
-        script=_asset("report.js"),
-        plotly=get_plotlyjs(),
-    )
+    template = environment.from_string(_asset("report.html"))
+    groups = _groups(report)
+    tree = report.tree and _branch(report.tree, {key: i for i, key in enumerate(groups)})
+    parts = {
+        "report": report,
+        "overview": _overview(report),
+        "summary": report.summary_card(_MOST_ROWS),
+        "comparisons": [_comparison(comparison) for comparison in report.comparisons],
+        "history": _history(report),
+        "executions": report.executions_card(_MOST_ROWS),
+        "style": _asset("report.css") + tables.STYLE,
+        "script": _asset("report.js"),
+        "plotly": get_plotlyjs(),
+        "script_json": script_json,
+    }
+
+    def render(cases: Cases) -> str:
+        figures: list[Any] = []
+
+        def embed(figure: Figure) -> int:
+            figures.append(json.loads(figure.to_json()))
+            return len(figures) - 1
+
+        data = {"config": CONFIG, "charts": figures, "cases": cases.records}
+        data |= {"groups": list(groups.values()), "tree": tree}
+        choices = _choices(report, [*groups.values(), *cases.records])
+        return template.render(
+            parts, data=data, embed=embed, choices=choices, left_out=cases.omission()
+        )
+
+    return render(collect(report, MOST_BYTES - len(render(Cases()).encode())))
 
 
 def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _tiles(report: Report) -> dict[str, str]:
+def _choices(report: Report, rows: Sequence[Record]) -> dict[str, list[str]]:
+    """The options of each of the cases' filters."""
+    tags = Counter(tag for row in rows for tag in row.get("tags", ()) if tag)
     return {
-        name.removesuffix("_ms").replace("_", " ").capitalize(): shown(value, unit_of(name))
-        for name, value in report.headline.items()
-        if not is_missing(value) and (value or name != "unscored")
+        "execution": list(report.executions["execution"])[::-1],
+        "variant": sorted({row["variant"] for row in rows if row.get("variant")}),
+        "tag": sorted(tag for tag, _ in tags.most_common(_MOST_TAGS)),
     }
 
 
 def _overview(report: Report) -> list[Figure]:
     """The scores, and those other charts of the latest execution that have something to show."""
     rows, summary = report.rows, report.summary
-    if len(summary[summary.attrs["by"]].drop_duplicates()) > _MOST_VARIANTS:
-        summary = report.latest_summary()
-    if len(report.executions) > 1:
+    latest = summary
+    if "execution" in summary:
         rows = rows.matching({"execution": report.latest})
+        latest = summary[summary["execution"] == report.latest].drop(columns="execution")
     plots = Plots(rows)
-    figures = [charts.scores(summary)]
+    # Executions that are single variants are worth seeing side by side.
+    figures = [charts.scores(latest if report.setup and report.variants > 1 else summary)]
 
-    latest = report.latest_summary().dropna(subset="mean")
-    split = latest.get("evaluator", latest["metric"].iloc[:0]).dropna().index
-    scores = [
-        name
-        for name in latest["metric"].drop(split).unique()
-        if name in rows.definitions() and summary.attrs["measures"][name]["kind"] != "label"
-    ]
-    varied = {name for name in report.setup if name in latest and latest[name].nunique() > 1}
-    if scores and {"model", "prompt"} <= varied:
-        figures.append(plots.grid(scores[0]))
-    if scores and varied:
-        figures.append(plots.frontier(scores[0]))
+    if report.variants > 1 and (score := _main_score(latest, rows)):
+        if all(name in latest and latest[name].nunique() > 1 for name in ("model", "prompt")):
+            figures.append(plots.grid(score))
+        figures.append(plots.frontier(score))
     figures.append(plots.latency(None if has_cases(rows) else summary.attrs["by"] or None))
     return [figure for figure in figures if figure.data]
+
+
+def _main_score(summary: pd.DataFrame, rows: Selection) -> str | None:
+    """The first stored metric that has values, all numbers that were measured in one way."""
+    stored = rows.definitions()
+    names = summary.dropna(subset="mean")["metric"].unique()
+    ways = {name: measures_of(rows, name) for name in names if name in stored}
+    plain = (
+        name for name, (one, *others) in ways.items() if not others and one.scale.kind != "label"
+    )
+    return next(plain, None)
 
 
 def _history(report: Report) -> list[Figure]:
@@ -124,30 +127,20 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
     return {
         "title": heading(comparison),
         "baseline": comparison.baseline,
-        "verdicts": ranked[:_MOST_ROWS],
+        "verdicts": ranked[:_MOST_SENTENCES],
         "tally": ", ".join(f"{count} {verdict}" for verdict, count in tally.items()),
         "notes": card.notes,
         "figure": charts.differences(comparison.df(), card.units, comparison.baseline),
         "paired": any(contrast.paired for contrast in comparison.contrasts),
         "table": dataclasses.replace(card, title="", sentences=(), notes=(), max_rows=_MOST_ROWS),
-        "regressions": _regressions(comparison),
+        "regressions": list(map(_side_by_side, some_regressions(comparison, _MOST_REGRESSIONS))),
     }
 
 
-def _regressions(comparison: Comparison) -> Sequence[dict[str, Any]]:
-    return [
-        {
-            name: clipped(case[name], 600)
-            for name in ("input", "expected", "reason", "baseline_reason")
-        }
-        | {
-            "scenario": case["scenario"],
-            "variant": case["variant"],
-            "change": f"{case['metric']}: {change_text(comparison, case)}",
-            "diff": word_diff(clipped(case["baseline_output"]), clipped(case["output"])),
-        }
-        for case in comparison.regressions(_MOST_REGRESSIONS).to_dict("records")
-    ]
+def _side_by_side(case: Record) -> Record:
+    texts = ("input", "expected", "reason", "baseline_reason")
+    diff = word_diff(clipped(case["baseline_output"]), clipped(case["output"]))
+    return case | {name: clipped(case[name], 600) for name in texts} | {"diff": diff}
 
 
 def _groups(report: Report) -> dict[tuple[Any, ...], dict[str, Any]]:

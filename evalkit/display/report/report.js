@@ -65,10 +65,12 @@ function inGroup({ execution, variant }) {
 }
 
 function searchText(row) {
-  const texts = (value) =>
-    value && typeof value === "object" ? Object.values(value).flatMap(texts) : [value];
-  const { status, ...rest } = row;
-  return (row.searchText ??= texts(rest).filter((x) => typeof x === "string").join("\n").toLowerCase());
+  row.searchText ??= [
+    ["id", "scenario", "input", "output", "expected", "error", "context", "metadata", "tags"].map((key) => row[key]),
+    row.metrics?.map((metric) => [metric.reason, metric.error]),
+    row.transcript?.map((turn) => [turn.text, turn.tool_calls.map(Object.values)]),
+  ].flat(Infinity).join("\n").toLowerCase();
+  return row.searchText;
 }
 
 function matching() {
@@ -164,12 +166,18 @@ function metricRow({ name, text, passed, reason, error }) {
   return element("div", "metric", element("span", "", name), badge, element("span", "soft", error ?? reason));
 }
 
-function changeBlock(change, row) {
-  const heading = `${change.metric}: ${change.text}, ${change.change} than ${change.baseline}`;
-  const before = block(change.baseline, change.baseline_output);
-  if (change.baseline_reason) before.append(element("p", "soft", change.baseline_reason));
-  const pair = element("div", "pair", before, block(change.variant, row.output));
-  return element("div", "", element("p", "", element("b", "", heading)), pair);
+function changeBlocks(row) {
+  const byBaseline = Map.groupBy(row.changes ?? [], (c) => `${c.baseline}\n${c.baseline_output}`);
+  return [...byBaseline.values()].map((changes) => {
+    const [{ baseline, baseline_output: output, variant }] = changes;
+    const badges = changes.flatMap((c) => [" ", element("span", `badge ${c.change}`, `${c.metric}: ${c.text}`)]);
+    const before = block(baseline, output);
+    before.append(...changes.map((c) => element("p", "soft", c.baseline_reason)));
+    return [
+      element("p", "", element("b", "", `Against ${baseline}`), badges),
+      element("div", "pair", before, block(variant, row.output)),
+    ];
+  });
 }
 
 function caseBody(row) {
@@ -182,7 +190,7 @@ function caseBody(row) {
     turns.flatMap(turnBlocks),
     [optional("expected"), optional("error", "error")],
     row.metrics?.length && element("div", "", element("h3", "", "metrics"), row.metrics.map(metricRow)),
-    (row.changes ?? []).map((change) => changeBlock(change, row)),
+    changeBlocks(row).flat(),
     [optional("context"), optional("retrieved", "code"), optional("metadata", "code")],
     element("p", "soft", [row.facts, ...(row.tags ?? []).map((tag) => `#${tag}`), row.id].filter(Boolean).join(" · ")),
   );

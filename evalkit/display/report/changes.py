@@ -1,0 +1,76 @@
+"""The cases that did better or worse than their baseline."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.contrasts import Contrast
+from evalkit.display import verdicts
+from evalkit.display.formats import quantity, unit_of
+from evalkit.display.report.records import Record, clipped
+
+# Each pair of a variant and a metric costs a query.
+_MOST_CONTRASTS, _MOST_SAMPLED, _MOST_IMPROVEMENTS = 24, 3, 200
+
+
+def count_regressions(comparisons: Sequence[Comparison]) -> int:
+    """How many pairs of a case and a metric got worse."""
+    return sum(contrast.losses or 0 for one in comparisons for contrast in _moved(one))
+
+
+def changes_by_result(comparisons: Sequence[Comparison], most: int) -> dict[str, list[Record]]:
+    """For the id of each result that moved, how it did, up to `most` changes in all."""
+    moved = [
+        (index, comparison, contrast)
+        for index, comparison in enumerate(comparisons)
+        for contrast in _moved(comparison)
+    ][:_MOST_CONTRASTS]
+    changes = defaultdict(list)
+    for place, (index, comparison, contrast) in enumerate(moved):
+        # The cases come as the worse, those with errors, and then the better.
+        wanted = (contrast.losses or 0) + min(contrast.wins or 0, _MOST_IMPROVEMENTS)
+        wanted += contrast.coverage.errors + contrast.coverage.baseline_errors
+        limit = min(wanted, most // (len(moved) - place))
+        most -= limit
+        cases = comparison.cases(contrast.side.label, contrast.metric, limit=limit)
+        for case in cases[cases["change"].isin(["worse", "better"])].to_dict("records"):
+            changes[case["id"]].append(
+                {name: case[name] for name in ("variant", "metric", "change", "baseline_value")}
+                | {name: clipped(case[name]) for name in ("baseline_output", "baseline_reason")}
+                | {"comparison": index, "baseline": comparison.baseline}
+                | {"text": _movement(comparison, case)}
+            )
+    return changes
+
+
+def some_regressions(comparison: Comparison, most: int) -> list[Record]:
+    """The largest regressions behind the worst verdicts, each result once, with a `change`."""
+    worst = [contrast for contrast in _moved(comparison) if contrast.losses][:_MOST_SAMPLED]
+    found: dict[str, Record] = {}
+    for place, contrast in enumerate(worst, start=1):
+        cases = comparison.cases(contrast.side.label, contrast.metric, "worse", limit=most)
+        for case in cases.to_dict("records"):
+            if len(found) < math.ceil(most * place / len(worst)):
+                change = f"{case['metric']}: {_movement(comparison, case)}"
+                found.setdefault(case["id"], case | {"change": change})
+    return list(found.values())
+
+
+def _moved(comparison: Comparison) -> list[Contrast]:
+    """The paired contrasts in which some case moved: `worse` verdicts, then the most losses."""
+    ranked = sorted(
+        comparison.findings,
+        key=lambda found: (found[1].verdict != "worse", -(found[0].losses or 0)),
+    )
+    return [c for c, _ in ranked if c.measure.label is None and (c.losses or c.wins)]
+
+
+def _movement(comparison: Comparison, case: Record) -> str:
+    """How a case's value moved, such as `pass → fail` or `4 → 2`."""
+    measure = comparison.measures[case["metric"]]
+    ends = (case["baseline_value"], case["value"])
+    if measure.scale.kind == "pass_fail" and set(ends) <= {0, 1}:
+        return " → ".join("pass" if end == measure.higher_is_better else "fail" for end in ends)
+    unit = unit_of(case["metric"], verdicts.units(comparison))
+    return " → ".join(quantity(end, unit) for end in ends)
