@@ -35,6 +35,7 @@ class Hold:
     tokens_in: int
     cap: int | None
     granted: Future[None] = field(default_factory=Future)
+    assumed: float = 0.0
 
 
 class Budget:
@@ -64,7 +65,7 @@ class Budget:
     def hold(
         self, request: Mapping[str, Any], price: Price | None, *, generates: bool, may_wait: bool
     ) -> Hold:
-        """Queue a call. Whatever becomes of it, pass the hold to `settle`."""
+        """Queue a call, or unless it `may_wait`, decide at once. Every hold must be settled."""
         model = str(request.get("model"))
         if price is None:
             raise BudgetError(unpriced(model))
@@ -77,6 +78,14 @@ class Budget:
                 self._decide(hold)
         return hold
 
+    def assume(self, hold: Hold) -> None:
+        """Count a call in flight as a dear one, until `settle` knows better. None waits for it."""
+        with self._lock:
+            if self._in_flight.pop(hold, None) is not None:
+                hold.assumed = self._likely_worst(hold)
+                self._assumed += hold.assumed
+            self._admit()
+
     def settle(self, hold: Hold | None, cost: float | None, tokens_out: int | None = None) -> None:
         """Count a call that has ended. A cost of None is unknown, and counts as a dear call."""
         with self._lock:
@@ -84,8 +93,11 @@ class Budget:
             if hold is None:
                 return
             hold.granted.cancel()
-            if self._in_flight.pop(hold, None) is not None and cost is None:
-                self._assumed += self._likely_worst(hold)
+            if cost is None:
+                self.assume(hold)
+            else:
+                self._in_flight.pop(hold, None)
+                self._assumed -= hold.assumed
             if cost or tokens_out:
                 self._dearest[hold.model] = max(self._dearest.get(hold.model, 0.0), cost or 0.0)
                 self._longest[hold.model] = max(self._longest.get(hold.model, 0), tokens_out or 0)

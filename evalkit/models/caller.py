@@ -29,6 +29,7 @@ class Caller:
     Attributes:
         calls: The calls that have ended, including `hits` in the cache.
         retried: The attempts that were repeats.
+        has_worked: Whether the user's function has got through any case.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Caller:
         self.cache = Cache(store.state_dir, cache_ttl) if cache else None
         self.budget = Budget(budget_usd)
         self.calls = self.hits = self.retried = 0
+        self.has_worked = False
         self._caching_keys = _as_keys(caching_keys)
         self._channel_settings = (concurrency, timeout, retries)
         self._channels: dict[int | str, Channel] = {}

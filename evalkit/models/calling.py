@@ -52,7 +52,7 @@ def chat_request(
     model: Model, messages: Sequence[Mapping[str, Any]], params: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The body of a chat request."""
-    request = {**params, **model.params, "model": model.name, "messages": list(messages)}
+    request = {**params, **model.fields, "model": model.name, "messages": list(messages)}
     if "response_format" in request:
         request["response_format"] = as_response_format(request["response_format"])
     return request

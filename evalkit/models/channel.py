@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 
 from evalkit.core.stamps import now
 from evalkit.models.bodies import Call
-from evalkit.models.errors import CallError, EndpointError, fatal_advice
+from evalkit.models.errors import CHECK_SERVER, CallError, EndpointError, fatal_advice
 from evalkit.models.model import Model
 from evalkit.models.transport import Attempt, open_transport
 
@@ -93,13 +93,11 @@ class Channel:
     def pause_before_retry(self, attempt: Attempt, call: Call, attempts: int) -> float:
         """The seconds to wait after a failed attempt. Raises if there is to be no other."""
         error = str(call.error)
-        if advice := fatal_advice(attempt.status, error):
-            # Once a model has answered, these may be a firewall's or a router's word on one case.
-            doubtful = self._answered and attempt.status in (403, 404)
-            self._failures_in_a_row += 1
-            if not doubtful or self._failures_in_a_row >= _SUSPECT_CALLS:
-                raise self._give_up(error, advice)
+        has_worked = self._answered and self._failures_in_a_row < _SUSPECT_CALLS
+        if advice := fatal_advice(attempt.status, error, has_worked=has_worked):
+            raise self._give_up(error, advice)
         if not is_transient(attempt, call):
+            self._failures_in_a_row += attempt.status in (403, 404)
             raise CallError(error, attempt.status)
         asked = retry_after(attempt.headers)
         if asked > _LONGEST_RETRY_AFTER_SECONDS:
@@ -117,7 +115,7 @@ class Channel:
         dead_gateway = not self._answered and attempt.status in (502, 503, 504)
         patience = _SUSPECT_CALLS if dead_gateway else _OUTAGE_CALLS
         if attempt.unreachable or self._failures_in_a_row >= patience:
-            raise self._give_up(error, "Check that the server is up and the base URL is right.")
+            raise self._give_up(error, CHECK_SERVER)
         raise CallError(f"{error} (tried {attempts} times)", attempt.status, transient=True)
 
     def _give_up(self, error: str, advice: str) -> EndpointError:

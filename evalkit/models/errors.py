@@ -4,6 +4,7 @@ import re
 
 from evalkit.core.errors import EvalkitError
 
+CHECK_SERVER = "Check that the server is up and the base URL is right."
 _UNKNOWN_MODEL = re.compile(
     r"model_not_found|(invalid|unknown|no such) model\b|not a valid model"
     r"|\bmodel( \S+)? (not found|does not exist|not exist)",
@@ -39,12 +40,17 @@ class BudgetError(StopError):
     """The next call could take the spending over `budget_usd`."""
 
 
-def fatal_advice(status: int | None, error: str) -> str | None:
-    """What to mend, if an HTTP error is one that every further call would get too."""
-    if status == 401 or (status == 403 and not _FLAGGED.search(error)):
+def fatal_advice(status: int | None, error: str, *, has_worked: bool) -> str | None:
+    """What to mend, if an HTTP error is one that every further call would get too.
+
+    Once the endpoint `has_worked`, a bare 403 or 404 is a firewall's or a router's word on one
+    request.
+    """
+    unknown_model = status in (400, 403, 404, 422) and _UNKNOWN_MODEL.search(error)
+    if unknown_model or (status == 404 and not has_worked):
+        return "Check the model's name, and the base URL, which usually ends in /v1."
+    if status == 401 or (status == 403 and not (has_worked or _FLAGGED.search(error))):
         return "Check the key: give your Model or client an api_key=, or set OPENAI_API_KEY."
     if status == 402 or (status in (400, 429) and _NO_CREDIT.search(error)):
         return "Add credit to the account, or raise its quota."
-    if status == 404 or (status in (400, 422) and _UNKNOWN_MODEL.search(error)):
-        return "Check the model's name, and the base URL, which usually ends in /v1."
     return None

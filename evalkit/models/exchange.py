@@ -100,6 +100,11 @@ class Exchange:
             self.scope.caller.budget.settle(self._hold, cost, tokens_out)
             self._hold = None
 
+    def step_aside(self) -> None:
+        """Let calls that wait for the budget go ahead, as this one may not end for a long time."""
+        if self.scope and self._hold:
+            self.scope.caller.budget.assume(self._hold)
+
     def start_attempt(self) -> None:
         """Note that the request is being sent."""
         self.attempts += 1

@@ -29,6 +29,10 @@ class Model:
         extra_headers: HTTP headers for each call. They are never stored.
         extra_body: Request fields whose names clash with these arguments.
         **params: Request fields, such as `temperature=0` or `max_completion_tokens=200`.
+
+    Attributes:
+        fields: What each request gets besides the model's name and the messages.
+        params: The same, less any credentials: what results store.
     """
 
     def __init__(
@@ -67,7 +71,8 @@ class Model:
         self.extra_headers = dict(extra_headers or {})
         if "response_format" in params:
             params["response_format"] = as_response_format(params["response_format"])
-        self.params: dict[str, Any] = plain({**params, **(extra_body or {})})
+        self.fields: dict[str, Any] = plain({**params, **(extra_body or {})})
+        self.params = dict(without_secrets(self.fields))
         self._provider = provider
 
     @property
@@ -100,7 +105,7 @@ class Model:
     def identity(self) -> str:
         """A text that is equal for models that answer alike, whatever their labels and keys."""
         route = f"{self.endpoint}#{self.routing}".removesuffix("#")
-        return to_json([self.name, route, without_secrets(self.params)], sort_keys=True)
+        return to_json([self.name, route, self.params], sort_keys=True)
 
     def find_price(self) -> Price | None:
         """Its own price, else today's list price, else None."""
@@ -113,7 +118,7 @@ class Model:
             "name": self.name,
             "label": self.label,
             "base_url": self.endpoint if self.base_url or self.client else None,
-            "extra_body": without_secrets(self.params),
+            "extra_body": self.params,
         }
 
     def __eq__(self, other: object) -> bool:
@@ -129,7 +134,7 @@ class Model:
         shown = {
             "label": None if self.label == self.name else self.label,
             "base_url": self.to_dict()["base_url"],
-            **without_secrets(self.params),
+            **self.params,
         }
         options = "".join(f", {key}={value!r}" for key, value in shown.items() if value is not None)
         return f"Model({self.name!r}{options})"

@@ -11,7 +11,7 @@ from evalkit.core.values import to_json
 from evalkit.models import calling
 from evalkit.models.bodies import request_type_of
 from evalkit.models.calling import Reply
-from evalkit.models.errors import EndpointError, StopError, fatal_advice
+from evalkit.models.errors import CHECK_SERVER, EndpointError, StopError, fatal_advice
 from evalkit.models.estimate import Estimate, estimate_call
 from evalkit.models.model import Model
 from evalkit.models.secrets import public_url
@@ -96,7 +96,7 @@ class Scope(Totals):
     async def embed(self, model: Model | str, texts: Sequence[str]) -> list[list[float]]:
         """The embedding of each text, in one call."""
         channel = self.caller.channel(model)
-        request = {**channel.model.params, "model": channel.model.name, "input": list(texts)}
+        request = {**channel.model.fields, "model": channel.model.name, "input": list(texts)}
         reply = await calling.call(self, channel, "/embeddings", request, calling.read_vectors)
         return list(reply.parsed)
 
@@ -117,9 +117,10 @@ class Scope(Totals):
 
     def stop_cause(self, error: BaseException | None) -> StopError | None:
         """Why the run must stop, if it must, after the user's function returned or raised."""
+        self.caller.has_worked |= error is None
         seen = set()
         while self.stopped is None and error is not None and id(error) not in seen:
-            if stop := _as_stop(error):
+            if stop := _as_stop(error, self.caller.has_worked):
                 return stop
             seen.add(id(error))
             grouped = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
@@ -140,7 +141,7 @@ class Scope(Totals):
         self._keys.discard(key)
 
 
-def _as_stop(error: BaseException) -> StopError | None:
+def _as_stop(error: BaseException, has_worked: bool) -> StopError | None:
     if isinstance(error, StopError):
         return error
     openai = sys.modules.get("openai")  # If it was never imported, the error is not its.
@@ -148,9 +149,9 @@ def _as_stop(error: BaseException) -> StopError | None:
         return None
     url = public_url(str(error.request.url))
     status = getattr(error, "status_code", None)
-    advice = fatal_advice(status, str(error))
+    advice = fatal_advice(status, str(error), has_worked=has_worked)
     if is_unreachable(error):
-        advice = "Check that the server is up and the base URL is right."
+        advice = CHECK_SERVER
     # A 404 for a file or a thread is one case's trouble, not the run's.
     if advice is None or (status == 404 and not request_type_of(url)):
         return None

@@ -82,7 +82,7 @@ class Watch:
             if self._scope and self._exchange and not self._exchange.attempts:
                 # A stream that this same target has open cannot end while the target waits.
                 for other in list(self._scope.open_calls):
-                    other.free_budget()
+                    other.step_aside()
                 return self._exchange.reserve(may_wait=may_wait)
         return None
 
@@ -129,10 +129,10 @@ class Watch:
                 self._take_response()
                 self._log(self._read(), keep=False)
 
-    def free_budget(self) -> None:
-        """Count an open call as a dear one, so that others need not wait for it."""
+    def step_aside(self) -> None:
+        """Let calls that wait for the budget go ahead of this open one."""
         if self._exchange:
-            self._exchange.free_budget(None)
+            self._exchange.step_aside()
 
     def close(self) -> None:
         """Log an open call as far as it has got."""
@@ -182,7 +182,7 @@ class Watch:
         if call.body.get("status") not in _NOT_ENDED:
             self._log(call, keep=True)
             return
-        self.free_budget()
+        self.step_aside()
         _in_background[call.body["id"]] = self
         if self._scope:
             self._scope.open_calls.add(self)
@@ -231,7 +231,7 @@ class Watch:
             raise
         except Exception as error:
             log.warning("A call was not logged: %s", describe(error))
-            self.free_budget()
+            self.step_aside()
 
 
 def _cached_response(request: Any, text: str) -> Any:

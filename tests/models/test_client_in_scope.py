@@ -7,8 +7,8 @@ import pytest
 
 import evalkit as ek
 from evalkit.core.loop import run_sync
-from tests.support.calls import chat, logged, new_caller, on_disk
-from tests.support.openai_server import Answer, Fault, OpenAIServer
+from tests.support.calls import chat, logged, new_caller, on_disk, says
+from tests.support.openai_server import Answer, Fault, OpenAIServer, Raw
 
 
 def text_of(stream):
@@ -41,6 +41,28 @@ def test_whole_streams_are_cached_and_cut_ones_and_errors_are_not(ws, server):
         with new_caller(ws).scope("case"):
             texts.append(text_of(chat(client, stream=True)))
     assert (texts, len(server.requests)) == (["a", "a b c", "a b c"], 3)
+
+
+def test_every_way_to_call_can_be_answered_from_the_cache(ws, server):
+    request = {"model": "gpt-4o", "messages": says("hi")}
+    client = ws.client(server.client(on_call_finished=lambda summary: None))
+    async_client = ws.client(server.async_client())
+
+    async def target():
+        with new_caller(ws).scope("case"):
+            chunks = await async_client.chat.completions.create(**request, stream=True)
+            raw = await async_client.chat.completions.with_raw_response.create(**request)
+            return [
+                [chunk async for chunk in chunks],
+                raw.parse(),
+                client.chat.completions.with_raw_response.create(**request).parse(),
+                client.responses.create(model="gpt-4o", input="hi"),
+                list(client.responses.create(model="gpt-4o", input="hi", stream=True)),
+                client.embeddings.create(model="text-embedding-3-small", input="hi"),
+            ]
+
+    assert run_sync(target()) == run_sync(target())
+    assert [row["cached"] for row in logged(ws)] == [False] * 6 + [True] * 6
 
 
 def test_a_replayed_result_takes_as_long_as_the_original_even_with_parallel_calls(ws, server):
@@ -113,6 +135,31 @@ def test_a_target_never_waits_for_its_own_open_stream(ws, server):
         chat(client, "meanwhile")
     assert (scope.calls, scope.cost) == (2, None)
     assert ws.logs.where(success=False).df().id.tolist() == [ek.log_id(unread)]
+
+
+def test_a_stream_that_stepped_aside_counts_once_at_its_real_cost(ws, server):
+    server.script = lambda _: Answer("ok", tokens_out=1)
+    client = ws.client(server.client(), prices={"gpt-4o-mini": ek.Price(0, 10_000)})
+    options = {"max_tokens": 100, "stream": True, "stream_options": {"include_usage": True}}
+    with new_caller(ws, budget_usd=2.5).scope("case") as scope:
+        for _ in range(5):
+            for stream in [chat(client, **options), chat(client, **options)]:
+                list(stream)
+    assert scope.cost == pytest.approx(0.1)
+
+
+def test_a_background_response_that_is_never_polled_is_still_logged(ws, server):
+    server.script = lambda _: Raw('{"id": "resp_1", "status": "queued", "output": []}')
+    with new_caller(ws).scope("case", result_id="r"):
+        ws.client(server.client()).responses.create(model="gpt-4o", input="hi", background=True)
+    assert [(row["result_id"], row["tokens_in"]) for row in logged(ws)] == [("r", None)]
+
+
+def test_a_firewall_that_blocks_one_case_of_a_target_stops_nothing(ws, server):
+    server.script = lambda request: Fault(403) if request.text == "b" else "ok"
+    client, cases = server.client(), [{"input": text} for text in "abc"]
+    results = ws.execution().run(cases, target=lambda input: chat(client, input).id, label="app")
+    assert results.df().error.notna().tolist() == [False, True, False]
 
 
 def test_only_errors_that_every_case_would_share_stop_the_run(ws):

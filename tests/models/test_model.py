@@ -14,7 +14,7 @@ def test_nothing_that_is_shown_or_stored_has_a_key():
         extra_headers={"x-auth": "secret-4", "x-odd": "secret-5"},
         extra_body={"api_key": "secret-6"},
     )
-    assert "secret" not in repr([model, model.to_dict(), model.identity])
+    assert "secret" not in repr([model, model.params, model.to_dict(), model.identity])
 
 
 def test_models_are_equal_when_they_would_answer_alike():
