@@ -3,6 +3,7 @@
 from evalkit.api.comparison import Comparison
 from evalkit.api.dataset import Dataset
 from evalkit.api.demo import demo, demo_file
+from evalkit.api.demo_model import demo_model
 from evalkit.api.evaluation import Evaluation
 from evalkit.api.execution import Execution
 from evalkit.api.importing import Imported
