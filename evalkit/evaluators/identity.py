@@ -6,6 +6,7 @@ the process or the Python version.
 """
 
 import ast
+import dataclasses
 import dis
 import enum
 import functools
@@ -20,6 +21,8 @@ from decimal import Decimal
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from evalkit.evaluators.protocol import Evaluator, FunctionEvaluator, is_built_in
 from evalkit.models.model import Model
 
@@ -27,6 +30,8 @@ _SETTING_CHARACTERS = 40
 _MAX_DEPTH = 20
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _NOT_BEHAVIOUR = {"annotation", "returns", "decorator_list", "type_comment", "type_params", "kind"}
+# A new key is not a new way of measuring.
+_CREDENTIAL = re.compile(r"api_?key|secret|password|(auth|access|api|hf)_token", re.IGNORECASE)
 _MUTATORS = {
     *("add", "append", "clear", "discard", "extend", "insert"),
     *("pop", "popitem", "remove", "setdefault", "update"),
@@ -54,8 +59,12 @@ def identify(
         }
     else:
         code = evaluator.function
-        changed = _changed_attributes(cls)
-        settings = {name: value for name, value in settings.items() if name not in changed}
+        # Text could be a key, so a user's own class shows only its numbers.
+        settings = {
+            name: value
+            for name, value in _settings(settings, _changed_attributes(cls)).items()
+            if isinstance(value, int | float)
+        }
     shown = [f"{name}={_shown(value)}" for name, value in settings.items()]
     shown += [f"judge={judge.label}"] if judge else []
     shown += ["interpreted"] if interpret else []
@@ -90,6 +99,8 @@ def _describe(value: Any, within: tuple[int, ...]) -> str:
     match value:
         case enum.Enum():
             return inner(value.value)
+        case np.generic():
+            return inner(value.item())
         case float() if value.is_integer():
             return str(int(value))
         case None | int() | float() | str() | bytes() | Decimal() | date() | timedelta() | range():
@@ -113,12 +124,18 @@ def _describe(value: Any, within: tuple[int, ...]) -> str:
             return inner([value.__func__, _object_parts(value.__self__)])
         case FunctionType() if _is_users(value):
             return inner(_function_parts(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and _is_frozen(value):
+        return inner([getattr(value, field.name) for field in dataclasses.fields(value)])
     if callable(value) and not isinstance(value, type):
         if wrapped := inspect.getattr_static(value, "__wrapped__", None):
             return inner(wrapped)
         if isinstance(value, Evaluator) or _is_users(type(value).__call__):
             return inner([type(value).__name__, _object_parts(value)])
     return str(inspect.getattr_static(value, "__name__", None) or _type_name(value))
+
+
+def _is_frozen(value: Any) -> bool:
+    return bool(value.__dataclass_params__.frozen) and not callable(value)
 
 
 def _type_name(value: Any) -> str:
@@ -162,12 +179,15 @@ def _object_parts(instance: Any) -> list[Any]:
     cls = type(instance)
     changed = _changed_attributes(cls)
     attributes = {**vars(cls), **getattr(instance, "__dict__", {})}
-    settings = {
+    return [_methods(cls), _settings(attributes, changed)]
+
+
+def _settings(values: Mapping[str, Any], changed: set[str]) -> dict[str, Any]:
+    return {
         name: value
-        for name, value in attributes.items()
-        if name not in changed and not name.startswith("_")
+        for name, value in values.items()
+        if name not in changed and not name.startswith("__") and not _CREDENTIAL.search(name)
     }
-    return [_methods(cls), settings]
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
@@ -183,18 +203,21 @@ def _function_parts(function: FunctionType) -> list[Any]:
             continue
     for name, value in list(outside.items()):
         if isinstance(value, ModuleType) and _is_users_module(value):
-            used = {step.argval for step in instructions if step.opname.startswith("LOAD_")}
+            used = {
+                step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            }
             outside[name] = {key: item for key, item in vars(value).items() if key in used}
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    outside |= {each.name: each.default for each in parameters if each.default is not each.empty}
     stores = ("STORE_GLOBAL", "STORE_DEREF")
     changed = _changed_names(code) | {step.argval for step in instructions if step.opname in stores}
-    read = {name: value for name, value in outside.items() if name not in changed}
+    read = _settings(outside, changed)
     if (node := _definition(code)) is not None:
         body: Any = _normalized([node.args, node.body])
     else:  # Typed at a bare prompt. Bytecode has no comments either, but varies by version.
         body = [[part.co_code, part.co_names, part.co_consts] for part in _nested(code)]
         read = {name: value for name, value in read.items() if not _is_mutable(value)}
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [body, read, [] if changed & set(code.co_varnames) else defaults]
+    return [body, read]
 
 
 def _is_mutable(value: Any) -> bool:

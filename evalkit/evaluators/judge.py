@@ -106,7 +106,7 @@ class Judge:
             return reply.parsed
 
     def _params(self, question: Question) -> dict[str, Any]:
-        """All that the endpoint may accept, or whichever of them an earlier run was answered with."""
+        """All that the endpoint may accept, or those with which a reply is in the cache."""
         wanted = {"temperature": 0, "response_format": question.response_format()}
         params = {p: value for p, value in wanted.items() if p not in self._dialect.refused}
         if self._dialect.known:

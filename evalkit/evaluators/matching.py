@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
-from evalkit.evaluators.protocol import REQUIRED, Check, Score, check_choice, is_number
+from evalkit.evaluators.protocol import REQUIRED, Check, Score, check_choice, is_number, preload
 from evalkit.evaluators.text import (
     Extract,
     as_text,
@@ -254,6 +254,10 @@ class EditSimilarity(Score):
     """
 
     ignore_case: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        preload("rapidfuzz.distance")
 
     def __call__(self, output: Any, expected: Any) -> float:
         from rapidfuzz.distance import Levenshtein

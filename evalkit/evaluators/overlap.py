@@ -13,7 +13,7 @@ from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
-from evalkit.evaluators.protocol import Score
+from evalkit.evaluators.protocol import Score, preload
 from evalkit.evaluators.text import as_text, references
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -34,6 +34,10 @@ def tokens(text: str) -> list[str]:
 @dataclass(kw_only=True, eq=False)
 class _Overlap(Score):
     threshold: float | None = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        preload("sacrebleu", "rapidfuzz.distance")
 
     def __call__(self, output: Any, expected: Any) -> float | Metric:
         wanted = [words for words in map(tokens, references(expected)) if words]

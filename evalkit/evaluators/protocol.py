@@ -1,6 +1,7 @@
 """What an evaluator is. Built-ins and users' functions both go through this interface."""
 
 import functools
+import importlib
 import inspect
 import math
 import numbers
@@ -230,6 +231,12 @@ def check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
     """Refuse a setting that is not one of its choices."""
     if value not in choices:
         raise InputError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def preload(*modules: str) -> None:
+    """Import what scoring will need. In a run, a slow import would add to calls' durations."""
+    for module in modules:
+        importlib.import_module(module)
 
 
 def snake_case(name: str) -> str:

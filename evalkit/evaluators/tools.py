@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
-from evalkit.evaluators.protocol import Score, check_choice
+from evalkit.evaluators.protocol import Score, check_choice, preload
 from evalkit.evaluators.structure import parse_json, same_json
 
 _ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters")
@@ -33,16 +34,22 @@ class ToolCalls(Score):
         arguments: "exact", "subset" (more are allowed than expected) or "ignore".
         allow_extra: Whether calls beyond the expected ones are forgiven. If not, the share is
             taken of the calls made, where those are more.
+        count_repeats: Whether each expected call needs a call of its own. If not, one call may
+            meet several, and repeating an expected call does no harm.
     """
 
     ordered: bool = False
     arguments: Literal["exact", "subset", "ignore"] = "exact"
     allow_extra: bool = False
+    count_repeats: bool = True
     threshold: float | None = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("arguments", self.arguments, ("exact", "subset", "ignore"))
+        if self.ordered and not self.count_repeats:
+            raise InputError("ToolCalls can check the order only if it counts repeats.")
+        preload("scipy.optimize")
 
     def __call__(
         self, expected_tool_calls: Any, tool_calls: Any = None, messages: Any = None
@@ -52,15 +59,23 @@ class ToolCalls(Score):
             tool_calls = [call for turn in turns for call in turn.get("tool_calls") or []]
         wanted, made = _calls(expected_tool_calls), _calls(tool_calls)
         fits = [[self._fits(call, want) for call in made] for want in wanted]
-        pairs = (_match_in_order if self.ordered else _match)(fits) if wanted and made else {}
+        pairs = self._pairs(fits) if wanted and made else {}
+        used = set(pairs.values())
+        if not self.count_repeats:
+            used = {index for row in fits for index, fit in enumerate(row) if fit}
         reason = f"Made {len(pairs)} of {len(wanted)} expected calls."
         if missing := [str(want) for i, want in enumerate(wanted) if i not in pairs]:
             reason += f" Missing{' or out of order' * self.ordered}: {', '.join(missing[:5])}."
-        extra = [str(call) for i, call in enumerate(made) if i not in pairs.values()]
+        extra = [str(call) for i, call in enumerate(made) if i not in used]
         if extra and (missing or not self.allow_extra):
             reason += f" Other calls: {', '.join(extra[:5])}."
-        total = len(wanted) if self.allow_extra else max(len(wanted), len(made))
+        total = len(wanted) if self.allow_extra else max(len(wanted), len(pairs) + len(extra))
         return Metric(len(pairs) / total if total else 1.0, reason=reason)
+
+    def _pairs(self, fits: list[list[bool]]) -> dict[int, int]:
+        if not self.count_repeats:
+            return {want: row.index(True) for want, row in enumerate(fits) if any(row)}
+        return _match_in_order(fits) if self.ordered else _match(fits)
 
     def _fits(self, call: _Call, want: _Call) -> bool:
         if call.name != want.name or self.arguments == "ignore" or want.arguments is None:

@@ -135,7 +135,8 @@ class Question:
         if self.labels:
             return f"one of {', '.join(map(to_json, self.labels))}"
         if self.scale:
-            return f"a {'whole ' * bool(self._steps())}number from {self.scale[0]:g} to {self.scale[1]:g}"
+            number = "a whole number" if self._steps() else "a number"
+            return f"{number} from {self.scale[0]:g} to {self.scale[1]:g}"
         return "true or false"
 
 

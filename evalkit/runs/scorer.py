@@ -7,7 +7,7 @@ from typing import Any
 
 import duckdb
 
-from evalkit.core.case import Case
+from evalkit.core.case import CONTENT_FIELDS, Case
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.loop import run_sync
 from evalkit.evaluators.expression import Sql
@@ -29,16 +29,6 @@ from evalkit.store.views import field
 
 _MOST_METRICS = 1000
 _RANK_HINT = " To compare variants with one another, call dataset.rank(ek.Pairwise())."
-# What only running a case can fill in.
-_FROM_TARGET = (
-    "retrieved",
-    "tool_calls",
-    "messages",
-    "duration_ms",
-    "tokens_in",
-    "tokens_out",
-    "cost",
-)
 
 
 class Scorer:
@@ -112,15 +102,19 @@ class Scorer:
         """Whether scoring needs a scope for its calls."""
         return bool(self.models)
 
-    def check_cases(self, cases: Sequence[Case]) -> None:
-        """Refuse, before any case is run, an evaluator that asks for what no case has."""
+    def check_cases(self, cases: Sequence[Case], retrieves: bool = True) -> None:
+        """Refuse, before any case is run, an evaluator that asks for what no case has.
+
+        Args:
+            cases: The cases.
+            retrieves: Whether results may have retrieved documents, as only a target's can.
+        """
         keys = {key for case in cases for key in case.metadata}
 
         def has(name: str) -> bool:
-            if name == "messages":  # It stands in for the input only where a goal starts a talk.
-                name = "goal"
-            found = any(getattr(case, name, None) is not None for case in cases)
-            return found or name in keys or name in _FROM_TARGET
+            if name in CONTENT_FIELDS:
+                return any(getattr(case, name) is not None for case in cases)
+            return retrieves if name == "retrieved" else name in self.columns or name in keys
 
         if cases:
             self.check_inputs(has, lambda: keys, "case")

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalkit.analysis.columns import metadata_keys
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.progress import progress
@@ -120,12 +121,8 @@ def checked_scorer(
             return exists(f"{identifier(name)} is not null")
         return exists("list_contains(json_keys(metadata), $key)", name)
 
-    def keys() -> list[str]:
-        sql = "select distinct unnest(json_keys(metadata)) from (select metadata from rows limit 1000)"
-        return list(rows.query(sql)[0].to_pylist())
-
     if scorer.steps and exists(f"not {failed_sql(scorer.table)}"):
-        scorer.check_inputs(has, keys, "row")
+        scorer.check_inputs(has, lambda: metadata_keys(rows), "row")
         readers = [step.evaluator.name for step in scorer.steps if "output" in step.inputs]
         if readers and scorer.table != "results" and not has("output"):
             raise InputError(

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.evaluators.expression import Sql
-from evalkit.store import schema
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, connect
 from evalkit.store.sql import identifier
 
 # Each takes a query of its own.
 _EXPLAINED_ERRORS = 20
+_MICROS = "make_timestamptz(?::bigint)"
 
 
 class Expression(NamedTuple):
@@ -46,39 +46,31 @@ class Expression(NamedTuple):
     def on_row(self, table: str, row: Mapping[str, Any]) -> Any:
         """Its value for a row of Python values, read as they will be once stored."""
         stored = encode(table, {"id": ""} | {name: row.get(name) for name in self.columns})
+        # A stored time is a count of microseconds.
+        source = _typed(self.columns, lambda name: _MICROS if name == "created_at" else "?")
         values = [stored.get(name) for name in self.columns]
-        return _cursor().execute(self._select(), values).fetchall()[0][0]
+        return _cursor().execute(f"select {self.sql} from ({source})", values).fetchall()[0][0]
 
     def _values(self, sql: str, batch: pa.RecordBatch) -> pa.Array:
-        typed = (f"{identifier(n)}::{kind} as {identifier(n)}" for n, kind in self.columns.items())
-        source = f"select {', '.join([*typed, 'null'])} from batch"
+        query = f"select {sql} from ({_typed(self.columns, identifier)} from batch)"
         db = _cursor()
         db.register("batch", batch)
         try:
-            return db.sql(f"select {sql} from ({source})").to_arrow_table()[0].combine_chunks()
+            return db.sql(query).to_arrow_table()[0].combine_chunks()
         except duckdb.InterruptException:
             raise KeyboardInterrupt from None
         finally:
             db.unregister("batch")
-
-    def _select(self) -> str:
-        # A stored time is a count of microseconds.
-        typed = (
-            f"{'make_timestamptz(?::bigint)' if kind == schema.TIME else f'?::{kind}'} as {identifier(name)}"
-            for name, kind in self.columns.items()
-        )
-        return f"select {self.sql} from (select {', '.join([*typed, 'null'])})"
 
 
 def bound(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
     """A user's expression, once it is known to give one bool, number or label for each row."""
     named = {name.lower() for name in evaluator.inputs()}
     used = {name: kind for name, kind in columns.items() if name.lower() in named}
-    typed = [f"null::{kind} as {identifier(name)}" for name, kind in used.items()]
     sql = f"({evaluator.expression}\n)"
     try:
         # WHERE refuses aggregates and windows, whose values would depend on the batch.
-        query = f"select {sql} from (select {', '.join([*typed, 'null'])}) where {sql} is null"
+        query = f"select {sql} from ({_typed(used, lambda _: 'null')}) where {sql} is null"
         [kind] = map(str, _cursor().sql(query).types)
     except duckdb.Error as error:
         raise InputError(_explained(evaluator, str(error), columns)) from None
@@ -97,6 +89,12 @@ def bound(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
 def first_line(error: duckdb.Error) -> str:
     """What went wrong, without DuckDB's excerpt of a query that the user never wrote."""
     return str(error).partition("\n")[0][:500]
+
+
+def _typed(columns: Mapping[str, str], source: Callable[[str], str]) -> str:
+    """A select list that gives each column its name and type. There may be none."""
+    casts = (f"{source(name)}::{kind} as {identifier(name)}" for name, kind in columns.items())
+    return f"select {', '.join([*casts, 'null'])}"
 
 
 def _explained(evaluator: Sql, error: str, columns: Mapping[str, str]) -> str:

@@ -238,6 +238,7 @@ def call(name, **arguments):
         ({}, ["a", "delete"], ["a"], 1 / 2),
         ({"allow_extra": True}, ["a", "delete"], ["a"], 1),
         ({}, ["a"], ["a", "a"], 1 / 2),
+        ({"count_repeats": False}, ["a", "b", "b", "c"], ["a", "a", "b"], 3 / 4),
         ({}, None, ["a"], 0),
         ({}, None, [], 1),
         ({}, ["a"], [], 0),
@@ -267,7 +268,7 @@ def test_tool_calls_reproduce_tau_bench(ws, shared):
         for run in runs
     ]
     evaluators = [
-        ek.ToolCalls(name="by_name", arguments="ignore", allow_extra=True),
+        ek.ToolCalls(name="by_name", arguments="ignore", allow_extra=True, count_repeats=False),
         ek.ToolCalls(name="exactly", allow_extra=True),
     ]
     found = {

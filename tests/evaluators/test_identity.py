@@ -78,7 +78,7 @@ def test_it_is_the_same_in_another_process_and_python(define, tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "checks.py"]
     other = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": "7"})
     # Pinned, since a change would part every user's stored scores from their new ones.
-    assert other.strip() == define(SOURCE) == "brief()#PIN"
+    assert other.strip() == define(SOURCE) == "brief()#4cf59f05b39f"
 
 
 def test_lambdas_on_one_line_and_closures_are_told_apart():
@@ -109,6 +109,17 @@ def test_an_object_counts_by_its_settings_and_not_its_tally():
     used = Under(1)
     used(0)
     assert identity_of(used) == identity_of(Under(1)) != identity_of(Under(2))
+
+
+def test_a_subclass_does_not_show_its_key():
+    class Hosted(ek.Evaluator):
+        def __init__(self, token, limit):
+            self.token, self.limit = token, limit
+
+        def __call__(self, output):
+            return output < self.limit
+
+    assert identity_of(Hosted("sk-secret", 3)).startswith("hosted(limit=3)#")
 
 
 def test_settings_and_the_judge_count_but_not_its_key():

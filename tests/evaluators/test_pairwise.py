@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -66,7 +68,6 @@ def test_llmbar(ws, server, shared, name, right, both_right, same, chose_first):
     bias = ranking.position_bias
     assert round(bias.consistency * (100 - unjudged)) + unjudged == same
     assert (bias.chose_first, bias.verdicts) == (chose_first, 200 - 2 * unjudged)
-    assert ("favours the first" in repr(ranking)) == (chose_first > 120)
 
 
 def test_two_variants_strengths_are_their_log_odds(ws, server):
@@ -93,6 +94,7 @@ def test_a_judge_that_always_says_first_ranks_nobody_higher(ws, server):
     ranking = ws.results.rank(judge=server.model())
     assert ranking.df()["strength"].tolist() == pytest.approx([0, 0, 0])
     assert (ranking.position_bias.share, ranking.position_bias.consistency) == (1, 0)
+    assert "favours the first answer" in repr(ranking)
     assert len(ws.results.rank(judge=server.model(), baseline="b").verdicts()) == 20
 
 
@@ -130,3 +132,15 @@ def test_as_an_evaluator_it_compares_with_the_previous_output(ws, server):
     scored = results_of(ws, rows).evaluate([ek.Pairwise()], judge=server.model())
     assert column(scored, "pairwise") == [1, 0, 0.5]
     assert column(scored, "pairwise_position", "label") == ["neither", "neither", "first"]
+
+
+def test_the_judge_benchmark(server, tmp_path, monkeypatch, capsys):
+    pairs = [{"input": "q", "output_1": "long", "output_2": "a", "label": n} for n in (1, 1, 1, 2)]
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    server.script = prefers_longer
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["", "pairs.json", "--model", "m", "--base-url", server.url])
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "judges.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "human labels: 75.0%" in printed
+    assert "both orders: 3 of 4 pairs" in printed
