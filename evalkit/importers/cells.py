@@ -7,11 +7,12 @@ from evalkit.importers import numbers, times
 from evalkit.importers.expressions import Check, complaint
 from evalkit.importers.mapping import Source
 from evalkit.importers.options import MAX_NESTING
+from evalkit.importers.secrets import without_secrets
 from evalkit.importers.tables.table import Cell
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-_AS_TYPED = (*schema.ANY_VALUE, "request", "response")
+_MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
 _NO_ERROR = "('', '-', '0', 'false', 'none', 'null', 'nan', 'n/a', '{}', '[]')"
 _UP = "('1', '+1', '1.0', 'true', 'up', 'thumbs_up', 'thumbs up', 'like', 'positive', 'good', '👍')"
 _DOWN = "('-1', '-1.0', 'false', 'down', 'thumbs_down', 'thumbs down', 'dislike', 'negative', 'bad', '👎')"
@@ -26,7 +27,7 @@ class Habits:
         semicolons: Whether 1.234 may be a thousand and more.
         day_first: Whether the day comes before the month.
         zero_is_unrated: Whether feedback of 0 means that there is none, not a thumb down.
-        verbatim: Whether names are to be kept with their outer spaces.
+        verbatim: Whether text is to be kept exactly, as in an export.
     """
 
     decimal: str | None = None
@@ -56,20 +57,33 @@ def value(name: str, kind: str, source: Source, habits: Habits) -> str:
             return _tags(cell)
         case schema.JSON:
             return cell.json if habits.verbatim and cell.type != schema.TEXT else _json(cell)
-    if name in _AS_TYPED or habits.verbatim:
-        return cell.text
-    if name == "error":
+    if name == "error" and not habits.verbatim:
         return f"CASE WHEN {numbers.word(cell)} NOT IN {_NO_ERROR} THEN {cell.text} END"
-    trimmed = f"nullif(trim({cell.text}), '')"
+    return cell.text
+
+
+def tidied(name: str, kind: str, read: str, habits: Habits) -> str:
+    """SQL for a value as it is stored: numbers finite, names trimmed, and keys removed."""
+    if kind in (schema.NUMBER, schema.COUNT):
+        return f"CASE WHEN isfinite({read}) THEN {read} END"
+    if habits.verbatim:
+        return read
+    if name in _MAY_HOLD_KEYS:
+        return without_secrets(read)
+    if kind != schema.TEXT or name in (*schema.ANY_VALUE, "error"):
+        return read
+    padded = f"starts_with({read}, ' ') OR ends_with({read}, ' ') OR {read} = ''"
+    trimmed = f"if({padded}, nullif(trim({read}), ''), {read})"
     return f"nfc_normalize({trimmed})" if name in ("model", "prompt", "target") else trimmed
 
 
 def _json(cell: Cell) -> str:
     """Text that holds a JSON object or list is that; other text is a JSON string."""
     text = cell.text
-    return f"""CASE WHEN NOT {cell.structured} AND NOT (left(ltrim({text}), 1) IN ('{{', '[')
-        AND json_valid({text})) THEN CASE WHEN {numbers.is_known(cell)} THEN {cell.json} END
-        ELSE trim({text}, ' ' || chr(9) || chr(10) || chr(13)) END"""
+    opens = "(starts_with({0}, '{{') OR starts_with({0}, '[')) AND json_valid({0})"
+    return f"""CASE WHEN {opens.format(text)} THEN {text}
+        WHEN {opens.format(f"ltrim({text})")} THEN ltrim({text})
+        WHEN {numbers.is_known(cell)} THEN {cell.json} END"""
 
 
 def _tags(cell: Cell) -> str:
@@ -114,6 +128,10 @@ def check(name: str, kind: str, source: Source, read: str, habits: Habits) -> Ch
         )
         undecided = times.has_day_and_month(cell) if habits.day_first is None else "false"
         message = _either(undecided, complaint(source.name, cell, order), other)
+    elif kind == schema.JSON:
+        return nesting_check(name, read)
+    elif name in schema.ANY_VALUE and cell.type == schema.JSON:
+        return nesting_check(name, f"{cell.sql}::VARCHAR")
     else:
         return None
     return Check(unless(fine, cell), message)
@@ -143,7 +161,7 @@ def nesting_check(name: str, text: str) -> Check:
     depth = f"list_reduce({steps}, lambda at_, step: if(at_ > {MAX_NESTING}, at_, at_ + step), 0)"
     many = f"strlen({text}) - strlen(replace(replace({text}, '[', ''), '{{', '')) > {MAX_NESTING}"
     failed = f"""CASE WHEN strlen({text}) <= {2 * MAX_NESTING} THEN false
-        WHEN left({text}, 1) IN ('[', '{{') AND {many} THEN {depth} > {MAX_NESTING} END"""
+        WHEN {many} THEN {depth} > {MAX_NESTING} END"""
     problem = f"{name} is nested more than {MAX_NESTING} levels deep, which is the limit."
     return Check(failed, literal(problem))
 

@@ -1,5 +1,8 @@
 """One query that turns a mapped table into our columns, and finds its bad rows."""
 
+import re
+from collections.abc import Collection
+
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
 from evalkit.importers import cells, numbers, scores, times
@@ -12,7 +15,6 @@ from evalkit.importers.tables.table import Cell, Work
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-_MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
 _TEXT_FORMATS = ("CSV", "TSV", "Excel")
 
 
@@ -24,18 +26,35 @@ def convert(work: Work, mapping: Mapping) -> str:
     """
     table, ours = mapping.table, FIELDS[mapping.kind]
     habits = _habits(work, mapping)
-    read = {n: cells.value(n, ours[n], source, habits) for n, source in mapping.fields.items()}
-    checks = [*_totals_check(mapping), *mapping.checks]
+    spare = _spare_values(work, mapping)
+    texts, read, tidied = {}, {}, {}
+    checks = [*_totals_check(mapping), *mapping.checks, cells.nesting_check("a column", "__spare")]
     for name, source in mapping.fields.items():
-        checks += filter(None, [cells.check(name, ours[name], source, f"__{name}", habits)])
-    checks += _nesting_checks(mapping)
+        kind, cell = ours[name], source.cell
+        if kind in (schema.TEXT, schema.JSON, schema.TIME):
+            texts[f"__text_{name}"] = cell.text
+            source = source._replace(cell=Cell(cell.sql, cell.type, f"__text_{name}"))
+        read[f"__read_{name}"] = cells.value(name, kind, source, habits)
+        tidied[f"__{name}"] = cells.tidied(name, kind, f"__read_{name}", habits)
+        checks += filter(None, [cells.check(name, kind, source, f"__read_{name}", habits)])
+    entries = []
+    for number, (key, sql) in enumerate(spare.items()):
+        texts[f"__spare_{number}"] = sql
+        entries += [
+            f"if(__spare_{number} IS NULL, NULL, {literal(f',{key}:')})",
+            f"__spare_{number}",
+        ]
+    read["__entries"] = f"concat({', '.join(entries) or 'NULL'})"
+    tidied["__spare"] = f"nullif({without_secrets('__entries')}, '')[2:]"
     scored, score_checks = scores.read_scores(work, mapping, habits)
     checks += score_checks
 
-    values = "".join(f", {sql} AS __{name}" for name, sql in read.items())
     any_value = " OR ".join(f"{cell.sql} IS NOT NULL" for cell in table.columns.values())
-    rows = f"SELECT *{values} FROM ({table.sql}) WHERE {any_value or 'false'}"
-    columns = _columns(work, mapping) | {"scores": scored}
+    rows = f"SELECT * FROM ({table.sql}) WHERE {any_value or 'false'}"
+    # Each step is a query of its own, so that what the next uses twice is computed once.
+    for step in (texts, read, tidied):
+        rows = _extended(rows, step)
+    columns = _columns(work, mapping) | {"metadata": _metadata(mapping, spare), "scores": scored}
     failed = " OR ".join(f"({check.failed})" for check in checks) or "false"
     if table.placed:
         _report(work, rows, checks)
@@ -43,8 +62,12 @@ def convert(work: Work, mapping: Mapping) -> str:
     else:
         # In a column, not in a filter, for which DuckDB would read each cell twice.
         columns["metadata"] = f"if({failed}, error('bad row'), {columns['metadata']})"
-    selected = ", ".join(f"{sql} AS {name}" for name, sql in columns.items())
-    return f"SELECT *, {selected} FROM ({rows})"
+    return _extended(rows, columns)
+
+
+def _extended(rows: str, columns: dict[str, str]) -> str:
+    added = "".join(f", {sql} AS {name}" for name, sql in columns.items())
+    return f"SELECT *{added} FROM ({rows})"
 
 
 def _habits(work: Work, mapping: Mapping) -> Habits:
@@ -83,12 +106,7 @@ def _columns(work: Work, mapping: Mapping) -> dict[str, str]:
             default = cells.constant(name, work.options.defaults[name])
             structured[name] = f"if({read} IS NULL, {default.cell.structured}, {structured[name]})"
             read = f"coalesce({read}, {_default(work, name, kind)})"
-        if kind in (schema.NUMBER, schema.COUNT):
-            read = f"if(isfinite({read}::DOUBLE), {read}, NULL)"
         columns[name] = f"({read})::{schema.TEXT if kind == schema.JSON else kind}"
-    columns["metadata"] = _metadata(work, mapping)
-    if not mapping.table.exported:
-        columns |= {n: without_secrets(columns[n]) for n in _MAY_HOLD_KEYS if n in columns}
     marks = {n: structured[n] for n in schema.ANY_VALUE if structured.get(n, "false") != "false"}
     return columns | {"json_fields": _json_fields(mapping, marks)}
 
@@ -112,43 +130,30 @@ def _default(work: Work, name: str, kind: str) -> str:
     return read
 
 
-def _metadata(work: Work, mapping: Mapping) -> str:
-    """SQL for one object: the row's own metadata, over its spare columns, over the defaults."""
+def _spare_values(work: Work, mapping: Mapping) -> dict[str, str]:
+    """SQL for the JSON of each unmapped column and default, by its key as JSON."""
     defaults = work.options.defaults.get("metadata") or {}
     if not isinstance(defaults, dict):
         raise InputError(f"defaults= gives {defaults!r} for metadata, which must be a dict.")
-    values = {str(key): literal(to_json(value)) for key, value in defaults.items()}
-    for key, cell in mapping.extras.items():
+    values = {to_json(str(key)): literal(to_json(value)) for key, value in defaults.items()}
+    for name, cell in mapping.extras.items():
+        key = to_json(name)
         values[key] = f"coalesce({cell.json}, {values[key]})" if key in values else cell.json
-    own = "NULL::VARCHAR"
-    if "metadata" in mapping.fields:
-        own = """CASE WHEN starts_with(__metadata, '{') THEN __metadata
-            ELSE '{"metadata":' || __metadata || '}' END"""
-    if not values:
-        return own
-    # Joining text is far cheaper than merging JSON, which is needed only if a key may repeat.
-    entries = ", ".join(f"{literal(to_json(key) + ':')} || {sql}" for key, sql in values.items())
-    spare = f"nullif(concat_ws(',', {entries}), '')"
+    return values
+
+
+def _metadata(mapping: Mapping, spare_keys: Collection[str]) -> str:
+    """SQL for one object: the row's own metadata, over the entries in `__spare`."""
+    spare = "'{' || __spare || '}'"
     if "metadata" not in mapping.fields:
-        return f"'{{' || {spare} || '}}'"
-    plain = all(key.isascii() and key.isprintable() for key in values)
-    repeats = " OR ".join(f"contains(__metadata, {literal(to_json(key))})" for key in values)
-    return f"""CASE WHEN __metadata IS NULL THEN '{{' || {spare} || '}}'
-        WHEN {repeats if plain else "true"} OR NOT starts_with(__metadata, '{{"')
-        THEN json_merge_patch(concat('{{', {spare}, '}}'), {own})::VARCHAR
-        ELSE concat('{{', {spare} || ',', __metadata[2:]) END"""
-
-
-def _nesting_checks(mapping: Mapping) -> list[Check]:
-    ours = FIELDS[mapping.kind]
-    texts = {
-        name: f"__{name}"
-        for name, source in mapping.fields.items()
-        if ours[name] == schema.JSON
-        or (name in schema.ANY_VALUE and source.cell.type == schema.JSON)
-    }
-    spare = {n: f"{c.sql}::VARCHAR" for n, c in mapping.extras.items() if c.type == schema.JSON}
-    return [cells.nesting_check(name, text) for name, text in (spare | texts).items()]
+        return spare
+    own = """if(starts_with(__metadata, '{'), __metadata, '{"metadata":' || __metadata || '}')"""
+    # Joining text is far cheaper than merging JSON, which is needed only if a key may repeat.
+    keys = "|".join([r"\\u", *map(re.escape, spare_keys)])
+    return f"""CASE WHEN __metadata IS NULL THEN {spare} WHEN __spare IS NULL THEN {own}
+        WHEN regexp_matches(__metadata, {literal(keys)}) OR NOT starts_with(__metadata, '{{"')
+        THEN json_merge_patch({spare}, {own})::VARCHAR
+        ELSE concat('{{', __spare, ',', __metadata[2:]) END"""
 
 
 def _totals_check(mapping: Mapping) -> list[Check]:

@@ -65,6 +65,8 @@ class Job:
 
     def __init__(self, store: Store, stage: Stage, table: str, options: Options) -> None:
         problems = Problems(options.skip_bad_rows)
+        # It would hoist the rarely needed branches out of each CASE, and run them for every row.
+        stage.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.work = Work(stage.db, stage.folder, options, problems)
         self.outcome = Outcome(table, skipped=problems.skipped, notes=problems.notes)
         self.datasets: list[dict[str, Any]] = []

@@ -40,8 +40,11 @@ def log_rows(work: Work, mapping: Mapping) -> str:
     code = f"coalesce(status_code, try_cast({status.text} AS BIGINT))"
     said = numbers.word(status)
     failed = f"error IS NOT NULL OR {code} >= 400 OR {said} IN {numbers.NO} OR {said} IN {_FAILED}"
+    # A known format hardly ever lacks an id, and planning the thorough digest takes time.
+    has_ids = mapping.table.known is not None and "id" in mapping.fields
+    content = f"json_array({', '.join(FIELDS['logs'])})" if has_ids else _content(work, mapping)
     filled = {
-        "id": f"coalesce(id, '{_MADE}' || left(md5({_content(work, mapping)}), 24))",
+        "id": f"coalesce(id, '{_MADE}' || left(md5({content}), 24))",
         "status_code": code,
         "success": f"coalesce(success, ({failed}) IS NOT TRUE)",
         "tokens_total": "coalesce(tokens_total, tokens_in + tokens_out)",

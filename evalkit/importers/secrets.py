@@ -16,6 +16,7 @@ def is_secret(name: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """SQL for JSON text with the value of every such key blanked, at any depth."""
+    """SQL for JSON text with the value of every such key blanked, in any object inside it."""
     pattern = _ENTRY.replace("'", "''")
-    return f"regexp_replace({text}, '{pattern}', '\\1[removed]', 'g')"
+    blanked = f"regexp_replace({text}, '{pattern}', '\\1[removed]', 'g')"
+    return f"if(contains({text}, '{{'), {blanked}, {text})"

@@ -16,10 +16,10 @@ def moment(cell: Cell, day_first: bool | None) -> str:
     """SQL for a cell's time. One that names no zone is in UTC."""
     if cell.type.startswith(("TIMESTAMP", "DATE")):
         return f"{cell.sql}::TIMESTAMPTZ"
+    iso = "CASE WHEN {0} LIKE '____-__-__%' THEN try_cast({0} AS TIMESTAMPTZ) END"
     text = f"trim({cell.text})"
-    return f"""coalesce(
-        CASE WHEN {text} LIKE '____-__-__%' THEN try_cast({text} AS TIMESTAMPTZ) END,
-        {_unix(text)}, {_spelled(text, day_first)})"""
+    others = [_unix(text), iso.format(text), _spelled(text, day_first)]
+    return f"coalesce({iso.format(cell.text)}, {', '.join(others)})"
 
 
 def _unix(text: str) -> str:

@@ -19,10 +19,11 @@ from evalkit.store.sql import literal
 
 @dataclass(frozen=True)
 class Cell:
-    """SQL for one value of a row, and the type that it has."""
+    """SQL for one value of a row, its type, and the column that holds its text, if one does."""
 
     sql: str
     type: str
+    text_column: str | None = None
 
     @property
     def nested(self) -> bool:
@@ -32,14 +33,9 @@ class Cell:
     @property
     def text(self) -> str:
         """SQL for text as it is, and for anything else as JSON would spell it."""
-        raw = f"{self.sql}::VARCHAR"
         if self.type == JSON:
-            # Cutting off the quotes is several times as fast as parsing.
-            return (
-                f"CASE WHEN NOT starts_with({raw}, '\"') THEN nullif({raw}, 'null') "
-                f"WHEN contains({raw}, '\\') THEN {self.sql} ->> '$' ELSE ({raw})[2:-2] END"
-            )
-        return self.json if self.nested else raw
+            return self.text_column or f"({self.sql} ->> '$')"
+        return self.json if self.nested else f"{self.sql}::VARCHAR"
 
     @property
     def json(self) -> str:
@@ -96,8 +92,8 @@ class Work:
         return f"scratch_{next(self._numbers)}"
 
     def row(self, sql: str) -> tuple[Any, ...]:
-        """The first row of a query, which is empty if it has none."""
-        return self.db.execute(sql).fetchone() or ()
+        """The one row of a query, which is empty if it has none."""
+        return next(iter(self.db.execute(sql).fetchall()), ())
 
     def types(self, sql: str) -> dict[str, str]:
         """The columns of a query, with their types."""
