@@ -47,10 +47,7 @@ def by_measure(summary: pd.DataFrame) -> dict[str, list[Row]]:
     own = [f"metric_{name}" if name in by else name for name in ("label", "evaluator")]
     groups: dict[str, list[Row]] = {}
     for row in summary.to_dict("records"):
-        # A summary renames a column of its own when rows are grouped by one of that name.
-        label, evaluator = (
-            row.get(f"metric_{x}" if x in by else x) for x in ("label", "evaluator")
-        )
+        label, evaluator = map(row.get, own)
         row["is_share"] = not is_missing(label)
         heading = row["metric"] + (f": {label}" if row["is_share"] else "")
         heading += "" if is_missing(evaluator) else f" by {evaluator}"

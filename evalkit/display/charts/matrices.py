@@ -83,10 +83,10 @@ def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
         counts.index.isin(totals[totals > 0].nlargest(_MAX_LABELS).index),
         counts.columns.isin(counts.sum().nlargest(_MAX_LABELS).index),
     ]
-    cells = {}
+    cells, sizes = {}, totals.to_dict()
     for expected, row in kept.to_dict("index").items():
         for predicted, count in row.items():
-            share = count / max(1, totals[expected])
+            share = count / sizes[expected]
             percentage = quantity(share, "percent")
             cells[str(expected), str(predicted)] = {
                 "shade": share,

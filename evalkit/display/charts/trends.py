@@ -73,10 +73,8 @@ def trend(
             "hoverinfo": "text",
         }
 
-    slanted = (
-        min(len(order), _MAX_TICKS) * min(20, max(len(str(step)) for step in order) + 2)
-        > 120 // columns
-    )
+    longest = min(18, max(len(str(step)) for step in order))
+    slanted = min(len(order), _MAX_TICKS) * (longest + 2) > 100 // columns
     x = _steps_axis(order, slanted)
 
     def panel(heading: str, rows: list[Row]) -> Panel:

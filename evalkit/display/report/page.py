@@ -57,7 +57,7 @@ def to_html(report: Report) -> str:
             figures.append(json.loads(figure.to_json()))
             return len(figures) - 1
 
-        data = {"config": CONFIG, "charts": figures, "cases": cases.records}
+        data: dict[str, Any] = {"config": CONFIG, "charts": figures, "cases": cases.records}
         data |= {"groups": list(groups.values()), "tree": tree}
         choices = _choices(report, [*groups.values(), *cases.records])
         return template.render(

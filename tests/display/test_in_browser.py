@@ -1,0 +1,225 @@
+"""The report, exported charts and the notebook script, with a real browser."""
+
+import io
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import evalkit as ek
+from tests.support.browser import chromium_path
+from tests.support.results import ERROR, add_logs, add_results
+
+pytestmark = pytest.mark.browser
+
+START = datetime(2026, 3, 2, tzinfo=UTC)
+MARKUP = "<b>x</b>&amp;$a$"
+SCRIPT = "</script><!--<img src=x onerror=alert(1)>{{ 7 * 7 }}"
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Where is my parcel?"},
+    {"role": "assistant", "tool_calls": [{"function": {"name": "track", "arguments": "{}"}}]},
+]
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Two builds of 40 cases. The second breaks refunds.0 to refunds.9, and has one error."""
+    folder = tmp_path_factory.mktemp("report")
+    ws = ek.open(folder / "evals")
+
+    def each(n):
+        name = f"refunds.{n}" if n < 20 else f"{MARKUP}.{n}"
+        return {"scenario": name, "input": f"Question {n}", "tags": [MARKUP] if n % 4 == 0 else []}
+
+    shared = {"each": each, "messages": CONVERSATION, "duration_ms": 5}
+    old = {"execution": "old", "created_at": START, "output": "Within 30 days"}
+    new = {"execution": MARKUP, "output": f"Within 60 days {SCRIPT}"}
+    add_results(ws, [True] * 40, **old, **shared)
+    reason = {"reason": f"Wrong period {SCRIPT}"}
+    add_results(ws, [False] * 10 + [True] * 29 + [ERROR], definition=reason, **new, **shared)
+    return ws.results.report(folder / "report.html", title=SCRIPT).as_uri()
+
+
+@pytest.fixture
+def expect():
+    return pytest.importorskip("playwright.sync_api").expect
+
+
+def test_a_click_on_a_bar_leads_to_its_regressions(page, report, expect):
+    page.goto(report)
+    expect(page.locator("h1")).to_have_text(SCRIPT)
+    expect(page.locator(".tiles")).to_contain_text("Pass rate 72.5%")
+    expect(page.locator(".ytick", has_text=MARKUP).first).to_be_visible()
+
+    page.get_by_role("link", name="Comparison", exact=True).click()
+    tab = page.locator("[data-tab=comparison]")
+    expect(tab.locator(".verdicts")).to_contain_text(f"{MARKUP} is worse than old on score")
+    expect(tab.locator("ins").first).to_have_text("60")
+    expect(tab.locator(".barlayer .point path")).to_be_visible()
+    assert tab.locator(".modebar-btn[data-title*='Share']").count() == 0
+    bar = tab.locator(".barlayer .point path").bounding_box()
+    page.mouse.move(bar["x"] + bar["width"] / 2, bar["y"] + bar["height"] / 2)
+    expect(tab.locator(".hovertext")).to_contain_text(MARKUP)
+    page.mouse.down()
+    page.mouse.up()
+
+    expect(page.locator(".case:visible")).to_have_count(10)
+    page.locator(".case summary").first.click()
+    body = page.locator(".case .body")
+    for text in (
+        "Be brief.",
+        "calls track",
+        f"Wrong period {SCRIPT}",
+        "Within 30 days",
+        "pass → fail",
+    ):
+        expect(body).to_contain_text(text)
+    assert page.locator("main img").count() == 0
+
+
+def test_cases_are_narrowed_by_tree_search_tag_and_failure(page, report, expect):
+    page.goto(f"{report}#cases")
+    count = page.locator("#count")
+    expect(page.locator(".case")).to_have_count(50)
+    page.get_by_role("button", name="Show more").click()
+    expect(page.locator(".case")).to_have_count(80)
+
+    page.get_by_label("Failed only").check()
+    expect(count).to_contain_text("11 of 80")
+    page.get_by_label("tag", exact=True).select_option(label=MARKUP)
+    expect(count).to_contain_text("3 of 80")
+    page.get_by_label("tag", exact=True).select_option(index=0)
+    page.get_by_label("Search").fill("timeouterror")
+    expect(page.locator(".case")).to_contain_text([f"{MARKUP}.39"])
+    page.get_by_label("Search").fill("no such words")
+    expect(count).to_contain_text("Nothing matches")
+
+    page.get_by_label("Search").fill("")
+    page.get_by_label("Failed only").uncheck()
+    page.get_by_label("execution", exact=True).select_option(label=MARKUP)
+    page.get_by_role("button", name="refunds", exact=True).click()
+    expect(count).to_contain_text("20 of 80")
+    expect(page.locator(".node.chosen .rate")).to_have_text("50%")
+
+
+def test_history_is_in_time_order_and_follows_a_dark_system(page, report, expect):
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"{report}#history")
+    expect(page.locator("[data-tab=history] .xtick")).to_have_text(["old", MARKUP])
+    expect(page.locator("[data-tab=history] .gtitle")).to_have_css("fill", "rgb(230, 233, 238)")
+
+
+def test_a_report_of_logs(page, ws, tmp_path, expect):
+    calls = [{"created_at": START + timedelta(hours=n), "success": n > 0} for n in range(9)]
+    add_logs(ws, calls, model="m", cost=0.01, duration_ms=20, input="Hello")
+    page.goto(ws.logs.report(tmp_path / "logs.html").as_uri() + "#history")
+    expect(page.locator("[data-tab=history] .gtitle")).to_contain_text(
+        ["Traffic", "Cost", "Errors"]
+    )
+    page.get_by_role("link", name="Cases").click()
+    page.get_by_label("Failed only").check()
+    expect(page.locator(".case")).to_have_count(1)
+
+
+def test_a_hundred_thousand_results_fit_in_twenty_megabytes(page, ws, tmp_path, expect):
+    with ws._store.staging() as stage:
+        stage.write(
+            "results",
+            """select i::varchar as id, 'build-' || i // 50000 as execution, 'r' as run,
+                'suite-' || i % 50 || '.case-' || i % 50000 as scenario, 1 as iteration,
+                repeat('<é> ' || i, 150) as output, to_timestamp(i) as created_at
+            from range(100000) as t(i)""",
+        )
+        stage.write(
+            "metrics",
+            """select i::varchar as row_id, 'results' as row_table, 'ok' as metric,
+                'pass_fail' as kind, (i < 99900)::double as value, i < 99900 as passed
+            from range(100000) as t(i)""",
+        )
+        stage.publish()
+    path = ws.results.report(tmp_path / "report.html")
+    assert 15e6 < path.stat().st_size < 20e6
+
+    page.goto(f"{path.as_uri()}#cases")
+    expect(page.locator("#left-out")).to_contain_text("of 100,000 rows, regressions and failures")
+    expect(page.locator("#left-out")).to_contain_text("with 0 failures, 0 errors and 0 regressions")
+    page.get_by_label("Failed only").check()
+    expect(page.locator("#count")).to_contain_text("100 of ")
+
+
+def test_thirty_long_names_stay_apart_and_inside_the_chart(page, ws, tmp_path, expect):
+    for n in range(30):
+        add_results(ws, [True, False], model=f"{MARKUP} {'very-long-name-' * 9}{n}")
+    ws.results.plot.scores().write_html(tmp_path / "chart.html")
+    page.goto((tmp_path / "chart.html").as_uri())
+
+    ticks = page.locator(".ytick text")
+    expect(ticks).to_have_count(30)
+    expect(ticks.first).to_contain_text(MARKUP)
+    boxes = ticks.evaluate_all("ticks => ticks.map(tick => tick.getBoundingClientRect().toJSON())")
+    assert all(
+        above["bottom"] <= below["top"] for above, below in zip(boxes, boxes[1:], strict=False)
+    )
+    assert all(0 <= box["left"] < box["right"] < 400 for box in boxes)
+    assert page.locator(".modebar-btn[data-title*='Download']").count()
+    assert page.locator(".modebar-btn[data-title*='Share']").count() == 0
+
+
+def test_images_are_drawn_without_looking_up_any_host(ws, tmp_path, monkeypatch):
+    log, browser = tmp_path / "net.json", tmp_path / "chromium"
+    browser.write_text(f'#!/bin/sh\nexec {chromium_path()} --log-net-log="{log}" "$@"\n')
+    browser.chmod(0o755)
+    monkeypatch.setenv("BROWSER_PATH", str(browser))
+    add_results(ws, [True, False], model=MARKUP)
+    figure, stream = ws.results.plot.scores(by="model"), io.BytesIO()
+
+    figure.write_image(tmp_path / "chart.svg")
+    figure.write_image(stream, "pdf")
+    assert "&lt;b&gt;x&lt;/b&gt;" in (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert stream.getvalue().startswith(b"%PDF")
+    assert figure.to_image().startswith(b"\x89PNG")
+    traffic = log.read_text(encoding="utf-8")
+    assert "host-resolver-rules" in traffic
+    assert "mathjax" not in traffic.lower()
+    assert '"remote_address"' not in traffic
+
+
+def test_export_without_a_browser_or_kaleido_says_what_to_install(ws, tmp_path, monkeypatch):
+    figure = ws.results.plot.scores()
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "absent"))
+    with pytest.raises(ek.EvalkitError, match="apt install chromium"):
+        figure.write_image(tmp_path / "chart.png")
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    with pytest.raises(ek.EvalkitError, match="pip install kaleido"):
+        figure.write_image(tmp_path / "chart.png")
+    assert not (tmp_path / "chart.png").exists()
+
+
+def test_a_saved_notebook_has_pictures_and_no_widgets_or_paths(tmp_path):
+    chromium_path()
+    cells = [
+        "import os, ipywidgets\nprint(os.getcwd())\nipywidgets.Button()",
+        "from evalkit.display import theme\ntheme.empty('A chart', 'of nothing')",
+    ]
+    good, bad = tmp_path / "good.ipynb", tmp_path / "bad.ipynb"
+    for path, sources in [(good, cells), (bad, ["1 / 0"])]:
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+        nbformat.write(notebook, path)
+    script = Path(__file__).parents[2] / "scripts" / "notebooks.py"
+    done = subprocess.run(
+        [sys.executable, script, "--save", good, bad], capture_output=True, text=True
+    )
+
+    assert done.returncode == 1
+    assert "good.ipynb: ok" in done.stdout
+    assert "ZeroDivisionError" in done.stdout
+    saved = json.loads(good.read_text(encoding="utf-8"))
+    first, second = (cell["outputs"] for cell in saved["cells"])
+    assert [output["text"] for output in first] == [[".\n"]]
+    assert set(second[0]["data"]) == {"image/png", "text/plain"}
+    assert "widgets" not in saved["metadata"]
