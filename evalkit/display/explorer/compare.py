@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.analysis import grouping
+from evalkit.analysis.changes import Change
 from evalkit.analysis.checks import why_nothing
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.comparing import compare
@@ -52,7 +53,7 @@ class State:
     options: Mapping[str, Any] = field(default_factory=dict)
     variant: str | None = None
     metric: str | None = None
-    change: str | None = None
+    change: Change | None = None
     page: int = 0
 
 

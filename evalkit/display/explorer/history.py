@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from evalkit.analysis.grouping import SETUP, Key, grouped
+from evalkit.analysis.grouping import SETUP, Cell, Key, grouped
 from evalkit.display.aggregates import in_time_order
+from evalkit.display.charts.frames import variant_name
 from evalkit.display.explorer import compare, payload, within
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.scope import Scope
@@ -75,7 +76,7 @@ def tree(scope: Scope, state: State) -> Payload | None:
     if not (executions := _executions(scope, rows)):
         return None
     cells = within.cells_of(scope, rows)
-    varying = [name for name in SETUP if len(grouped(cells, [name])) > 1]
+    varying = _varying(cells)
     by, columns = ["execution"], [(name,) for name in executions[-_TREE_COLUMNS:]]
     note = f"Every {' and '.join(varying)} together. " if varying else ""
     if len(executions) == 1 and 1 < len(grouped(cells, varying)) <= _TREE_COLUMNS:
@@ -95,9 +96,15 @@ def tree(scope: Scope, state: State) -> Payload | None:
     }
 
 
-def step(scope: Scope, state: State, execution: str, metric: str) -> Payload:
-    """The state of the Compare view that sets an execution against the one before it."""
-    executions = _executions(scope, within.narrowed(scope.results, state.within))
+def step(scope: Scope, state: State, execution: str, metric: str, line: str) -> Payload:
+    """The state of the Compare view that sets a point against the one before it on its line."""
+    cells = within.cells_of(scope, selection(scope, state))
+    varying = _varying(cells)
+    narrowing = dict(state.within)
+    for key in grouped(cells, varying):
+        if variant_name(dict(zip(varying, key, strict=True)), varying) == line:
+            narrowing |= {name: [value] for name, value in zip(varying, key, strict=True)}
+    executions = _executions(scope, within.narrowed(scope.results, narrowing))
     place = max(1, executions.index(execution))
     return asdict(
         compare.State(
@@ -105,7 +112,7 @@ def step(scope: Scope, state: State, execution: str, metric: str) -> Payload:
             baseline=executions[place - 1],
             candidates=executions[place : place + 1],
             metrics=[] if metric in scope.results.definitions() else [metric],
-            within=state.within,
+            within=narrowing,
             metric=metric,
         )
     )
@@ -113,6 +120,10 @@ def step(scope: Scope, state: State, execution: str, metric: str) -> Payload:
 
 def _metrics(state: State) -> list[str] | None:
     return None if state.metric is None else [state.metric]
+
+
+def _varying(cells: Sequence[Cell]) -> list[str]:
+    return [name for name in SETUP if len(grouped(cells, [name])) > 1]
 
 
 def _executions(scope: Scope, rows: Selection) -> list[str]:

@@ -5,29 +5,31 @@ from typing import Any
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.measures import failed
+from evalkit.core.errors import InputError
+from evalkit.display import theme
 from evalkit.display.explorer import payload
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import MISSING, counted, quantity
 from evalkit.display.plots import Plots
 from evalkit.store.selection import Selection
 
-_OVER_TIME = ("traffic", "errors", "cost")
-_HEIGHT = 190
-
-
-def chart_names(rows: Selection) -> tuple[str, ...]:
-    """The methods of `dataset.plot` that are on offer, the default first."""
-    if has_cases(rows):
-        return ("scores", "latency", "frontier")
-    return (*_OVER_TIME, "latency", *(["scores"] if rows.definitions() else []))
+OVER_TIME = ("traffic", "errors", "cost")
+_HEIGHT = 170
 
 
 def chart(rows: Selection, name: str) -> Payload:
-    """One of those charts. Dragging across one over time filters by time."""
-    drawn = payload.chart(getattr(Plots(rows), name)(), _HEIGHT if name in _OVER_TIME else None)
-    if name in _OVER_TIME:
-        drawn["layout"]["dragmode"] = "zoom"
-        drawn["layout"]["yaxis"]["fixedrange"] = True
+    """What a method of `dataset.plot` draws. Dragging across a chart over time filters by time."""
+    try:
+        drawn = payload.chart(getattr(Plots(rows), name)())
+    except InputError as error:  # The table below it is still of use.
+        return payload.chart(theme.empty(name.capitalize(), str(error)))
+    layout = drawn["layout"]
+    if name in OVER_TIME and drawn["data"]:
+        layout |= {"height": _HEIGHT, "dragmode": "zoom", "showlegend": True}
+        layout["margin"]["b"] = 40
+        layout["yaxis"]["fixedrange"] = True
+        del layout["xaxis"]["title"]
+        drawn["note"] += " Times are UTC; drag across to filter."
     return drawn
 
 

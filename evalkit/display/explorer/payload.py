@@ -20,7 +20,7 @@ def clip(value: Any, limit: int) -> str:
     text = "" if is_missing(value) else readable(value)
     if len(text) <= limit:
         return text
-    return f"{text[:limit]}\n… {len(text) - limit:,} more characters; read them with .dataset.df()"
+    return f"{text[:limit]}\n… and {len(text) - limit:,} more characters"
 
 
 def turns(conversation: Sequence[Turn], budget: int) -> list[Payload]:
@@ -54,6 +54,11 @@ def _fair_share(lengths: list[int], budget: int) -> int:
     return max(lengths, default=0)
 
 
+def page_within(page: int, total: int, size: int) -> int:
+    """The page asked for or, if rows have gone since, the last."""
+    return max(0, min(page, (total - 1) // size))
+
+
 def options(values: Iterable[Any]) -> list[Payload]:
     """Values as the entries of a drop-down."""
     return [
@@ -71,14 +76,16 @@ def score(value: Any, passed: bool | None, *, pass_fail: bool, error: bool = Fal
     return {"text": clip(text, 200), "tone": {True: "good", False: "bad", None: None}[passed]}
 
 
-def chart(figure: Figure, height: int | None = None) -> Payload:
+def chart(
+    figure: Figure,
+) -> Payload:
     """A figure for a panel, whose own header shows the title and the subtitle."""
     drawn = figure.to_dict()
     layout = drawn["layout"]
     heading = layout.pop("title")
     spare = theme.HEADER - _MARGIN_ABOVE
     layout["margin"]["t"] -= spare
-    layout["height"] = height or layout["height"] - spare
+    layout["height"] -= spare
     return {
         "title": html.unescape(heading["text"]),
         "note": html.unescape(heading["subtitle"]["text"]),

@@ -6,8 +6,8 @@ from typing import Any
 
 from evalkit.analysis.columns import has_cases
 from evalkit.display.explorer import detail as details
-from evalkit.display.explorer import fields, overview, table
-from evalkit.display.explorer.payload import Payload
+from evalkit.display.explorer import fields, overview, table, within
+from evalkit.display.explorer.payload import Payload, page_within
 from evalkit.display.explorer.scope import Scope
 from evalkit.store.annotations import give_feedback
 from evalkit.store.selection import Selection
@@ -36,7 +36,7 @@ class State:
         descending: Its direction.
         page: The table's page, from 0.
         row: The id of the row in the detail pane.
-        chart: One of `overview.chart_names`; None for the first.
+        chart: The method of `dataset.plot` that draws the chart; None for the default.
     """
 
     source: str
@@ -63,7 +63,7 @@ def code(scope: Scope, state: State) -> str:
     return "\n".join(
         [
             f"rows = {rows.code()}",
-            f"rows.plot.{_chart_name(rows, state)}().show()",
+            f"rows.plot.{_chart_name(_chart_names(scope, state), state)}().show()",
             f"rows.df().sort_values({order})",
         ]
     )
@@ -94,7 +94,7 @@ def page(scope: Scope, state: State) -> Payload:
         nothing = _NO_RESULTS if has_cases(rows) else _NO_LOGS
         advice = _NO_MATCH if rows.conditions else nothing
         return {"total": 0, "page": 0, "rows": [], "advice": advice}
-    number = max(0, min(state.page, (total - 1) // table.PAGE_SIZE))
+    number = page_within(state.page, total, table.PAGE_SIZE)
     cells = table.read(rows, state.sort, state.descending, number)
     return cells | {"total": total, "page": number, "size": table.PAGE_SIZE}
 
@@ -109,8 +109,9 @@ def chart(scope: Scope, state: State) -> Payload | None:
     rows = selection(scope, state)
     if not scope.remember(("count", rows.dump()), rows.count):
         return None
-    name = _chart_name(rows, state)
-    return {"name": name, "names": overview.chart_names(rows), "figure": overview.chart(rows, name)}
+    names = _chart_names(scope, state)
+    name = _chart_name(names, state)
+    return {"name": name, "names": names, "figure": overview.chart(rows, name)}
 
 
 def detail(scope: Scope, state: State) -> Payload | None:
@@ -137,8 +138,17 @@ def _source(scope: Scope, state: State) -> Selection:
     return scope.logs if state.source == "logs" else scope.results
 
 
-def _chart_name(rows: Selection, state: State) -> str:
-    names = overview.chart_names(rows)
+def _chart_names(scope: Scope, state: State) -> list[str]:
+    """The methods of `dataset.plot` that are on offer, the default first."""
+    rows = selection(scope, state)
+    if not has_cases(rows):
+        return [*overview.OVER_TIME, "latency", *(["scores"] if rows.definitions() else [])]
+    # A bar for each variant of each of many executions would push the table off the screen.
+    several = len(within.values_of(within.cells_of(scope, rows), "execution")) > 2
+    return [*(["trend"] if several else []), "scores", "latency", "frontier"]
+
+
+def _chart_name(names: Sequence[str], state: State) -> str:
     return state.chart if state.chart and state.chart in names else names[0]
 
 

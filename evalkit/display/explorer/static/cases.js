@@ -4,11 +4,11 @@ import { h } from "./dom.js";
 import { pill } from "./controls.js";
 import { conversation, folded, marked } from "./conversation.js";
 
-function side(label, { pieces, from, score, tone, reason, failed, turns = [] }, tag) {
+function side(label, { pieces, from, score, reason, failed, turns = [] }, tag) {
   const name = from ? `${label} · ${from}` : label;
   return h(
     ".ex-side",
-    h(".ex-row", h("span.ex-role.ex-clip.ex-grow", { title: name }, name), score && pill(score, tone)),
+    h(".ex-row", h("span.ex-role.ex-clip.ex-grow", { title: name }, name), score && pill(score.text, score.tone ?? "plain")),
     marked(pieces, tag),
     reason && h(".ex-reason", { "data-tone": failed ? "bad" : null }, reason),
     turns.length > 0 && folded("Conversation", conversation(turns)),
@@ -26,6 +26,7 @@ export const caseCard = (labels, item) =>
     h(
       "header.ex-row",
       h("strong.ex-clip.ex-grow", { title: item.scenario }, item.scenario),
+      h("small", item.means),
       item.change && pill(item.change, item.tone),
     ),
     line("Input", item.input),

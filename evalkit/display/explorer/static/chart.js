@@ -53,12 +53,13 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
     });
     plotly = await window[LOADING];
     redraw = () => {
-      const look = { width: plot.clientWidth, font: { color: getComputedStyle(plot).color } };
+      const { color, fontFamily: family } = getComputedStyle(plot);
+      const look = { width: plot.clientWidth, font: { color, family } };
       return plotly.react(plot, data, { dragmode: false, ...layout, ...look }, config);
     };
     const first = !plot.layout;
     await redraw();
     if (first) listen();
   }
-  return { element: h("section.ex-panel", header, plot), draw };
+  return { element: h("section.ex-panel", header, h(".ex-plot", plot)), draw };
 }

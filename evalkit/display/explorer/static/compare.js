@@ -1,14 +1,14 @@
 // Variants against a baseline: the verdict, the differences, the grid, and the cases behind them.
 
-import { fill, h, icon } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { caseCard, promptDiff } from "./cases.js";
 import { chart } from "./chart.js";
-import { button, checklist, choice, empty, pager, pill, popover } from "./controls.js";
+import { checklist, choice, empty, pager, pill, popover } from "./controls.js";
 import { segments, select } from "./controls.js";
 import { folded } from "./conversation.js";
 import { latest } from "./kernel.js";
 
-const TONES = { better: "good", worse: "bad", unclear: "plain" };
+const TONES = { better: "better", worse: "bad", unclear: "plain" };
 const FIRST_CASES = { change: null, page: 0 };
 
 export function compareView(view) {
@@ -49,7 +49,7 @@ export function compareView(view) {
   function several(name, label, { options, chosen }) {
     const some = chosen.length === options.length ? "All" : `${chosen.length} of ${options.length}`;
     const text = h("span.ex-clip", chosen.length === 1 ? chosen[0] : some);
-    const trigger = button([text, icon("open")], null, { "aria-label": label });
+    const trigger = h("button.ex-button.ex-dropdown", { "aria-label": label }, text);
     const list = () => checklist(options, chosen, () => choose({ [name]: [...chosen] }));
     return h(".ex-field", h("span", label), popover(trigger, list));
   }

@@ -27,6 +27,6 @@ export const marked = (pieces, tag) =>
   h(".ex-text", pieces.map(([text, changed]) => (changed ? h(tag, text) : text)));
 
 export const facts = (pairs) =>
-  h("dl.ex-facts", pairs.map(([name, value]) => [h("dt", name), h("dd", value)]));
+  h(".ex-facts", pairs.map(([name, value]) => [h("span.ex-note", name), h(".ex-text", value)]));
 
 export const folded = (title, ...children) => h("details", h("summary", title), children);

@@ -11,8 +11,8 @@ export function historyView(view) {
   const figure = h("div");
   const tree = h("div");
 
-  const onClick = async ([execution, metric]) =>
-    view.show("compare", await ask("step", { execution, metric }));
+  const onClick = async ([execution, metric, line]) =>
+    view.show("compare", await ask("step", { execution, metric, line }));
   const hint = "Click a point to see what changed";
   const trend = chart(view, view.offers("compare") ? { onClick, hint } : {});
 

@@ -1,0 +1,139 @@
+import pytest
+
+import evalkit as ek
+from tests.support.explorer import Page
+from tests.support.results import ERROR, add_logs, add_results, on_scale
+
+
+def answering(*outputs):
+    return lambda case: {"output": outputs[case % len(outputs)], "input": f"Question {case}"}
+
+
+def changed(side):
+    return [text for text, differs in side["pieces"] if differs]
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    """Two models by two prompts on 40 cases. Chatty breaks the first 20, on the small one only."""
+    ws = ek.open(tmp_path_factory.mktemp("grid"))
+    for prompt, system in (("terse", "Answer in one word."), ("chatty", "Answer in a sentence.")):
+        ws._store.documents.put("prompt_versions", prompt, {"name": prompt, "system": system})
+        for model in ("small", "large"):
+            scores = [(prompt, model) != ("chatty", "small") or n >= 20 for n in range(40)]
+            said = answering("It is Paris." if prompt == "terse" else "It is Rome.")
+            add_results(ws, scores, each=said, model=model, prompt=prompt, prompt_version=prompt)
+    return ws
+
+
+def test_it_opens_on_the_verdict_that_python_gives(grid):
+    found = Page(grid.explore("compare")).ask("overview")
+    assert found["verdict"] == "worse"
+    assert [found["sentence"]] == grid.results.compare(by="prompt", baseline="terse").sentences()
+    assert "−25.0 points" in found["sentence"]
+    assert found["grid"]["title"] == "score by model and prompt"
+
+
+def test_regressions_come_first_with_the_words_and_the_prompt_that_changed(grid):
+    found = Page(grid.explore("compare")).ask("cases")
+    counts = {group["label"]: group["count"] for group in found["changes"]}
+    assert counts == {"All": 40, "Worse": 20, "Better": 0, "Same": 20}
+    first = found["cases"][0]
+    assert (first["change"], first["input"]) == ("worse", "Question 0")
+    assert (changed(first["old"]), changed(first["new"])) == (["Paris"], ["Rome"])
+    [part] = found["prompts"]
+    assert (changed(part["old"]), changed(part["new"])) == (["one word"], ["a sentence"])
+
+
+def test_an_output_carries_its_own_score_and_the_case_its_mean(grid):
+    first = Page(grid.explore("compare")).ask("cases")["cases"][0]
+    assert (first["new"]["from"], first["new"]["score"]["text"]) == ("small", "fail")
+    assert first["means"].endswith("100.0% → 50.0%")
+
+
+def test_a_cell_of_the_grid_narrows_to_its_model(grid):
+    page = Page(grid.explore("compare"))
+    page.show(**page.ask("pick", model="small", prompt="chatty"))
+    assert "−50.0 points" in page.ask("overview")["sentence"]
+    assert set(page.explorer.dataset.df()["model"]) == {"small"}
+    page.show(**page.ask("pick", model="large", prompt="chatty"))
+    assert page.ask("overview")["verdict"] == "unclear"
+
+
+def test_a_cell_of_the_baseline_shows_its_own_results(grid):
+    page = Page(grid.explore("compare")).show(baseline="chatty")
+    found = page.show(**page.ask("pick", model="small", prompt="chatty")).ask("cases")
+    assert (found["variant"], found["total"]) == ("chatty", 40)
+    assert {case["new"]["score"]["text"] for case in found["cases"]} == {"fail"}
+
+
+def test_the_code_reproduces_the_comparison_and_its_cases(grid):
+    page = Page(grid.explore("compare")).show(within={"model": ["small"]}, change="worse")
+    first, _, last = page.ask("code").splitlines()
+    again = {"ws": grid, "ek": ek}
+    exec(first, again)
+    assert again["change"].sentences() == [page.ask("overview")["sentence"]]
+    assert len(eval(last, again)) == page.ask("cases")["total"] == 20
+
+
+def test_of_many_executions_the_newest_is_set_against_the_one_before(ws):
+    for name in ("b", "c", "a"):
+        add_results(ws, [True, False], execution=name)
+    controls = Page(ws.explore("compare")).ask("overview")["controls"]
+    assert (controls["baseline"]["chosen"], controls["candidates"]["chosen"]) == ("c", ["a"])
+
+
+def test_the_metric_that_got_worse_is_in_focus(ws):
+    add_results(ws, {"a_up": [False] * 30, "down": [True] * 30}, prompt="old")
+    add_results(ws, {"a_up": [True] * 30, "down": [False] * 20 + [True] * 10}, prompt="new")
+    page = Page(ws.explore("compare"))
+    assert page.ask("overview")["focus"] == ["new", "down"]
+    assert page.show(variant="new", metric="a_up").ask("overview")["verdict"] == "better"
+
+
+def test_reasons_and_errors_are_shown_and_errors_are_never_scores(ws):
+    add_results(ws, [5, 5], prompt="old", definition=on_scale(1, 5, reason="Clear."))
+    add_results(ws, [2, ERROR], prompt="new", definition=on_scale(1, 5, reason="Muddled."))
+    worse, broken = Page(ws.explore("compare")).ask("cases")["cases"]
+    assert (worse["old"]["reason"], worse["new"]["reason"]) == ("Clear.", "Muddled.")
+    assert (broken["change"], broken["new"]["score"]["text"]) == ("error", "error")
+    assert broken["new"]["reason"] == "TimeoutError"
+
+
+def test_a_comparison_is_explored_with_the_options_that_it_was_made_with(ws):
+    add_logs(ws, [{"duration_ms": 100 + n} for n in range(30)], model="steady")
+    add_logs(ws, [{"duration_ms": 200 + n} for n in range(10)], model="flaky")
+    add_logs(ws, [{"duration_ms": 1, "success": False}] * 20, model="flaky")
+    change = ws.logs.compare(baseline="steady", metrics=["duration_ms"], include_errors=True)
+    page = Page(change.explore())
+    assert list(page.states) == ["compare"]
+    assert [page.ask("overview")["sentence"]] == change.sentences()
+    assert page.ask("cases")["cases"][0]["new"]["score"]["text"] == "209 ms"
+
+
+def test_unlike_things_get_the_reason_and_keep_the_controls(ws):
+    add_results(ws, [True], model="small", prompt="a")
+    add_results(ws, [True], model="large", prompt="b")
+    page = Page(ws.explore("compare"))
+    assert page.ask("overview")["sentence"].startswith("large / b")
+    found = page.show(by=["prompt"]).ask("overview")
+    assert "different mixes of model" in found["advice"][1]
+    assert len(found["controls"]["by"]["options"]) == 3
+    assert page.ask("cases") is None
+
+
+def test_one_variant_gets_advice(ws):
+    page = Page(ws.explore("compare"))
+    assert "two variants" in page.ask("overview")["advice"][0]
+    add_results(ws, [True])
+    assert "two variants" in page.ask("overview")["advice"][0]
+    assert page.ask("cases") is None
+
+
+def test_an_edit_deep_in_a_long_prompt_is_shown(ws):
+    for name in ("red", "blue"):
+        text = {"name": name, "system": "Mind the rules. " * 5000 + f"Say {name}."}
+        ws._store.documents.put("prompt_versions", name, text)
+        add_results(ws, [True], prompt=name, prompt_version=name)
+    [part] = Page(ws.explore("compare")).ask("cases")["prompts"]
+    assert (changed(part["old"]), changed(part["new"])) == (["red"], ["blue"])

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+import evalkit as ek
+from tests.support.explorer import Page, RefusedError
+from tests.support.results import ERROR, add_logs, add_results
+
+
+def label_next(page, value):
+    row = page.show(position=None).ask("current")["row"]
+    page.ask("label", row_id=row["id"], value=value(row) if callable(value) else value)
+    return row["id"]
+
+
+def test_nothing_that_could_sway_the_labeller_reaches_the_page(ws):
+    secrets = {"model": "SECRET", "prompt": "SECRET", "metadata": {"SECRET": 1}, "feedback": 1}
+    add_results(ws, {"SECRET": [True]}, definition={"reason": "SECRET"}, output="Hi", **secrets)
+    found = Page(ws.explore("label")).ask("current")
+    assert found["row"]["turns"][0]["text"] == "Hi"
+    assert "SECRET" not in json.dumps(found)
+    assert set(found["row"]) == {"id", "turns", "references"}
+
+
+def test_the_sample_is_the_one_that_the_code_draws_and_has_no_failed_calls(ws):
+    added = add_results(ws, [True] * 30 + [ERROR] * 30)
+    page = Page(ws.explore("label")).show(size=4)
+    labelled = {label_next(page, True) for _ in range(4)}
+    again = {"ws": ws, "ek": ek}
+    exec(page.ask("code"), again)
+    assert labelled == set(again["sample"].df()["id"]) == set(page.explorer.dataset.df()["id"])
+    assert labelled < set(added[:30])
+
+
+def test_a_new_explorer_carries_on_at_the_first_row_without_a_label(ws):
+    add_logs(ws, [{"output": "Hi"}] * 5)
+    first = Page(ws.explore("label"))
+    label_next(first, False)
+    label_next(first, True)
+    second = Page(ws.explore("label"))
+    found = second.ask("current")
+    assert (found["position"], found["labelled"], found["total"]) == (2, 2, 5)
+    answers = second.show(position=0).ask("current")["answers"]
+    assert [one["label"] for one in answers if one["given"]] == ["Fail"]
+
+
+def test_agreement_is_shown_only_once_every_row_has_a_label(ws):
+    added = add_results(ws, [True, True, False, False])
+    page = Page(ws.explore("label"))
+    for _ in range(3):
+        label_next(page, lambda row: row["id"] == added[0])
+    assert page.show(position=4).ask("current")["agreement"] is None
+    label_next(page, lambda row: row["id"] == added[0])
+    [[metric, rows, same, kappa, _]] = page.ask("current")["agreement"]["rows"]
+    # They agree on 3 of 4, and would on 2 of 4 by chance.
+    assert (metric, rows, same.split()[0], kappa.split()[0]) == ("score", "4", "75.0%", "0.5")
+
+
+def test_grades_keep_their_scale(ws):
+    add_logs(ws, [{}, {}])
+    page = Page(ws.explore("label")).show(name="grade", scale="bounded")
+    label_next(page, 1)
+    stored = ws.sql("select value, kind, scale_low, scale_high, evaluator from metrics")
+    assert stored.to_numpy().tolist() == [[1, "bounded", 1, 5, "human"]]
+    with pytest.raises(RefusedError, match="another scale"):
+        page.show(scale="pass_fail").ask("current")
+
+
+def test_labels_never_replace_or_reveal_an_evaluator_s_scores(ws):
+    [row_id] = add_results(ws, [True])
+    page = Page(ws.explore("label")).show(name="score")
+    for action, args in (("current", {}), ("label", {"row_id": row_id, "value": False})):
+        with pytest.raises(RefusedError, match="Choose another name"):
+            page.ask(action, **args)
+    assert list(ws.results.df()["score"]) == [1]
+
+
+def test_a_sample_of_unlabelled_rows_holds_still_while_it_is_labelled(ws):
+    added = add_logs(ws, [{}] * 6)
+    ws.label(added[0], "human_ok", True)
+    page = Page(ws.logs.where(human_ok=None).explore("label")).show(size=2)
+    labelled = {label_next(page, True) for _ in range(2)}
+    assert page.ask("current")["labelled"] == 2
+    assert set(page.explorer.dataset.df()["id"]) == labelled
