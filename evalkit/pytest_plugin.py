@@ -53,7 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     session = config.stash[_SESSION] = _Session()
     session.run = getattr(config, "workerinput", {}).get("evalkit_run", session.run)
-    if _option(config, "baseline") == (_option(config, "execution") or "Default"):
+    if config.getoption("evalkit_baseline") == (_option(config, "execution") or "Default"):
         raise pytest.UsageError(
             "This session would replace the results that it is to be compared with. Give "
             "--evalkit-execution a name other than the baseline's."
@@ -134,7 +134,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 
 def pytest_terminal_summary(
-    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+    terminalreporter: "pytest.TerminalReporter", config: pytest.Config
 ) -> None:
     if summaries := config.stash[_SESSION].summaries:
         terminalreporter.section("evalkit")
@@ -163,12 +163,13 @@ def _conclude(config: pytest.Config, path: str, execution: str) -> bool:
     from evalkit.api.gate import conclude
 
     state = config.stash[_SESSION]
-    tolerance = _option(config, "tolerance")
+    baseline, tolerance = _option(config, "baseline"), _option(config, "tolerance")
     text, passed = conclude(
         ek.open(path),
         execution,
         state.run,
-        _option(config, "baseline"),
+        # A baseline from the configuration file also meets the session that records it.
+        None if baseline == execution else baseline,
         None if tolerance is None else float(tolerance),
     )
     state.summaries.append(text)

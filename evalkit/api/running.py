@@ -61,7 +61,7 @@ class Running(WorkspaceBase):
         """A row for each execution, oldest first.
 
         The counts and the cost are of its current results. `state` is `completed`, `in_progress`
-        or `partial`, by the latest run of each variant, and `not_run` is what those runs lack.
+        or `partial`, and `not_run` is what its unfinished runs lack, until they are replaced.
         `git_commit` is that of the folder from which the latest run was started.
         """
         return list_executions(self._store)

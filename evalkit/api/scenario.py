@@ -9,14 +9,21 @@ from typing import Any, Self
 import pandas as pd
 
 from evalkit.core.case import Case
-from evalkit.core.errors import CheckError, InputError, NotFoundError, describe, suggest
+from evalkit.core.errors import CheckError, InputError, NotFoundError, suggest
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id
 from evalkit.display.tables import Card, Displayable
 from evalkit.runs.by_hand import HandRun
 from evalkit.runs.clients import ScenarioClient
-from evalkit.runs.results import Outcome, Row, answer_columns, case_columns, usage_columns
+from evalkit.runs.failures import failure_text
+from evalkit.runs.results import (
+    Outcome,
+    Row,
+    answer_columns,
+    case_columns,
+    usage_columns,
+)
 from evalkit.runs.settings import several
 from evalkit.runs.targets import as_output
 from evalkit.runs.variants import Variant
@@ -129,7 +136,7 @@ class Scenario:
         # An assertion about a stored result is a verdict on it, and leaves its scores standing.
         is_verdict = self._stored and isinstance(error, AssertionError)
         if isinstance(error, Exception | SystemExit) and not is_verdict:
-            self._store(describe(error))
+            self._store(failure_text(error))
 
     def evaluate(
         self,

@@ -39,7 +39,8 @@ class HandRun:
         result = {"execution": self.settings.name, "run": self.id, **variant.columns, **columns}
         scorer = self.settings.scorer(extra) if extra else self._scorer
         if result["error"] is None:
-            scorer.check_cases([replace(case, metadata=result["metadata"])])
+            known = replace(case, metadata=result["metadata"])
+            scorer.check_cases([known], retrieves=result["retrieved"] is not None)
         metrics = scorer.score(result, scope)
         self._record(variant)
         self.settings.store.append(results=[result], metrics=metrics)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from evalkit.core.case import Case
-from evalkit.core.errors import InputError, describe
+from evalkit.core.errors import InputError
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id
 from evalkit.models.caller import Caller
@@ -16,6 +16,7 @@ from evalkit.models.prompt import Message
 from evalkit.models.scope import Scope
 from evalkit.runs.clients import ScenarioClient
 from evalkit.runs.conversation import Conversation, SimulatedUser
+from evalkit.runs.failures import failure_text
 from evalkit.runs.results import (
     Outcome,
     Row,
@@ -26,7 +27,7 @@ from evalkit.runs.results import (
 )
 from evalkit.runs.scoring import Scorer
 from evalkit.runs.targets import Stopwatch, Target, case_values
-from evalkit.runs.threads import Overdue
+from evalkit.runs.threads import Overdue, is_cancelled
 from evalkit.runs.variants import Variant
 
 
@@ -73,7 +74,7 @@ class CaseRunner:
 
     def check(self, variants: Sequence[Variant], cases: Sequence[Case]) -> None:
         """Refuse, before any call, what could only fail."""
-        self.scorer.check_cases(cases)
+        self.scorer.check_cases(cases, retrieves=any(variant.target for variant in variants))
         models = [*self.scorer.models, *(v.model for v in variants if v.target is None)]
         if self.user is not None:
             models.append(self.user.model)
@@ -132,15 +133,15 @@ class CaseRunner:
                 f"No answer within {self._timeout:g} s. timeout= sets the limit."
             )
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            task = asyncio.current_task()
-            if task is not None and task.cancelling():  # Ours, not one from within the target.
-                raise
             failure = error
+        # Whatever the target made of being cancelled, it is neither its answer nor its fault.
+        if is_cancelled():
+            raise asyncio.CancelledError
         if stop := attempt.scope.stop_cause(failure):
             raise stop
         if self.user is not None:
             answer = conversation.output()
-        return answer, None if failure is None else describe(failure)
+        return answer, None if failure is None else failure_text(failure)
 
     def _helper_scope(self, attempt: "_Attempt") -> Scope:
         """For the calls of judges and simulated users, which are not the application's."""

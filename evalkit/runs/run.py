@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.core.case import Case
-from evalkit.core.errors import describe
 from evalkit.core.loop import run_sync
 from evalkit.models.errors import BudgetError
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.early_stop import EarlyStop
+from evalkit.runs.failures import failure_text
 from evalkit.runs.meter import Meter
 from evalkit.runs.record import RunRecord
 from evalkit.runs.schedule import pace, work_through
@@ -126,7 +126,7 @@ class Run:
         plan, meter = self._plan, self._meter
         stopped = _cause(error) if error else "clear" if meter.done < plan.size else None
         self._runner.scorer.finish()
-        record.write(error is None, self._details(stopped, error and describe(error)))
+        record.write(error is None, self._details(stopped, error and failure_text(error)))
         self._store.flush()
         if meter.errors:
             _warn(

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from evalkit.models.errors import BudgetError
+from evalkit.runs.threads import is_cancelled
 from evalkit.runs.variants import Variant
 
 DEFAULT_CONCURRENCY = 16
@@ -29,9 +30,9 @@ async def work_through(
                 await asyncio.sleep(0)
         except BudgetError as error:
             errors.append(error)
-        except asyncio.CancelledError:
-            raise
         except BaseException as error:  # A KeyboardInterrupt that left a task would end the loop.
+            if is_cancelled():
+                return
             errors.insert(0, error)
             for task in tasks:
                 if task is not asyncio.current_task():

@@ -15,6 +15,8 @@ from typing import Any
 
 from evalkit.core.loop import main_thread_errands
 
+_RING_AGAIN_SECONDS = 1
+
 
 class Overdue(BaseException):
     """A function's time is up. An `except Exception` inside it cannot swallow this."""
@@ -56,10 +58,17 @@ async def time_limit(seconds: float | None) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds) as limit:
             yield
-    except TimeoutError:
-        if limit.expired():
-            raise Overdue from None
-        raise
+    except Exception:
+        if not limit.expired():
+            raise
+    if limit.expired():  # Also if the block caught its cancellation, and made do.
+        raise Overdue
+
+
+def is_cancelled() -> bool:
+    """Whether this task was told to stop, as opposed to meeting a stray CancelledError."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 async def _hand_over(
@@ -117,7 +126,7 @@ def _alarm(seconds: float | None) -> Iterator[None]:
 
     started = time.monotonic()
     earlier_handler = signal.signal(signal.SIGALRM, ring)
-    earlier_delay, interval = signal.setitimer(signal.ITIMER_REAL, seconds)
+    earlier_delay, interval = signal.setitimer(signal.ITIMER_REAL, seconds, _RING_AGAIN_SECONDS)
     try:
         yield
     finally:
@@ -126,6 +135,8 @@ def _alarm(seconds: float | None) -> Iterator[None]:
         if earlier_delay:  # Someone else's alarm, such as pytest-timeout's, runs on.
             left = max(earlier_delay - (time.monotonic() - started), 1e-6)
             signal.setitimer(signal.ITIMER_REAL, left, interval)
+    if time.monotonic() - started >= seconds:  # It caught even this, with a bare `except`.
+        raise Overdue
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ def test_the_baseline_gates_the_session(project, capsys, monkeypatch):
 
     code, printed = verdict()
     assert (code, "'main' has no results" in printed) == (1, True)
-    assert session(capsys, "--evalkit-workspace=w", "--evalkit-execution=main")[0] == 0
+    assert session(capsys, gate[0], "--evalkit-execution=main", "-oevalkit_baseline=main")[0] == 0
     code, printed = verdict()
     assert (code, "Check passed." in printed) == (0, True)
     assert verdict("--evalkit-tolerance=0.01")[0] == 1

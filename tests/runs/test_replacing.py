@@ -50,6 +50,13 @@ def test_an_unfinished_run_never_displaces_a_finished_one(ws, build):
     assert len(ws.history) == 5
 
 
+def test_a_finished_run_on_other_cases_does_not_hide_a_partial_one(ws, build):
+    with pytest.raises(KeyboardInterrupt):
+        run(build, questions(3), "x", stop_at="c001")
+    run(build, questions(3, start=3), "x")
+    assert ws.executions[["state", "results", "not_run"]].values.tolist() == [["partial", 4, 2]]
+
+
 def test_history_shows_what_an_edit_did(ws, build):
     before = run(build, questions(30), "wrong").df()["run"][0]
     build.run(questions(30), target=shout, label="app")

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import signal
 import sqlite3
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import evalkit as ek
-from tests.support.openai_server import Answer
+from tests.support.openai_server import Answer, Fault
 from tests.support.running import MODEL, ask, questions, rows, shout
 
 
@@ -200,8 +201,21 @@ async def hangs(input):
     return input.upper()
 
 
+def makes_do(input):
+    with contextlib.suppress(BaseException):
+        stubborn(input)
+    return input.upper()
+
+
+async def makes_do_later(input):
+    with contextlib.suppress(BaseException):
+        await hangs(input)
+    return input.upper()
+
+
 @pytest.mark.parametrize(
-    ("target", "concurrency"), [(stubborn, None), (stubborn, 2), (hangs, None)]
+    ("target", "concurrency"),
+    [(stubborn, None), (stubborn, 2), (hangs, None), (makes_do, None), (makes_do_later, None)],
 )
 def test_a_case_that_hangs_times_out(build, target, concurrency):
     handler = signal.getsignal(signal.SIGALRM)
@@ -209,6 +223,39 @@ def test_a_case_that_hangs_times_out(build, target, concurrency):
     assert hung["error"].startswith("TimeoutError: No answer within 0.3 s")
     assert fine["exact_match"] == 1
     assert signal.getsignal(signal.SIGALRM) == handler
+
+
+def test_a_target_that_swallows_an_interrupt_leaves_no_answer(ws, build):
+    async def app(input):
+        if input == "q1":
+            raise KeyboardInterrupt
+        return await makes_do_later(input)
+
+    with pytest.raises(KeyboardInterrupt):
+        build.run(questions(9), target=app, concurrency=2)
+    assert len(ws.history) == 0
+
+
+def test_a_key_in_an_error_is_not_stored(build, server, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "from-the-environment")
+    server.script = lambda request: Fault(400, f"Bad {request.headers['authorization']}")
+
+    def app(input):
+        try:
+            ask(server.client(api_key="from-the-client"), input)
+        except Exception as error:
+            raise RuntimeError(f"{error} and from-the-environment") from error
+
+    [row] = rows(build.run(questions(1), target=app))
+    assert row["error"].count("[key]") == 2
+    assert "from-the" not in row["error"]
+
+
+def test_any_value_is_an_answer_and_none_is_no_pass(build):
+    answers = [None, float("nan"), b"\xff", "\ud800\0", 10**30, {1: {2}}, object(), ""]
+    answers += [ek.Output("a", retrieved="b", tool_calls="c", messages="d", metadata={1: 2})]
+    results = build.run(questions(9), target=lambda input: answers[int(input[1])])
+    assert [(row["exact_match"], row["error"]) for row in rows(results)] == [(0, None)] * 9
 
 
 def test_a_run_may_start_on_any_thread(build):

@@ -1,0 +1,32 @@
+"""An exception from the user's code, as text that is safe to store."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from evalkit.core.errors import describe
+from evalkit.models.secrets import hide_keys
+
+
+def failure_text(error: BaseException) -> str:
+    """What the `error` column says of an exception, less any key that its message quotes."""
+    secrets = [item for item in os.environ.items() if item[0].endswith(("_KEY", "_TOKEN"))]
+    for cause in filter(None, (error, error.__cause__, error.__context__)):
+        secrets += [(str(name), str(value)) for name, value in _sent_by(cause)]
+    return hide_keys(describe(error), secrets)
+
+
+def _sent_by(error: Any) -> Iterator[tuple[object, object]]:
+    """The headers, query parameters and key of the HTTP request that raised an error."""
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+        yield from error.request.headers.items()
+        yield from parse_qsl(urlsplit(str(error.request.url)).query)
+    # The OpenAI SDK takes the key out of its error's request, but not out of the server's words.
+    if openai := sys.modules.get("openai"):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(client := frame.f_locals.get("self"), openai.OpenAI | openai.AsyncOpenAI):
+                yield "key", client.api_key
