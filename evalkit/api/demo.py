@@ -1,6 +1,7 @@
 """The bundled data: real calls to two small local models, on cases that a model wrote."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import NotFoundError, suggest
+from evalkit.models.prompt import Prompt
+from evalkit.runs.record import PROMPT_VERSIONS
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package, and a checkout beside it.
@@ -37,4 +40,7 @@ def demo(path: str | os.PathLike[str] | None = None) -> Workspace:
     ws = open(path)
     ws.import_logs(demo_file("logs.jsonl"))
     ws.import_results(demo_file("results.jsonl"), metrics=["exact_match", "right_label"])
+    for fields in json.loads(demo_file("prompts.json").read_bytes()):
+        prompt = Prompt(**fields)  # Kept as a run keeps them, so that their texts can be compared.
+        ws._store.documents.put(PROMPT_VERSIONS, prompt.version, prompt.to_dict())
     return ws

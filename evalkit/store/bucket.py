@@ -5,7 +5,6 @@ holds a lease, and publishes through `batch.json`, which hides a batch until all
 """
 
 import contextlib
-import glob
 import json
 import os
 import random
@@ -19,11 +18,11 @@ from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock
-from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs
 
 from evalkit.core.stamps import now
 from evalkit.store import schema
+from evalkit.store.bucket_reader import BucketReader
 from evalkit.store.engine import Connection
 from evalkit.store.folder import Folder, Sizes, batch_path
 
@@ -57,6 +56,7 @@ class Bucket(Folder):
         self.prefix = root.removeprefix("s3://")
         # DuckDB picks a filesystem by scheme, and two workspaces may need two sets of credentials.
         self._scheme = f"evalkit{os.urandom(6).hex()}"
+        self._reader = BucketReader(self._scheme, self.open)
         self._has_lease = False
 
     def sizes(self, directory: str) -> Sizes:
@@ -109,12 +109,12 @@ class Bucket(Folder):
             self.filesystem.delete_file(f"{self.prefix}/{path}")
 
     def pattern(self, path: str) -> str:
-        return glob.escape(f"{self._scheme}://{self.prefix}/{path}")
+        return f"{self._scheme}://{path}"
 
     def attach(self, db: Connection) -> None:
         with _attaching:
             if not db.filesystem_is_registered(self._scheme):
-                db.register_filesystem(_Reader(self.filesystem, self._scheme))
+                db.register_filesystem(self._reader)
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -203,24 +203,6 @@ class Bucket(Folder):
     def _entries(self, directory: str) -> list[fs.FileInfo]:
         selector = fs.FileSelector(f"{self.prefix}/{directory}", allow_not_found=True)
         return [entry for entry in self.filesystem.get_file_info(selector) if entry.is_file]
-
-
-class _Reader(ArrowFSWrapper):  # type: ignore[misc]
-    """Lets DuckDB read through pyarrow, so that it need not download its own S3 extension."""
-
-    cachable = False
-
-    def __init__(self, filesystem: fs.FileSystem, scheme: str) -> None:
-        super().__init__(filesystem)
-        self._scheme = scheme
-
-    @property
-    def protocol(self) -> str:
-        return self._scheme
-
-    @classmethod
-    def _strip_protocol(cls, path: str) -> str:
-        return path.split("://", 1)[-1]
 
 
 def _hidden(batch: bytes | None) -> list[str]:

@@ -36,19 +36,25 @@ class Buffer:
         with self.database.connection() as db:
             db.execute("insert into pending (rows) values (?)", (payload,))
 
-    def drain(self, write: Callable[[str, Rows], None]) -> bool:
-        """Hand all that is pending to `write(stem, rows)`, and say whether there was any.
+    def is_empty(self) -> bool:
+        """Whether no row is waiting."""
+        return self._newest() == 0
+
+    def drain(self, write: Callable[[str, Rows], None]) -> None:
+        """Hand all that is pending to `write(stem, rows)`.
 
         The caller holds the workspace's lock. After a crash `write` gets the same batch again.
         """
-        with self.database.connection() as db:
-            [(newest,)] = db.execute("select max(seq) from pending")
-        last_seq = 0
-        while newest is not None and last_seq < newest:
+        newest, last_seq = self._newest(), 0
+        while last_seq < newest:
             stem, last_seq = self._claim()
             write(stem, self._read(last_seq))
             self._release(last_seq)
-        return newest is not None
+
+    def _newest(self) -> int:
+        with self.database.connection() as db:
+            [(newest,)] = db.execute("select coalesce(max(seq), 0) from pending")
+        return int(newest)
 
     def _claim(self) -> tuple[str, int]:
         with self.database.connection() as db:

@@ -233,7 +233,7 @@ class Store:
 
     def _flush_if_still_there(self) -> None:
         # A workspace that was moved took its buffer along, and one that was removed stays so.
-        if self.buffer.database.path.exists():
+        if self.buffer.database.path.exists() and not self.buffer.is_empty():
             self.flush()
 
     def _refuse_read_only(self) -> None:
