@@ -11,6 +11,7 @@ from evalkit.api.dataset import Dataset
 from evalkit.api.named import Named
 from evalkit.api.saved import SavedDatasets
 from evalkit.core.errors import EvalkitError, InputError, NotFoundError, suggest
+from evalkit.display.formats import units_of
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.models.model import Model
@@ -93,11 +94,11 @@ class Evaluation(Displayable):
         facts = {"status": record["status"], "started": self.created_at}
         if record["status"] != "completed":
             return Card(title, facts=facts, sentences=list(filter(None, [record.get("error")])))
-        notes = [
-            f"{entry['label']}: {entry['rows']:,} {_source(entry['table'], entry['filter'])}"
-            for entry in record["datasets"]
-        ]
-        return Card(title, self.summary().dropna(axis=1, how="all"), facts=facts, notes=notes)
+        summary, notes = self.summary(), list(map(_coverage, record["datasets"]))
+        table = summary.dropna(axis=1, how="all")
+        if "pass_rate" in table and table["pass_rate"].fillna(table["mean"]).equals(table["mean"]):
+            table = table.drop(columns="pass_rate")
+        return Card(title, table, facts=facts, notes=notes, units=units_of(summary))
 
 
 class Evaluations(Named[Evaluation]):
@@ -194,6 +195,12 @@ class Evaluating(WorkspaceBase):
                 label += f" ({len(chosen) + 1})"
             chosen[label] = dataset._rows
         return chosen
+
+
+def _coverage(entry: records.Record) -> str:
+    source = _source(entry["table"], entry["filter"])
+    covered = f"{entry['rows']:,} {source}"
+    return covered if entry["label"] == source else f"{entry['label']}: {covered}"
 
 
 def _source(table: str, words: str) -> str:
