@@ -16,7 +16,7 @@ from evalkit.models.prompt import Message
 from evalkit.models.scope import Scope
 from evalkit.runs.clients import ScenarioClient
 from evalkit.runs.conversation import Conversation, SimulatedUser
-from evalkit.runs.failures import failure_text
+from evalkit.runs.failures import failure_text, raised_at
 from evalkit.runs.results import (
     Outcome,
     Row,
@@ -27,7 +27,7 @@ from evalkit.runs.results import (
 )
 from evalkit.runs.scoring import Scorer
 from evalkit.runs.targets import Stopwatch, Target, case_values
-from evalkit.runs.threads import Overdue, is_cancelled
+from evalkit.runs.threads import Overdue
 from evalkit.runs.variants import Variant
 
 
@@ -99,14 +99,15 @@ class CaseRunner:
         scope = self.caller.scope(case.scenario, iteration, new_id(), self._table)
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
-            answer, error = await self._answer(attempt)
+            answer, failure = await self._answer(attempt)
         result = {
             **self.known_columns(variant, case, iteration),
             **answer_columns(answer, case.metadata),
             **usage_columns(scope, attempt.duration_ms),
-            "error": error,
+            "error": None if failure is None else failure_text(failure),
         }
-        return Outcome(result, await self.scorer.ascore(result, self._helper_scope(attempt)))
+        metrics = await self.scorer.ascore(result, self._helper_scope(attempt))
+        return Outcome(result, metrics, None if failure is None else raised_at(failure))
 
     def known_columns(self, variant: Variant, case: Case, iteration: int) -> Row:
         """The columns of a result that do not depend on the answer."""
@@ -118,7 +119,7 @@ class CaseRunner:
             "iteration": iteration,
         }
 
-    async def _answer(self, attempt: "_Attempt") -> tuple[Output, str | None]:
+    async def _answer(self, attempt: "_Attempt") -> tuple[Output, BaseException | None]:
         answer = Output(None)
         failure: BaseException | None = None
         conversation = Conversation()
@@ -132,16 +133,13 @@ class CaseRunner:
             failure = TimeoutError(
                 f"No answer within {self._timeout:g} s. timeout= sets the limit."
             )
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (Exception, SystemExit) as error:
             failure = error
-        # Whatever the target made of being cancelled, it is neither its answer nor its fault.
-        if is_cancelled():
-            raise asyncio.CancelledError
         if stop := attempt.scope.stop_cause(failure):
             raise stop
         if self.user is not None:
             answer = conversation.output()
-        return answer, None if failure is None else failure_text(failure)
+        return answer, failure
 
     def _helper_scope(self, attempt: "_Attempt") -> Scope:
         """For the calls of judges and simulated users, which are not the application's."""

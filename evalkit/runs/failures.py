@@ -3,13 +3,17 @@
 import contextlib
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from evalkit.core.errors import describe
 from evalkit.models.secrets import hide_keys
+
+_LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 def failure_text(error: BaseException) -> str:
@@ -18,6 +22,13 @@ def failure_text(error: BaseException) -> str:
     for cause in filter(None, (error, error.__cause__, error.__context__)):
         secrets += [(str(name), str(value)) for name, value in _sent_by(cause)]
     return hide_keys(describe(error), secrets)
+
+
+def raised_at(error: BaseException) -> str | None:
+    """The last line of the user's own code that an exception passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return f"{own[-1].name}, line {own[-1].lineno}: {own[-1].line}" if own else None
 
 
 def _sent_by(error: Any) -> Iterator[tuple[object, object]]:

@@ -38,7 +38,9 @@ class Meter:
         rows = (outcome.result, *outcome.metrics)
         if error := next((row["error"] for row in rows if row.get("error")), None):
             self.errors += 1
-            self.first_error = self.first_error or f"{outcome.result['scenario']}: {error}"
+            place = f"\n  in {outcome.raised_at}" if outcome.raised_at else ""
+            described = f"{outcome.result['scenario']}: {error:.300}{place}"
+            self.first_error = self.first_error or described
         for row in outcome.metrics:
             if row.get("value") is not None:
                 self._metric = self._metric or row

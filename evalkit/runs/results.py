@@ -16,10 +16,15 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Outcome:
-    """A row of `results` and its rows of `metrics`, as Python values."""
+    """A row of `results` and its rows of `metrics`, as Python values.
+
+    Attributes:
+        raised_at: If the result is an error, the line of the user's code that it came from.
+    """
 
     result: Row
     metrics: list[Row]
+    raised_at: str | None = None
 
     @functools.cached_property
     def by_metric(self) -> dict[str, Row]:

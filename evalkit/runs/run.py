@@ -131,7 +131,7 @@ class Run:
         if meter.errors:
             _warn(
                 f"{meter.errors:,} of {meter.done:,} results have errors. The first is "
-                f"{meter.first_error!s:.300}"
+                f"{meter.first_error}"
             )
         if error is not None:
             why = f" {error}" if isinstance(error, BudgetError) else ""

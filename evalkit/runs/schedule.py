@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from evalkit.models.errors import BudgetError
-from evalkit.runs.threads import is_cancelled
 from evalkit.runs.variants import Variant
 
 DEFAULT_CONCURRENCY = 16
@@ -22,6 +21,12 @@ async def work_through(
     """
     errors: list[BaseException] = []
 
+    def abort(error: BaseException) -> None:
+        if all(isinstance(earlier, BudgetError) for earlier in errors):
+            errors.insert(0, error)
+            for task in set(tasks) - {asyncio.current_task()}:
+                task.cancel()
+
     async def worker() -> None:
         try:
             while not errors and (job := next(jobs, None)) is not None:
@@ -31,15 +36,14 @@ async def work_through(
         except BudgetError as error:
             errors.append(error)
         except BaseException as error:  # A KeyboardInterrupt that left a task would end the loop.
-            if is_cancelled():
-                return
-            errors.insert(0, error)
-            for task in tasks:
-                if task is not asyncio.current_task():
-                    task.cancel()
+            abort(error)
 
     tasks = [asyncio.create_task(worker()) for _ in range(workers)]
-    await asyncio.gather(*tasks, return_exceptions=True)
+    try:
+        await asyncio.wait(tasks)
+    except asyncio.CancelledError as error:
+        abort(error)
+        await asyncio.wait(tasks)
     if errors:
         raise errors[0]
 

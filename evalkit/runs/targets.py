@@ -10,7 +10,7 @@ from evalkit.core.case import Case
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.output import Output
 from evalkit.core.values import to_json
-from evalkit.runs.threads import in_main_thread, in_thread, time_limit
+from evalkit.runs.threads import in_main_thread, in_task, in_thread
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
 ANSWER_KEYS = ("expected", "expected_tool_calls")
@@ -123,9 +123,7 @@ class Target:
             on_thread = in_main_thread if alone else in_thread
             returned = await on_thread(blocking, stopwatch.left_of(timeout))
         if isinstance(returned, Awaitable | AsyncIterator):
-            async with time_limit(stopwatch.left_of(timeout)):
-                with stopwatch:
-                    returned = await _awaited(returned)
+            returned = await in_task(_awaited(returned, stopwatch), stopwatch.left_of(timeout))
         return as_output(returned)
 
     def _bind(self, values: Mapping[str, Any]) -> Callable[[], Any]:
@@ -175,9 +173,10 @@ def _drained(returned: Any) -> Any:
     return "".join(pieces) if all(isinstance(piece, str) for piece in pieces) else pieces
 
 
-async def _awaited(returned: Any) -> Any:
-    if isinstance(returned, Awaitable):
-        returned = await returned
-    if isinstance(returned, AsyncIterator):
-        returned = iter([piece async for piece in returned])
-    return _drained(returned)
+async def _awaited(returned: Any, stopwatch: Stopwatch) -> Any:
+    with stopwatch:
+        if isinstance(returned, Awaitable):
+            returned = await returned
+        if isinstance(returned, AsyncIterator):
+            returned = iter([piece async for piece in returned])
+        return _drained(returned)

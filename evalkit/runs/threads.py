@@ -1,4 +1,4 @@
-"""Calling a user's blocking function from the event loop, within a time limit."""
+"""Calling a user's function from the event loop, within a time limit."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Any
 
 from evalkit.core.loop import main_thread_errands
 
-_RING_AGAIN_SECONDS = 1
+# A value, or an error. Errors travel as values, since an asyncio future cannot hold every kind.
+Ending = tuple[Any, BaseException | None]
+# How long a function may take to clean up once it has been told to stop.
+_GRACE_SECONDS = 1
 
 
 class Overdue(BaseException):
@@ -39,7 +42,7 @@ async def in_main_thread(function: Callable[[], Any], timeout: float | None) -> 
         with _outside_event_loop(), _alarm(timeout):
             return function()
 
-    return await _hand_over(limited, errands.put)
+    return await _ended(_hand_over(limited, errands.put), None)
 
 
 async def in_thread(function: Callable[[], Any], timeout: float | None = None) -> Any:
@@ -48,35 +51,30 @@ async def in_thread(function: Callable[[], Any], timeout: float | None = None) -
     Raises:
         Overdue: If it took longer than `timeout` seconds.
     """
-    async with time_limit(timeout):
-        return await _hand_over(function, _pool(os.getpid()).submit)
+    return await _ended(_hand_over(function, _pool(os.getpid()).submit), timeout)
 
 
-@contextlib.asynccontextmanager
-async def time_limit(seconds: float | None) -> AsyncIterator[None]:
-    """Cancel the block with `Overdue`, which a TimeoutError of its own is not mistaken for."""
-    try:
-        async with asyncio.timeout(seconds) as limit:
-            yield
-    except Exception:
-        if not limit.expired():
-            raise
-    if limit.expired():  # Also if the block caught its cancellation, and made do.
-        raise Overdue
+async def in_task(awaitable: Awaitable[Any], timeout: float | None) -> Any:
+    """Await something in a task of its own, so that what it makes of a cancellation stays there.
+
+    Raises:
+        Overdue: If it took longer than `timeout` seconds.
+    """
+
+    async def job() -> Ending:
+        try:
+            return await awaitable, None
+        except BaseException as error:
+            return None, error
+
+    return await _ended(asyncio.create_task(job()), timeout)
 
 
-def is_cancelled() -> bool:
-    """Whether this task was told to stop, as opposed to meeting a stray CancelledError."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
-
-
-async def _hand_over(
+def _hand_over(
     function: Callable[[], Any], submit: Callable[[Callable[[], None]], None]
-) -> Any:
+) -> "asyncio.Future[Ending]":
     context = contextvars.copy_context()
-    # An error travels as a value, since an asyncio future cannot hold every kind.
-    done: Future[tuple[Any, BaseException | None]] = Future()
+    done: Future[Ending] = Future()
 
     def job() -> None:
         if done.set_running_or_notify_cancel():
@@ -86,7 +84,21 @@ async def _hand_over(
                 done.set_result((None, error))
 
     submit(job)
-    value, error = await asyncio.wrap_future(done)
+    return asyncio.wrap_future(done)
+
+
+async def _ended(work: "asyncio.Future[Ending]", timeout: float | None) -> Any:
+    try:
+        in_time, _ = await asyncio.wait([work], timeout=timeout)
+    finally:
+        if work.cancel():
+            await asyncio.wait([work], timeout=_GRACE_SECONDS)
+    if not in_time:
+        raise Overdue
+    value, error = work.result()
+    if isinstance(error, asyncio.CancelledError):
+        # It is the function's own failure, so it becomes the namesake that is a plain Exception.
+        raise CancelledError(*error.args) from error
     if error is not None:
         raise error
     return value
@@ -126,7 +138,7 @@ def _alarm(seconds: float | None) -> Iterator[None]:
 
     started = time.monotonic()
     earlier_handler = signal.signal(signal.SIGALRM, ring)
-    earlier_delay, interval = signal.setitimer(signal.ITIMER_REAL, seconds, _RING_AGAIN_SECONDS)
+    earlier_delay, interval = signal.setitimer(signal.ITIMER_REAL, seconds, _GRACE_SECONDS)
     try:
         yield
     finally:

@@ -187,6 +187,20 @@ def test_one_failing_case_stops_nothing(build, fail, error):
     assert error in failed["error"]
 
 
+def test_a_task_group_that_fails_is_one_cases_error_and_its_line_is_shown(build, capsys):
+    async def step(input):
+        return 1 / (input != "q0")
+
+    async def app(input):
+        async with asyncio.TaskGroup() as steps:
+            steps.create_task(step(input))
+        return input.upper()
+
+    results = build.run(questions(3), target=app, concurrency=1)
+    assert [row["exact_match"] for row in rows(results)] == [None, 1, 1]
+    assert "async with asyncio.TaskGroup() as steps" in capsys.readouterr().err
+
+
 def stubborn(input):
     while input == "q0":
         try:
