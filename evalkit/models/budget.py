@@ -48,6 +48,7 @@ class Budget:
     Attributes:
         limit: US dollars, or None for no limit.
         spent: The known cost of the calls so far.
+        headroom: The most that any one call has needed to be left before it could start.
     """
 
     def __init__(self, limit: float | None = None) -> None:
@@ -55,6 +56,7 @@ class Budget:
             raise InputError(f"budget_usd must be a number of dollars, 0 or more, not {limit!r}.")
         self.limit = limit
         self.spent = 0.0
+        self.headroom = 0.0
         self._assumed = 0.0  # For calls that may have been billed, but did not say for how much.
         self._lock = threading.RLock()
         self._waiting: deque[Hold] = deque()
@@ -121,6 +123,7 @@ class Budget:
     def _decide(self, hold: Hold) -> None:
         if not hold.granted.set_running_or_notify_cancel():
             return
+        self.headroom = max(self.headroom, self._likely_worst(hold))
         if sum(map(self._likely_worst, (hold, *self._in_flight))) > self._left():
             hold.granted.set_exception(self._exhausted())
         else:

@@ -1,6 +1,7 @@
 """What the calls of one run share: the cache, the budget, and a channel to each model."""
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ class Caller:
         calls: The calls that have ended, including `hits` in the cache.
         retried: The attempts that were repeats.
         has_worked: Whether the user's function has got through any case.
+        in_flight: By cache key, a future that is done when the call for that key has ended.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Caller:
         self.budget = Budget(budget_usd)
         self.calls = self.hits = self.retried = 0
         self.has_worked = False
+        self.in_flight: dict[bytes, Future[None]] = {}
         self._caching_keys = _as_keys(caching_keys)
         self._channel_settings = (concurrency, timeout, retries)
         self._channels: dict[int | str, Channel] = {}

@@ -82,6 +82,8 @@ async def call(
     """Get a reply, log it, and cache it unless `parse` rejects it."""
     exchange = _exchange(scope, channel, path, request)
     try:
+        if twin := exchange.twin():
+            await asyncio.wrap_future(twin)
         if hit := exchange.lookup():
             channel.succeeded()
             # If `parse` has grown stricter since the reply was kept, the model is asked afresh.

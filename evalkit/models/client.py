@@ -67,9 +67,13 @@ def _hook(client: Any, settings: Settings) -> None:
 
     def send_request(request: Any, **kwargs: Any) -> Any:
         watch = _watch.get(None) or Watch(settings)
-        if (cached := watch.begin(request)) is not None:
+        # Blocking an event loop would also stop the calls that are waited for.
+        may_wait = asyncio._get_running_loop() is None
+        if (twin := watch.begin(request)) and may_wait:
+            twin.result()
+        if (cached := watch.cached(request)) is not None:
             return cached
-        if granted := watch.reserve(may_wait=not _in_event_loop()):
+        if granted := watch.reserve(may_wait=may_wait):
             granted.result()
         watch.sending()
         response = send(request, **kwargs)
@@ -97,7 +101,9 @@ def _hook_async(client: Any, settings: Settings) -> None:
 
     async def send_request(request: Any, **kwargs: Any) -> Any:
         watch = _watch.get(None) or Watch(settings)
-        if (cached := watch.begin(request)) is not None:
+        if twin := watch.begin(request):
+            await asyncio.wrap_future(twin)
+        if (cached := watch.cached(request)) is not None:
             return cached
         if granted := watch.reserve(may_wait=True):
             await asyncio.wrap_future(granted)
@@ -107,8 +113,3 @@ def _hook_async(client: Any, settings: Settings) -> None:
         return response
 
     client.request, client._send_request = request, send_request
-
-
-def _in_event_loop() -> bool:
-    """Whether blocking here would also stop the calls in flight, which would be for ever."""
-    return asyncio._get_running_loop() is not None

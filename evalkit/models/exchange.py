@@ -54,6 +54,7 @@ class Exchange:
         self._hold: Hold | None = None
         self._waited_ms = 0.0
         self._started = time.perf_counter()
+        self._leads = False
         self._cache = None
         if self.scope:
             self.payload = encode_request(self.request)
@@ -61,6 +62,19 @@ class Exchange:
             # These depend on state that the server keeps, or change it.
             if not (self.request.get("conversation") or self.request.get("background")):
                 self._cache = self.scope.caller.cache
+
+    def twin(self) -> Future[None] | None:
+        """If another result's call with this key is in flight, a future to await before `lookup`.
+
+        Were both sent, each would go on from its own reply, and a rerun could replay only one.
+        """
+        if not (self.scope and self._cache):
+            return None
+        mine: Future[None] = Future()
+        mine.set_running_or_notify_cancel()  # So that no waiter can cancel it for the others.
+        first = self.scope.caller.in_flight.setdefault(self._key, mine)
+        self._leads = first is mine
+        return None if self._leads else first
 
     def lookup(self) -> tuple[Call, Entry] | None:
         """The cached reply, if there is a sound one."""
@@ -79,7 +93,9 @@ class Exchange:
         """Log a cached reply as free, and give its original cost and time to the result."""
         assert self.scope and self._cache
         self._cache.link(self._key, self.log_id, self.scope.result_id)
-        self.scope.add(call, self.cost, replayed_ms=entry.waited_ms)
+        queued_ms = 0.0 if self._leads else self.elapsed_ms()
+        self._release_twins()
+        self.scope.add(call, self.cost, replayed_ms=entry.waited_ms - queued_ms)
         self.scope.caller.count(attempts=0)
         self._log(call, cached=True, cost=0.0, cost_source=None, attempts=0)
 
@@ -101,7 +117,8 @@ class Exchange:
             self._hold = None
 
     def step_aside(self) -> None:
-        """Let calls that wait for the budget go ahead, as this one may not end for a long time."""
+        """Let the calls that wait for this one go ahead, as it may not end for a long time."""
+        self._release_twins()
         if self.scope and self._hold:
             self.scope.caller.budget.assume(self._hold)
 
@@ -151,11 +168,18 @@ class Exchange:
         if self.scope and self._cache:
             entry = Entry(response, self.cost, self.duration_ms, self._waited_ms)
             self._cache.put(self._key, entry, self.log_id, self.scope.result_id)
+        self._release_twins()
 
     def discard(self) -> None:
         """Leave the call's place in the cache to the next identical request: its retry."""
         if self.scope:
             self.scope.release_key(self._key)
+        self._release_twins()
+
+    def _release_twins(self) -> None:
+        if self.scope and self._leads:
+            self._leads = False
+            self.scope.caller.in_flight.pop(self._key).set_result(None)
 
     def _log(self, call: Call, **measured: Any) -> None:
         scope = self.scope

@@ -12,8 +12,9 @@ class Totals:
     Attributes:
         cost: Like `tokens_in` and `tokens_out`, None if no call was answered or any call's
             share is unknown.
+        cost_source: "reported" if the provider gave every share of the cost, else "computed".
         extra_ms: What to add to the time on the clock: the original time of cached replies,
-            less the time spent queueing for the budget.
+            less the time spent queueing for the budget or for an identical call.
     """
 
     def __init__(self) -> None:
@@ -21,6 +22,7 @@ class Totals:
         self.cost: float | None = None
         self.tokens_in: int | None = None
         self.tokens_out: int | None = None
+        self.cost_source: str | None = None
         self.extra_ms = 0.0
         self._lock = threading.RLock()
         self._summed = False
@@ -54,4 +56,6 @@ class Totals:
             for name, share in shares.items():
                 total = getattr(self, name) if self._summed else 0
                 setattr(self, name, None if total is None or share is None else total + share)
+            reported = cost == call.reported_cost and self.cost_source != "computed"
+            self.cost_source = None if self.cost is None else "reported" if reported else "computed"
             self._summed = True

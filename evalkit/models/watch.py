@@ -60,8 +60,8 @@ class Watch:
         self._duration_ms = 0.0
         self._began = self._logged = False
 
-    def begin(self, request: Any) -> Any:
-        """Before each attempt. Returns the cached response, if there is one."""
+    def begin(self, request: Any) -> Future[None] | None:
+        """Before each attempt. If an identical call is in flight, a future for its end."""
         self._response = None
         if self._began:
             return None
@@ -70,19 +70,25 @@ class Watch:
             url = public_url(str(request.url))
             if request.method == "POST" and request_type_of(url):
                 self._exchange = self._open(url, request)
-                if hit := self._exchange.lookup():
-                    self._logged = True
-                    self._exchange.replay(*hit)
-                    return _cached_response(request, hit[1].response)
+                # A stream that this same target has open cannot end while the target waits.
+                for other in list(self._scope.open_calls if self._scope else ()):
+                    other.step_aside()
+                return self._exchange.twin()
+        return None
+
+    def cached(self, request: Any) -> Any:
+        """The cached response, if there is one."""
+        with self._harmless():
+            if self._exchange and not self._exchange.attempts and (hit := self._exchange.lookup()):
+                self._logged = True
+                self._exchange.replay(*hit)
+                return _cached_response(request, hit[1].response)
         return None
 
     def reserve(self, *, may_wait: bool) -> Future[None] | None:
         """If the attempt must wait for the budget, a future that is done when it may start."""
         with self._harmless():
-            if self._scope and self._exchange and not self._exchange.attempts:
-                # A stream that this same target has open cannot end while the target waits.
-                for other in list(self._scope.open_calls):
-                    other.step_aside()
+            if self._exchange and not self._exchange.attempts:
                 return self._exchange.reserve(may_wait=may_wait)
         return None
 
@@ -130,7 +136,7 @@ class Watch:
                 self._log(self._read(), keep=False)
 
     def step_aside(self) -> None:
-        """Let calls that wait for the budget go ahead of this open one."""
+        """Let the calls that wait for this open one go ahead."""
         if self._exchange:
             self._exchange.step_aside()
 

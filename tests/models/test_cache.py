@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import time
@@ -6,9 +7,10 @@ from datetime import timedelta
 import pytest
 
 import evalkit as ek
+from evalkit.core.loop import run_sync
 from evalkit.models.cache import Cache, Entry
-from tests.support.calls import ask, logged, new_caller
-from tests.support.openai_server import Answer, OpenAIServer
+from tests.support.calls import ask, logged, new_caller, says
+from tests.support.openai_server import Answer, Fault, OpenAIServer
 
 
 def files_of(folder):
@@ -48,6 +50,22 @@ def test_a_repeat_within_one_result_is_a_new_call_with_its_own_entry(ws, server)
     for _ in range(2):
         scope = new_caller(ws).scope("case")
         assert [ask(scope, server.model()).text for _ in range(3)] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("first_fails", [False, True])
+def test_results_that_send_the_same_request_at_once_share_one_call(ws, server, first_fails):
+    server.script = lambda request: Answer(str(request.number), delay=0.05)
+    if first_fails:
+        server.script = lambda request: Fault(400, delay=0.05) if request.number == 1 else "2"
+    caller, model = new_caller(ws), server.model()
+
+    async def together():
+        calls = (caller.scope("case").chat(model, says("hi")) for _ in range(2))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    _, second = run_sync(together())
+    assert (second.text, second.cached) == (("2", False) if first_fails else ("1", True))
+    assert not caller.in_flight
 
 
 def test_with_the_cache_off_nothing_is_read_or_kept(ws, server):

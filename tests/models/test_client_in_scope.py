@@ -81,6 +81,21 @@ def test_a_replayed_result_takes_as_long_as_the_original_even_with_parallel_call
     assert 200 <= replayed <= clock
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_variants_that_share_a_step_pay_for_it_once(ws, server, stream):
+    server.script = lambda request: Answer(f"#{request.number}", delay=0.1)
+    client, caller = ws.client(server.client()), new_caller(ws)
+
+    def variant(_):
+        with caller.scope("case"):
+            reply = chat(client, stream=stream)
+            return text_of(reply) if stream else reply.choices[0].message.content
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(variant, range(3))) == ["#1"] * 3
+    assert not caller.in_flight
+
+
 def test_a_pinned_client_works_in_any_thread_and_keeps_its_settings(ws, server):
     scope = new_caller(ws).scope("case", result_id="r")
     client = scope.client(ws.client(server.client(), metadata={"app": "a"}))
