@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,7 +24,7 @@ VERDICTS = {"better": GOOD, "worse": BAD, "unclear": NEUTRAL}
 INK = "#757b86"
 GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0,0,0)"
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
-HEADER = 60
+HEADER, LABEL_LETTERS = 60, 36
 
 _AXIS = {
     "gridcolor": GRID,
@@ -111,7 +112,12 @@ def label(text: object, width: int = 120, lines: int = 1) -> str:
     return "<br>".join(html.escape(row, quote=False).replace("$", "&#36;") for row in rows)
 
 
-def labels(names: Iterable[object], width: int = 36, lines: int = 2) -> list[str]:
+def visible(markup: str) -> str:
+    """The letters that plotly shows of a label."""
+    return html.unescape(re.sub("<[^>]*>", "", markup))
+
+
+def labels(names: Iterable[object], width: int = LABEL_LETTERS, lines: int = 2) -> list[str]:
     """A label for each name. Any that were cut down to the same text get a number."""
     seen: Counter[str] = Counter()
     texts = []

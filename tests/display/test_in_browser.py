@@ -6,6 +6,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from xml.etree import ElementTree
 
 import nbformat
 import pytest
@@ -180,7 +181,7 @@ def test_images_are_drawn_without_looking_up_any_host(ws, tmp_path, monkeypatch)
 
     figure.write_image(tmp_path / "chart.svg")
     figure.write_image(stream, "pdf")
-    assert "&lt;b&gt;x&lt;/b&gt;" in (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert MARKUP in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
     assert stream.getvalue().startswith(b"%PDF")
     assert figure.to_image().startswith(b"\x89PNG")
     traffic = log.read_text(encoding="utf-8")

@@ -1,6 +1,7 @@
 """Scores and differences, as bars with their intervals."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -11,16 +12,36 @@ from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
 from evalkit.display.charts.panels import Panel, arrange
 from evalkit.display.figure import Figure
-from evalkit.display.formats import Unit, interval, quantity, unit_of, units_of
+from evalkit.display.formats import Unit, counted, interval, quantity, unit_of, units_of
 
-# The share of a panel's width that is kept free for each letter of the figures beside its bars.
-_ROOM_PER_LETTER = 0.008
+# A figure takes the width of its page, so room for text is planned for the least that is usual.
+_WIDTH, _NARROW_WIDTH, _LETTER, _LEAST_PANEL, _GUTTER = 900, 500, 6.4, 200, 40
 
 
-def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Figure:
+@dataclass(frozen=True)
+class _Bar:
+    row: Row
+    centre: str
+    name: str
+    colour: str
+    text: str
+    hover: list[str]
+    keys: list[Any]
+
+    @property
+    def ends(self) -> list[float]:
+        """Zero, and how far the bar and its interval reach."""
+        values = (known(self.row[name]) for name in (self.centre, "low", "high"))
+        return [0, *(value for value in values if value is not None)]
+
+
+def scores(
+    summary: pd.DataFrame, units: Mapping[str, Unit] | None = None, *, narrow: bool = False
+) -> Figure:
     """Each variant's mean and interval, in a panel for each metric.
 
     A bar's `customdata` is its variant, its metric, and then the values of the `by` columns.
+    `narrow` lays the figure out for half a page.
     """
     if summary.empty:
         return theme.empty("Scores", frames.NO_ROWS)
@@ -29,27 +50,22 @@ def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Fi
     summary, names, cut = frames.first_variants(summary, by)
     colours = theme.colours(names)
     measures = frames.by_measure(summary)
-    columns = _columns(len(measures), names)
+    columns, width = _fit(len(measures), names, most=3, narrow=narrow)
+
+    def bar(row: Row, unit: Unit) -> _Bar:
+        name, text = frames.variant_name(row, by), _with_caveat(quantity(row["mean"], unit), row)
+        keys = [name, row["metric"], *(row[column] for column in by)]
+        return _Bar(row, "mean", name, colours[name], text, frames.described(row, unit), keys)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
         unit = frames.row_unit(rows[0], units)
-        for row in rows:
-            name = frames.variant_name(row, by)
-            row["drawn"] = {
-                "name": name,
-                "colour": colours[name],
-                "text": _with_caveat(quantity(row["mean"], unit), row),
-                "hover": theme.hover(name, *frames.described(row, unit)),
-                "keys": [name, row["metric"], *(row[column] for column in by)],
-            }
-        scale = summary.attrs.get("measures", {}).get(rows[0]["metric"], {})
-        ends = [0, 1.05] if unit == "percent" else [0, scale.get("high")]
-        x = theme.axis(unit, "mean") | _reach(rows, "mean", ends, columns)
+        bars = [bar(row, unit) for row in rows]
+        top = summary.attrs.get("measures", {}).get(rows[0]["metric"], {}).get("high") or 0
+        x = theme.axis(unit, "mean") | _reach(bars, width, 1.05 * (1 if unit == "percent" else top))
         if unit == "percent":
-            x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if columns == 1 else [0, 0.5, 1]
-        traces = _bars(rows, "mean", names)
+            x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if width > 2 * _LEAST_PANEL else [0, 0.5, 1]
         aside = frames.direction(summary, rows[0])
-        return Panel(heading, aside, traces, x, theme.rows_axis(names))
+        return Panel(heading, aside, _traces(bars, names), x, theme.rows_axis(names))
 
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
@@ -62,52 +78,55 @@ def scores(summary: pd.DataFrame, units: Mapping[str, Unit] | None = None) -> Fi
 
 
 def differences(
-    comparison: pd.DataFrame, units: Mapping[str, Unit] | None = None, baseline: str | None = None
+    comparison: pd.DataFrame,
+    units: Mapping[str, Unit] | None = None,
+    baseline: str | None = None,
+    *,
+    narrow: bool = False,
 ) -> Figure:
     """Each variant's difference from the baseline, coloured and labelled by its verdict.
 
-    A bar's `customdata` is its variant and its metric.
+    A bar's `customdata` is its variant and its metric. `narrow` lays the figure out for half a page.
     """
     title = "Difference from " + ("the baseline" if baseline is None else baseline)
     if comparison.empty:
-        return theme.empty(
-            title, "Nothing was compared. It takes two variants that share a metric."
-        )
+        return theme.empty(title, "Nothing was compared. It takes two variants with one metric.")
+    units = units_of(comparison) | dict(units or {})
     comparison, names, cut = frames.first_variants(comparison, ["variant"])
     measures = frames.by_measure(comparison)
-    columns = min(2, _columns(len(measures), names))
+    columns, width = _fit(len(measures), names, most=2, narrow=narrow)
+
+    def bar(row: Row, unit: Unit) -> _Bar:
+        # A shift in the share of a label has no verdict.
+        verdict = "" if is_missing(row["verdict"]) else row["verdict"]
+        word = f"<b>{verdict}</b>" if verdict in ("better", "worse") else verdict
+        text = _with_caveat(quantity(row["diff"], unit, signed=True), row, word)
+        colour, keys = theme.VERDICTS.get(verdict, theme.NEUTRAL), [row["variant"], row["metric"]]
+        return _Bar(row, "diff", row["variant"], colour, text, _compared(row, unit), keys)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
-        unit = unit_of(rows[0]["metric"], units_of(comparison) | dict(units or {}))
-        for row in rows:
-            change = quantity(row["diff"], unit, signed=True)
-            # A shift in the share of a label is neither better nor worse.
-            row["verdict"] = word = row["verdict"] if row["verdict"] in theme.VERDICTS else ""
-            verdict = f"<b>{word}</b>" if word in ("better", "worse") else word
-            row["drawn"] = {
-                "name": str(row["variant"]),
-                "colour": theme.VERDICTS.get(word, theme.NEUTRAL),
-                "text": _with_caveat(change, row, verdict),
-                "hover": theme.hover(row["variant"], *_compared(row, unit)),
-                "keys": [row["variant"], row["metric"]],
-            }
-        x = theme.axis(unit, "difference", signed=True) | _reach(rows, "diff", [0], columns)
+        unit = unit_of(rows[0]["metric"], units)
+        bars = [bar(row, unit) for row in rows]
+        x = theme.axis(unit, "difference", signed=True) | _reach(bars, width)
         aside = frames.direction(comparison, rows[0])
-        return Panel(heading, aside, _bars(rows, "diff", names), x, theme.rows_axis(names))
+        return Panel(heading, aside, _traces(bars, names), x, theme.rows_axis(names))
 
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
-        f"Intervals hold together at 95%. One that crosses zero leaves the verdict unclear.{cut}",
+        f"95% intervals for the whole comparison. One that crosses zero is unclear.{cut}",
         height=len(names) * theme.row_height(names),
         columns=columns,
         barmode="overlay",
     )
 
 
-def _columns(panels: int, names: Sequence[str]) -> int:
-    most = 2 if panels == 4 or max(map(len, names)) > 24 else 3
-    return min(panels, most)
+def _fit(panels: int, names: Sequence[str], *, most: int, narrow: bool) -> tuple[int, float]:
+    """How many panels go side by side, and about how many pixels wide each is."""
+    labels = _LETTER * min(theme.LABEL_LETTERS, max(map(len, names)))
+    room = (_NARROW_WIDTH if narrow else _WIDTH) - labels
+    columns = 1 if narrow else min(panels, most, int(room // (_LEAST_PANEL + _GUTTER)))
+    return columns, room / columns - _GUTTER
 
 
 def _with_caveat(number: str, row: Row, verdict: str = "") -> str:
@@ -117,67 +136,61 @@ def _with_caveat(number: str, row: Row, verdict: str = "") -> str:
 
 def _compared(row: Row, unit: Unit) -> list[str]:
     before, after = (quantity(row[name], unit) for name in ("baseline_mean", "mean"))
+    errors = row.get("baseline_errors")
     return [
-        f"{row['metric']}: {before} → {after} {row['verdict']}",
+        f"{row['metric']}: {before} → {after}",
         f"interval: {interval(row['low'], row['high'], unit, signed=True)}",
         f"n = {row['n']:,}",
         "" if is_missing(row["wins"]) else f"{row['wins']:,} better, {row['losses']:,} worse",
         frames.caveat(row),
+        f"{counted(errors, 'error')} in the baseline" if errors else "",
     ]
 
 
-def _bars(rows: Sequence[Row], centre: str, names: Sequence[str]) -> list[dict[str, Any]]:
-    places = {name: place for place, name in enumerate(names)}
-    bars = [
+def _traces(bars: Sequence[_Bar], names: Sequence[str]) -> list[dict[str, Any]]:
+    places = [names.index(bar.name) for bar in bars]
+    tooltips = [theme.hover(bar.name, *bar.hover) for bar in bars]
+    # A trace each, because plotly gives all the error bars of a trace one colour.
+    shapes = [
         {
             "type": "bar",
             "orientation": "h",
-            "name": theme.label(drawn["name"]),
-            "x": [known(row[centre])],
-            "y": [places[drawn["name"]]],
+            "name": theme.label(bar.name),
+            "x": [known(bar.row[bar.centre])],
+            "y": [place],
             "width": 0.58,
-            "marker": {"color": drawn["colour"], "opacity": 0.55, "line": {"width": 0}},
-            "error_x": frames.whiskers([row], centre, drawn["colour"]),
-            "customdata": [drawn["keys"]],
-            "hovertext": drawn["hover"],
+            "marker": {"color": bar.colour, "opacity": 0.55, "line": {"width": 0}},
+            "error_x": frames.whiskers([bar.row], bar.centre, bar.colour),
+            "customdata": [bar.keys],
+            "hovertext": tooltip,
             "hoverinfo": "text",
         }
-        for row in rows
-        for drawn in [row["drawn"]]
+        for bar, place, tooltip in zip(bars, places, tooltips, strict=True)
     ]
     # The figures are clickable too, since a bar near zero is too thin to hit.
     figures = {
         "type": "scatter",
         "mode": "text",
-        "x": [max(0, *_ends(row, centre), 0) for row in rows],
-        "y": [places[row["drawn"]["name"]] for row in rows],
-        "text": [f"  {row['drawn']['text']}" for row in rows],
+        "x": [max(bar.ends) for bar in bars],
+        "y": places,
+        "text": [f"  {bar.text}" for bar in bars],
         "textposition": "middle right",
-        "customdata": [row["drawn"]["keys"] for row in rows],
-        "hovertext": [row["drawn"]["hover"] for row in rows],
+        "customdata": [bar.keys for bar in bars],
+        "hovertext": tooltips,
         "hoverinfo": "text",
         "cliponaxis": False,
     }
-    return [*bars, figures]
+    return [*shapes, figures]
 
 
-def _ends(row: Row, centre: str) -> list[float]:
-    return [x for name in (centre, "low", "high") if (x := known(row[name])) is not None]
-
-
-def _reach(
-    rows: Sequence[Row], centre: str, ends: Sequence[float | None], columns: int
-) -> dict[str, Any]:
-    """A range that holds `ends`, every interval, and the figure to the right of each."""
-    values = [x for row in rows for x in _ends(row, centre)] + [x for x in ends if x is not None]
-    low, high = min(values), max(values)
+def _reach(bars: Sequence[_Bar], width: float, top: float = 0) -> dict[str, Any]:
+    """A range that holds zero, `top`, every interval, and the figure to the right of each."""
+    low = min(end for bar in bars for end in bar.ends)
+    high = max(top, *(end for bar in bars for end in bar.ends))
     low -= 0.04 * (high - low) if low < 0 else 0
-    for row in rows:
-        letters = len(row["drawn"]["text"].replace("<b>", "").replace("</b>", "")) + 2
-        room = min(0.7, letters * _ROOM_PER_LETTER * columns)
-        high = max(high, low + (max(0, *_ends(row, centre), 0) - low) / (1 - room))
-    return {
-        "range": [low, high if high > low else low + 1],
-        "nticks": (8, 5, 3)[columns - 1],
-        "tickangle": 0,
-    }
+    for bar in bars:
+        letters = len(theme.visible(bar.text)) + 2
+        share = min(0.75, letters * _LETTER / width)
+        high = max(high, low + (max(bar.ends) - low) / (1 - share))
+    ticks = max(3, round(width / 85))
+    return {"range": [low, high if high > low else low + 1], "nticks": ticks, "tickangle": 0}

@@ -1,6 +1,6 @@
 """Charts of cells: the model by prompt grid, and the confusion matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -30,11 +30,13 @@ def grid(
     rows: str = "model",
     columns: str = "prompt",
     units: Mapping[str, Unit] | None = None,
+    *,
+    narrow: bool = False,
 ) -> Figure:
     """The summary's first metric, with a cell for each pair of `rows` and `columns`.
 
     Any other column that the summary is grouped by splits the rows. A cell's `customdata` is its
-    values of `rows` and `columns`, and the metric.
+    values of `rows` and `columns`, and the metric. `narrow` lays the figure out for half a page.
     """
     if summary.empty:
         return theme.empty(f"{rows} by {columns}", frames.NO_ROWS)
@@ -68,7 +70,9 @@ def grid(
     subtitle = "Means with 95% intervals. Darker is better" + (
         ", which here is lower." if lower_is_better else "."
     )
-    return _matrix(cells, f"{heading} by {rows} and {columns}", subtitle + remark, rows, columns)
+    return _matrix(
+        cells, f"{heading} by {rows} and {columns}", subtitle + remark, rows, columns, narrow
+    )
 
 
 def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
@@ -104,12 +108,18 @@ def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
 
 
 def _matrix(
-    cells: Mapping[tuple[str, str], Row], title: str, subtitle: str, down: str, across: str
+    cells: Mapping[tuple[str, str], Row],
+    title: str,
+    subtitle: str,
+    down: str,
+    across: str,
+    narrow: bool = False,
 ) -> Figure:
     rows = list(dict.fromkeys(row for row, _ in cells))
     columns = list(dict.fromkeys(column for _, column in cells))
-    detailed = len(columns) <= _MAX_DETAILED and len(rows) <= _MAX_WRITTEN
-    slanted = len(columns) > _MAX_DETAILED
+    page = 0.5 if narrow else 1
+    slanted = len(columns) > _MAX_DETAILED * page
+    detailed = not slanted and len(rows) <= _MAX_WRITTEN
 
     def table(key: str) -> list[list[Any]]:
         return [[cells.get((row, column), {}).get(key) for column in columns] for row in rows]
@@ -128,7 +138,7 @@ def _matrix(
         "hoverinfo": "text",
         "hoverongaps": False,
     }
-    written = cells if len(columns) <= _MAX_WRITTEN else {}
+    written = cells if len(columns) <= _MAX_WRITTEN * page else {}
     figures = {
         "type": "scatter",
         "mode": "text",
@@ -140,13 +150,14 @@ def _matrix(
         },
         "hoverinfo": "skip",
     }
-    names = theme.labels(columns, 26, 1) if slanted else theme.labels(columns, _letters(columns))
+    letters = min(26, int(90 * page / len(columns)))
+    names = theme.labels(columns, 26, 1) if slanted else theme.labels(columns, letters)
     x = theme.rows_axis(columns) | {
         "ticktext": names,
         "tickangle": 40 if slanted else 0,
-        # A grid of one or two columns keeps cells of a sensible width.
         "range": [-0.5, len(columns) - 0.5],
-        "domain": [0, min(1, 0.28 * len(columns))],
+        # A grid of one or two columns keeps cells of a sensible width.
+        "domain": [0, min(1, len(columns) / (3 * page))],
         "title": {"text": theme.label(across)},
     }
     y = theme.rows_axis(rows) | {"title": {"text": theme.label(down)}}
@@ -160,10 +171,6 @@ def _matrix(
         xaxis=x,
         yaxis=y,
     )
-
-
-def _letters(columns: Sequence[str]) -> int:
-    return min(26, 90 // len(columns))
 
 
 def _written(cell: Row, detailed: bool) -> str:
