@@ -89,7 +89,7 @@ def verify(ws, journals):
         for line in journal.read_text().split("\n")[:-1]:
             _, key, count = line.split()
             promised[key] = int(count)
-    rows = ws.history.arrow(["id", "input", "output", *{"a", "b"} & set(ws.history.columns)])
+    rows = ws._store.sql("select columns('^(id|input|output|a|b)$') from history")
     assert len(set(rows["id"].to_pylist())) == len(rows), "a row is doubled"
     batches = defaultdict(Counter)
     for row in rows.to_pylist():
