@@ -137,3 +137,12 @@ def test_an_edit_deep_in_a_long_prompt_is_shown(ws):
         add_results(ws, [True], prompt=name, prompt_version=name)
     [part] = Page(ws.explore("compare")).ask("cases")["prompts"]
     assert (changed(part["old"]), changed(part["new"])) == (["red"], ["blue"])
+
+
+def test_a_shift_in_labels_is_neither_better_nor_worse(ws):
+    add_results(ws, {"tone": ["warm"] * 30}, prompt="old")
+    add_results(ws, {"tone": ["cold"] * 30}, prompt="new")
+    page = Page(ws.explore("compare")).show(metric="tone=warm")
+    assert page.ask("overview")["verdict"] is None
+    first = page.ask("cases")["cases"][0]
+    assert (first["change"], first["new"]["score"]["text"]) == ("lost it", "not warm")

@@ -118,5 +118,5 @@ class Notebook:
         self.page.evaluate(
             "(theme) => jupyterapp.commands.execute('apputils:change-theme', { theme })", theme
         )
-        self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']")
+        self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")

@@ -23,7 +23,6 @@ Row = Mapping[Any, Any]
 
 PAGE_SIZE = 5
 _OUTPUT_LETTERS, _OTHER_LETTERS = 4000, 1500
-_GROUPS = {"worse": "Worse", "error": "Errors", "better": "Better", "same": "Same"}
 _TONES = {"worse": "bad", "error": "bad", "better": "better", "same": "plain"}
 
 
@@ -48,7 +47,7 @@ def paired(comparison: Comparison, contrast: Contrast, change: Change | None, pa
     # The pair of outputs on show has one value of each column that varies within a side.
     mixed = [name for name in SETUP if len(grouped(contrast.side.cells, [name])) > 1]
     groups = [
-        {"value": name, "label": _GROUPS[name], "count": counts[name]}
+        {"value": name, "label": _words(measure)[name].capitalize(), "count": counts[name]}
         for name in CHANGES
         if counts[name] or name in (change, "worse", "better")
     ]
@@ -108,8 +107,8 @@ def _pair(case: Row, scored: Mapping[str, _Scored], measure: Measure, mixed: lis
     averaged = means != (old.value, new.value) and not any(map(is_missing, means))
     before, after = (quantity(mean, _unit(measure)) for mean in means)
     return _question(new.row) | {
-        "change": case["change"],
-        "tone": _TONES[case["change"]],
+        "change": _words(measure)[case["change"]],
+        "tone": _TONES[case["change"]] if measure.label is None else "plain",
         "means": f"mean of its results: {before} → {after}" if averaged else "",
         "old": _side(old, measure, mixed) | {"pieces": diff.old},
         "new": _side(new, measure, mixed) | {"pieces": diff.new},
@@ -152,6 +151,12 @@ def _score(one: _Scored, measure: Measure) -> Payload:
         return payload.score(one.value, one.value == measure.higher_is_better, pass_fail=True)
     score = payload.score(one.value, one.passed, pass_fail=False)
     return score | {"text": quantity(one.value, _unit(measure))}
+
+
+def _words(measure: Measure) -> dict[str, str]:
+    """The name of each change. To gain or lose a label is neither better nor worse."""
+    words: dict[str, str] = {change: change for change in CHANGES}
+    return words if measure.label is None else words | {"worse": "lost it", "better": "gained it"}
 
 
 def _unit(measure: Measure) -> Unit:

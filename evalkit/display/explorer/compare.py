@@ -1,6 +1,7 @@
 """The Compare view: the verdict, the differences, the grid, and the way to their cases."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from evalkit.analysis.comparing import compare
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.provenance import provenance
-from evalkit.analysis.sides import Side, sides_of
+from evalkit.analysis.sides import Side, require_alike, sides_of
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.display import charts, verdicts
@@ -113,11 +114,11 @@ def overview(scope: Scope, state: State) -> Payload:
         advice = why_nothing(comparison.pairing.sides)
         return {"controls": controls, "advice": ("Nothing was compared", advice)}
     contrast = _focus(comparison, state)
-    place = comparison.contrasts.index(contrast)
-    differences = charts.differences(comparison.df(), verdicts.units(comparison), setup.baseline)
+    place, table = comparison.contrasts.index(contrast), comparison.df()
+    differences = charts.differences(table, verdicts.units(comparison), setup.baseline, narrow=True)
     return {
         "controls": controls,
-        "verdict": comparison.findings[place][1].verdict,
+        "verdict": table["verdict"][place],
         "sentence": verdicts.sentences(comparison)[place],
         "notes": verdicts.notes(comparison),
         "focus": [contrast.side.label, contrast.metric],
@@ -164,9 +165,8 @@ def pick(scope: Scope, state: State, model: Any, prompt: Any) -> Payload:
 
 
 def _setup(scope: Scope, state: State) -> _Setup:
-    whole = scope.subject()
-    by = list(state.by or _groupings(scope, whole)[0])
-    rows = within.narrowed(whole, state.within)
+    by = list(state.by or _default_grouping(scope))
+    rows = within.narrowed(scope.subject(), state.within)
     cells = within.cells_of(scope, rows, by)
     runs = scope.remember(("runs", rows.dump(), by), lambda: provenance(rows, cells))
     sides = {side.label: side for side in sides_of(cells, by, runs)}
@@ -175,6 +175,18 @@ def _setup(scope: Scope, state: State) -> _Setup:
     baseline = state.baseline if state.baseline in sides else next(iter(usual), None)
     chosen = [label for label in state.candidates if label in sides] or usual
     return _Setup(rows, by, sides, baseline, [label for label in chosen if label != baseline])
+
+
+def _default_grouping(scope: Scope) -> list[str]:
+    """The likeliest way to compare the rows that does not set unlike things side by side."""
+    ways = _groupings(scope, scope.subject())
+    for by in ways:
+        with suppress(InputError):
+            setup = _setup(scope, State(by))
+            for label in setup.candidates:
+                require_alike(setup.rows, setup.sides[str(setup.baseline)], setup.sides[label])
+            return by
+    return ways[0]
 
 
 def _groupings(scope: Scope, rows: Selection) -> list[list[str]]:
@@ -266,11 +278,16 @@ def _means(scope: Scope, state: State, comparison: Comparison, contrast: Contras
         lambda: summarize(rows, by, [metric], include_errors=errors),
     )
     if not gridded:
-        return {"scores": payload.chart(charts.scores(summary))}
-    grid = payload.chart(charts.grid(summary))
+        return {"scores": payload.chart(charts.scores(summary, narrow=True))}
+    grid = payload.chart(charts.grid(summary, narrow=True))
     if not set(comparison.by) <= set(_GRID):
         grid["title"] += f", in {contrast.side.label}"
-    return {"grid": grid}
+    shown = comparison.keys.get(str(state.variant), contrast.side.values)
+    fixed = {name: chosen[0] for name, chosen in state.within.items() if chosen} | dict(shown)
+    return {
+        "grid": grid,
+        "cell": [fixed[name] for name in _GRID] if fixed.keys() >= {*_GRID} else None,
+    }
 
 
 ACTIONS = (overview, cases, pick)

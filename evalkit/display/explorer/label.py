@@ -49,7 +49,8 @@ class State:
 
 def selection(scope: Scope, state: State) -> Selection:
     """The sample."""
-    return _population(scope, state).matching({"id": _sample(scope, state)})
+    rows = _population(scope, state)
+    return Selection(rows.store, rows.table).matching({"id": _sample(scope, state)})
 
 
 def code(scope: Scope, state: State) -> str:

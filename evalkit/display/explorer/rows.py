@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
+from evalkit.core.errors import NotFoundError
 from evalkit.display.explorer import detail as details
 from evalkit.display.explorer import fields, overview, table, within
 from evalkit.display.explorer.payload import Payload, page_within
@@ -71,7 +72,8 @@ def code(scope: Scope, state: State) -> str:
 
 def controls(scope: Scope, state: State) -> Payload:
     """The filters on offer, and what an explored dataset is already filtered by."""
-    rows = _source(scope, state)
+    # Not the saved dataset's: if it has been deleted, its chip must still be there to remove.
+    rows = _source(scope, State(state.source))
     example = "output <> expected" if has_cases(rows) else "tokens_out > 2 * tokens_in"
     return {
         "fields": list(fields.fields(rows).values()),
@@ -115,8 +117,11 @@ def chart(scope: Scope, state: State) -> Payload | None:
 
 
 def detail(scope: Scope, state: State) -> Payload | None:
-    """The chosen row in full."""
-    return None if state.row is None else details.detail(_source(scope, state), state.row)
+    """The chosen row in full, unless it has been deleted."""
+    try:
+        return None if state.row is None else details.detail(_source(scope, state), state.row)
+    except NotFoundError:
+        return None
 
 
 def feedback(scope: Scope, state: State, row_id: str, value: int | None) -> None:

@@ -10,7 +10,7 @@ from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
 T = TypeVar("T")
-_MOST_REMEMBERED = 16
+_MOST_REMEMBERED = 32
 
 
 class Dataset(Protocol):
@@ -69,7 +69,9 @@ class Scope:
 
     def subject(self) -> Selection:
         """The rows to compare or to label, unless others are chosen."""
-        return self.only or (self.results if self.results.count() else self.logs)
+        if self.only:
+            return self.only
+        return self.results if self.remember("results", self.results.count) else self.logs
 
     def saved(self, name: str) -> Selection:
         """The rows of a saved dataset."""

@@ -39,7 +39,9 @@ def read(rows: Selection, sort: str, descending: bool, page: int) -> Payload:
 
     def cell(row: Row, name: str) -> Payload:
         if name in metrics:
-            return metric_cell(measured[row["id"]].get(name, {}))
+            # A result whose call failed is an error on every metric, though none is stored.
+            unscored = {"error": row["error"]} if has_cases(rows) else {}
+            return metric_cell(measured[row["id"]].get(name, unscored))
         return _cell(row, name)
 
     return {

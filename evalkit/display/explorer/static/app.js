@@ -20,7 +20,17 @@ const VIEWS = {
   evaluations: evaluationsView,
   label: labelView,
 };
+const WAITING = "A cell may be running. If the kernel was restarted, run this cell again.";
 const UNFILTERED = { dataset: null, filters: [], sql: "", page: 0, row: null };
+
+/** What Enter does in any other page. Inside a cell, JupyterLab cancels it. */
+function submitOnEnter(event) {
+  const input = event.target;
+  if (event.key !== "Enter" || event.isComposing || input.tagName !== "INPUT") return;
+  event.preventDefault();
+  if (input.form) input.form.requestSubmit();
+  else input.blur();
+}
 
 export function mount(model, el, signal) {
   const tabs = h("nav.ex-tabs", { role: "tablist" });
@@ -31,11 +41,11 @@ export function mount(model, el, signal) {
   const root = h(
     ".ex-root",
     // Without this, JupyterLab would take keys such as 1 and Y as commands for the cell.
-    { "data-lm-suppress-shortcuts": true },
+    { "data-lm-suppress-shortcuts": true, onkeydown: submitOnEnter },
     h(
       "header.ex-header",
       tabs,
-      h("span.ex-waiting", "Waiting for the kernel…"),
+      h("span.ex-waiting", { title: WAITING }, "Waiting for the kernel…"),
       iconButton("refresh", "Refresh", guard(() => current.refresh())),
       codeButton,
     ),
@@ -45,10 +55,11 @@ export function mount(model, el, signal) {
   );
   el.append(root);
 
-  const send = connect(model, (busy) => root.setAttribute("aria-busy", busy));
+  const send = connect(model);
   const askExplorer = (action) => send({ action });
   let states;
   let current;
+  let working = 0;
   let leaving = new AbortController();
   signal.addEventListener("abort", () => leaving.abort());
 
@@ -58,16 +69,24 @@ export function mount(model, el, signal) {
     fill(notice, h("span", text), iconButton("close", "Dismiss", () => notify()));
   }
 
-  /** A listener whose errors are shown, since a notebook would swallow them. */
+  function complain(error) {
+    if (error.name === "AbortError") return;
+    notify(error.message, "bad");
+    notice.scrollIntoView({ block: "nearest" });
+  }
+
+  /** A listener that shows that it is at work, and its errors, which a notebook would swallow. */
   function guard(listener) {
     return async (...args) => {
       notify();
+      root.setAttribute("aria-busy", ++working > 0);
       try {
         await listener(...args);
         if (!code.hidden) await showCode();
       } catch (error) {
-        notify(error.message, "bad");
+        complain(error);
       }
+      root.setAttribute("aria-busy", --working > 0);
     };
   }
 
@@ -92,9 +111,7 @@ export function mount(model, el, signal) {
     const state = Object.assign(states[name], changes);
     // A view that has been left hears no more, so that a late reply cannot draw or complain.
     const ask = (action, args = {}) =>
-      send({ view: name, action, state, args }).finally(
-        () => left.aborted && new Promise(() => {}),
-      );
+      send({ view: name, action, state, args }).finally(() => left.throwIfAborted());
     const view = {
       name,
       state,
@@ -102,6 +119,7 @@ export function mount(model, el, signal) {
       askExplorer,
       guard,
       notify,
+      complain,
       show,
       showRows: (other, selection) => show(other, { ...UNFILTERED, ...selection }),
       offers: (other) => other in states,

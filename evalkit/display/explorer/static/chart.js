@@ -17,8 +17,9 @@ async function loadPlotly(ask) {
  * the ends of a dragged range, and `hint` says so in the header.
  */
 export function chart(view, { onClick, onZoom, hint } = {}) {
-  const header = h("h3");
+  const header = h("h3.ex-chart-header");
   const plot = h(".ex-chart", { "data-clickable": Boolean(onClick) });
+  const element = h("section.ex-panel", { hidden: true }, header, h(".ex-plot", plot));
   let plotly;
   let redraw;
 
@@ -45,7 +46,8 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
   }
 
   async function draw({ title, note, data, layout, config }, aside = h("small", hint)) {
-    fill(header, h("span", { title: note }, title, h("small.ex-subtitle", note)), aside);
+    fill(header, h("span", title), aside, h("small", note));
+    element.hidden = false;
     plot.style.height = `${layout.height}px`;
     window[LOADING] ??= loadPlotly(view.askExplorer).catch((error) => {
       delete window[LOADING];
@@ -61,5 +63,5 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
     await redraw();
     if (first) listen();
   }
-  return { element: h("section.ex-panel", header, h(".ex-plot", plot)), draw };
+  return { element, draw };
 }

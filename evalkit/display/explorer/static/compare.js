@@ -11,6 +11,26 @@ import { latest } from "./kernel.js";
 const TONES = { better: "better", worse: "bad", unclear: "plain" };
 const FIRST_CASES = { change: null, page: 0 };
 
+const startsWith = (keys, wanted) => keys && wanted.every((key, place) => key === keys[place]);
+
+/** Put a band behind the bar whose cases are shown. */
+function markBar({ data, layout }, keys) {
+  const bar = data.find((trace) => trace.type === "bar" && startsWith(trace.customdata[0], keys));
+  if (!bar) return;
+  const across = { xref: `${bar.xaxis} domain`, x0: 0, x1: 1 };
+  const down = { yref: bar.yaxis, y0: bar.y[0] - 0.5, y1: bar.y[0] + 0.5 };
+  const look = { fillcolor: "rgba(47, 116, 208, 0.13)", line: { width: 0 }, layer: "below" };
+  layout.shapes = [{ type: "rect", ...across, ...down, ...look }];
+}
+
+/** Outline the cell whose cases are shown. */
+function markCell({ data, layout }, keys) {
+  const outline = (x, y) => ({ type: "rect", x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5 });
+  layout.shapes = (data[0]?.customdata ?? [])
+    .flatMap((row, y) => row.flatMap((cell, x) => (startsWith(cell, keys) ? outline(x, y) : [])))
+    .map((shape) => ({ ...shape, line: { color: "#E69F00", width: 3 } }));
+}
+
 export function compareView(view) {
   const { state, ask, guard } = view;
   const controls = h(".ex-row.ex-wrap.ex-controls");
@@ -79,21 +99,19 @@ export function compareView(view) {
       fill(figures);
       return fill(verdict, empty(...found.advice));
     }
-    const tone = TONES[found.verdict];
+    const tone = TONES[found.verdict] ?? "plain";
     const notes = found.notes.map((note) => h("p.ex-note", note));
     fill(
       verdict,
       h(
         ".ex-verdict",
         { "data-tone": tone },
-        pill(found.verdict, tone),
+        found.verdict && pill(found.verdict, tone),
         h("div", h("p", found.sentence), notes.length > 2 ? folded("Notes", notes) : notes),
       ),
     );
-    for (const trace of found.differences.data) {
-      const focused = trace.customdata[0].every((key, place) => key === found.focus[place]);
-      if (trace.type === "bar") trace.marker.opacity = focused ? 0.8 : 0.35;
-    }
+    markBar(found.differences, found.focus);
+    if (found.cell) markCell(found.grid, found.cell);
     const shown = Object.keys(charts).filter((name) => found[name]);
     fill(figures, shown.map((name) => charts[name].element));
     await Promise.all(shown.map((name) => charts[name].draw(found[name])));

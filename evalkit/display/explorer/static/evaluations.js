@@ -17,7 +17,7 @@ export function evaluationsView(view) {
   const { state, ask, guard } = view;
   const setup = h("div");
   const list = h("div");
-  const outcome = h(".ex-view.ex-outcome");
+  const outcome = h("div");
   const figure = chart(view);
   let poll;
   view.onLeave(() => clearTimeout(poll));
@@ -84,11 +84,12 @@ export function evaluationsView(view) {
     );
     clearTimeout(poll);
     if (evaluations.some((evaluation) => evaluation.status === "in_progress")) {
-      poll = setTimeout(() => load().catch((error) => view.notify(error.message, "bad")), POLL_MS);
+      poll = setTimeout(() => load().catch(view.complain), POLL_MS);
     }
   }
 
   async function drawOutcome(found) {
+    figure.element.hidden = !found?.figure;
     if (!found) return fill(outcome);
     if (found.advice) return fill(outcome, panel(found.name, empty(...found.advice)));
     const cell = ({ value, notes }) =>
@@ -97,7 +98,7 @@ export function evaluationsView(view) {
     const header = ({ name, size }) => h("th.ex-wraps", name, " ", h("small", size));
     const headers = [h("th", "Metric"), found.datasets.map(header)];
     const title = [found.name, h("small", "Means with 95% intervals")];
-    fill(outcome, panel(title, table(headers, found.rows.map(row))), figure.element);
+    fill(outcome, panel(title, table(headers, found.rows.map(row))));
     await figure.draw(found.figure);
   }
 
@@ -105,5 +106,6 @@ export function evaluationsView(view) {
     drawSetup(await ask("choices"));
     await load();
   }
-  return { element: h(".ex-sidebar", setup, h(".ex-view", list, outcome)), refresh };
+  const sidebar = h(".ex-sidebar", setup, h(".ex-view", list, outcome));
+  return { element: h(".ex-view", sidebar, figure.element), refresh };
 }

@@ -113,7 +113,9 @@ export function filterChips(view, fields, onChange) {
     });
 
   const chip = (filter) => {
-    const field = fields.find(({ name }) => name === filter.field);
+    // A metric may have gone since. The kernel says so, and the chip must be there to remove.
+    const gone = { name: filter.field, label: filter.field, names: [], operators: [filter.operator] };
+    const field = fields.find(({ name }) => name === filter.field) ?? gone;
     const text = h("span.ex-clip", h("strong", field.label), " ", describe(field, filter));
     return h(
       ".ex-chip",

@@ -2,7 +2,7 @@
 // {id, result} or {id, error}.
 
 /** A function that sends one request and resolves to its result. */
-export function connect(model, onBusy) {
+export function connect(model) {
   const waiting = new Map();
   // One explorer may be shown in several outputs, and each of them sees every reply.
   const prefix = Math.random().toString(36).slice(2);
@@ -14,15 +14,12 @@ export function connect(model, onBusy) {
     waiting.delete(reply.id);
     if (reply.error) request.reject(new Error(reply.error));
     else request.resolve(buffers?.[0] ?? reply.result);
-    // Drawing the reply often asks for more, which should not read as a moment of rest.
-    setTimeout(() => onBusy(waiting.size > 0));
   });
 
   return (message) =>
     new Promise((resolve, reject) => {
       const id = `${prefix}-${sent++}`;
       waiting.set(id, { resolve, reject });
-      onBusy(true);
       model.send({ id, ...structuredClone(message) });
     });
 }

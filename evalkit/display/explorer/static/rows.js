@@ -95,14 +95,14 @@ export function rowsView(view) {
       const direction = state.descending ? "descending" : "ascending";
       return h(
         "th",
-        { "data-kind": kind, "aria-sort": sorted ? direction : null },
+        { "data-kind": kind, "data-column": name, "aria-sort": sorted ? direction : null },
         h("button", { onclick: () => turnTo({ sort: name, descending, page: 0 }) }, label),
       );
     };
     const cell = ({ text, tone, mark }, place) =>
       h(
         "td",
-        { "data-kind": page.columns[place].kind, title: text },
+        { "data-kind": page.columns[place].kind, "data-column": page.columns[place].name, title: text },
         mark ? icon(mark) : tone ? pill(text, tone) : text,
       );
     const row = ({ id, cells }) => h("tr", { onclick: () => choose(id) }, cells.map(cell));
@@ -157,7 +157,6 @@ export function rowsView(view) {
     return form(".ex-stack", () => save(false), labelled("Name", name), submit("Save"), clash);
   }
 
-  plot.element.hidden = true;
   const element = h(
     ".ex-view.ex-rows",
     chips,
