@@ -41,7 +41,7 @@ class Plots(Displayable):
 
     def scores(self, by: Names = None, metrics: Names = None, **options: Any) -> Figure:
         """Each variant's mean with its interval, for each metric. Takes `summary`'s options."""
-        return charts.scores(summarize(self._rows, by, metrics, **options))
+        return charts.scores(summarize(self._rows, self._by(by), metrics, **options))
 
     def differences(
         self, by: Names = None, baseline: Any = None, metrics: Names = None, **options: Any
@@ -56,7 +56,7 @@ class Plots(Displayable):
         """One metric for each pair of a model and a prompt, or of any two columns."""
         if rows == columns:
             raise InputError(f"A grid takes two different columns, not {rows!r} twice.")
-        others = self._by(None) if has_cases(self._rows) else []
+        others = grouping(self._rows, None)[0] if has_cases(self._rows) else []
         summary = summarize(self._rows, [rows, columns, *others], self._metric(metric) or "cost")
         return charts.grid(summary, rows, columns)
 
@@ -110,7 +110,8 @@ class Plots(Displayable):
         """Quality against `cost` or `duration_ms`, with the variants that nothing beats."""
         if x not in ("cost", "duration_ms"):
             raise InputError(f'x= is "cost" or "duration_ms", not {x!r}.')
-        return charts.frontier(tradeoffs(self._rows, self._metric(metric) or "thumbs_up", by), x)
+        quality = self._metric(metric) or "thumbs_up"
+        return charts.frontier(tradeoffs(self._rows, quality, self._by(by)), x)
 
     def slices(self, metric: str | None = None, by: Names = None) -> Figure:
         """The slices on which a metric does clearly worse or, with `by`, its mean in each group."""
@@ -138,9 +139,14 @@ class Plots(Displayable):
         return charts.confusion(counts, f"Confusion matrix{pooled}")
 
     def _by(self, by: Names) -> list[str]:
-        if has_cases(self._rows):
-            return grouping(self._rows, by)[0]
-        return listed("model" if by is None else by)
+        if not has_cases(self._rows):
+            named = "select 1 from rows where model is not null limit 1"
+            return listed(by) if by is not None else ["model"] if self._rows.query(named) else []
+        columns, cells = grouping(self._rows, by)
+        if by is None and not columns and cells:
+            # A lone variant goes by its own name, and so keeps its colour.
+            return [name for name in ("model", "target", "prompt") if cells[0].values[name]][:1]
+        return columns
 
     def _metric(self, metric: str | None) -> str | None:
         if metric is not None:

@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from evalkit.display.figure import Figure
@@ -57,6 +58,8 @@ TEMPLATE = {
 }
 
 _UNIT_NAMES = {"dollars": "US dollars", "ms": "ms", "percent": "%", "tokens": "tokens"}
+_WORD = re.compile(r"[^\W_]+[\W_]*|[\W_]+")
+_LONGEST_NAME = 2000
 _assigned: dict[str, str] = {}
 
 
@@ -97,19 +100,17 @@ def tint(colour: str, opacity: float) -> str:
 
 
 def label(text: object, width: int = 120, lines: int = 1) -> str:
-    """Text that plotly shows as typed, on at most so many lines of about that width.
+    """Text that plotly shows as typed, on at most so many lines of that width.
 
     What is cut comes from the middle, since names tend to differ at their ends.
     """
-    whole = shorten(str(text), 2000)
+    whole = shorten(str(text), _LONGEST_NAME)
     limit = width * lines
     if len(whole) > limit:
         whole = whole[: limit // 2 - 1] + "…" + whole[-(limit // 2) :]
-    rows = textwrap.wrap(whole, width, break_on_hyphens=False)
-    if len(rows) > lines:
-        rows = [whole[start : start + width] for start in range(0, len(whole), width)]
     # Plotly reads tags, and hands what lies between two dollar signs to MathJax.
-    return "<br>".join(html.escape(row, quote=False).replace("$", "&#36;") for row in rows)
+    rows = (html.escape(row, quote=False) for row in _wrapped(whole, width, lines))
+    return "<br>".join(rows).replace("$", "&#36;")
 
 
 def visible(markup: str) -> str:
@@ -118,11 +119,15 @@ def visible(markup: str) -> str:
 
 
 def labels(names: Iterable[object], width: int = LABEL_LETTERS, lines: int = 2) -> list[str]:
-    """A label for each name. Any that were cut down to the same text get a number."""
+    """A label for each name, no two alike. If any is too long, what all share is cut first."""
+    wholes = [shorten(str(name), _LONGEST_NAME) for name in names]
+    if len(wholes) > 1 and max(map(len, wholes)) > width * lines:
+        shared = set.intersection(*(set(_WORD.findall(whole)) for whole in wholes))
+        wholes = [_without(shared, whole) for whole in wholes]
     seen: Counter[str] = Counter()
     texts = []
-    for name in names:
-        text = label(name, width, lines)
+    for whole in wholes:
+        text = label(whole, width, lines)
         seen[text] += 1
         texts.append(text if seen[text] == 1 else f"{text} ({seen[text]})")
     return texts
@@ -206,3 +211,21 @@ def empty(title: str, advice: str) -> Figure:
     return figure(
         [], title, height=160, margin=margin, xaxis=hidden, yaxis=hidden, annotations=[centred]
     )
+
+
+def _wrapped(text: str, width: int, lines: int) -> list[str]:
+    """Break at spaces if that fits, else at hyphens too, else anywhere."""
+    for at_hyphens in (False, True):
+        rows = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=at_hyphens)
+        if len(rows) <= lines and all(len(row) <= width for row in rows):
+            return rows
+    return [text[start : start + width] for start in range(0, len(text), width)]
+
+
+def _without(shared: set[str], name: str) -> str:
+    """A name with each long run of shared words cut down to its last."""
+    parts = []
+    for is_shared, group in groupby(_WORD.findall(name), shared.__contains__):
+        *run, last = group
+        parts.append(f"…{last}" if is_shared and len("".join(run)) > 4 else "".join([*run, last]))
+    return "".join(parts)

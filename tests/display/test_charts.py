@@ -222,8 +222,14 @@ def test_a_variant_keeps_its_colour_across_filters_and_charts(ws):
     fewer = ws.results.where(model=["kept-2", "kept-3"]).plot
 
     assert len(set(colours.values())) == 3
-    for figure in (fewer.scores(), fewer.traffic(), fewer.frontier()):
+    alone = ws.results.where(model="kept-3").plot
+    for figure in (fewer.scores(), fewer.traffic(), fewer.frontier(), alone.scores()):
         assert named(figure, "kept-3").marker.color == colours["kept-3"]
+
+
+def test_long_names_lose_what_they_share_and_keep_what_differs():
+    names = [f"accounts/fireworks/models/llama-v3-{size}-instruct-turbo" for size in ("8b", "70b")]
+    assert theme.labels(names, lines=1) == ["…v3-8b-…turbo", "…v3-70b-…turbo"]
 
 
 def test_thirty_variants_all_look_different():

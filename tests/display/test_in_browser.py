@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,7 +13,8 @@ import nbformat
 import pytest
 
 import evalkit as ek
-from tests.support.browser import chromium_path
+from tests.support.browser import LAPTOP, chromium_path, watch
+from tests.support.jupyter import PATIENCE_MS, Notebook, jupyterlab
 from tests.support.results import ERROR, add_logs, add_results
 
 pytestmark = pytest.mark.browser
@@ -155,17 +157,15 @@ def test_a_hundred_thousand_results_fit_in_twenty_megabytes(page, ws, tmp_path, 
 
 def test_thirty_long_names_stay_apart_and_inside_the_chart(page, ws, tmp_path, expect):
     for n in range(30):
-        add_results(ws, [True, False], model=f"{MARKUP} {'very-long-name-' * 9}{n}")
+        add_results(ws, [True, False], model=f"{'very-long-name-' * 9}{n}{MARKUP}{f'.{n}' * 9}")
     ws.results.plot.scores().write_html(tmp_path / "chart.html")
     page.goto((tmp_path / "chart.html").as_uri())
 
     ticks = page.locator(".ytick text")
     expect(ticks).to_have_count(30)
-    expect(ticks.first).to_contain_text(MARKUP)
+    expect(ticks.first).to_contain_text(f"0{MARKUP}")
     boxes = ticks.evaluate_all("ticks => ticks.map(tick => tick.getBoundingClientRect().toJSON())")
-    assert all(
-        above["bottom"] <= below["top"] for above, below in zip(boxes, boxes[1:], strict=False)
-    )
+    assert all(above["bottom"] <= below["top"] for above, below in pairwise(boxes))
     assert all(0 <= box["left"] < box["right"] < 400 for box in boxes)
     assert page.locator(".modebar-btn[data-title*='Download']").count()
     assert page.locator(".modebar-btn[data-title*='Share']").count() == 0
@@ -224,3 +224,21 @@ def test_a_saved_notebook_has_pictures_and_no_widgets_or_paths(tmp_path):
     assert [output["text"] for output in first] == [[".\n"]]
     assert set(second[0]["data"]) == {"image/png", "text/plain"}
     assert "widgets" not in saved["metadata"]
+
+
+def test_in_jupyterlab_prices_are_not_formulas_and_charts_offer_no_cloud(browser, tmp_path, expect):
+    with jupyterlab(tmp_path) as address, browser.new_context(viewport=LAPTOP) as context:
+        seen = watch(page := context.new_page())
+        output = Notebook(page, address).run(
+            "from IPython.display import HTML\n"
+            "from evalkit.display import tables, theme\n"
+            "prices = 'from $1 to $2'\n"
+            "display(tables.Card(prices), HTML(prices), theme.empty(prices, 'Nothing'))"
+        )
+        expect(output.locator(".gtitle")).to_have_text("from $1 to $2", timeout=PATIENCE_MS)
+        # The bare HTML shows that MathJax has been at work.
+        expect(output.locator("mjx-container")).to_have_count(1, timeout=PATIENCE_MS)
+        expect(output.locator(".ek-title")).to_have_text("from $1 to $2")
+        assert output.locator(".modebar-btn[data-title*='Download']").count()
+        assert output.locator(".modebar-btn[data-title*='Share']").count() == 0
+        assert seen.outside == []

@@ -30,14 +30,14 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     names = [frames.variant_name(row, by) for row in drawn]
     strokes = theme.strokes(names)
 
-    def point(row: Row, name: str, legend: str) -> dict[str, Any]:
+    def point(row: Row, name: str) -> dict[str, Any]:
         marker = strokes[name]["marker"]
         spent = (f"{c}: {quantity(row[c], unit_of(c))}" for c in ("cost", "duration_ms"))
         symbol = marker["symbol"] + ("" if row["frontier"] else "-open")
         return {
             "type": "scatter",
             "mode": "markers",
-            "name": legend,
+            "name": row["legend"],
             "x": [row[x]],
             "y": [row["mean"]],
             "marker": marker
@@ -63,20 +63,23 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     across = theme.axis(unit_of(x), f"mean {x}") | {"nticks": 7, "zeroline": False}
     if logarithmic := least > 0 and most > 4 * least:
         across |= theme.logarithmic(least, most)
+    elif least == most:
+        across["range"] = [-most / 10, 2 * most] if most else [-0.001, 0.01]
     subtitle = "The line joins the best buys. A hollow point loses on quality, cost and speed."
     if unknown := len(rows) - len(drawn):
         subtitle += f" No data for {counted(unknown, 'variant')}."
-    legends = theme.labels(names, 30)
+    for row, legend in zip(drawn, theme.labels(names, lines=1), strict=True):
+        row["legend"] = legend
     return theme.figure(
-        [line, *map(point, drawn, names, legends)],
+        [line, *map(point, drawn, names)],
         title,
         subtitle,
-        height=max(420, min(760, 110 + 21 * len(drawn))),
+        height=max(420, min(800, 160 + 20 * len(drawn))),
         showlegend=True,
         xaxis=across,
         yaxis=theme.axis(unit, f"{metric}, lower is better" if lower_is_better else metric)
         | {"nticks": 7, "zeroline": False},
-        annotations=_names(steps, by, x, logarithmic),
+        annotations=_names(steps, x, logarithmic),
     )
 
 
@@ -89,9 +92,7 @@ def _staircase(rows: Sequence[Row], x: str, sign: int) -> list[Row]:
     return steps
 
 
-def _names(
-    steps: Sequence[Row], by: Sequence[str], x: str, logarithmic: bool
-) -> list[dict[str, Any]]:
+def _names(steps: Sequence[Row], x: str, logarithmic: bool) -> list[dict[str, Any]]:
     """The names of the points on the line, but for those that would run into the one above."""
     heights = [row["mean"] for row in steps]
     gap = (max(heights, default=0) - min(heights, default=0)) / _MOST_NAMED
@@ -101,7 +102,7 @@ def _names(
             named.append(row)
     return [
         {
-            "text": theme.label(frames.variant_name(row, by), 30),
+            "text": row["legend"],
             "x": math.log10(row[x]) if logarithmic else row[x],
             "y": row["mean"],
             # No point lies both above and to the left of the line.

@@ -1,5 +1,6 @@
 """Each metric from one execution to the next."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from evalkit.display.charts.panels import Panel, arrange
 from evalkit.display.figure import Figure
 from evalkit.display.formats import Unit, units_of
 
-_MAX_TICKS = 12
+_MAX_TICKS, _LEGEND_ROW = 12, 20
 
 
 def trend(
@@ -39,10 +40,11 @@ def trend(
     by = [name for name in frames.by_columns(summary) if name != over]
     summary, names, cut = frames.first_variants(summary, by)
     strokes = theme.strokes(names)
-    legend = dict(zip(names, theme.labels(names, 28), strict=True))
+    legend = dict(zip(names, theme.labels(names, lines=1), strict=True))
     places = {step: index for index, step in enumerate(order)}
     measures = frames.by_measure(summary)
     columns = 1 if len(measures) == 1 else 2
+    legend_height, rows_of_panels = _LEGEND_ROW * len(names), math.ceil(len(measures) / columns)
     listed: set[str] = set()
     spacing = min(0.05, 0.4 / len(names)) if summary.duplicated([over, "metric"]).any() else 0
 
@@ -92,7 +94,7 @@ def trend(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
         f"Means with 95% intervals, oldest first.{cut}",
-        height=260 if columns == 1 else 190,
+        height=max(260 if columns == 1 else 190, legend_height // rows_of_panels),
         columns=columns,
         shared_rows=False,
         footer=100 if slanted else 44,
@@ -115,7 +117,7 @@ def _thread(traces: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _steps_axis(order: Sequence[Any], slanted: bool) -> dict[str, Any]:
-    stride = -(-len(order) // _MAX_TICKS)
+    stride = math.ceil(len(order) / _MAX_TICKS)
     ticks = list(range(len(order) - 1, -1, -stride))[::-1]
     return {
         "tickvals": ticks,

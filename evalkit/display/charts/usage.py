@@ -55,7 +55,7 @@ def errors(timeline: Timeline) -> Figure:
 def _series(timeline: Timeline, words: Callable[[Row], str]) -> list[tuple[Row, list[Row]]]:
     table = timeline.table
     colours = theme.colours(table["variant"].dropna())
-    legend = dict(zip(colours, theme.labels(colours, 28), strict=True))
+    legend = dict(zip(colours, theme.labels(colours, lines=1), strict=True))
     series = []
     for variant, part in table.groupby("variant", sort=False, dropna=False):
         rows = part.to_dict("records")

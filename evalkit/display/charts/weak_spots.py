@@ -21,8 +21,9 @@ def slices(table: pd.DataFrame, title: str = "Where it does worse") -> Figure:
     taken to be the ones that a search found. A point's `customdata` is its slice and metric.
     """
     if table.empty:
-        tested = counted(table.attrs.get("tested", 0), "slice")
-        return theme.empty(title, f"Of {tested} tested, none does clearly worse than the rest.")
+        if not (tested := table.attrs.get("tested")):
+            return theme.empty(title, "Nothing to slice by. Give the cases tags or metadata.")
+        return theme.empty(title, f"Of {counted(tested, 'slice')}, none does clearly worse.")
     centre, searched = "diff" if "diff" in table else "mean", "rest" in table
     metric, signed = table["metric"].iloc[0], centre == "diff"
     rows = table[table["metric"] == metric].head(_MOST_SLICES).to_dict("records")
