@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
@@ -40,7 +40,6 @@ class CaseRunner:
         user: Who plays the user, if the cases are conversations.
         judge: The simulated user's model, unless it has its own.
         timeout: The seconds that a target may take over one case.
-        table: Where the variant's own calls are logged.
         labels: The `execution`, `run` and `tags` of every result.
     """
 
@@ -51,7 +50,6 @@ class CaseRunner:
         user: SimulatedUser | None = None,
         judge: Model | str | None = None,
         timeout: float | None = 600,
-        table: Literal["logs", "evaluator_logs"] = "logs",
         labels: Row | None = None,
     ) -> None:
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e8):
@@ -69,7 +67,6 @@ class CaseRunner:
         self.scorer = scorer
         self.user = user
         self._timeout = timeout
-        self._table = table
         self._labels = labels or {}
 
     def check(self, variants: Sequence[Variant], cases: Sequence[Case]) -> None:
@@ -96,7 +93,7 @@ class CaseRunner:
         Raises:
             StopError: The budget is spent or the endpoint unusable, so there is no result.
         """
-        scope = self.caller.scope(case.scenario, iteration, new_id(), self._table)
+        scope = self.caller.scope(case.scenario, iteration, new_id())
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
             answer, failure = await self._answer(attempt)

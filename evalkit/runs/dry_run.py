@@ -26,13 +26,18 @@ async def estimate_run(plan: Plan, runner: CaseRunner) -> Stages:
     for case in plan.cases:
         for iteration in range(1, plan.repeats + 1):
             for variant in plan.variants:
-                for stage, estimate in (await _result(runner, variant, case, iteration)).items():
+                for stage, estimate in (
+                    await estimate_result(runner, variant, case, iteration)
+                ).items():
                     stages[stage] = stages.get(stage, Estimate()) + estimate
         await asyncio.sleep(0)  # Lets an interrupt in.
     return stages
 
 
-async def _result(runner: CaseRunner, variant: Variant, case: Case, iteration: int) -> Stages:
+async def estimate_result(
+    runner: CaseRunner, variant: Variant, case: Case, iteration: int
+) -> Stages:
+    """The calls behind one result, by who makes them."""
     scope = runner.caller.scope(case.scenario, iteration)
     if runner.user is None:
         stages, answer = _one_answer(variant, case, scope)

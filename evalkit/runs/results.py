@@ -65,6 +65,7 @@ def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
         "tokens_in": scope.tokens_in,
         "tokens_out": scope.tokens_out,
         "cost": scope.cost,
+        "cost_source": scope.cost_source,
     }
 
 
