@@ -320,7 +320,7 @@ def calibration(runs: int) -> Iterator[Line]:
 
 
 def until_clear(fixed: float, broken: float) -> tuple[np.ndarray, int, str]:
-    """Run two prompts on up to 1,000 cases. Gives all differences, the cases run and the verdict."""
+    """Run two prompts on up to 1,000 cases: all the differences, the cases run, the verdict."""
     change = random.choice([1, -1, 0], 1000, p=[fixed, broken, 1 - fixed - broken])
 
     def app(input, prompt):

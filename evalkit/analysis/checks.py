@@ -67,8 +67,7 @@ def _of_metric(contrast: Contrast, baseline: str, asked: bool) -> Iterator[str]:
     name, metric, seen = contrast.side.label, contrast.metric, contrast.coverage
     if seen.errors > sum(cell.failures for cell in contrast.side.cells):
         yield f"{name} has errors on {metric}: {seen.errors:,} of its rows could not be scored."
-    # People label samples, and only an evaluator's metric is expected of every case.
-    expected = contrast.measure.attempted is not None and not contrast.measure.sampled
+    expected = contrast.measure.expected
     if expected and seen.unscored:
         yield f"{name} is missing {metric} on {seen.unscored:,} of the cases of {baseline}."
     elif contrast.estimate.value is None and (asked or (expected and seen.baseline_scored)):

@@ -55,13 +55,19 @@ def compare(
             break
         found = contrasts(pairing, measures, runs, cluster)
         if metrics is None:
-            found = [contrast for contrast in found if contrast.coverage.present]
+            found = list(filter(_worth_showing, found))
             # A shift in the shares of labels is neither better nor worse, and costs the rest power.
             found = [contrast for contrast in found if contrast.measure.label is None] or found
         if found:
             break
     asked = metrics is not None
     return Comparison(pairing, columns, found, runs, notes, asked, include_errors, cluster)
+
+
+def _worth_showing(contrast: Contrast) -> bool:
+    if contrast.measure.sampled:
+        return contrast.estimate.value is not None
+    return contrast.coverage.present
 
 
 def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> list[str]:

@@ -133,7 +133,6 @@ def _unpaired(
         coverage,
         errors=new.errors,
         baseline_errors=old.errors,
-        scored=new.scored,
         baseline_scored=old.scored,
         present=old.present or new.present,
     )

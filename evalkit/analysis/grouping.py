@@ -24,7 +24,7 @@ class Cell:
     """The rows that are alike in every grouping column, and in variant and run.
 
     Attributes:
-        values: Those columns' values.
+        values: Those columns' values, and `params` where all the rows have the same.
         rows: How many rows there are.
         failures: How many of them failed.
         since: The time of the first.
@@ -47,11 +47,17 @@ def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
     names = listed([*by, *(IDENTITY if has_cases(rows) else ("provider", "model"))])
     keys = key_columns(rows, names)
     form = "if(case_version is null, 1, if(contains(case_version, '-'), 4, 2))"
-    facts = {"bad": failed(rows), "since": "created_at", "form": form if has_cases(rows) else "0"}
+    facts = {"bad": failed(rows), "since": "created_at", "form": "0", "settings": "null"}
+    if has_cases(rows):
+        facts |= {"form": form, "settings": "params"}
+    # An import's parameters may differ in every row, so they cannot make cells of their own.
+    constant = "if(min(settings) = max(settings), min(settings), null)"
     found = rows.query(f"""
-        select {", ".join(keys)}, count(*), count_if(bad)::bigint, min(since), bit_or(form)
+        select {constant}, {", ".join(keys)},
+            count(*), count_if(bad)::bigint, min(since), bit_or(form)
         from (select {select_list(keys | facts)} from rows) group by all limit {MOST_GROUPS + 1}""")
     refuse_too_many(len(found), by)
+    names.insert(0, "params")
     records = zip(*(column.to_pylist() for column in found.columns), strict=True)
     return [Cell(dict(zip(names, row, strict=False)), *row[len(names) :]) for row in records]
 
@@ -90,6 +96,12 @@ def prompt_with_two_texts(cells: Iterable[Cell]) -> str | None:
     return next((str(name) for name, count in names.items() if count > 1), None)
 
 
+def model_with_two_settings(cells: Iterable[Cell]) -> str | None:
+    """The label of a model that these cells hold with more than one set of parameters."""
+    labels = Counter(label for label, _ in grouped(cells, ["model", "params"]) if label is not None)
+    return next((str(label) for label, count in labels.items() if count > 1), None)
+
+
 def mix(cells: Sequence[Cell], columns: Sequence[str]) -> dict[Key, float]:
     """The share of the rows that has each combination of values."""
     total = sum(cell.rows for cell in cells)
@@ -113,6 +125,8 @@ def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
                 by.append(name)
     if any(map(prompt_with_two_texts, grouped(cells, by).values())):
         by = listed([*by, "prompt", "prompt_version"])
+    if any(map(model_with_two_settings, grouped(cells, by).values())):
+        by = listed([*by, "model", "params"])
     return by
 
 

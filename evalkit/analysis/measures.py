@@ -29,12 +29,13 @@ class Measure:
         higher_is_better: The direction in which verdicts are read.
         value: SQL for a row's number, or for its label; NULL if it has none.
         error: SQL for whether the row counts as an error.
-        attempted: SQL for whether an evaluator tried the row.
+        own_error: SQL for whether it is the evaluator's error, and not only the call's.
         passed: SQL for whether the value passed; NULL if nothing says.
         reason: SQL for the evaluator's reason, or its error.
         evaluator: What sets it apart from the other measures of its name, if there are any.
         label: The label whose share this is.
-        sampled: Whether people give it, so that only some rows are expected to have it.
+        expected: Whether every row should have it, as it should an evaluator's metric.
+        sampled: Whether people give it, to some rows only.
         scores_errors: Whether failed calls keep their values.
     """
 
@@ -43,11 +44,12 @@ class Measure:
     higher_is_better: bool
     value: str
     error: str = NEVER
-    attempted: str | None = None
+    own_error: str = NEVER
     passed: str | None = None
     reason: str = "null::varchar"
     evaluator: str | None = None
     label: str | None = None
+    expected: bool = False
     sampled: bool = False
     scores_errors: bool = False
 
@@ -122,7 +124,7 @@ def either(measures: Sequence[Measure]) -> Measure:
         value=f"coalesce({joined((measure.value for measure in measures), ', ')})",
         passed=f"coalesce({joined((measure.passed for measure in measures), ', ')})",
         error=f"({joined((measure.error for measure in measures), ' or ')})",
-        attempted=f"({joined((measure.attempted for measure in measures), ' or ')})",
+        own_error=f"({joined((measure.own_error for measure in measures), ' or ')})",
         evaluator=joined((measure.evaluator for measure in measures), " and "),
     )
 
@@ -183,29 +185,38 @@ def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
     return Measure(name, scale, False, value, error=failed(rows), scores_errors=include_errors)
 
 
-def _stored(rows: Selection, definition: Definition, ours: str = "true") -> Measure:
+def _stored(rows: Selection, definition: Definition, ours: str | None = None) -> Measure:
+    """A stored metric as a measure; with `ours`, only on the rows that meet that condition."""
     name, by_person = definition.metric, definition.evaluator == HUMAN
-    value = field(name, "label" if definition.kind == "label" else "value")
-    broken = f"({field(name, 'error')} is not null)"
+    stored = field(name, "label" if definition.kind == "label" else "value")
+    # Metrics with no errors of their own get the same SQL, which queries then work out once.
+    flawless = by_person or "error" in rows.store.catalog()[rows.stored_table][name].absent
+    own_error = NEVER if flawless else f"({field(name, 'error')} is not null)"
     if by_person:
         error = NEVER
     elif rows.stored_table == "results":
-        error = f"({broken} or {failed(rows)})"
+        error = f"({own_error} or {failed(rows)})"
     else:
         # Often only a sample of the logs is scored, and the failures outside it are not its own.
-        error = f"({broken} or {value} is not null and {failed(rows)})"
+        error = f"({own_error} or {stored} is not null and {failed(rows)})"
+    value = f"if({error}, null, {stored})"
+    if ours:
+        value = f"if({ours}, {value}, null)"
+        error, own_error = f"({ours} and {error})", f"({ours} and {own_error})"
+
     passed = field(name, "passed")
     if definition.kind == "pass_fail":
-        passed = f"coalesce({passed}, {value} = {int(definition.higher_is_better)})"
+        passed = f"coalesce({passed}, {stored} = {int(definition.higher_is_better)})"
     return Measure(
         name=name,
         scale=Scale.of(definition),
         higher_is_better=definition.higher_is_better,
-        value=f"if({ours} and not {error}, {value}, null)",
-        error=error if by_person else f"({ours} and {error})",
-        attempted=f"({ours} and ({broken} or {value} is not null))",
-        passed=f"if({ours} and not {error} and {value} is not null, {passed}, null)",
+        value=value,
+        error=error,
+        own_error=own_error,
+        passed=f"if({value} is not null, {passed}, null)",
         reason=f"coalesce({field(name, 'error')}, {field(name, 'reason')})",
+        expected=not by_person,
         sampled=by_person,
     )
 

@@ -86,17 +86,18 @@ class Pairing:
     @contextmanager
     def pairs(self, measures: Sequence[Measure]) -> Iterator["Pairs"]:
         """Scan the results once, for every measure."""
-        values: dict[str, str] = {}
+        flags = sorted({sql for m in measures for sql in (m.error, m.own_error)})
+        values = {f"flag_{i}": sql for i, sql in enumerate(flags)}
         aggregates = {"has_old": "bool_or(old)", "has_new": "bool_or(not old)"}
         for i, measure in enumerate(measures):
-            values |= {f"value_{i}": measure.value, f"error_{i}": measure.error}
-            values[f"tried_{i}"] = measure.attempted or f"{measure.value} is not null"
-            aggregates[f"present_{i}"] = f"bool_or(tried_{i})"
+            error, own = (f"flag_{flags.index(sql)}" for sql in (measure.error, measure.own_error))
+            values[f"value_{i}"] = measure.value
+            aggregates[f"own_error_{i}"] = f"bool_or({own})"
             for side, test in (("old", "old"), ("new", "not old")):
                 aggregates |= {
                     f"{side}_{i}": f"avg(if({test}, value_{i}, null))",
                     f"{side}_scored_{i}": f"count(if({test}, value_{i}, null))",
-                    f"{side}_errors_{i}": f"count(nullif({test} and error_{i}, false))",
+                    f"{side}_errors_{i}": f"count(nullif({test} and {error}, false))",
                 }
         with self.rows.scratch(self.select(values, aggregates), self.params) as db:
             yield Pairs(db, len(measures), any(self.strata), self.units.cluster is not None)
@@ -125,8 +126,7 @@ class Coverage:
         newly_scored: Those for which only the candidate has one.
         errors: The candidate's results that count as errors.
         baseline_errors: The baseline's.
-        scored: The candidate's results that have a value.
-        baseline_scored: The baseline's.
+        baseline_scored: The baseline's results that have a value.
         present: Whether anyone tried to measure a result of either.
     """
 
@@ -137,7 +137,6 @@ class Coverage:
     newly_scored: int = 0
     errors: int = 0
     baseline_errors: int = 0
-    scored: int = 0
     baseline_scored: int = 0
     present: bool = False
 
@@ -201,9 +200,8 @@ class Pairs:
                     "newly_scored": only("new", "old", i),
                     "errors": f"sum(new_errors_{i})::bigint",
                     "baseline_errors": f"sum(old_errors_{i})::bigint",
-                    "scored": f"sum(new_scored_{i})::bigint",
                     "baseline_scored": f"sum(old_scored_{i})::bigint",
-                    "present": f"bool_or(present_{i})",
+                    "present": f"bool_or(own_error_{i} or old_scored_{i} + new_scored_{i} > 0)",
                 }
             )
             for i in range(self.measures)

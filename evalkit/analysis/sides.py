@@ -1,12 +1,21 @@
 """The variants of a comparison, and whether they are alike in all but what is compared."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import SETUP, Cell, Key, grouped, mix, mix_gap, prompt_with_two_texts
+from evalkit.analysis.grouping import (
+    SETUP,
+    Cell,
+    Key,
+    grouped,
+    mix,
+    mix_gap,
+    model_with_two_settings,
+    prompt_with_two_texts,
+)
 from evalkit.analysis.provenance import Provenance
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.store.selection import Selection
@@ -95,33 +104,23 @@ def require_alike(rows: Selection, baseline: Side, candidate: Side) -> list[str]
     """
     if not has_cases(rows):
         return _alike_logs(baseline, candidate)
-    by = list(baseline.values)
     for side in (baseline, candidate):
-        if prompt := prompt_with_two_texts(side.cells):
-            raise InputError(
-                f"{side.label!r} holds two different texts of the prompt {prompt!r}, which cannot "
-                f"be pooled. Compare with by={[*by, 'prompt_version']}, or keep one with "
-                "where(execution=...) or where(prompt_version=...)."
-            )
+        _require_one_meaning(side)
     mixed = strata(rows, baseline, candidate)
     if mix(baseline.cells, mixed).keys() != mix(candidate.cells, mixed).keys():
         raise _different_mixes(baseline, candidate, mixed)
 
-    # An execution or a run is meant to change other things. A model or a prompt is not.
-    isolated = set(by) <= set(SETUP)
-    notes = []
-    for name in SETUP:
-        old, new = (side.cells[0].values[name] for side in (baseline, candidate))
-        if name not in (*by, *mixed) and old != new and None not in (old, new):
-            if isolated:
-                raise _different_mixes(baseline, candidate, [name])
-            notes.append(f"{candidate.label} used the {name} {new}, and {baseline.label} {old}.")
-    prompt = prompt_with_two_texts([*baseline.cells, *candidate.cells])
-    if prompt and "prompt_version" not in by:
-        edited = f"The text of the prompt {prompt} differs between {_both(baseline, candidate)}."
-        if isolated:
-            raise InputError(f"{edited} Run both on one text, or use by={[*by, 'prompt_version']}.")
-        notes.append(edited)
+    by, notes = list(baseline.values), []
+    for column, difference, certain in _other_differences(baseline, candidate, mixed):
+        if column in by:
+            continue
+        # An execution or a run is meant to change other things. A model or a prompt is not.
+        if certain and set(by) <= set(SETUP):
+            raise InputError(
+                f"{difference}, which alone could make them differ. Run both the same way, or "
+                f"compare the combinations with by={[*by, column]}."
+            )
+        notes.append(f"{difference}.")
     return notes + _pooled_runs(rows, baseline) + _pooled_runs(rows, candidate)
 
 
@@ -132,6 +131,35 @@ def require_same_mix(baseline: Side, candidate: Side, columns: Sequence[str]) ->
     by_chance = math.sqrt(max(len(old), len(new)) * sum(1 / size for size in sizes))
     if old.keys() & new.keys() and mix_gap(old, new) > min(max(by_chance, 0.02), 0.25):
         raise _different_mixes(baseline, candidate, columns)
+
+
+def _require_one_meaning(side: Side) -> None:
+    if prompt := prompt_with_two_texts(side.cells):
+        held, column = f"two different texts of the prompt {prompt!r}", "prompt_version"
+    elif model := model_with_two_settings(side.cells):
+        held, column = f"the model {model!r} with two different sets of parameters", "params"
+    else:
+        return
+    raise InputError(
+        f"{side.label!r} holds {held}, which cannot be pooled. Compare with "
+        f"by={[*side.values, column]}, or keep one, as with where(execution=...)."
+    )
+
+
+def _other_differences(
+    baseline: Side, candidate: Side, mixed: Sequence[str]
+) -> Iterator[tuple[str, str, bool]]:
+    """Each column in which the sides differ, how, and whether both sides' values are known."""
+    both, cells = _both(baseline, candidate), [*baseline.cells, *candidate.cells]
+    for name in SETUP:
+        old, new = (side.cells[0].values[name] for side in (baseline, candidate))
+        if name not in mixed and old != new and None not in (old, new):
+            yield name, f"{candidate.label} used the {name} {new}, and {baseline.label} {old}", True
+    if prompt := prompt_with_two_texts(cells):
+        yield "prompt_version", f"The text of the prompt {prompt} differs between {both}", True
+    if model := model_with_two_settings(cells):
+        known = all(cell.values["params"] for cell in cells)
+        yield "params", f"The parameters of the model {model} differ between {both}", known
 
 
 def _alike_logs(baseline: Side, candidate: Side) -> list[str]:

@@ -16,11 +16,11 @@ from evalkit.analysis.measures import (
     measure_of,
     measures_of,
 )
-from evalkit.analysis.provenance import provenance
+from evalkit.analysis.provenance import Provenance, provenance
 from evalkit.analysis.tallies import PERCENTILES, Tally, tally
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
-from evalkit.stats.estimate import Estimate
+from evalkit.stats.estimate import ALPHA, Estimate
 from evalkit.stats.means import mean_estimate
 from evalkit.store.selection import Selection
 
@@ -43,6 +43,7 @@ def summarize(
     cluster: str | None = None,
     calibrate: Mapping[str, str] | None = None,
     percentiles: bool = False,
+    simultaneous: bool = False,
     errors_fail: bool = False,
 ) -> pd.DataFrame:
     """The table behind `Dataset.summary`, which describes the arguments.
@@ -71,29 +72,22 @@ def summarize(
         columns, tallies = [], {(): next(iter(tallies.values()))} if tallies else {}
 
     runs, groups = provenance(rows, cells), grouped(cells, columns)
-    units = Units.of(rows, cells, cluster) if humans else Units()
+    alpha = ALPHA / max(1, len(tallies)) if simultaneous else ALPHA
     records: dict[Key, list[Record]] = {key: [] for key in tallies}
     shown = {}
     for index, measure in enumerate(measures):
         column = {key: group[index] for key, group in tallies.items()}
         if metrics is None and not any(one.present for one in column.values()):
             continue
-        human = humans.get(measure.name)
-        corrected = calibration.calibrate(rows, columns, units, measure, human) if human else {}
-        plain_rate = measure.scale.kind == "pass_fail" and measure.label is None
-        judged = plain_rate or any(one.judged for one in column.values())
-        shown[measure.name] = human or measure
-        for key, one in column.items():
-            if measure.evaluator and not one.present:
-                continue
-            group = groups.get(key, [])
-            estimate = mean_estimate(one.sample, measure.scale, runs.looked_early(group))
-            record = _record(measure, one, estimate, judged)
-            if runs.unfinished:
-                record["not_run"] = runs.not_run(group)
-            if human and key in corrected:
-                record |= _calibrated(one, corrected[key], human)
+        found = _records(measure, column, groups, runs, alpha)
+        if human := humans.get(measure.name):
+            units = Units.of(rows, cells, cluster)
+            corrected = calibration.calibrate(rows, columns, units, measure, human)
+            for key in found.keys() & corrected.keys():
+                found[key] |= _calibrated(column[key], corrected[key], human, alpha)
+        for key, record in found.items():
             records[key].append(record)
+        shown[measure.name] = human or measure
     return _frame(columns, records, shown)
 
 
@@ -135,38 +129,58 @@ def _human_measures(rows: Selection, calibrate: Mapping[str, str] | None) -> dic
     return humans
 
 
-def _record(measure: Measure, one: Tally, estimate: Estimate, judged: bool) -> Record:
-    record: Record = {
-        "metric": measure.name,
-        "n": one.sample.n,
-        **_with_interval(estimate),
-        # A group with nothing but errors has a rate of 0, if the metric has one at all.
-        "pass_rate": one.pass_rate if one.judged or (judged and not one.scored) else None,
-        "missing": one.missing,
-        "errors": one.errors,
-    }
-    if measure.evaluator is not None:
-        record["evaluator"] = measure.evaluator
-    if measure.label is not None:
-        record["label"] = measure.label
-    return record | dict(zip(PERCENTILES, one.percentiles or (), strict=False))
+def _records(
+    measure: Measure,
+    tallies: Mapping[Key, Tally],
+    groups: Mapping[Key, Sequence[Cell]],
+    runs: Provenance,
+    alpha: float,
+) -> dict[Key, Record]:
+    """One measure's row for each group."""
+    plain_rate = measure.scale.kind == "pass_fail" and measure.label is None
+    has_rate = plain_rate or any(one.judged for one in tallies.values())
+    records = {}
+    for key, one in tallies.items():
+        if measure.evaluator and not one.present:
+            continue  # Another evaluator of this name measured the group.
+        cells = groups.get(key, [])
+        estimate = mean_estimate(one.sample, measure.scale, runs.looked_early(cells))
+        where_they_apply = {
+            "evaluator": measure.evaluator,
+            "label": measure.label,
+            "not_run": runs.not_run(cells) if runs.unfinished else None,
+            **dict(zip(PERCENTILES, one.percentiles or (), strict=False)),
+        }
+        records[key] = {
+            "metric": measure.name,
+            "n": one.sample.n,
+            **_with_interval(estimate, alpha),
+            # A group with nothing but errors has a rate of 0, if the metric has one at all.
+            "pass_rate": one.pass_rate if one.judged or (has_rate and not one.scored) else None,
+            "missing": one.missing,
+            "errors": one.errors,
+            **{name: value for name, value in where_they_apply.items() if value is not None},
+        }
+    return records
 
 
-def _calibrated(one: Tally, corrected: calibration.Calibrated, human: Measure) -> Record:
+def _calibrated(
+    one: Tally, corrected: calibration.Calibrated, human: Measure, alpha: float
+) -> Record:
     # The judge's own pass rate has the very bias that was corrected.
     mean, pass_rate = corrected.estimate.value, None
     if mean is not None and human.scale.kind == "pass_fail":
         passing = mean if human.higher_is_better else 1 - mean
         pass_rate = passing * one.scored / (one.scored + one.errors)
-    return _with_interval(corrected.estimate) | {
+    return _with_interval(corrected.estimate, alpha) | {
         "pass_rate": pass_rate,
         "labelled": corrected.labelled,
         "uncalibrated": one.sample.mean if one.sample.n else None,
     }
 
 
-def _with_interval(estimate: Estimate) -> Record:
-    low, high = estimate.interval()
+def _with_interval(estimate: Estimate, alpha: float) -> Record:
+    low, high = estimate.interval(alpha)
     return {"mean": estimate.value, "low": low, "high": high}
 
 

@@ -143,8 +143,8 @@ def _counted(measure: Measure) -> dict[str, str]:
         parts["errors"] = f"nullif({measure.error}, false)"
     if measure.scores_errors:
         parts["scored_errors"] = f"if({measure.error}, {measure.value}, null)"
-    if measure.attempted:
-        parts["attempted"] = f"nullif({measure.attempted}, false)"
+    if measure.own_error != NEVER:
+        parts["own_errors"] = f"nullif({measure.own_error}, false)"
     if measure.passed:
         parts["judged"] = measure.passed
     return parts
@@ -171,7 +171,7 @@ def _finish(parts: Mapping[str, Any], size: int, scale: Scale) -> Tally:
         scored=count("scored"),
         errors=count("errors"),
         missing=size - count("scored") - count("errors") + count("scored_errors"),
-        present=count("scored") + count("attempted") > 0,
+        present=count("scored") + count("own_errors") > 0,
         pass_rate=parts.get("pass_rate"),
         judged=count("judged") > 0,
         percentiles=parts.get("percentiles"),

@@ -28,6 +28,7 @@ class Statistics(Rows):
         cluster: str | None = None,
         calibrate: Mapping[str, str] | None = None,
         percentiles: bool = False,
+        simultaneous: bool = False,
     ) -> pd.DataFrame:
         """Each metric's mean with its 95% interval, for each group.
 
@@ -45,6 +46,8 @@ class Statistics(Rows):
             calibrate: Maps a judge's metric to one that people gave on a random sample. The mean
                 is then corrected for the judge's bias.
             percentiles: Whether to add p50, p95 and p99 for what has no scale, such as duration.
+            simultaneous: Whether to widen the intervals so that they hold for all groups at once,
+                as they must if you then pick the best.
         """
         return summarize(
             self._rows,
@@ -54,6 +57,7 @@ class Statistics(Rows):
             cluster=cluster,
             calibrate=calibrate,
             percentiles=percentiles,
+            simultaneous=simultaneous,
         )
 
     def compare(

@@ -160,7 +160,7 @@ def test_different_mixes_of_models_are_refused(ws, models):
     for model in models:
         add_results(ws, [model == "large"] * 20, prompt="old", model=model)
     add_results(ws, [True] * 20, prompt="new", model="large")
-    with pytest.raises(ek.InputError, match="different mixes of model"):
+    with pytest.raises(ek.InputError, match=r"model.* alone could make them differ"):
         ws.results.compare(by="prompt")
 
 
@@ -179,6 +179,15 @@ def test_an_execution_may_change_the_model_and_the_prompts_text(ws):
     assert only(change).n == 30
     assert "2 used the model large" in str(change)
     with pytest.raises(ek.InputError, match="text of the prompt p differs"):
+        ws.results.compare(by="model")
+
+
+def test_two_settings_of_one_model_are_split_or_refused(ws):
+    add_results(ws, BEFORE, execution="1", model="small", params={"temperature": 0})
+    add_results(ws, AFTER, execution="2", model="small", params={"temperature": 1})
+    add_results(ws, AFTER, execution="2", model="large")
+    assert len(ws.results.summary(by="model")) == 3
+    with pytest.raises(ek.InputError, match="two different sets of parameters"):
         ws.results.compare(by="model")
 
 

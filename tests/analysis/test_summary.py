@@ -123,6 +123,13 @@ def test_by_defaults_to_what_varies_and_metrics_to_those_present(ws):
     assert table.iloc[:, :2].to_dict("list") == {"prompt": ["a", "b"], "metric": ["new", "new"]}
 
 
+def test_simultaneous_intervals_share_the_error_rate_among_the_groups(ws):
+    for prompt in "abcde":
+        add_results(ws, [True] * 7 + [False] * 3, prompt=prompt)
+    wilson = stats.binomtest(7, 10).proportion_ci(0.99, method="wilson")
+    assert ws.results.summary(simultaneous=True)["low"].tolist() == approx([wilson.low] * 5)
+
+
 def test_by_tags_counts_a_case_under_each_of_its_tags(ws):
     tags = [["a", "b"], ["a"], []]
     add_results(ws, [True, False, True], each=lambda case: {"tags": tags[case]})
