@@ -13,7 +13,6 @@ from evalkit.core.case import Case
 from evalkit.core.errors import InputError
 from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
-from evalkit.importers.job import naming
 from evalkit.importers.mapping import FIELDS, map_columns
 from evalkit.importers.options import Columns, Options, Spelling
 from evalkit.importers.problems import Problems
@@ -64,11 +63,12 @@ def read_cases(
 
 def _mapped(source: Path | pd.DataFrame, options: Options) -> list[dict[str, Any]]:
     name = str(source) if isinstance(source, Path) else "The DataFrame"
-    with tempfile.TemporaryDirectory() as folder, connect() as db, naming(name):
+    with tempfile.TemporaryDirectory() as folder, connect() as db:
         work = Work(db, Path(folder), options, Problems(skip=None))
-        rows = convert(work, map_columns(work, _table(work, source), "cases"))
-        fields = ", ".join(FIELDS["cases"])
-        return decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
+        with work.naming(name):
+            rows = convert(work, map_columns(work, _table(work, source), "cases"))
+            fields = ", ".join(FIELDS["cases"])
+            return decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
 
 
 def _table(work: Work, source: Path | pd.DataFrame) -> Table:

@@ -28,7 +28,12 @@ def convert(work: Work, mapping: Mapping) -> str:
     habits = _habits(work, mapping)
     spare = _spare_values(work, mapping)
     texts, read, tidied = {}, {}, {}
-    checks = [*_totals_check(mapping), *mapping.checks, cells.nesting_check("a column", "__spare")]
+    checks = [
+        *_totals_check(mapping),
+        *_empty_case_check(mapping),
+        *mapping.checks,
+        cells.nesting_check("a column", "__spare"),
+    ]
     for name, source in mapping.fields.items():
         kind, cell = ours[name], source.cell
         if kind in (schema.TEXT, schema.JSON, schema.TIME):
@@ -138,6 +143,8 @@ def _spare_values(work: Work, mapping: Mapping) -> dict[str, str]:
     values = {to_json(str(key)): literal(to_json(value)) for key, value in defaults.items()}
     for name, cell in mapping.extras.items():
         key = to_json(name)
+        if mapping.table.format in _TEXT_FORMATS:  # A stray space would split a group in two.
+            cell = Cell(f"nullif(trim({cell.sql}, ' '), '')", cell.type)
         values[key] = f"coalesce({cell.json}, {values[key]})" if key in values else cell.json
     return values
 
@@ -168,6 +175,14 @@ def _totals_check(mapping: Mapping) -> list[Check]:
     gap = " OR ".join(f"{cell.sql} IS NULL" for cell in rest)
     failed = f"CASE WHEN {numbers.word(first)} IN {labels} THEN {only_numbers} AND ({gap}) END"
     return [Check(failed, "'it is a row of totals, which would be counted as data. Delete it.'")]
+
+
+def _empty_case_check(mapping: Mapping) -> list[Check]:
+    """A row of units or remarks among cases, which would be run with no input."""
+    if mapping.kind != "cases" or "input" not in mapping.fields:
+        return []
+    empty = " AND ".join(f"__{name} IS NULL" for name in mapping.fields)
+    return [Check(empty, "'it has no input, nor any other field of a case. Delete it.'")]
 
 
 def _report(work: Work, rows: str, checks: list[Check]) -> None:

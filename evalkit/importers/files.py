@@ -1,5 +1,6 @@
 """Finding the files that a source names, and opening them."""
 
+import errno
 import glob
 import gzip
 import os
@@ -115,6 +116,8 @@ def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is truncated or damaged: {cause}. Get a whole copy.") from None
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # It comes from a scratch file that the rows are being copied to.
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 

@@ -15,7 +15,7 @@ from evalkit.importers import scores
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import recognize_file, recognize_table
 from evalkit.importers.formats.format import Format, Row
-from evalkit.importers.job import Job, Outcome, naming
+from evalkit.importers.job import Job, Outcome
 from evalkit.importers.names import looks_like_results
 from evalkit.importers.options import Options
 from evalkit.importers.problems import Problems
@@ -47,14 +47,14 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
                 if format and isinstance(item, Path):
                     by_format[format].append(item)
                     continue
-                with naming(_name(item)):
+                with job.work.naming(_name(item)):
                     read = job.add(functools.partial(_read, job.work, table, item))
                 job.outcome.sources[read.name] = read.format
                 bar.update()
             for format, paths in by_format.items():
                 _add_format(job, format, paths)
                 bar.update(len(paths))
-            with naming(_name(items[0])):
+            with job.work.naming(_name(items[0])):
                 return job.publish()
 
 
@@ -74,10 +74,9 @@ def add_rows(job: Job, name: str, format: Format, rows: Iterable[Row]) -> None:
             spools[table].add(kept, place)
     beside = dataclasses.replace(work, options=Options(prices=work.options.prices))
     for table, spool in spools.items():
-        with naming(name):
-            found = spool.table(name, format.name)
-            found = found if format.open_ended else dataclasses.replace(found, known={})
-            job.add_table(found, table, work if table == asked else beside)
+        found = spool.table(name, format.name)
+        found = found if format.open_ended else dataclasses.replace(found, known={})
+        job.add_table(found, table, work if table == asked else beside)
     if asked not in spools and not work.problems.skipped and not job.datasets:
         work.problems.note(f"{name} holds no {'results' if asked == 'results' else 'model calls'}.")
 
@@ -86,7 +85,8 @@ def _add_format(job: Job, format: Format, paths: list[Path]) -> None:
     name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     if job.outcome.table == "results" and format.table != "results":
         raise InputError(f"{name}: {format.name} files hold logs. Use import_logs.")
-    add_rows(job, name, format, format.read(paths, job.work))
+    with job.work.naming(name):
+        add_rows(job, name, format, format.read(paths, job.work))
     job.outcome.sources |= dict.fromkeys(map(str, paths), format.name)
 
 
@@ -108,7 +108,7 @@ def _table_for(work: Work, item: Path | pd.DataFrame, format: Format | None) -> 
     if format:
         return format.table
     work.folder.mkdir()
-    with naming(_name(item)):
+    with work.naming(_name(item)):
         try:
             table = _read(work, None, item, False)
         except duckdb.Error:

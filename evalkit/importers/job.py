@@ -1,15 +1,12 @@
 """One import, from its sources to the workspace. It lands whole or not at all."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from evalkit.core.errors import InputError
 from evalkit.importers import logs, results, scores
 from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
@@ -143,7 +140,11 @@ class Job:
         return outcome
 
     def _stage_results(self, parts: list[Part]) -> str:
-        rows = results.settle_results(self.work, parts)
+        with self._stage.stored() as now:
+            given = f"SELECT id FROM {scan([part.path for part in parts])}"
+            self.work.db.execute(f"""CREATE TEMP TABLE earlier AS
+                SELECT id, {results.KEY} FROM {now.stored("results")} WHERE id IN ({given})""")
+        rows = results.settle_results(self.work, parts, "earlier")
         self._stage.write("results", rows, unique=["id"])
         self._stage_metrics("results", parts, rows)
         return rows
@@ -204,15 +205,3 @@ def _linked(rows: str, linked: str | None) -> str:
     ids = f"SELECT source_id, min(id) AS id FROM ({linked}) GROUP BY source_id"
     return f"""SELECT log.* REPLACE (result.id AS result_id) FROM ({rows}) AS log
         LEFT JOIN ({ids}) AS result ON log.result_id = result.source_id"""
-
-
-@contextmanager
-def naming(source: Path | str) -> Iterator[None]:
-    """Turn what DuckDB says of a source into our own error."""
-    try:
-        yield
-    except duckdb.InterruptException:
-        raise KeyboardInterrupt from None
-    except duckdb.Error as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{source} could not be imported: {cause:.500}") from error

@@ -22,7 +22,7 @@ FIELDS = {
     },
 }
 # In a table of the user's own, columns with these names mean something else.
-_NEVER_BY_NAME = {"results": ("id", "run", "case_version")}
+_OURS_ALONE = ("id", "run", "case_version")
 # What exports and the readers of known formats say about a row, beside its columns.
 SIDE_COLUMNS = ("metric_details", "json_fields", "usual_execution", "source_id")
 _TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
@@ -76,7 +76,7 @@ def map_columns(work: Work, table: Table, kind: str) -> Mapping:
         if metric not in mapping.scores:
             _find_metric(mapping, metric)
     unset = [name for name in ours if name not in options.columns]
-    for name, (theirs, factor) in _match(mapping, unset).items():
+    for name, (theirs, factor) in _match(work, mapping, unset).items():
         mapping.fields[name] = Source(mapping.extras.pop(theirs), theirs, factor)
     if table.exported:
         _claim_exported_metrics(work, mapping)
@@ -137,12 +137,13 @@ def _find_metric(mapping: Mapping, metric: str) -> None:
         )
 
 
-def _match(mapping: Mapping, unset: list[str]) -> dict[str, tuple[str, float]]:
+def _match(work: Work, mapping: Mapping, unset: list[str]) -> dict[str, tuple[str, float]]:
     table, free = mapping.table, mapping.extras
     if table.known is not None:
         names = {name: table.known.get(name, name) for name in unset}
         return {name: (theirs, 1.0) for name, theirs in names.items() if theirs in free}
-    unset = [name for name in unset if name not in _NEVER_BY_NAME.get(mapping.kind, ())]
+    if mapping.kind == "results" and not _has_our_ids(work, table):
+        unset = [name for name in unset if name not in _OURS_ALONE]
     found = recognize(table.name, mapping.kind, unset, free)
     if mapping.kind == "results" and not {"input", "scenario"} & {*found, *mapping.fields}:
         if "prompt" in found:
@@ -154,6 +155,14 @@ def _match(mapping: Mapping, unset: list[str]) -> dict[str, tuple[str, float]]:
         # With an input, `id` may number the rows rather than the cases, which would never pair.
         found |= {"scenario": (c, 1.0) for c in free if folded(c) == "id" and "scenario" in unset}
     return found
+
+
+def _has_our_ids(work: Work, table: Table) -> bool:
+    """Whether these are results that evalkit made, which logs may refer to by id."""
+    if not {"id", "execution", "scenario"} <= table.columns.keys():
+        return False
+    shaped = f"regexp_full_match({table.columns['id'].text}, '[0-9a-f]{{26}}')"
+    return bool(work.row(f"SELECT bool_and({shaped}) FROM ({table.sql})")[0])
 
 
 def _claim_exported_metrics(work: Work, mapping: Mapping) -> None:

@@ -70,8 +70,14 @@ def _respell(text: str) -> str:
     return to_json(json.loads(text), sort_keys=True)
 
 
-def settle_results(work: Work, parts: Sequence[Part]) -> str:
-    """SQL for the final results of an import. Repeats are numbered in the order of their file."""
+def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
+    """SQL for the final results of an import. Repeats are numbered in the order of their file.
+
+    Args:
+        work: The import.
+        parts: Its converted results.
+        stored: A table with the id and the key of each stored result whose id a part has.
+    """
     paths = [part.path for part in parts]
     exported = f"file_index IN {indexes(parts, exported=True)}"
     shift = _first_iteration_shift(work, parts)
@@ -89,11 +95,13 @@ def settle_results(work: Work, parts: Sequence[Part]) -> str:
             FROM named
         )
         SELECT coalesce(id, left(md5(concat_ws('-', digest, scenario, iteration)), 26)) AS id,
-            coalesce(run, {literal(new_run_id())}) AS run, {KEY}, case_version, unnumbered,
+            coalesce(run, {literal(new_run_id())}) AS run, {KEY}, id IS NOT NULL AS had_id,
+            case_version, unnumbered,
             file_index, file_row_number, provider, created_at, error IS NULL AS success, tokens_in,
             tokens_out, NULL::BIGINT AS tokens_cached, NULL::BIGINT AS tokens_reasoning, cost,
             cost_source
         FROM numbered""")
+    _release_borrowed_ids(work, keys, stored)
     _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")
     rows = f"""SELECT *, row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1
         AS keep FROM {keys}"""
@@ -106,6 +114,20 @@ def settle_results(work: Work, parts: Sequence[Part]) -> str:
     later = f"list_position([{', '.join(map(literal, order or ['']))}], run)"
     return f"""SELECT *, '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
         FROM ({final})"""
+
+
+def _release_borrowed_ids(work: Work, keys: str, stored: str) -> None:
+    """Give a new id to a row that was copied from a result and made part of another variant."""
+    if not work.row(f"SELECT 1 FROM {keys} WHERE had_id LIMIT 1"):
+        return
+    key = f"md5(json_array({KEY}))"
+    work.db.execute(f"""UPDATE {keys} SET id = left(md5({keys}.id || {key}), 26) FROM (
+            SELECT id, arg_min(key, position) AS owner FROM (
+                SELECT id, {key} AS key, (file_index::BIGINT << 40) + file_row_number AS position
+                FROM {keys}
+                UNION ALL SELECT id, {key}, -1 FROM {stored}
+            ) GROUP BY id
+        ) AS first WHERE {keys}.id = first.id AND {key} <> owner""")
 
 
 def _first_iteration_shift(work: Work, parts: Sequence[Part]) -> int:

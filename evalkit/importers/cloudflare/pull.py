@@ -134,8 +134,9 @@ def _land(store: Store, gateway: Gateway, items: list[Json], outcome: Outcome) -
     )
     with store.staging() as stage:
         job = Job(store, stage, "logs", Options(skip_bad_rows=True))
-        add_rows(job, gateway.key, cloudflare.CLOUDFLARE, rows)
-        done = job.publish()
+        with job.work.naming(gateway.key):
+            add_rows(job, gateway.key, cloudflare.CLOUDFLARE, rows)
+            done = job.publish()
     outcome.added += done.added
     outcome.duplicates += done.duplicates
     outcome.skipped += done.skipped

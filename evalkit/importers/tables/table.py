@@ -3,13 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, WorkspaceError
 from evalkit.importers.files import path_sql
 from evalkit.importers.options import MAX_COLUMNS, Options
 from evalkit.importers.problems import Problems
@@ -99,10 +100,27 @@ class Work:
         """The columns of a query, with their types."""
         return {name: kind for name, kind, *_ in self.db.execute(f"DESCRIBE {sql}").fetchall()}
 
+    @contextmanager
+    def naming(self, source: object) -> Iterator[None]:
+        """Turn what DuckDB says of a source into our own error."""
+        try:
+            yield
+        except duckdb.InterruptException:
+            raise KeyboardInterrupt from None
+        except (duckdb.Error, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            unwritten = isinstance(error, duckdb.IOException) and str(self.folder) in cause
+            if unwritten or isinstance(error, OSError):
+                raise WorkspaceError(
+                    f"{source} was not imported, as {self.folder} cannot be written: {cause}. "
+                    "Nothing stored is lost. Check that the disk has room."
+                ) from error
+            raise InputError(f"{source} could not be imported: {cause:.500}") from error
+
     def save(self, sql: str) -> Path:
         """Write a query's rows to a scratch file, in order."""
         path = self.folder / f"{self.new_name()}.parquet"
-        self.db.execute(f"COPY ({sql}) TO {literal(str(path))} (ROW_GROUP_SIZE 30720)")
+        self.db.execute(f"COPY ({sql}) TO {literal(str(path))} (ROW_GROUP_SIZE_BYTES '32MB')")
         return path
 
 

@@ -1,0 +1,87 @@
+import csv
+
+import openpyxl
+import pandas as pd
+import pytest
+
+import evalkit as ek
+
+TEXTS = ["=1+1", "'=1", "@x", "-5", " 007 ", "#N/A", 'a,"b"\r\n\x1b_x000D_', "NA"]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    ws = ek.open(tmp_path_factory.mktemp("source"))
+    values = [*TEXTS, "", {"a": [1, None]}, 1, "1", None]
+    logs = [
+        {"id": str(n), "model": "gpt-4o", "input": x, "tokens_in": 5, "tokens_out": 1}
+        for n, x in enumerate(values)
+    ]
+    logs[0] |= {
+        "metadata": {"k": None, "n": {"m": 1.5}},
+        "cost": 0.1 + 0.2,
+        "feedback": -1,
+        "success": False,
+    }
+    result = {
+        "execution": "e",
+        "scenario": "s",
+        "iteration": 1,
+        "tags": ["a, b"],
+        "retrieved": ["d"],
+        "params": {},
+    }
+    results = [result | {"id": f"r{n}", "run": f"run{n}", "output": {"n": n}} for n in (2, 1)]
+    results.reverse()
+    metrics = [
+        {"row_id": "r1", "metric": "my toxicity", "error": "Timed out"},
+        {"row_id": "r2", "metric": "my toxicity", "value": 1, "kind": "bounded", "scale_low": 0, "scale_high": 7, "higher_is_better": False, "evaluator": "judge", "reason": "Mild."},
+        {"row_id": "r2", "metric": "tone", "label": "NA", "kind": "label"},
+    ]  # fmt: skip
+    ws._store.append(
+        logs=logs, results=results, metrics=[m | {"row_table": "results"} for m in metrics]
+    )
+    ws.feedback("1", 1)
+    ws.label("2", "fine", True)
+    return ws
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.gz"])
+def test_exports_import_back_to_equal_rows(source, ws, tmp_path, name):
+    ws.import_logs(source.logs.export(tmp_path / name))
+    ws.import_results(source.history.export(tmp_path / name))
+    for table in ("logs", "results", "history"):
+        pd.testing.assert_frame_equal(getattr(ws, table).df(), getattr(source, table).df())
+    details = "select * exclude (created_at) from metrics order by all"
+    pd.testing.assert_frame_equal(ws.sql(details), source.sql(details))
+    assert source.import_file(tmp_path / name).added == 0
+    with pytest.raises(ek.InputError, match="Use import_results"):
+        ws.import_logs(tmp_path / name)
+
+
+def test_spreadsheets_keep_text_as_text(source, tmp_path):
+    rows = source.logs.where(id=[str(n) for n in range(len(TEXTS))])
+    with rows.export(tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["input"] for row in csv.DictReader(file)][:4] == ["'=1+1", "''=1", "'@x", "-5"]
+    sheet = openpyxl.load_workbook(rows.export(tmp_path / "a.xlsx")).active
+    [cells] = (column[1:] for column in sheet.columns if column[0].value == "input")
+    assert (cells[0].value, {cell.data_type for cell in cells}) == ("=1+1", {"s"})
+    for name in ("a.csv", "a.xlsx"):
+        other = ek.open(tmp_path / name.replace(".", "-"))
+        other.import_logs(tmp_path / name)
+        back = other.logs.df().sort_values("id")
+        assert back.input.tolist() == TEXTS
+        assert back.fine.count() == 1
+
+
+def test_an_empty_dataset_and_what_cannot_be_written(ws, tmp_path):
+    assert list(pd.read_parquet(ws.logs.export(tmp_path / "new/a.parquet"))) == ws.logs.columns
+    assert ws.import_logs(tmp_path / "new/a.parquet").added == 0
+    with pytest.raises(ek.InputError, match=r"\.parquet, \.jsonl"):
+        ws.logs.export(tmp_path / "a.pdf")
+    ws._store.append(logs=[{"id": "1", "output": "x" * 40_000}])
+    (tmp_path / "new/a.xlsx").write_text("old")
+    with pytest.raises(ek.InputError, match="output has up to 40,000"):
+        ws.logs.export(tmp_path / "new/a.xlsx")
+    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["a.parquet", "a.xlsx"]
+    assert (tmp_path / "new/a.xlsx").read_text() == "old"

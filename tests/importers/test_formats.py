@@ -1,0 +1,226 @@
+"""What the public samples do not cover, on files that the tools wrote and on made-up ones."""
+
+from pathlib import Path
+
+import pytest
+
+import evalkit as ek
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.mark.parametrize("name", ["capitals.eval", "capitals.json.gz"])
+def test_current_inspect(ws, values, name):
+    assert ws.import_results(SAMPLES / name).added == 6
+    assert values("""select scenario, list(iteration order by iteration), max(match),
+        max(model_graded_fact), max(style_brevity), max(tokens_in), max(error)
+        from results group by 1 order by 1""") == [
+        ("capitals.france", [1, 2], 1, 0.5, 0.75, 40, None),
+        ("capitals.japan", [1, 2], 0, 0.5, 0.75, 40, None),
+        ("capitals.peru", [1, 2], None, None, None, None, "RuntimeError('the tool crashed')"),
+    ]
+    assert values("select distinct input, tokens_cached from logs order by 1") == [
+        ("Capital of France?", 24),
+        ("Capital of Japan?", 24),
+    ]
+    assert values("select sum(tokens_in) from evaluator_logs") == [(800,)]
+    match = ws.results.summary(metrics=["match"]).iloc[0]
+    assert (match["mean"], match["errors"] > 0) == (0.5, True)
+
+
+@pytest.mark.parametrize("name", ["promptfoo.json.gz", "promptfoo.jsonl.gz"])
+def test_current_promptfoo(ws, values, name):
+    ws.import_results(SAMPLES / name, defaults={"execution": "mine"})
+    assert values("""select execution, model, count(distinct scenario), max(iteration), sum(pass),
+        count(pass), count(error), avg(llm_rubric), sum(tokens_in)
+        from results group by all order by all""") == [
+        ("mine", "large", 3, 2, 4, 4, 2, 0.8, 48),
+        ("mine", "small", 3, 2, 2, 4, 2, 0.8, 48),
+    ]
+
+
+def test_calls_can_be_taken_from_results_but_not_results_from_calls(ws, write):
+    assert ws.import_logs(SAMPLES / "capitals.eval").added == 4
+    assert len(ws.results) == 0
+    with pytest.raises(ek.InputError, match="Use import_logs"):
+        ws.import_results(write("a.json", {"resourceSpans": []}))
+
+
+def text(role, words):
+    return {"role": role, "contents": [{"$type": "text", "text": words}]}
+
+
+def scenario_run(execution, iteration="1", **metrics):
+    call = {"$type": "functionCall", "callId": "1", "name": "policy", "arguments": {"of": "boots"}}
+    replies = [
+        {"role": "assistant", "contents": [call, {"$type": "somethingNew"}]},
+        {"role": "tool", "contents": [{"$type": "functionResult", "callId": "1", "result": 30}]},
+        text("assistant", "30 days."),
+    ]
+    turns = [
+        {"latency": 9, "usage": {"totalTokenCount": 900}},
+        {"latency": 0.84, "modelProvider": "demo", "usage": {"totalTokenCount": 18}},
+    ]
+    usage = {"inputTokenCount": 14, "outputTokenCount": 4, "totalTokenCount": 18}
+    return {
+        "scenarioName": "Shop.Returns",
+        "iterationName": iteration,
+        "executionName": execution,
+        "creationTime": "2026-03-01T10:00:00.1234567Z",
+        "messages": [text("user", "How long?")],
+        "modelResponse": {"messages": replies, "modelId": "demo-1", "usage": usage},
+        "evaluationResult": {"metrics": metrics},
+        "chatDetails": {"turnDetails": turns},
+        "tags": ["smoke"],
+    }
+
+
+EQUIVALENCE = {
+    "$type": "numeric",
+    "value": 3,
+    "interpretation": {"rating": "average", "failed": True, "reason": "Too low."},
+    "context": {"Ground Truth (Equivalence)": text("", "30 days, if unworn.")},
+    "diagnostics": [{"severity": "warning", "message": "Short."}],
+}
+
+
+def test_a_microsoft_results_folder(ws, write, tmp_path, values):
+    first = scenario_run(
+        "nightly",
+        Equivalence=EQUIVALENCE,
+        Violence={"$type": "numeric", "value": 0},
+        Leak={"$type": "boolean", "value": False, "interpretation": {"failed": False}},
+    )
+    second = scenario_run(
+        "nightly",
+        "2",
+        Equivalence={
+            "$type": "numeric",
+            "interpretation": {"rating": "inconclusive", "failed": False},
+        },
+        Violence={"$type": "none", "diagnostics": [{"severity": "error", "message": "Timed out."}]},
+    )
+    write("store/results/nightly/Shop.Returns/1.json", first)
+    write("store/results/nightly/Shop.Returns/2.json", second)
+    write("store/cache/Shop.Returns/1/9F2C/entry.json", {"scenarioName": "Shop.Returns"})
+    assert ws.import_results(tmp_path / "store").added == 2
+    result = ws.results.where(iteration=1).df().iloc[0]
+    assert result[["execution", "scenario", "input", "output", "expected", "duration_ms", "tokens_in"]].tolist() == [
+        "nightly", "Shop.Returns", "How long?", "30 days.", "30 days, if unworn.", 840, 14
+    ]  # fmt: skip
+    assert list(result.tags) == ["smoke"]
+    assert result.tool_calls[0]["function"] == {"name": "policy", "arguments": '{"of":"boots"}'}
+    assert values(
+        "select metric, value, passed, rating, error, scale_high, higher_is_better from metrics order by 1, 2"
+    ) == [
+        ("equivalence", 3, False, "average", None, 5, True),
+        ("equivalence", None, None, None, "The evaluator gave no value.", None, True),
+        ("leak", 0, True, None, None, None, False),
+        ("violence", 0, None, None, None, 7, False),
+        ("violence", None, None, None, "Timed out.", None, False),
+    ]
+    assert values("select reason from metrics where value = 3") == [("Too low.\nwarning: Short.",)]
+
+
+def test_a_microsoft_report_pairs_executions_whose_messages_it_blanked(ws, write):
+    old = scenario_run("old", Equivalence=EQUIVALENCE) | {
+        "messages": [],
+        "modelResponse": {"messages": []},
+    }
+    runs = [scenario_run("new", Equivalence=EQUIVALENCE | {"value": 5}), old, {"scenarioName": "x"}]
+    path = write("report.json", {"scenarioRunResults": runs})
+    with pytest.raises(ek.InputError, match="result 3: the field 'evaluationResult' is missing"):
+        ws.import_results(path)
+    ws.import_results(path, skip_bad_rows=True)
+    change = ws.results.compare(by="execution", baseline="old").df().iloc[0]
+    assert (change["paired"], change["diff"]) == (True, 2)
+
+
+def span(name, start, end, parent="", **attributes):
+    pairs = [
+        {"key": key.replace("__", "."), "value": {"stringValue": str(x)}}
+        for key, x in attributes.items()
+    ]
+    times = {"startTimeUnixNano": 1.7e18 + start * 1e9, "endTimeUnixNano": 1.7e18 + end * 1e9}
+    return {"traceId": "ab", "spanId": name, "parentSpanId": parent, "attributes": pairs, **times}
+
+
+def test_parallel_calls_and_calls_under_a_tool_are_not_merged(ws, write, values):
+    model = {"gen_ai__request__model": "m"}
+    asked = '[{"role": "user", "parts": [{"type": "text", "content": "Hi"}]}]'
+    spans = [
+        span(
+            "01",
+            0,
+            9,
+            gen_ai__operation__name="invoke_agent",
+            gen_ai__usage__input_tokens=99,
+            **model,
+        ),
+        span(
+            "02", 0, 8, "01", gen_ai__usage__input_tokens=1, gen_ai__input__messages=asked, **model
+        ),
+        span("03", 1, 7, "02", gen_ai__operation__name="execute_tool"),
+        span("04", 2, 6, "03", gen_ai__usage__input_tokens=2, **model),
+        span("05", 2, 6, "03", **model) | {"status": {"code": 2, "message": "Overloaded"}},
+    ]
+    ws.import_logs(
+        write("a.jsonl", [{"resourceSpans": [{"scopeSpans": [{"spans": [s]}]}]} for s in spans])
+    )
+    assert values("select tokens_in, input, error, success from logs order by id") == [
+        (1, "Hi", None, True),
+        (2, None, None, True),
+        (None, None, "Overloaded", False),
+    ]
+
+
+def test_batch_results_join_by_id_and_errors_are_failures(ws, write, values):
+    def request(name):
+        body = {"model": "m", "messages": [{"role": "user", "content": f"ask {name}"}]}
+        return {"custom_id": name, "url": "/v1/chat/completions", "body": body}
+
+    reply = {"status_code": 200, "body": {"choices": [{"message": {"content": "yes b"}}]}}
+    paths = [
+        write("sent.jsonl", [request("a"), request("b")]),
+        write("got.jsonl", [{"id": "2", "custom_id": "b", "response": reply, "error": None}]),
+        write(
+            "bad.jsonl",
+            [{"id": "1", "custom_id": "a", "response": None, "error": {"message": "Expired"}}],
+        ),
+    ]
+    ws.import_logs(paths)
+    assert values("select input, output, error, success from logs order by 1") == [
+        ("ask a", None, "Expired", False),
+        ("ask b", "yes b", None, True),
+    ]
+
+
+def test_a_failed_litellm_call_with_times_as_numbers(ws, write, values):
+    record = {
+        "id": "1",
+        "call_type": "completion",
+        "model": "m",
+        "status": "failure",
+        "error_str": "Slow down",
+    }
+    record |= {
+        "startTime": 1737710446.5,
+        "endTime": 1737710447.0,
+        "error_information": {"error_code": "429"},
+    }
+    ws.import_logs(write("a.json", [record | {"metadata": {"user_api_key": "sk-secret"}}]))
+    assert values("select success, status_code, error, duration_ms, metadata from logs") == [
+        (False, 429, "Slow down", 500, None)
+    ]
+
+
+def test_requests_and_responses_beside_fields_of_ones_own(ws, write, values):
+    request = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+    response = {"choices": [{"message": {"content": "Hello"}}], "usage": {"prompt_tokens": 3}}
+    ws.import_logs(
+        write("a.jsonl", [{"request": request, "response": response, "latency_s": 2}] * 2)
+    )
+    assert (
+        values("select input, output, tokens_in, duration_ms from logs")
+        == [("Hi", "Hello", 3, 2000)] * 2
+    )

@@ -1,0 +1,165 @@
+"""Files written by real tools, with totals that were worked out from the files themselves."""
+
+import pytest
+from pytest import approx
+
+import evalkit as ek
+
+TOKENS = "count(*), sum(tokens_in), sum(tokens_out)"
+
+
+@pytest.fixture
+def load(ws, shared):
+    def load(name):
+        done = ws.import_file(shared / "formats" / name)
+        again = ws.import_file(shared / "formats" / name)
+        assert (again.added, again.duplicates, again._outcome.beside) == (0, done.added, {})
+        return done
+
+    return load
+
+
+def test_http_exchanges(load, values):
+    load("openai-http/pairs.jsonl")
+    totals = "count(tokens_in), sum(tokens_in), sum(tokens_out), sum(tokens_cached), sum(tokens_reasoning)"
+    host = "if(provider in ('local', 'ollama.com'), 'ollama', provider)"
+    assert values(f"select {host}, count(*), {totals} from logs group by 1 order by 1") == [
+        ("deepseek", 3, 3, 659, 343, 512, 265),
+        ("groq", 6, 3, 688, 153, 256, 82),
+        ("ollama", 2, 2, 342, 209, None, None),
+        ("openai", 24, 19, 11177, 849, 6060, 512),
+        ("openrouter", 5, 4, 907, 329, 682, 189),
+    ]
+    failures = "select status_code, count(*) from logs where not success group by 1 order by 1"
+    assert values(failures) == [(200, 2), (400, 4), (404, 2), (429, 1)]
+    assert values("select cost from logs where cost_source = 'reported' order by 1") == [
+        (0,),
+        (0.000669,),
+    ]
+    assert values("""select count(duration_ms), count(*) filter (output = 'The capital of the UK is London.'),
+        count(*) filter (model = 'x-ai/grok-4'), count(*) filter (success and tokens_in is null),
+        count(*) filter (regexp_matches(response, '"tool_calls":\\[\\{|"type":"function_call"')),
+        count(*) filter (request_type = 'embeddings' and success and tokens_out is null)
+        from logs""") == [(0, 1, 1, 1, 10, 2)]
+    assert values("select input from logs where output = '2 + 2 equals 4.'") == [
+        ("What is 2 + 2?",)
+    ]
+
+
+def test_saved_streams(load, values):
+    load("openai-http/*.sse")
+    assert values(
+        "select tokens_in, tokens_out, metadata ->> 'finish_reason', output <> '' from logs order by 2"
+    ) == [
+        (79, 1, "length", True),
+        (79, 11, "stop", True),
+        (79, 42, "stop", True),
+        (149, 60, "tool_calls", True),
+    ]
+
+
+def test_batches(ws, load, values, shared):
+    with pytest.raises(ek.InputError, match="no results"):
+        ws.import_logs(shared / "formats/openai-batch/complete.input.jsonl")
+    load("openai-batch/complete.output.jsonl")
+    assert values(f"select {TOKENS}, count(input) from logs") == [(3, 28, 279, 3)]
+    assert values("select output[:9] from logs where input = 'Spagetti'") == [("Spaghetti",)]
+    # Half of $0.50 and $1.50 a million.
+    assert values("select sum(cost) from logs") == [(approx((28 * 0.25 + 279 * 0.75) / 1e6),)]
+    done = ws.import_logs(shared / "formats/openai-batch")
+    assert "custom_id '2'" in " ".join(done.notes)
+    assert values(f"select {TOKENS} from logs where input is not null") == [(5, 28 + 19, 279 + 108)]
+    assert values(
+        "select request_type, tokens_in, tokens_out from logs where input is null order by 1"
+    ) == [
+        ("chat", 26, 170),
+        ("embeddings", 10, None),
+        ("responses", 243, 114),
+    ]
+    assert values("select bool_and(success), count(duration_ms) from logs") == [(True, 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "durations"),
+    [
+        ("jaeger-helm", (3776, 130, 1792), [2274.8, 1797.2]),
+        ("tempo-helm", (4648, 129, 0), [1816.3, 2703.3]),
+        ("openinference-rag", (629, 19, 0), [1274.2]),
+        ("openinference-agent-cut", (None, None, None), [1938.0, 2970.9, 29764.0]),
+    ],
+)
+def test_traces_give_one_log_for_each_call(ws, load, values, name, tokens, durations):
+    load(f"otel/{name}.json")
+    logs = ws.logs.df()
+    assert sorted(logs.duration_ms.round(1)) == sorted(durations)
+    assert values("select sum(tokens_in), sum(tokens_out), sum(tokens_cached) from logs") == [
+        tokens
+    ]
+    assert logs.success.all() and logs.input.notna().all() and logs.output.notna().all()
+    assert set(logs.provider.dropna()) <= {"openai"}
+    assert "reported" not in set(logs.cost_source)
+
+
+def test_inspect(load, values):
+    done = load("inspect")
+    assert "'cancelled'" in " ".join(done.notes)
+    assert values(f"""select {TOKENS}, round(avg(coalesce(match, model_graded_fact)), 4),
+        round(stddev(match) / sqrt(count(*)), 4), list(scenario order by scenario) filter (match = 0),
+        count(duration_ms), any_value(provider || '/' || model)
+        from results group by execution order by 1""") == [
+        (1, 52, 61, 1, None, None, 0, "openai/gpt-4o-mini"),
+        (3, 192, 6, 0.6667, 0.3333, ["popularity.3"], 3, "openai/gpt-4o-mini"),
+        (10, 620, 20, 0.8, 0.1333, ["popularity.3", "popularity.7"], 0, "openai/gpt-4o-mini"),
+    ]
+    linked = "join results on result_id = results.id where log.input not like '%attachment://%'"
+    calls = "select count(*), sum(log.tokens_in), sum(log.tokens_out) from"
+    assert values(f"{calls} logs as log {linked}") == [(14, 864, 87)]
+    assert values(f"{calls} evaluator_logs as log {linked}") == [(1, 235, 141)]
+
+
+def test_promptfoo(load, values):
+    load("promptfoo/sample-export.json")
+    assert values(f"""select {TOKENS}, count(distinct scenario), sum(pass), count(error),
+        round(avg(score), 4), round(sum(cost), 6), sum(duration_ms) from results""") == [
+        (4, 156, 708, 2, 0, 0, 0.6458, 0.003981, 21687)
+    ]
+    by_model = "select model, round(avg(score), 4) from results group by 1 order by 1"
+    assert values(by_model) == [("gpt-5", 0.5833), ("gpt-5-mini", 0.7083)]
+    assertions = (
+        "select count_if(passed), count(*) from metrics where metric not in ('pass', 'score')"
+    )
+    assert values(assertions) == [(9, 14)]
+    assert values("select sum(tokens_reasoning) from logs") == [(576,)]
+    assert values(f"select {TOKENS} from evaluator_logs") == [(4, 848, 141)]
+
+
+def test_promptfoo_replies_from_its_own_cache(load, values):
+    load("promptfoo/simple-cli-output.json")
+    assert values(
+        "select count(*), sum(pass), count(tokens_in), count(duration_ms) from results"
+    ) == [(8, 8, 0, 0)]
+    assert values("""select bool_and(cached), sum(tokens_total), count(tokens_cached),
+        round(sum(cost), 5), sum(duration_ms) from logs""") == [(True, 190, 0, 0.00006, 51)]
+
+
+def test_litellm(load, values):
+    load("litellm")
+    shared = ("gpt-4o", True, False, 10, 20, approx(0.000225), "reported", 4.583)
+    assert values("""select model, success, cached, tokens_in, tokens_out, cost, cost_source,
+        duration_ms, input, output from logs order by output""") == [
+        (*shared, "Hello, world!", "hi"),
+        (*shared, None, None),
+    ]
+
+
+def test_langfuse(load, values):
+    load("langfuse")
+    assert values(f"""select {TOKENS}, round(sum(cost), 8), sum(toxicity), sum(hallucination),
+        sum(correctness), bool_and(success) from logs group by event_id order by 2""") == [
+        (1, 62, 85, 0.0009275, 0, 0, None, True),
+        (2, 140, 44, 0.000632, 0.8, 0, None, True),
+        (2, 293, 106, 0.00028525, 0, 0.9, 1, True),
+    ]
+    assert values("select distinct metric from metrics where higher_is_better") == [
+        ("correctness",)
+    ]
