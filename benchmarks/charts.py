@@ -1,4 +1,4 @@
-"""Charts of generated logs beside hand-written DuckDB, and the size of a report of generated results.
+"""Charts of generated logs beside hand-written DuckDB, and reports of generated results.
 
 Run from the repository's root: python -m benchmarks.charts [--logs 1000000] [--results 100000]
 """

@@ -66,14 +66,16 @@ _assigned: dict[str, str] = {}
 def colours(names: Iterable[str]) -> dict[str, str]:
     """A colour for each variant, which it keeps in every chart that this process draws.
 
-    A new name gets the colour that is rarest beside it, and then rarest overall.
+    A new name gets the colour that is rarest beside it, and then rarest overall. The last two,
+    which are the most like others, wait for a chart that needs them.
     """
     wanted = sorted(set(names))
     beside = Counter(_assigned[name] for name in wanted if name in _assigned)
     overall = Counter(_assigned.values())
     for name in wanted:
         if name not in _assigned:
-            _assigned[name] = chosen = min(PALETTE, key=lambda c: (beside[c], overall[c]))
+            chosen = min(PALETTE, key=lambda c: (beside[c], c in PALETTE[-2:], overall[c]))
+            _assigned[name] = chosen
             beside[chosen] += 1
             overall[chosen] += 1
     return {name: _assigned[name] for name in wanted}

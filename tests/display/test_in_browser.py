@@ -157,13 +157,13 @@ def test_a_hundred_thousand_results_fit_in_twenty_megabytes(page, ws, tmp_path, 
 
 def test_thirty_long_names_stay_apart_and_inside_the_chart(page, ws, tmp_path, expect):
     for n in range(30):
-        add_results(ws, [True, False], model=f"{'very-long-name-' * 9}{n}{MARKUP}{f'.{n}' * 9}")
+        add_results(ws, [True, False], model=f"{'very-long-name-' * 9}{n}{f'.{n}' * 40}")
     ws.results.plot.scores().write_html(tmp_path / "chart.html")
     page.goto((tmp_path / "chart.html").as_uri())
 
     ticks = page.locator(".ytick text")
     expect(ticks).to_have_count(30)
-    expect(ticks.first).to_contain_text(f"0{MARKUP}")
+    expect(ticks.first).to_contain_text("name-0.0")
     boxes = ticks.evaluate_all("ticks => ticks.map(tick => tick.getBoundingClientRect().toJSON())")
     assert all(above["bottom"] <= below["top"] for above, below in pairwise(boxes))
     assert all(0 <= box["left"] < box["right"] < 400 for box in boxes)

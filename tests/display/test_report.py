@@ -36,7 +36,8 @@ def test_the_newest_execution_is_compared_with_the_one_before(ws, read):
 
     assert report["scope"] == "80 results from the last 2 of 3 executions"
     assert report["headline"] == pytest.approx(
-        {"pass_rate": 18 / 40, "results": 40, "failed": 21, "errors": 1, "unscored": 0, "cost": 10}
+        {"pass_rate": 18 / 40, "results": 40, "failed": 21, "errors": 1, "unscored": 0}
+        | {"cost": 10, "unpriced": 0}
     )
     [comparison] = report["comparisons"]
     [row] = comparison["rows"]
@@ -57,6 +58,12 @@ def test_the_newest_execution_is_compared_with_the_one_before(ws, read):
     assert report["cases"][12]["error"] == "TimeoutError"
     assert len(report["cases"]) == 80
     assert not any(report["left_out"].values())
+
+
+def test_a_total_cost_says_how_many_results_it_leaves_out(ws, tmp_path):
+    build(ws, 1, passing(3, 3), each=lambda case: {"cost": 2.0 if case else None})
+    text = ws.results.report(tmp_path / "r.md").read_text(encoding="utf-8")
+    assert r"cost: **\$4.00** · unpriced: **1**" in text
 
 
 def test_a_named_baseline_is_covered_however_old(ws, read):

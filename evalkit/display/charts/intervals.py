@@ -86,7 +86,7 @@ def differences(
 ) -> Figure:
     """Each variant's difference from the baseline, coloured and labelled by its verdict.
 
-    A bar's `customdata` is its variant and its metric. `narrow` lays the figure out for half a page.
+    A bar's `customdata` is its variant and its metric. `narrow` lays it out for half a page.
     """
     title = "Difference from " + ("the baseline" if baseline is None else baseline)
     if comparison.empty:

@@ -27,6 +27,7 @@ Names = str | Sequence[str] | None
 
 # The tree holds a count for each node and variant, so more variants leave room for fewer nodes.
 _MOST_NODES, _MOST_COUNTS = 3000, 30_000
+_ONLY_IF_ANY = ("unscored", "unpriced")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Report:
         return {
             name.removesuffix("_ms").replace("_", " "): shown(value, unit_of(name))
             for name, value in self.headline.items()
-            if not is_missing(value) and (value or name != "unscored")
+            if not is_missing(value) and (value or name not in _ONLY_IF_ANY)
         }
 
     def subject(self) -> str:
@@ -95,7 +96,7 @@ class Report:
 
     def executions_card(self, max_rows: int) -> Card:
         """The executions as a table, newest first."""
-        table = without_blanks(self.executions[::-1], "unscored", "cost")
+        table = without_blanks(self.executions[::-1], "cost", *_ONLY_IF_ANY)
         return Card("Executions", table, max_rows=max_rows)
 
 
@@ -181,8 +182,8 @@ def _scope(rows: Selection, count: int, names: Sequence[str], executions: int) -
 
 
 def _executions(rows: Selection, tree: Node, started: dict[str, datetime]) -> pd.DataFrame:
-    spent = rows.query("select execution, sum(cost) as cost from rows group by execution")
-    costs = {row["execution"]: row["cost"] for row in spent.to_pylist()}
+    spent = rows.query(f"select execution, {_spending(rows)} from rows group by execution")
+    costs = {row.pop("execution"): row for row in spent.to_pylist()}
     records = []
     for name, time in started.items():
         total = Outcomes.total(part for key, part in tree.outcomes.items() if key[0] == name)
@@ -192,14 +193,21 @@ def _executions(rows: Selection, tree: Node, started: dict[str, datetime]) -> pd
         records.append(
             {"execution": name, "started": time, "pass_rate": total.pass_rate}
             | counts
-            | {"cost": costs.get(name)}
+            | costs.get(name, {})
         )
     return pd.DataFrame(records)
 
 
+def _spending(rows: Selection) -> str:
+    """SQL for the total cost and, if there is one, for how many successful calls it leaves out."""
+    unknown = f"count_if(cost is null and not {failed(rows)})::bigint"
+    return f"sum(cost) as cost, if(count(cost) > 0, {unknown}, 0) as unpriced"
+
+
 def _log_totals(rows: Selection) -> dict[Any, Any]:
     [totals] = rows.query(f"""select count(*) as calls, avg({failed(rows)}::int) as error_rate,
-        sum(cost) as cost, median(duration_ms) filter (not {failed(rows)}) as median_duration_ms,
+        {_spending(rows)},
+        median(duration_ms) filter (not {failed(rows)}) as median_duration_ms,
         sum(tokens_in)::bigint as tokens_in, sum(tokens_out)::bigint as tokens_out
         from rows""").to_pylist()
     return dict(totals)

@@ -90,7 +90,8 @@ def _overview(report: Report) -> list[Figure]:
         latest = summary[summary["execution"] == report.latest].drop(columns="execution")
     plots = Plots(rows)
     # Executions that are single variants are worth seeing side by side.
-    figures = [charts.scores(latest if report.setup and report.variants > 1 else summary)]
+    table = latest if report.variants > 1 else summary
+    figures = [charts.scores(table) if summary.attrs["by"] else plots.scores(None, report.metrics)]
 
     if report.variants > 1 and (score := _main_score(latest, rows)):
         if all(name in latest and latest[name].nunique() > 1 for name in ("model", "prompt")):

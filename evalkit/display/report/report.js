@@ -201,7 +201,7 @@ function caseRow(row) {
   const status = regressed ? "regressed" : row.status;
   const repeat = row.iteration > 1 && element("span", "soft", ` repeat ${row.iteration}`);
   const where = [byId("execution") && row.execution, row.variant].filter(Boolean).join(" · ");
-  const preview = [row.input, row.error ?? row.output].filter(Boolean).map((text) => text.slice(0, 90));
+  const preview = [row.input, row.error ?? row.output].filter(Boolean).map((text) => (text.length > 90 ? `${text.slice(0, 89)}…` : text));
   const summary = element(
     "summary",
     "",
