@@ -20,7 +20,7 @@ from tests.support.explorer import Page, where
 
 MOST_SECONDS, MOST_BYTES = 0.5, 200_000
 ROUNDS = 5
-FILTER, TURN = ("page", "tiles", "chart"), ("page",)
+FILTER, TURN = ("overview", "page"), ("page",)
 NEWEST = "order by created_at desc limit 15"
 
 # For each step: the change of state, what the page then asks for, and the floor's SQL.

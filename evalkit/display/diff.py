@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -37,8 +38,8 @@ def word_diff(old: str, new: str) -> Diff:
 
 def _matches(before: list[str], after: list[str]) -> list[tuple[int, int, int]]:
     """The runs of tokens that both lists have: where each starts in either list, and its size."""
-    head = _shared_start(before, after)
-    tail = _shared_start(before[head:][::-1], after[head:][::-1])
+    head = shared_start(before, after)
+    tail = shared_start(before[head:][::-1], after[head:][::-1])
     matches = [(0, 0, head), (len(before) - tail, len(after) - tail, tail)]
     old, new = before[head : len(before) - tail], after[head : len(after) - tail]
     if max(len(old), len(new)) <= _MOST_TOKENS:
@@ -47,7 +48,8 @@ def _matches(before: list[str], after: list[str]) -> list[tuple[int, int, int]]:
     return matches
 
 
-def _shared_start(first: list[str], second: list[str]) -> int:
+def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many letters, or words, two texts begin with in common."""
     differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 

@@ -87,8 +87,10 @@ def test_values_are_counted_under_the_other_filters(four):
     assert page.ask("values", field="metadata_key", search="") == [["app", 1], ["tier", 1]]
 
 
-def test_headline_figures_leave_out_failed_calls_and_say_what_is_unknown(four):
-    tiles = {one["label"]: (one["value"], one["note"]) for one in Page(four.explore()).ask("tiles")}
+@pytest.mark.parametrize("sql", ["", "true"])
+def test_headline_figures_leave_out_failed_calls_and_say_what_is_unknown(four, sql):
+    found = Page(four.explore()).show(sql=sql).ask("overview")
+    tiles = {one["label"]: (one["value"], one["note"]) for one in found["tiles"]}
     assert tiles["Calls"] == ("4", "1 cached")
     assert tiles["Errors"] == ("25.0%", "1 failed")
     assert tiles["Median duration"] == ("300 ms", "p95 750 ms")
@@ -99,10 +101,10 @@ def test_headline_figures_leave_out_failed_calls_and_say_what_is_unknown(four):
 
 def test_figures_and_every_chart_follow_the_filter(four):
     page = Page(four.explore()).show(sql="duration_ms > 200")
-    assert page.ask("tiles")[0]["value"] == "2"
-    chart = page.ask("chart")
-    assert sum(sum(trace["y"]) for trace in chart["figure"]["data"]) == 2
-    titles = [page.show(chart=name).ask("chart")["figure"]["title"] for name in chart["names"]]
+    found = page.ask("overview")
+    assert found["tiles"][0]["value"] == "2"
+    assert sum(sum(trace["y"]) for trace in found["figure"]["data"]) == 2
+    titles = [page.show(chart=name).ask("overview")["figure"]["title"] for name in found["charts"]]
     assert [title.split()[0] for title in titles] == ["Traffic", "Errors", "Cost", "Distribution"]
 
 
@@ -113,6 +115,25 @@ def test_pages_cover_every_row_once_when_the_sorted_values_tie(ws):
     assert sorted(seen) == sorted(added)
     assert set(seen[:20]) == set(added[1::2])
     assert page.show(page=99).ask("page")["page"] == 2
+
+
+def test_the_first_page_has_the_newest_rows_even_when_their_times_tie(ws):
+    times = [datetime(2026, 3, 1 + n // 10, tzinfo=UTC) for n in range(40)]
+    added = add_logs(ws, [{"created_at": time} for time in times])
+    page = Page(ws.explore()).show(sql="true")
+    page.ask("overview")
+    assert ids(page) + ids(page.show(page=1)) == added[::-1][:30]
+
+
+def test_every_chart_of_results_is_drawn_or_says_why_not(ws):
+    for execution in "abc":
+        add_results(ws, [True, False], execution=execution)
+    page = Page(ws.explore())
+    charts = page.ask("overview")["charts"]
+    assert charts == ["trend", "scores", "latency", "frontier"]
+    figures = [page.show(chart=name).ask("overview")["figure"] for name in charts]
+    assert [bool(figure["data"]) for figure in figures] == [True, True, False, False]
+    assert "duration_ms" in figures[2]["layout"]["annotations"][0]["text"]
 
 
 def test_new_rows_show_without_a_new_explorer(ws):

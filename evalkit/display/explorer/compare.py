@@ -157,7 +157,7 @@ def pick(scope: Scope, state: State, model: Any, prompt: Any) -> Payload:
     contrast = _focus(_comparison(scope, state), state)
     wanted = {name: cell.get(name, value) for name, value in contrast.side.values.items()}
     narrowing = {name: [value] for name, value in cell.items() if name not in setup.by}
-    changes = {"within": {**state.within, **narrowing}, "metric": contrast.metric}
+    changes: Payload = {"within": {**state.within, **narrowing}, "metric": contrast.metric}
     label = next((name for name, side in setup.sides.items() if side.values == wanted), None)
     if label not in (None, setup.baseline, *setup.candidates):
         changes["candidates"] = [*setup.candidates, label]

@@ -91,9 +91,8 @@ def fields(rows: Selection) -> dict[str, Field]:
         if ways in ({("pass_fail", True)}, {("pass_fail", False)}):
             good = int(("pass_fail", True) in ways)
             names = [(good, "pass"), (1 - good, "fail"), (None, "no value")]
-        kind = _kind(
-            name, types[name], bool(names) or name in metrics and types[name] == schema.TEXT
-        )
+        is_label = name in metrics and types[name] == schema.TEXT
+        kind = _kind(name, types[name], bool(names) or is_label)
         operators = _OPERATORS[kind]
         if names or name == "tags":
             operators = ("is", "is_not")

@@ -1,11 +1,10 @@
 """What differs between the prompts of two variants."""
 
-import os
 from typing import Any
 
 from evalkit.analysis.grouping import grouped
 from evalkit.analysis.sides import Side
-from evalkit.display.diff import word_diff
+from evalkit.display.diff import shared_start, word_diff
 from evalkit.display.explorer.payload import Payload, clip
 from evalkit.display.transcript import readable
 from evalkit.runs.record import PROMPT_VERSIONS
@@ -48,7 +47,7 @@ def _text(part: str, prompt: dict[str, Any]) -> str:
 
 def _part(name: str, old: str, new: str) -> Payload:
     # In a long prompt, begin near the first edit, or cutting it short might show none.
-    shared = len(os.path.commonprefix([old, new]))
+    shared = shared_start(old, new)
     if max(len(old), len(new)) > _LETTERS and (start := shared - _LETTERS // 10) > 0:
         old, new = f"…{old[start:]}", f"…{new[start:]}"
     diff = word_diff(clip(old, _LETTERS), clip(new, _LETTERS))

@@ -1,16 +1,20 @@
 """The Logs and Results views: filter, page, read, rate and save."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import NotFoundError
 from evalkit.display.explorer import detail as details
-from evalkit.display.explorer import fields, overview, table, within
+from evalkit.display.explorer import fields, headlines, table, within
 from evalkit.display.explorer.payload import Payload, page_within
+from evalkit.display.explorer.scanning import scanned_once
 from evalkit.display.explorer.scope import Scope
 from evalkit.store.annotations import give_feedback
+from evalkit.store.filters import ge
 from evalkit.store.selection import Selection
 
 _NO_LOGS = (
@@ -51,6 +55,11 @@ class State:
     chart: str | None = None
 
 
+class _Extent(NamedTuple):
+    total: int
+    since: datetime | None  # The time of the oldest row on a full first page of the newest.
+
+
 def selection(scope: Scope, state: State) -> Selection:
     """The rows that pass every filter."""
     rows = fields.apply(_source(scope, state), state.filters)
@@ -89,31 +98,30 @@ def values(scope: Scope, state: State, field: str, search: str) -> list[tuple[An
     return fields.commonest(rows, field, search)
 
 
+def overview(scope: Scope, state: State) -> Payload | None:
+    """The selection's headline figures and chosen chart, and the names of its other charts."""
+    rows, names = selection(scope, state), _chart_names(scope, state)
+    name = _chart_name(names, state)
+    with nullcontext(rows) if has_cases(rows) else scanned_once(rows) as scanned:
+        if not _extent(scope, scanned).total:
+            return None
+        figure = headlines.chart(rows if name == "scores" else scanned, name)
+        return {"tiles": headlines.tiles(scanned), "chart": name, "charts": names, "figure": figure}
+
+
 def page(scope: Scope, state: State) -> Payload:
     """A page of the table, or advice if there are no rows."""
     rows = selection(scope, state)
-    if not (total := scope.remember(("count", rows.dump()), rows.count)):
+    total, since = _extent(scope, rows)
+    if not total:
         nothing = _NO_RESULTS if has_cases(rows) else _NO_LOGS
         advice = _NO_MATCH if rows.conditions else nothing
         return {"total": 0, "page": 0, "rows": [], "advice": advice}
     number = page_within(state.page, total, table.PAGE_SIZE)
+    if since and (state.sort, state.descending, number) == ("created_at", True, 0):
+        rows = rows.matching({"created_at": ge(since)})  # DuckDB then skips the older files.
     cells = table.read(rows, state.sort, state.descending, number)
     return cells | {"total": total, "page": number, "size": table.PAGE_SIZE}
-
-
-def tiles(scope: Scope, state: State) -> list[Payload]:
-    """The headline figures of the selection."""
-    return overview.tiles(selection(scope, state))
-
-
-def chart(scope: Scope, state: State) -> Payload | None:
-    """The chosen chart of the selection, and the names of the others."""
-    rows = selection(scope, state)
-    if not scope.remember(("count", rows.dump()), rows.count):
-        return None
-    names = _chart_names(scope, state)
-    name = _chart_name(names, state)
-    return {"name": name, "names": names, "figure": overview.chart(rows, name)}
 
 
 def detail(scope: Scope, state: State) -> Payload | None:
@@ -143,11 +151,20 @@ def _source(scope: Scope, state: State) -> Selection:
     return scope.logs if state.source == "logs" else scope.results
 
 
+def _extent(scope: Scope, rows: Selection) -> _Extent:
+    def measure() -> _Extent:
+        size = table.PAGE_SIZE
+        found = rows.query(f"select count(*), max(created_at, {size})[{size}] from rows")
+        return _Extent(found[0][0].as_py(), found[1][0].as_py())
+
+    return scope.remember(("extent", rows.dump()), measure)
+
+
 def _chart_names(scope: Scope, state: State) -> list[str]:
     """The methods of `dataset.plot` that are on offer, the default first."""
     rows = selection(scope, state)
     if not has_cases(rows):
-        return [*overview.OVER_TIME, "latency", *(["scores"] if rows.definitions() else [])]
+        return [*headlines.OVER_TIME, "latency", *(["scores"] if rows.definitions() else [])]
     # A bar for each variant of each of many executions would push the table off the screen.
     several = len(within.values_of(within.cells_of(scope, rows), "execution")) > 2
     return [*(["trend"] if several else []), "scores", "latency", "frontier"]
@@ -157,4 +174,4 @@ def _chart_name(names: Sequence[str], state: State) -> str:
     return state.chart if state.chart and state.chart in names else names[0]
 
 
-ACTIONS = (controls, values, page, tiles, chart, detail, feedback, save)
+ACTIONS = (controls, values, overview, page, detail, feedback, save)

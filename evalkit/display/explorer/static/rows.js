@@ -21,8 +21,7 @@ export function rowsView(view) {
   let ids = [];
 
   const loadPage = latest(() => ask("page"), drawPage);
-  const loadTiles = latest(() => ask("tiles"), drawTiles);
-  const loadChart = latest(() => ask("chart"), drawChart);
+  const loadOverview = latest(() => ask("overview"), drawOverview);
   const loadDetail = latest(() => state.row && ask("detail"), drawDetail);
 
   const refilter = guard((changes) => {
@@ -43,7 +42,8 @@ export function rowsView(view) {
     drawChips();
     // Until a filter has been answered, the rows on screen are those of the one before.
     element.dataset.stale = true;
-    await Promise.all([loadPage(), loadTiles(), loadChart(), loadDetail()]);
+    // In this order: the page is quicker to find once the overview has counted the rows.
+    await Promise.all([loadOverview(), loadPage(), loadDetail()]);
     element.dataset.stale = false;
   }
 
@@ -62,21 +62,18 @@ export function rowsView(view) {
     );
   }
 
-  function drawTiles(figures) {
+  async function drawOverview(found) {
     const tile = ({ label, value, note }) =>
       h(".ex-tile", h("span", label), h("strong", value), h("small", note));
-    fill(tiles, figures.map(tile));
-  }
-
-  async function drawChart(found) {
+    fill(tiles, found?.tiles.map(tile));
     plot.element.hidden = !found;
     if (!found) return;
-    const options = found.names.map((value) => ({ value, label: value }));
+    const options = found.charts.map((value) => ({ value, label: value }));
     const switchTo = guard((name) => {
       state.chart = name;
-      return loadChart();
+      return loadOverview();
     });
-    await plot.draw(found.figure, segments(options, found.name, switchTo));
+    await plot.draw(found.figure, segments(options, found.chart, switchTo));
   }
 
   function zoomToTime(from, to) {
@@ -134,7 +131,7 @@ export function rowsView(view) {
     if (!row) return;
     const onFeedback = guard(async (value) => {
       await ask("feedback", { row_id: row.id, value });
-      await Promise.all([loadDetail(), loadPage(), loadTiles()]);
+      await Promise.all([loadDetail(), loadOverview(), loadPage()]);
     });
     fill(pane, detail(row, { onFeedback, onClose: () => choose(null) }));
   }
