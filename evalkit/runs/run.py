@@ -18,6 +18,7 @@ from evalkit.runs.meter import Meter
 from evalkit.runs.record import RunRecord
 from evalkit.runs.schedule import pace, work_through
 from evalkit.runs.variants import Variant
+from evalkit.runs.writer import Writer
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -89,12 +90,13 @@ class Run:
     async def _work(self) -> None:
         plan = self._plan
         workers, turn = pace(plan.variants[0], plan.concurrency, self._runner.scorer.uses_models)
+        writer = Writer(self._store)
 
         async def run(job: Job) -> None:
             position, iteration, variant = job
             outcome = await self._runner.run(variant, plan.cases[position], iteration, turn)
-            self._store.append(results=[outcome.result], metrics=outcome.metrics)
             self._meter.add(variant, outcome)
+            await writer.write(outcome)
             if plan.early_stop:
                 plan.early_stop.add(position, variant, outcome)
 
@@ -135,7 +137,7 @@ class Run:
             )
         if error is not None:
             why = f" {error}" if isinstance(error, BudgetError) else ""
-            _warn(f"The run is partial: {meter.done:,} of {plan.size:,} results are stored.{why}")
+            _warn(f"The run is partial: {meter.done:,} of {plan.size:,} results are done.{why}")
         elif plan.early_stop and stopped:
             print(
                 f"Clear on {plan.early_stop.metric} after {self._cases_started:,} of "

@@ -250,6 +250,19 @@ def test_a_target_that_swallows_an_interrupt_leaves_no_answer(ws, build):
     assert len(ws.history) == 0
 
 
+def test_each_result_is_stored_before_the_next_case_starts(ws, build):
+    results = build.run(questions(3), target=lambda: len(ek.open(ws.path).history))
+    assert [row["output"] for row in rows(results)] == [0, 1, 2]
+
+
+def test_a_workspace_that_cannot_be_written_stops_the_run(ws, build, monkeypatch):
+    def fill_the_disk(input):
+        monkeypatch.setattr(ws._store.buffer, "append", lambda rows: raises(OSError("Disk full")))
+
+    with pytest.raises(ek.WorkspaceError, match="Disk full"):
+        build.run(questions(3), target=fill_the_disk)
+
+
 def test_a_key_in_an_error_is_not_stored(build, server, monkeypatch):
     monkeypatch.setenv("SEARCH_API_KEY", "from-the-environment")
     server.script = lambda request: Fault(400, f"Bad {request.headers['authorization']}")
