@@ -10,13 +10,16 @@ select execution, min(created_at) as first_result, count(distinct scenario) as c
     count(distinct (target, model, prompt)) as variants, count(*) as results,
     count(error) as errors, sum(cost) as cost
 from results group by all"""
-# A run that stopped short counts while it is its variant's latest, or has current results.
+# A run that stopped short counts while it has current results, or is its variant's latest. One that
+# stored nothing, as after a misspelt model, counts only until the execution's next run.
 _UNFINISHED = f"""
 with stored as (select run, {_VARIANT}, count(*) as results from history group by all),
 latest as (
     select * from runs
-    qualify row_number() over (partition by {_VARIANT} order by started_at desc) = 1
-        or run in (select run from results)
+    qualify run in (select run from results)
+        or started_at = max(started_at) over (partition by execution)
+        or started_at = max(started_at) over (partition by {_VARIANT})
+            and run in (select run from stored)
 )
 select latest.execution, latest.run, sum(planned - coalesce(results, 0))::bigint as not_run
 from latest left join stored on stored.run = latest.run

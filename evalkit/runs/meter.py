@@ -12,6 +12,8 @@ from evalkit.runs.variants import Variant
 
 _REDRAW_SECONDS = 0.2
 _SCORES_SHOWN = 4
+# Shorter than the usual line, so that a narrow terminal does not cut off the spending.
+_FORMAT = "{desc} {n:,}/{total:,} {bar} {remaining} left{postfix}"
 
 
 class Meter:
@@ -51,6 +53,7 @@ class Meter:
     async def show(self, title: str, total: int) -> None:
         """Draw the bar until cancelled. It moves on the clock, so that retries show too."""
         with progress(title, total, "cases") as bar:
+            bar.bar_format = _FORMAT
             bar.miniters, bar.dynamic_miniters = 0, False
             try:
                 while True:
@@ -62,11 +65,11 @@ class Meter:
     def status(self) -> str:
         """The running score of each variant, the errors, the cache's hits and the spending."""
         caller = self._caller
-        parts = [self._scores(), f"{self.errors:,} errors", f"{caller.hits:,} cached"]
-        parts += [f"{caller.retried:,} retries"] * bool(caller.retried)
+        parts = [self._scores(), f"errors {self.errors:,}", f"cached {caller.hits:,}"]
+        parts += [f"retries {caller.retried:,}"] * bool(caller.retried)
         # Nothing spent on real calls means that they are unpriced, which is not the same as free.
         if caller.budget.spent or caller.calls == caller.hits:
-            parts.append(f"${caller.budget.spent:,.4f}")
+            parts.append(f"${caller.budget.spent:,.{2 if caller.budget.spent >= 1 else 4}f}")
         return ", ".join(filter(None, parts))
 
     def _draw(self, bar: Any) -> None:
@@ -84,4 +87,4 @@ class Meter:
             for variant in self._variants[:_SCORES_SHOWN]
         ]
         more = ["…"] * (len(self._variants) > _SCORES_SHOWN)
-        return f"{self._metric['metric']} {' | '.join(means + more)}"
+        return f"{self._metric['metric']} {'|'.join(means + more)}"

@@ -57,6 +57,13 @@ def test_a_finished_run_on_other_cases_does_not_hide_a_partial_one(ws, build):
     assert ws.executions[["state", "results", "not_run"]].values.tolist() == [["partial", 4, 2]]
 
 
+def test_a_run_that_stored_nothing_is_forgotten_at_the_next(ws, build):
+    with pytest.raises(KeyboardInterrupt):
+        run(build, questions(1), "x", stop_at="c000", label="misspelt")
+    run(build, questions(1), "x")
+    assert ws.executions["state"].tolist() == ["completed"]
+
+
 def test_history_shows_what_an_edit_did(ws, build):
     before = run(build, questions(30), "wrong").df()["run"][0]
     build.run(questions(30), target=shout, label="app")

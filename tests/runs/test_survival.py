@@ -111,7 +111,7 @@ def run(name, target=app):
     error, shown = notebook.cell("run('cut', dawdle)")
     assert error == "KeyboardInterrupt"
     assert "partial: 3 of 6" in shown
-    assert "exact_match 0%, 0 errors, 0 cached" in shown.replace("\\u2007", " ")
+    assert "exact_match 0%, errors 0, cached 0, $0.0000" in shown.replace("\\u2007", " ")
 
     same = "assert untouched == (asyncio.run, type(asyncio.get_running_loop()).run_until_complete)"
     assert notebook.cell(f"run('three'); {same}")[0] is None
