@@ -7,6 +7,7 @@ from evalkit.api.demo_model import demo_model
 from evalkit.api.evaluation import Evaluation
 from evalkit.api.execution import Execution
 from evalkit.api.importing import Imported
+from evalkit.api.optimization import Optimization
 from evalkit.api.scenario import Scenario
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import CheckError, EvalkitError, InputError, NotFoundError, WorkspaceError
@@ -15,6 +16,7 @@ from evalkit.core.output import Output
 from evalkit.evaluators import *
 from evalkit.importers.cases import read_cases
 from evalkit.models import *
+from evalkit.optimize.config import OptimizerConfig
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed
 from evalkit.store.filters import between, contains, ge, gt, le, lt, ne

@@ -1,0 +1,148 @@
+"""Running candidates on cases for real, and telling an outage from a candidate's own errors."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from evalkit.core.loop import run_sync
+from evalkit.models.errors import EndpointError, StopError
+from evalkit.optimize.ledger import Ledger, Probe, Trial
+from evalkit.optimize.plan import Plan
+from evalkit.optimize.readings import read_outcome
+from evalkit.optimize.search import Run
+from evalkit.runs.schedule import pace, work_through
+
+# Errors that point at a service and not at the prompt. A target's arrive here as text.
+_TRANSIENT = re.compile(
+    r"^\w*(Connect\w*|Timeout\w*|RateLimitError|InternalServerError|SimulationError)\b"
+    r"|\(tried \d+ times\)$"
+)
+# So many runs that once worked must fail to show an outage, since a target may be merely flaky.
+_CONTROLS, _CONTROLS_AFTER_TRANSIENT_ERRORS = 8, 3
+_LONG_STREAK = 4
+
+
+class LiveBench:
+    """Runs a search's cases through the target or the model, and scores them."""
+
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+        self._plan = plan
+        self._ledger = ledger
+        self._budget = plan.caller.budget
+        self._total = plan.config.budget_usd
+        self._training = {case.scenario for case in plan.splits.train}
+        self._searched = {c.scenario: c for c in (*plan.splits.train, *plan.splits.validation)}
+        self._spare = 0
+
+    @property
+    def spent(self) -> float:
+        """The dollars spent so far."""
+        return self._budget.spent
+
+    @property
+    def left(self) -> float:
+        """The dollars that may yet be spent; infinite with no budget."""
+        return math.inf if self._total is None else self._total - self._budget.spent
+
+    def set_aside(self, dollars: float) -> None:
+        """Keep so much of the budget, and the room that the last call needs to be admitted."""
+        if self._total is not None:
+            self._budget.limit = self._total - (dollars and dollars + self._budget.headroom)
+
+    def run(self, runs: Sequence[Run], spare: int) -> None:
+        """Add a trial for each run. An error is added only once it is known not to be an outage's.
+
+        Raises:
+            StopError: The budget is spent, or nothing works any more.
+        """
+        self._spare = spare
+        trials = self._attempt(runs, self._ledger.add)
+        self._rule_out_outage(trials)
+        failed = {run: trial for run, trial in enumerate(trials) if trial.error}
+        again = [run for run, trial in failed.items() if _is_transient(trial)][: self._spare]
+        if again:
+            self._count_spare(len(again))
+            retried = self._attempt([runs[run] for run in again], self._ledger.add)
+            self._rule_out_outage(retried)
+            failed |= zip(again, retried, strict=True)
+        for trial in failed.values():
+            if trial.error:
+                self._ledger.add(trial)
+        self._plan.check_metric_names()
+
+    def _attempt(
+        self, runs: Sequence[Run], on_success: Callable[[Trial], None], iteration: int = 1
+    ) -> list[Trial]:
+        plan, trials = self._plan, {}
+        variants = {}
+        for number in {number for number, _ in runs}:
+            candidate = self._ledger.candidates[number]
+            variants[number] = replace(plan.variants[candidate.model], prompt=candidate.prompt)
+        judged = plan.runner.scorer.uses_models
+        workers, turn = pace(plan.variants[plan.baseline.model], plan.config.concurrency, judged)
+
+        async def attempt(place: int) -> None:
+            number, case = runs[place]
+            outcome = await plan.runner.run(variants[number], case, iteration, turn)
+            trial = read_outcome(plan, self._ledger, number, outcome)
+            if case.scenario not in self._training:
+                trial = replace(trial, details={})
+            if trial.error is None:
+                on_success(trial)
+            trials[place] = trial
+
+        run_sync(work_through(iter(range(len(runs))), attempt, min(workers, len(runs))))
+        return [trials[place] for place in range(len(runs))]
+
+    def _rule_out_outage(self, trials: Sequence[Trial]) -> None:
+        """If errors may be an outage's, see whether what worked before works still."""
+        transient = [trial for trial in trials if _is_transient(trial)]
+        if not (transient or (trials and trials[-1].error)):
+            return
+        suspect = (transient or trials)[-1]
+        if all(trial.error for trial in self._ledger.history):
+            raise StopError(
+                "Stopped, because the baseline failed on every case that was tried, so there is "
+                f"nothing to improve on. The last error is {suspect.error}"
+            )
+        most = _CONTROLS_AFTER_TRANSIENT_ERRORS if transient else _CONTROLS
+        controls = self._controls(suspect)[: min(most, self._spare)]
+        if controls:
+            is_down = self._all_fail(controls[:1]) and self._all_fail(controls[1:])
+        elif self._spare:  # Its model has never answered.
+            is_down = len(transient) == len(trials)
+        else:
+            streak = trials[-_LONG_STREAK:]
+            is_down = all(map(_is_transient, streak)) or (
+                len({trial.candidate for trial in streak}) > 1 and all(t.error for t in streak)
+            )
+        if is_down:
+            raise EndpointError(
+                f"Stopped by an outage, which counts against no candidate: {suspect.error}\n"
+                "Once it is over, call optimize() with the same name to resume."
+            )
+
+    def _controls(self, suspect: Trial) -> list[Run]:
+        """Runs on the same model that have worked, the latest first."""
+        candidates = self._ledger.candidates
+        return [
+            (trial.candidate, self._searched[trial.scenario])
+            for trial in reversed(self._ledger.history)
+            if trial.error is None and trial.scenario in self._searched
+            if candidates[trial.candidate].model == candidates[suspect.candidate].model
+        ]
+
+    def _all_fail(self, controls: Sequence[Run]) -> bool:
+        self._count_spare(len(controls))
+        # An iteration of their own keeps the cache from answering.
+        trials = self._attempt(controls, lambda _: None, iteration=1 + self._ledger.runs)
+        return all(trial.error for trial in trials)
+
+    def _count_spare(self, runs: int) -> None:
+        self._spare -= runs
+        self._ledger.add(Probe(runs))
+
+
+def _is_transient(trial: Trial) -> bool:
+    return bool(trial.error and _TRANSIENT.search(trial.error))

@@ -1,0 +1,227 @@
+"""One optimization from start to finish: starting or resuming it, and keeping its record."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from evalkit.core.errors import InputError, describe
+from evalkit.core.progress import progress
+from evalkit.core.stamps import new_id, now
+from evalkit.models.errors import EndpointError
+from evalkit.models.model import Model
+from evalkit.models.scope import Scope
+from evalkit.optimize import spending
+from evalkit.optimize.bench import LiveBench
+from evalkit.optimize.journal import Journal
+from evalkit.optimize.ledger import BASELINE, Batch, Entry, Lead, Ledger, Trial
+from evalkit.optimize.objective import Objective
+from evalkit.optimize.parts import TEXT_KINDS
+from evalkit.optimize.plan import Plan
+from evalkit.optimize.proposers import function_source, reflection_source
+from evalkit.optimize.record import (
+    KIND,
+    Record,
+    describe_plan,
+    describe_search,
+    describe_test,
+    job_token,
+)
+from evalkit.optimize.search import Rules, Search
+from evalkit.optimize.sources import Brief, Source, example_source, model_source
+from evalkit.store.store import Store
+
+# An unfinished search goes on when these change, and starts over when its code has.
+_MAY_CHANGE = {"proposer", "notes", "max_calls", "max_candidates", "budget_usd"}
+_CODE = {"target", "evaluators"}
+_SAVE_EVERY_SECONDS = 2
+
+
+def optimize(store: Store, plan: Plan) -> None:
+    """Run, resume or recall an optimization. The outcome is in its record.
+
+    Raises:
+        InputError: If the name belongs to another optimization, or this one is running.
+        StopError: An outage. This, like an interrupt, leaves it ready to resume.
+    """
+    if store.is_alive(job_token(plan.name)):
+        raise InputError(f"The optimization {plan.name!r} is running. Wait, or use another name.")
+    with store.alive(job_token(plan.name)):
+        record = _record_to_go_on_with(store, plan, store.documents.get(KIND, plan.name))
+        if record is None:
+            return
+        if record["weak_test"]:
+            warnings.warn(record["weak_test"], stacklevel=3)
+        _Job(store, plan, record).run()
+
+
+def _record_to_go_on_with(store: Store, plan: Plan, stored: Record | None) -> Record | None:
+    """The record that this call starts from, or None if it has been completed as it is."""
+    if stored is None:
+        return {"id": new_id(), "started_at": now(), **describe_plan(plan)}
+    changed = {k for k, digest in plan.fingerprint().items() if stored["fingerprint"][k] != digest}
+    is_complete = stored["status"] == "completed"
+    if is_complete and not changed:
+        return None
+    if is_complete and stored["best"] != BASELINE:  # Its test has been used.
+        clashing = sorted(changed)
+    elif is_complete or len(stored["candidates"]) > 1:
+        clashing = sorted(changed - _MAY_CHANGE - _CODE)
+    else:  # It stopped before its first candidate, so there is nothing to lose.
+        clashing = []
+    if clashing:
+        raise InputError(
+            f"The optimization {plan.name!r} exists, with different settings: "
+            f"{', '.join(clashing)}. Use a new name, for which cached calls are free, or remove "
+            f"it with del ws.optimizations[{plan.name!r}]."
+        )
+    if edited := sorted(changed - _MAY_CHANGE):
+        Journal(store, stored["id"]).remove()
+        _say(
+            f"{plan.name!r} starts over, as its {' and '.join(edited)} changed. "
+            "Cached calls are not paid for again."
+        )
+    # A new limit may add cases, but takes none away that the search may have used.
+    sizes = (max(stored["cases"][k], len(getattr(plan.splits, k))) for k in ("validation", "test"))
+    plan.splits = plan.all_cases.cut(*sizes)
+    return {"id": stored["id"], "started_at": stored["started_at"], **describe_plan(plan)}
+
+
+class _Job:
+    def __init__(self, store: Store, plan: Plan, record: Record) -> None:
+        self._store, self._plan, self._record = store, plan, record
+        config = plan.config
+        self._journal = Journal(store, record["id"])
+        self._ledger = Ledger(plan.baseline)
+        for entry in self._journal.entries():
+            self._ledger.add(entry)
+        self._refuse_too_few_calls()
+        plan.caller.labels = {"optimization": plan.name, "optimization_id": record["id"]}
+        plan.caller.budget.spent = spending.spent(store, record["id"])
+        self._objective = Objective(self._ledger, plan.weights, config.guards, config.caps)
+        self._bench = LiveBench(plan, self._ledger)
+        rules = Rules(plan.tune, config.max_calls, config.max_candidates, config.seed)
+        self._search = Search(
+            self._ledger, self._objective, plan.splits, self._sources(), self._bench, rules
+        )
+        self._saved_at = 0.0
+
+    def run(self) -> None:
+        plan, ledger = self._plan, self._ledger
+        self._save("in_progress")
+        try:
+            with progress(plan.name, plan.config.max_calls, "runs") as bar:
+                ledger.listeners += [self._journal.write, self._follower(bar)]
+                reason = self._search_and_test()
+                bar.total = bar.n
+        except BaseException as error:
+            self._stop(error)
+            raise
+        else:
+            test = describe_test(plan, ledger, self._objective)
+            self._save("completed", stop_reason=reason, **test)
+            if ledger.leader != BASELINE:
+                self._journal.remove()
+        finally:
+            self._journal.close()
+            self._store.flush()
+
+    def _search_and_test(self) -> str:
+        self._plan.caller.labels["stage"] = "search"
+        reason = self._search.choose()
+        if reason == "budget_usd" and not self._ledger.proposals:
+            _say(
+                f"budget_usd leaves nothing to search with, once the test's share of about "
+                f"${self._search.test_dollars(BASELINE):.2g} is set aside. Raise it, and call "
+                "optimize() with the same name."
+            )
+        self._plan.caller.labels["stage"] = "test"
+        self._search.test()
+        return reason
+
+    def _stop(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._save("interrupted", stop_reason="interrupted")
+            _say(
+                f"Interrupted. The best so far is ws.optimizations[{self._plan.name!r}].best, and "
+                "the same call resumes."
+            )
+        else:
+            reason = "outage" if isinstance(error, EndpointError) else "error"
+            self._save("error", stop_reason=reason, error=describe(error))
+
+    def _sources(self) -> list[Source]:
+        plan = self._plan
+        sources = []
+        if "model" in plan.tune:
+            sources.append(model_source(list(plan.variants)))
+        if not isinstance(plan.proposer, Model | None):
+            sources.append(function_source(plan.proposer, plan.config.notes, self._scope_of))
+        elif plan.proposer and set(plan.tune) & set(TEXT_KINDS):
+            sources.append(
+                reflection_source(plan.proposer, plan.tune, self._notes(), self._scope_of)
+            )
+        if "examples" in plan.tune:
+            sources.append(example_source())
+        return sources
+
+    def _notes(self) -> str:
+        """The user's guidance, and the rules that a candidate must keep."""
+        config = self._plan.config
+        guards = [f"`{name}` must not get worse." for name in config.guards]
+        caps = [
+            f"`{name}` must average at most {cap:g}." for name, cap in self._objective.caps.items()
+        ]
+        return "\n".join(filter(None, [config.notes, *guards, *caps]))
+
+    def _scope_of(self, brief: Brief) -> Scope:
+        # The number keeps the cache from answering a repeated request with the same proposal.
+        return self._plan.caller.scope(f"proposal {brief.number}", metadata={"role": "proposer"})
+
+    def _follower(self, bar: Any) -> Callable[[Entry], None]:
+        """Keeps the progress bar and the stored record up to date."""
+
+        def follow(entry: Entry) -> None:
+            if isinstance(entry, Trial):
+                bar.update(self._ledger.runs - bar.n)
+            elif isinstance(entry, Batch | Lead):
+                bar.set_postfix_str(self._status(), refresh=False)
+                is_due = time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS
+                if is_due or isinstance(entry, Lead):
+                    self._save("in_progress")
+
+        return follow
+
+    def _status(self) -> str:
+        means = self._search.standings.beliefs.mean
+        leader = self._ledger.leader
+        parts = [f"{len(self._ledger.candidates) - 1} candidates"]
+        if leader < len(means):
+            parts.append(f"best {means[leader] - means[BASELINE]:+.2f} untested")
+        parts += [f"${self._bench.spent:,.4f}"] * bool(self._bench.spent)
+        return ", ".join(parts)
+
+    def _save(self, status: str, **outcome: Any) -> None:
+        ledger, standings = self._ledger, self._search.standings
+        standings.update()
+        search = describe_search(self._plan, ledger, self._objective, standings)
+        state = {"status": status, "dollars": self._bench.spent, "saved_at": now()}
+        self._store.documents.put(KIND, self._plan.name, self._record | search | state | outcome)
+        self._saved_at = time.monotonic()
+
+    def _refuse_too_few_calls(self) -> None:
+        ledger, test = self._ledger, self._plan.splits.test
+        tested = sum(case.scenario in trials for trials in ledger.trials for case in test)
+        needed = ledger.runs + 2 * len(test) - tested
+        if needed > self._plan.config.max_calls and not ledger.closing:
+            self._journal.close()
+            raise InputError(
+                f"{self._plan.name!r} has made {ledger.runs:,} runs, and its test takes "
+                f"{2 * len(test):,}. Give max_calls={needed} to test its best so far, or more to "
+                "search on."
+            )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

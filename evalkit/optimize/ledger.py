@@ -1,0 +1,184 @@
+"""All that a search has done so far. Its next step depends on nothing else, so it can resume."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalkit.core.metric import Definition
+from evalkit.models.prompt import Prompt
+from evalkit.optimize import parts
+
+BASELINE = 0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A prompt on a model. Candidates are numbered in the order in which they were proposed.
+
+    Attributes:
+        model: The model's label, or None where the target chooses its own.
+        parent: The number of the candidate that it was made from.
+        rationale: Why it was proposed.
+    """
+
+    prompt: Prompt
+    model: str | None = None
+    parent: int | None = None
+    rationale: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        """Equal for candidates that would answer alike."""
+        return self.prompt.version, self.model
+
+    def changes_from(self, other: "Candidate") -> dict[str, tuple[str, str]]:
+        """The old and new text of each part that differs."""
+        return parts.changed_parts(*(parts.contents(c.prompt, c.model) for c in (other, self)))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One request for a candidate.
+
+    Attributes:
+        source: What was asked.
+        parent: The candidate that it was asked to improve.
+        runs: The runs so far, and `dollars` the spending.
+        candidate: The candidate that came of it, if it was new and allowed.
+        fault: Why there was none.
+    """
+
+    source: str
+    parent: int
+    runs: int
+    dollars: float
+    candidate: Candidate | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's run on one case.
+
+    Attributes:
+        values: The metrics that have a value, with `cost` and `duration_ms`.
+        failed: The metrics that have an error instead.
+        error: What went wrong with the answer or with an evaluator.
+        dollars: What it takes to run, judges included, when nothing is cached.
+        details: The answer and the evaluators' reasons. Only training cases have them.
+    """
+
+    candidate: int
+    scenario: str
+    values: Mapping[str, float]
+    failed: tuple[str, ...] = ()
+    error: str | None = None
+    dollars: float = 0.0
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Runs that are about to start, as pairs of candidate and scenario."""
+
+    runs: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Runs that served only to tell an outage from a candidate's own errors."""
+
+    runs: int
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A candidate became the best so far, after so many runs and dollars."""
+
+    candidate: int
+    runs: int
+    dollars: float
+
+
+@dataclass(frozen=True)
+class Closing:
+    """The leader has won, and the test may start."""
+
+    reason: str
+
+
+Entry = Proposal | Trial | Batch | Probe | Lead | Closing | Definition
+
+
+class Ledger:
+    """The entries of a search, added up.
+
+    Attributes:
+        trials: For each candidate, its trials by scenario.
+        history: Every trial, in order.
+        runs: The cases run, which is what `max_calls` limits.
+        listeners: Each is told of every new entry.
+    """
+
+    def __init__(self, baseline: Candidate) -> None:
+        self.candidates = [baseline]
+        self.known = {baseline.key}
+        self.proposals: list[Proposal] = []
+        self.trials: list[dict[str, Trial]] = [{}]
+        self.history: list[Trial] = []
+        self.definitions: dict[str, Definition] = {}
+        self.leads = [Lead(BASELINE, 0, 0.0)]
+        self.last_batch = Batch([])
+        self.closing: Closing | None = None
+        self.runs = 0
+        self.listeners: list[Callable[[Entry], None]] = []
+
+    @property
+    def leader(self) -> int:
+        """The number of the best candidate so far."""
+        return self.leads[-1].candidate
+
+    def add(self, entry: Entry) -> None:
+        """Count an entry, and pass it on."""
+        match entry:
+            case Trial():
+                self.trials[entry.candidate][entry.scenario] = entry
+                self.history.append(entry)
+                self.runs += 1
+            case Proposal():
+                self.proposals.append(entry)
+                if entry.candidate is not None:
+                    self.trials.append({})
+                    self.candidates.append(entry.candidate)
+                    self.known.add(entry.candidate.key)
+            case Batch():
+                self.last_batch = entry
+            case Probe():
+                self.runs += entry.runs
+            case Lead():
+                self.leads.append(entry)
+            case Closing():
+                self.closing = entry
+            case Definition():
+                self.definitions[entry.metric] = entry
+        for listener in self.listeners:
+            listener(entry)
+
+
+def dump(entry: Entry) -> dict[str, Any]:
+    """An entry as a dict, for JSON."""
+    fields = dict(vars(entry))
+    if isinstance(entry, Proposal) and entry.candidate is not None:
+        fields["candidate"] = vars(entry.candidate) | {"prompt": entry.candidate.prompt.to_dict()}
+    return {"entry": type(entry).__name__, **fields}
+
+
+def load(dumped: Mapping[str, Any]) -> Entry:
+    """The entry that `dump` described."""
+    fields = dict(dumped)
+    kind = next(kind for kind in Entry.__args__ if kind.__name__ == dumped["entry"])
+    del fields["entry"]
+    if kind is Proposal and (candidate := fields["candidate"]):
+        fields["candidate"] = Candidate(**candidate | {"prompt": Prompt(**candidate["prompt"])})
+    entry: Entry = kind(**fields)
+    return entry

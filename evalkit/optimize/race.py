@@ -1,0 +1,87 @@
+"""Who leads, and which runs would teach the most for their price."""
+
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalkit.optimize.beliefs import EDIT_SD, Array, Beliefs, Scores
+
+SCREEN = 12  # The cases of a candidate's first batch.
+_GROWTH = 0.35  # Later batches are this share of the cases that it has been paired on.
+_HORIZONS = SCREEN * 2.0 ** np.arange(5)
+_PROPOSAL_RUNS = 6  # What a proposal is taken to cost, in runs.
+_MARGIN_SDS = 0.25  # By how much a challenger must be ahead to take the lead.
+# A case that the leader has been run on is paired for half the price. It is preferred until so
+# many more candidates have met it, or else a few cases would choose every leader.
+_REUSES = 6
+_VETO = 0
+
+
+def choose_leader(
+    scores: Scores, beliefs: Beliefs, leader: int, barred: Collection[int], fewest: int
+) -> int:
+    """The candidate to build on.
+
+    Args:
+        scores: The validation scores.
+        beliefs: What they say.
+        leader: The candidate that has led so far.
+        barred: Those that break a guard or a cap. One leads only if all are barred.
+        fewest: The cases that a candidate must have been run on.
+    """
+    allowed = scores.run.sum(1) >= fewest
+    allowed[list(barred)] = False
+    if leader in barred:
+        leader = int(np.argmax(np.where(allowed, beliefs.mean, -np.inf)))
+    while True:
+        lead, variance = beliefs.versus(leader)
+        margin = lead - _MARGIN_SDS * np.sqrt(variance)
+        # Whatever is inferred from others, a challenger must also have won a case from the leader.
+        has_won = (scores.values > scores.values[leader]).any(1)
+        if _VETO == 1:
+            has_won = np.nansum(scores.values - scores.values[leader], 1) > 0
+        margin[~(allowed & has_won)] = 0
+        if margin.max() <= 0:
+            return leader
+        leader = int(np.argmax(margin))
+
+
+def worth_of_racing(scores: Scores, beliefs: Beliefs, leader: int) -> Array:
+    """For each candidate, the expected gain per run from pairing it further with the leader."""
+    lead, variance = beliefs.versus(leader)
+    unpaired = (~(scores.run & scores.run[leader])).sum(1, keepdims=True)
+    half_paired = (scores.run ^ scores.run[leader]).sum(1, keepdims=True)
+    cases = np.clip(unpaired, 1, _HORIZONS)
+    runs = cases + np.maximum(cases - half_paired, 0)
+    gain = _expected_gain(lead[:, None], variance[:, None], beliefs.noise / cases)
+    worth: Array = np.where(unpaired > 0, gain / runs, 0).max(1)
+    worth[leader] = 0
+    return worth
+
+
+def worth_of_proposing(beliefs: Beliefs) -> float:
+    """The expected gain per run from trying an edit about which nothing is known."""
+    gain = _expected_gain(np.zeros(1), np.array([EDIT_SD**2]), beliefs.noise / _HORIZONS)
+    return float((gain / (_HORIZONS + _PROPOSAL_RUNS)).max())
+
+
+def next_cases(
+    scores: Scores, beliefs: Beliefs, challenger: int, leader: int, most: int
+) -> NDArray[np.intp]:
+    """The cases to pair a challenger and the leader on: those that are telling, fresh and cheap."""
+    runs_needed = 2 - scores.run[[challenger, leader]].sum(0)
+    price = (1 + scores.run.sum(0) + _REUSES * (runs_needed - 1)) / beliefs.telling
+    unpaired = np.flatnonzero(runs_needed)
+    size = max(SCREEN, int(_GROWTH * (len(runs_needed) - len(unpaired))))
+    return unpaired[np.argsort(price[unpaired], kind="stable")][: min(size, most)]
+
+
+def _expected_gain(lead: Array, variance: Array, noise: Array) -> Array:
+    """The mean of max(0, the lead as it will be believed after a measurement with this noise)."""
+    from scipy.special import ndtr
+
+    spread = variance / np.sqrt(variance + noise)
+    z = lead / spread
+    gain: Array = spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+    return gain

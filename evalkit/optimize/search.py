@@ -1,0 +1,276 @@
+"""The search: propose or race, whichever promises more for a run, and then test the winner once."""
+
+import contextlib
+import itertools
+import math
+import random
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Protocol
+
+import numpy as np
+
+from evalkit.core.case import Case
+from evalkit.models.errors import BudgetError
+from evalkit.optimize import race
+from evalkit.optimize.ledger import BASELINE, Batch, Closing, Lead, Ledger, Proposal
+from evalkit.optimize.objective import Objective
+from evalkit.optimize.parts import objection
+from evalkit.optimize.sources import Brief, Source, UnusableProposalError
+from evalkit.optimize.splits import Splits
+from evalkit.optimize.standings import Standings
+from evalkit.optimize.training import Training
+
+DUPLICATE = "It repeats an earlier candidate."
+# Each proposal in a row that holds no new edit makes the next worth this much less.
+_STALENESS = 0.95
+_NEGLIGIBLE_GAIN_PER_RUN = 1e-7
+_DEARER_THAN_SEEN = 1.25  # Cases that have not been run may cost more than those that have.
+_SPARE_RUNS, _SPARE_SHARE = 8, 0.02  # Left over after the test, to check on errors in it.
+
+Run = tuple[int, Case]
+
+
+class Bench(Protocol):
+    """Runs cases, and keeps the budget in dollars."""
+
+    def run(self, runs: Sequence[Run], spare: int) -> None:
+        """Add a trial to the ledger for each run. Up to `spare` more may check for an outage."""
+
+    def set_aside(self, dollars: float) -> None:
+        """Raise BudgetError from now on rather than leave less than this."""
+
+    @property
+    def left(self) -> float:
+        """The dollars that may yet be spent; infinite with no budget."""
+
+    @property
+    def spent(self) -> float:
+        """The dollars spent so far."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a search may change, and how long it may go on."""
+
+    tune: Collection[str]
+    max_calls: int
+    max_candidates: int
+    seed: int
+
+
+class Search:
+    """Carries a ledger on from wherever it has got to.
+
+    Attributes:
+        standings: How the candidates stand.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        objective: Objective,
+        splits: Splits,
+        sources: Sequence[Source],
+        bench: Bench,
+        rules: Rules,
+    ) -> None:
+        self._ledger = ledger
+        self._objective = objective
+        self._splits = splits
+        self._sources = sources
+        self._bench = bench
+        self._rules = rules
+        self._training = Training(ledger, objective, splits.train)
+        self.standings = Standings(ledger, objective, splits.validation)
+        spare = min(_SPARE_RUNS, int(rules.max_calls * _SPARE_SHARE))
+        self._search_runs = rules.max_calls - 2 * len(splits.test) - spare
+
+    def choose(self) -> str:
+        """Search until the ledger's leader is the winner, and return why the search stopped."""
+        if self._ledger.closing:
+            return self._ledger.closing.reason
+        try:
+            self._start()
+            while not (reason := self._step()):
+                pass
+        except BudgetError:
+            reason = "budget_usd"
+        with contextlib.suppress(BudgetError):
+            self._validate_leader()
+        self._rank()
+        if self._ledger.leader != BASELINE:  # Else the test stays unused, and a search can go on.
+            self._ledger.add(Closing(reason))
+        return reason
+
+    def test(self) -> None:
+        """Run the baseline and the winner on the test cases, case by case."""
+        if self._ledger.leader == BASELINE:
+            return
+        self._bench.set_aside(0.0)
+        cases = self._splits.test or self._splits.validation
+        runs = self._missing((BASELINE, self._ledger.leader), cases)
+        left = self._rules.max_calls - self._ledger.runs
+        with contextlib.suppress(BudgetError):  # The cases that both have finished still count.
+            self._bench.run(runs[:left], max(0, left - len(runs)))
+
+    def test_dollars(self, winner: int) -> float:
+        """What it would take to test a candidate against the baseline."""
+        per_case = self._dollars_a_run(BASELINE) + self._dollars_a_run(winner)
+        return len(self._splits.test) * per_case
+
+    def _start(self) -> None:
+        """Measure the baseline, and finish the batch that an earlier process left undone."""
+        unfinished = self._ledger.last_batch.runs
+        if not self._ledger.proposals:
+            self._run(self._missing([BASELINE], self._splits.validation[: race.SCREEN]))
+        self._bench.set_aside(self.test_dollars(self._ledger.leader))
+        cases = {case.scenario: case for case in (*self._splits.train, *self._splits.validation)}
+        runs = [run for n, name in unfinished for run in self._missing([n], [cases[name]])]
+        self._run(runs[: self._room()])
+
+    def _step(self) -> str | None:
+        """Run one batch or ask for one candidate. Returns the reason to stop, if there is one."""
+        leader = self._rank()
+        owed = len(self.standings.not_run(leader))
+        room = self._room() - owed
+        self._bench.set_aside(self.test_dollars(leader) + owed * self._dollars_a_run(leader))
+        challenger, worth = self._challenger(leader)
+        source = self._next_source(leader)
+        is_full = len(self._ledger.candidates) > self._rules.max_candidates
+        if source and not is_full and worth <= self._worth_of_proposing():
+            if room < self.standings.fewest:
+                return "max_calls"
+            self._propose(source, leader, room)
+        elif worth > _NEGLIGIBLE_GAIN_PER_RUN:
+            if not self._race(challenger, leader, room):
+                return "max_calls"
+        elif is_full:
+            return "max_candidates"
+        else:
+            return "stalled" if self._training.failures(leader, self._rng()) else "no_failures"
+        return None
+
+    def _rank(self) -> int:
+        standings, ledger = self.standings, self._ledger
+        standings.update()
+        leader = race.choose_leader(
+            standings.scores, standings.beliefs, ledger.leader, self._barred(), standings.fewest
+        )
+        if leader != ledger.leader:
+            ledger.add(Lead(leader, ledger.runs, self._bench.spent))
+        return leader
+
+    def _barred(self) -> set[int]:
+        """The candidates that break a guard or a cap, or whose test could not be paid for."""
+        barred = set(self.standings.breaches)
+        if (left := self._bench.left) < math.inf:
+            others = set(range(len(self._ledger.candidates))) - {BASELINE, self._ledger.leader}
+            barred |= {n for n in others if self.test_dollars(n) > left}
+        return barred
+
+    def _challenger(self, leader: int) -> tuple[int, float]:
+        standings = self.standings
+        worth = race.worth_of_racing(standings.scores, standings.beliefs, leader)
+        if leader in standings.breaches:  # Any candidate that keeps the rules would be better.
+            worth[standings.scores.run.sum(1) < standings.fewest] = math.inf
+        worth[list(self._barred())] = 0
+        return int(np.argmax(worth)), float(worth.max())
+
+    def _worth_of_proposing(self) -> float:
+        is_new = iter(self.standings.scores.first_of_its_edit[::-1])
+        stale = itertools.takewhile(
+            lambda proposal: not (proposal.candidate and next(is_new)),
+            reversed(self._ledger.proposals),
+        )
+        return race.worth_of_proposing(self.standings.beliefs) * _STALENESS ** len(list(stale))
+
+    def _race(self, challenger: int, leader: int, room: int) -> bool:
+        """Pair a challenger with the leader on more cases, and say whether there was room."""
+        standings = self.standings
+        places = race.next_cases(standings.scores, standings.beliefs, challenger, leader, room)
+        cases = [self._splits.validation[place] for place in places]
+        runs = self._missing(self._with_guard(challenger, leader), cases)
+        # The leader's own runs are already set aside.
+        if room <= 0 or sum(number != leader for number, _ in runs) > room:
+            return False
+        self._run(runs)
+        return True
+
+    def _next_source(self, leader: int) -> Source | None:
+        """Of the sources that have not run dry on this leader, the one asked least lately."""
+        proposals = self._ledger.proposals
+        learnt_all = not self._training.to_run(leader) and not self._training.failures(
+            leader, self._rng()
+        )
+        waited = {}
+        for source in self._sources:
+            own = (n for n in reversed(range(len(proposals))) if proposals[n].source == source.name)
+            last = list(itertools.islice(own, source.patience))
+            fruitless = [
+                n for n in last if proposals[n].parent == leader and not proposals[n].candidate
+            ]
+            if len(fruitless) < source.patience and not (learnt_all and source.needs_failures):
+                waited[source] = last[0] if last else -1
+        return min(waited, key=waited.__getitem__, default=None)
+
+    def _propose(self, source: Source, leader: int, room: int) -> None:
+        ledger = self._ledger
+        if source.needs_failures and (cases := self._training.to_run(leader)):
+            self._run(self._missing([leader], cases[:room]))
+            return
+        parent, rng = ledger.candidates[leader], self._rng()
+        tried = [
+            text
+            for proposal in ledger.proposals
+            if proposal.parent == leader and proposal.fault != DUPLICATE
+            if (text := proposal.candidate.rationale if proposal.candidate else proposal.fault)
+        ]
+        failures, successes = self._training.failures(leader, rng), self._training.successes(leader)
+        try:
+            child = source.propose(
+                Brief(len(ledger.proposals), parent, failures, successes, tried, rng)
+            )
+            if child.key in ledger.known:
+                raise UnusableProposalError(DUPLICATE)
+            if fault := objection(parent.prompt, child.prompt, self._rules.tune):
+                raise UnusableProposalError(fault)
+            candidate, fault = replace(child, parent=leader), None
+        except UnusableProposalError as error:
+            candidate, fault = None, str(error)
+        ledger.add(Proposal(source.name, leader, ledger.runs, self._bench.spent, candidate, fault))
+
+    def _validate_leader(self) -> None:
+        """Run the leader on the rest of the validation cases, on which it may yet lose the lead."""
+        while (leader := self._rank()) != BASELINE:
+            self._bench.set_aside(self.test_dollars(leader))
+            places = self.standings.not_run(leader)[: 4 * race.SCREEN]
+            cases = [self._splits.validation[place] for place in places]
+            if not (runs := self._missing(self._with_guard(leader), cases)[: self._room()]):
+                return
+            self._run(runs)
+
+    def _with_guard(self, *candidates: int) -> Iterable[int]:
+        """The candidates, and the baseline if a guard needs it on the same cases."""
+        return dict.fromkeys((BASELINE, *candidates)) if self._objective.guards else candidates
+
+    def _missing(self, candidates: Iterable[int], cases: Iterable[Case]) -> list[Run]:
+        trials = self._ledger.trials
+        return [(n, case) for case in cases for n in candidates if case.scenario not in trials[n]]
+
+    def _run(self, runs: Sequence[Run]) -> None:
+        if runs:
+            self._ledger.add(Batch([(number, case.scenario) for number, case in runs]))
+            self._bench.run(runs, max(0, self._room() - len(runs)))
+
+    def _room(self) -> int:
+        """The runs that the search has left."""
+        return max(0, self._search_runs - self._ledger.runs)
+
+    def _dollars_a_run(self, candidate: int) -> float:
+        costs = [t.dollars for t in self._ledger.trials[candidate].values() if t.error is None]
+        return _DEARER_THAN_SEEN * fmean(costs) if costs else 0.0
+
+    def _rng(self) -> random.Random:
+        return random.Random(f"{self._rules.seed} {len(self._ledger.proposals)}")
