@@ -73,7 +73,7 @@ def main() -> None:
     print(agreement(ranking.verdicts(), pairs))
     bias = ranking.position_bias
     print(
-        f"Verdicts for the answer shown first: {bias.share:.1%} ({bias.low:.1%} to {bias.high:.1%})."
+        f"Verdicts for the first answer: {bias.share:.1%} ({bias.low:.1%} to {bias.high:.1%})."
         f" The same verdict in both orders: {bias.consistency:.1%}."
     )
 

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
+from evalkit.core.values import plain
 from evalkit.evaluators.protocol import REQUIRED, Check, Score, check_choice, is_number, preload
+from evalkit.evaluators.structure import parse_json, same_json
 from evalkit.evaluators.text import (
     Extract,
     as_text,
@@ -44,6 +47,8 @@ _NUMBER = re.compile(
 class ExactMatch(Check):
     """Whether the output equals `expected`, or any item of it if that is a list.
 
+    JSON text equals the dict or list that it spells.
+
     Attributes:
         ignore_case: Whether capitals count as small letters.
         spaces: "trim" ignores white space at both ends, "collapse" also treats each run of it as
@@ -71,8 +76,14 @@ class ExactMatch(Check):
         answer = extracted(self.extract, as_text(output))
         if answer is None:
             return Metric(False, reason="`extract` found no answer in the output.")
+        if isinstance(expected, dict | list | tuple):
+            with suppress(ValueError):
+                if same_json(parse_json(answer), plain(expected)):
+                    return True
         # A list that is compared with a list is one answer, not a choice of answers.
         options = [as_text(expected)] if isinstance(output, list | tuple) else references(expected)
+        if isinstance(expected, bool):
+            options.append(str(expected))
         if self.extract_expected:
             found = (extracted(self.extract, option) for option in options)
             options = [option for option in found if option is not None]

@@ -83,7 +83,7 @@ class Evaluator:
     def needs(self) -> list[tuple[str, ...]]:
         """What a row must have to get a value: one input of each group.
 
-        The output is never among them, since a missing output is an empty answer.
+        The output is not among them, since a result without one has an empty answer.
         """
         required = (name for name, default in self.inputs().items() if default is REQUIRED)
         return [(name,) for name in required if name not in ("output", "judge")]

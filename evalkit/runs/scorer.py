@@ -15,7 +15,7 @@ from evalkit.evaluators.identity import identify
 from evalkit.evaluators.judge import Dialect
 from evalkit.evaluators.judged import together
 from evalkit.evaluators.pairwise import Pairwise
-from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator
+from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator, is_built_in
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
@@ -81,11 +81,7 @@ class Scorer:
             inputs = self._inputs_of(evaluator)
             self.steps.append(Step(evaluator, recorder, inputs, model, dialect, concurrency))
         for step in self.steps:
-            if isinstance(step.evaluator, Sql):
-                self._refuse_own_metrics(step, list(step.inputs))
-                self.expressions[step] = scoring_sql.bound(step.evaluator, self.columns)
-                step.inputs = dict.fromkeys(self.expressions[step].columns)
-            self._refuse_own_metrics(step, [name for name in step.inputs if name in self.columns])
+            self._bind(step)
 
     @property
     def names(self) -> list[str]:
@@ -131,7 +127,7 @@ class Scorer:
         """
         for step in self.steps:
             name = step.evaluator.name
-            for group in step.evaluator.needs():
+            for group in step.needs:
                 if not any(map(has, group)):
                     raise InputError(
                         f"{name!r} needs {' or '.join(map(repr, group))}, which no {unit} has. "
@@ -201,6 +197,25 @@ class Scorer:
         if rows:
             self.store.append(metrics=rows)
         return rows
+
+    def columns_read(self, step: Step) -> list[str]:
+        """The column behind each input of a step, which is `metadata` for a case's own fields."""
+        # A user's metric called `tools` or `relevant` is not the field that a built-in means.
+        own_only = is_built_in(step.evaluator) and step not in self.expressions
+        columns = schema.TABLES[self.table] if own_only else self.columns
+        return [name if name in columns else "metadata" for name in step.inputs]
+
+    def _bind(self, step: Step) -> None:
+        if isinstance(step.evaluator, Sql):
+            self._refuse_own_metrics(step, step.inputs)
+            self.expressions[step] = scoring_sql.bound(step.evaluator, self.columns)
+            step.inputs = dict.fromkeys(self.expressions[step].columns)
+            return
+        self._refuse_own_metrics(step, self.columns_read(step))
+        # A log without output is an embedding, or one whose text was not kept: no empty answer.
+        reads_log = self.table != "results" and "output" in step.inputs
+        if reads_log and (step.model or is_built_in(step.evaluator)):
+            step.needs = [("output",), *step.needs]
 
     def _score_here(self, step: Step, row: Mapping[str, Any], scope: Scope | None) -> list[Record]:
         if step not in self.expressions:

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.analysis.columns import metadata_keys
-from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.progress import progress
 from evalkit.models.caller import Caller
@@ -123,12 +122,6 @@ def checked_scorer(
 
     if scorer.steps and exists(f"not {failed_sql(scorer.table)}"):
         scorer.check_inputs(has, lambda: metadata_keys(rows), "row")
-        readers = [step.evaluator.name for step in scorer.steps if "output" in step.inputs]
-        if readers and scorer.table != "results" and not has("output"):
-            raise InputError(
-                f"{readers[0]!r} needs 'output', which none of these logs has. "
-                'Import them with columns={"output": ...}.'
-            )
     return scorer
 
 

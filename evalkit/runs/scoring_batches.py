@@ -40,7 +40,7 @@ def select_sql(scorer: Scorer) -> str:
         wanted |= {"scenario": ["true"], "iteration": ["true"]}
     for step in scorer.steps:
         when = f"{_answer_column(scorer, step)} is null" if step in checks else "true"
-        for name in _columns_read(scorer, step):
+        for name in scorer.columns_read(step):
             wanted.setdefault(name, []).append(when)
     answers = {_answer_column(scorer, step): sql for step, sql in checks.items()}
     answers["_failed"] = failed_sql(scorer.table)
@@ -95,18 +95,14 @@ def scope_of(caller: Caller, row: Mapping[str, Any]) -> Scope:
     return caller.scope(row.get("scenario"), row.get("iteration"), row["id"], "evaluator_logs")
 
 
-def _columns_read(scorer: Scorer, step: Step) -> list[str]:
-    return [name if name in scorer.columns else "metadata" for name in step.inputs]
-
-
 def _rows_for(scorer: Scorer, step: Step, batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """A batch as Python values, with only the columns that one evaluator reads."""
-    names = {"id", "scenario", "iteration", "json_fields", *_columns_read(scorer, step)}
+    names = {"id", "scenario", "iteration", "json_fields", *scorer.columns_read(step)}
     return decode(batch.select([name for name in batch.column_names if name in names]))
 
 
 def _own_sql(scorer: Scorer, step: Step) -> str | None:
-    reads_columns = step.inputs.keys() <= scorer.columns.keys()
+    reads_columns = scorer.columns_read(step) == list(step.inputs)
     return step.evaluator.sql() if reads_columns and not step.waits else None
 
 

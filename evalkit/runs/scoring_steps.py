@@ -32,6 +32,7 @@ class Step:
 
     Attributes:
         inputs: The names that it reads from a row, with their defaults.
+        needs: What a row must have to get a value: one input of each group.
         waits: Whether it spends its time waiting, and so runs on many rows at once.
     """
 
@@ -49,7 +50,7 @@ class Step:
         self.inputs = dict(inputs)
         self.model = model
         self._function = evaluator.function
-        self._needs = evaluator.needs()
+        self.needs = evaluator.needs()
         self._dialect = dialect
         self._is_async = _is_async(self._function)
         self._is_built_in = is_built_in(evaluator)
@@ -62,7 +63,7 @@ class Step:
     def score(self, row: Row, scope: Scope | None) -> list[Record]:
         """Score a row on this thread, for a step that does not wait."""
         arguments = self._arguments(row)
-        if self._needs and (lacking := self._lacking(arguments)):
+        if self.needs and (lacking := self._lacking(arguments)):
             return self.recorder.skipped(lacking)
         try:
             value = self._function(**arguments)
@@ -110,7 +111,7 @@ class Step:
         return arguments
 
     def _lacking(self, arguments: Row) -> str | None:
-        for group in self._needs:
+        for group in self.needs:
             if all(arguments.get(name) is None for name in group):
                 return f"The row has no {' or '.join(group)}."
         return None

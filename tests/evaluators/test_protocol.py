@@ -336,3 +336,16 @@ def test_a_subclass_is_an_evaluator(ws):
 
     rows = numbered(ws, 3).evaluate([AtLeast(1), AtLeast(2, name="two"), ek.Cost()])
     assert rows.df().iloc[:, -2:].to_dict("list") == {"at_least": [0, 1, 1], "two": [0, 0, 1]}
+
+
+def test_a_log_whose_text_was_not_kept_is_missing_and_not_an_empty_answer(ws):
+    add_logs(ws, [{"output": None}, {"output": ""}])
+    assert column(ws.logs.evaluate([ek.MaxLength(5)]), "max_length") == [None, 1]
+    with pytest.raises(ek.InputError, match="needs 'output'"):
+        ws.logs.where(output=None).evaluate([ek.MaxLength(5)])
+
+
+def test_built_ins_read_a_field_of_the_metadata_and_not_a_metric_of_its_name(ws):
+    add_logs(ws, [{"output": "a", "metadata": {"expected": "a"}}])
+    ws.logs.evaluate([ek.evaluator(lambda: False, name="expected")])
+    assert column(ws.logs.evaluate([ek.ExactMatch()]), "exact_match") == [1]
