@@ -20,17 +20,20 @@ import evalkit as ek
 
 LOGS = """
 select upper(md5(i::varchar))[:26] as id,
-    strftime(timestamp '2026-03-01' + to_milliseconds(i * 977), '%Y-%m-%dT%H:%M:%S.%gZ') as created_at,
+    strftime(timestamp '2026-03-01' + to_milliseconds(i * 977), '%Y-%m-%dT%H:%M:%S.%gZ')
+        as created_at,
     ['openai', 'anthropic', 'groq'][i % 3 + 1] as provider,
     ['gpt-4o-mini', 'claude-haiku-4-5', 'llama-3.3-70b-versatile'][i % 3 + 1] as model,
-    'chat/completions' as path, (hash(i, 1) % 4000)::int as duration,
+    if(provider = 'anthropic', 'v1/messages', 'chat/completions') as path,
+    (hash(i, 1) % 4000)::int as duration,
     i % 50 > 0 as success, i % 20 = 1 as cached, if(success, 200, 429) as status_code, 0 as step,
     if(success, hash(i, 2) % 3000, null)::int as tokens_in,
     if(success, hash(i, 3) % 500, null)::int as tokens_out,
     if(cached, 0, (tokens_in * 15 + tokens_out * 60) / 1e8) as cost, false as custom_cost,
     json_object('team', ['shop', 'search'][i % 2 + 1], 'user', i % 997)::varchar as metadata,
     'text' as model_type, 'provider' as request_type,
-    'application/json' as request_content_type, 'application/json' as response_content_type
+    'application/json' as request_content_type,
+    if(i % 4 = 0, 'text/event-stream', 'application/json') as response_content_type
 from range({rows}) as numbers(i)
 """
 # No ids, no costs and one row in ten repeated: the slowest that a tidy table of logs can be.

@@ -50,8 +50,8 @@ def read_cases(
             f"Cases must be a list of dicts, a DataFrame or a file, not {type(source).__name__}."
         )
     elif columns:
-        frame = source if isinstance(source, pd.DataFrame) else pd.DataFrame(source, dtype=object)
-        records = _mapped(frame, options)
+        rows: Any = source
+        records = _mapped(pd.DataFrame(rows, dtype=object), options)
     else:
         records = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
     cases = [_case(record, number) for number, record in enumerate(records, 1)]

@@ -14,8 +14,10 @@ from evalkit.store.sql import literal
 
 _MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
 _NO_ERROR = "('', '-', '0', 'false', 'none', 'null', 'nan', 'n/a', '{}', '[]')"
-_UP = "('1', '+1', '1.0', 'true', 'up', 'thumbs_up', 'thumbs up', 'like', 'positive', 'good', '👍')"
-_DOWN = "('-1', '-1.0', 'false', 'down', 'thumbs_down', 'thumbs down', 'dislike', 'negative', 'bad', '👎')"
+_THUMBS = {
+    1: "1 +1 1.0 true up thumbs_up thumbsup like positive good 👍",
+    -1: "-1 -1.0 false down thumbs_down thumbsdown dislike negative bad 👎",
+}
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ def value(name: str, kind: str, source: Source, habits: Habits) -> str:
     """SQL for the value of one of our columns. It is NULL if the cell cannot be read."""
     cell = source.cell
     if name == "feedback":
-        said = numbers.word(cell)
-        return f"CASE WHEN {said} IN {_UP} THEN 1 WHEN {said} IN {_DOWN} THEN -1 END::DOUBLE"
+        said = f"replace({numbers.word(cell)}, ' ', '')"
+        thumbs = (f"WHEN {said} IN {tuple(words.split())} THEN {n}" for n, words in _THUMBS.items())
+        return f"CASE WHEN {cell.sql} IS NULL THEN NULL {' '.join(thumbs)} END::DOUBLE"
     match kind:
         case schema.NUMBER | schema.COUNT:
             number = numbers.number(cell, habits.decimal, semicolons=habits.semicolons)

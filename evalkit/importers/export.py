@@ -141,9 +141,10 @@ def _refuse_too_much_for_excel(rows: Selection) -> None:
         )
     for name, length in zip(texts, lengths, strict=True):
         if length and length > _CELL_CHARACTERS:
+            shorter = f"length({identifier(name)}) < 32000"
             raise InputError(
                 f"A cell in Excel holds {_CELL_CHARACTERS:,} characters, and {name} has up to "
-                f"{length:,}. Leave such rows out with .where({f'length({name}) < 32000'!r}), {others}"
+                f"{length:,}. Leave such rows out with .where({shorter!r}), {others}"
             )
 
 

@@ -108,11 +108,12 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 @contextmanager
 def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
     """Name the file in the errors of a reader that finds it damaged or out of reach."""
+    damaged = (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, *damage)
     try:
         yield
     except (InputError, UnicodeError):
         raise
-    except (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, *damage) as error:
+    except damaged as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is truncated or damaged: {cause}. Get a whole copy.") from None
     except OSError as error:

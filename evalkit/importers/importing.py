@@ -31,8 +31,8 @@ Source = PathLike | Sequence[PathLike] | pd.DataFrame
 def import_source(store: Store, source: Source, table: str | None, options: Options) -> Outcome:
     """Import into "logs" or "results", or with None, into whichever the source holds."""
     metrics = scores.declared(options.metrics)
-    items: Sequence[Path | pd.DataFrame]
-    items = [source] if isinstance(source, pd.DataFrame) else find_files(source)
+    items: list[Path | pd.DataFrame]
+    items = [source] if isinstance(source, pd.DataFrame) else [*find_files(source)]
     formats = [_recognize(item, options) for item in items]
     with store.staging() as stage:
         if table is None:
@@ -44,8 +44,8 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
         with progress("Importing", len(items), "files") as bar:
             bar.disable |= len(items) == 1
             for item, format in zip(items, formats, strict=True):
-                if format and isinstance(item, Path):
-                    by_format[format].append(item)
+                if format:
+                    by_format[format].append(Path(_name(item)))
                     continue
                 with job.work.naming(_name(item)):
                     read = job.add(functools.partial(_read, job.work, table, item))

@@ -82,7 +82,7 @@ class Job:
             table = read(False)
             self.add_table(table, self.outcome.table, self.work)
         except (duckdb.Error, UnknownColumnError) as error:
-            sampled = table is not None and table.format.startswith("JSON")
+            sampled = table is not None and table.json_reader is not None
             if (table and table.placed) or not (sampled or isinstance(error, duckdb.Error)):
                 raise
             table = read(True)
@@ -194,7 +194,7 @@ class Job:
             for ours, source in (mapping.fields | mapping.scores).items()
             if not (known and ours == source.name)
         ]
-        pairs += [("metadata", name) for name in mapping.extras]
+        pairs += [("metadata", name) for name in mapping.extras if not known]
         self.outcome.mapping += [pair for pair in pairs if pair not in self.outcome.mapping]
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.importers.expressions import Check, UnknownColumnError, compute
-from evalkit.importers.names import find_column, folded, recognize
+from evalkit.importers.names import find_column, recognize
 from evalkit.importers.secrets import is_secret
 from evalkit.importers.tables.table import Cell, Table, Work
 from evalkit.store import schema
@@ -98,8 +98,9 @@ def _refuse_unknown_names(work: Work, table: Table, kind: str) -> None:
             raise InputError(f"columns= names {name!r}, which is no column of {kind}. {hint}")
     for name in options.defaults:
         if name not in ours or name == "id":
+            hint = suggest(str(name), [other for other in ours if other != "id"])
             raise InputError(
-                f"defaults= cannot set {name!r} on {kind}. {suggest(str(name), ours.keys() - {'id'})} "
+                f"defaults= cannot set {name!r} on {kind}. {hint} "
                 "Anything else goes in defaults={'metadata': {...}}."
             )
 
@@ -150,10 +151,12 @@ def _match(work: Work, mapping: Mapping, unset: list[str]) -> dict[str, tuple[st
             prompt = found["prompt"][0]
             raise InputError(
                 f"{table.name}: the column {prompt!r} could hold each case's input or the name of "
-                f"a prompt. Pass columns={{'input': {prompt!r}}} or columns={{'prompt': {prompt!r}}}."
+                f"a prompt. Pass columns={{'input': {prompt!r}}} or "
+                f"columns={{'prompt': {prompt!r}}}."
             )
         # With an input, `id` may number the rows rather than the cases, which would never pair.
-        found |= {"scenario": (c, 1.0) for c in free if folded(c) == "id" and "scenario" in unset}
+        if "scenario" in unset and (column := find_column("id", free)):
+            found["scenario"] = (column, 1.0)
     return found
 
 

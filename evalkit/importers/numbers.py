@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from evalkit.importers.tables.table import Cell, Table, Work
-from evalkit.store.schema import JSON, TEXT
+from evalkit.store.schema import FLAG, JSON, TEXT
 
 YES = "('true', 't', 'yes', 'y', 'pass', 'passed', 'success', 'succeeded', 'ok', 'correct', 'hit')"
 NO = "('false', 'f', 'no', 'n', 'fail', 'failed', 'failure', 'incorrect', 'miss')"
@@ -55,6 +55,8 @@ def _with_marks(text: str, decimal: str, thousands: str) -> str:
 
 def flag(cell: Cell) -> str:
     """SQL for a cell's truth value."""
+    if cell.type == FLAG:
+        return cell.sql
     raw, said = f"{cell.sql}::VARCHAR", word(cell)
     return f"""CASE WHEN {raw} = 'true' THEN true WHEN {raw} = 'false' THEN false
         WHEN {said} IN {YES} OR {said} IN ('1', '1.0') THEN true

@@ -103,8 +103,9 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
         FROM numbered""")
     _release_borrowed_ids(work, keys, stored)
     _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")
-    rows = f"""SELECT *, row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1
-        AS keep FROM {keys}"""
+    rows = f"""SELECT *,
+        row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1 AS keep
+        FROM {keys}"""
     priced = with_costs(work, rows, f"success AND NOT {exported}")
     new = {name: name for name in ("id", "run", "scenario", "iteration")}
     new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}

@@ -37,7 +37,8 @@ def _spelled(text: str, day_first: bool | None) -> str:
     order = "%d{0}%m{0}{1}" if day_first else "%m{0}%d{0}{1}"
     numeric = [order.format(mark, year) for year in ("%y", "%Y") for mark in "/-"]
     undecided = "false" if day_first is not None else f"{_part(text, 1)} <> {_part(text, 2)}"
-    day = f"""CASE WHEN regexp_matches({date}, '^\\d{{4}}') THEN try_strptime({date}, {list(_YEAR_FIRST)})
+    day = f"""CASE WHEN regexp_matches({date}, '^\\d{{4}}')
+        THEN try_strptime({date}, {list(_YEAR_FIRST)})
         WHEN {undecided} THEN NULL ELSE try_strptime({date}, {[*numeric, *_DATES]}) END"""
     hour = f"try_cast(regexp_extract({text}, '{_CLOCK}', 1) AS INTEGER)"
     rest = f"regexp_replace(regexp_extract({text}, '{_CLOCK}', 2), '(?i)[ \u202f]?[ap]m\\b', '')"

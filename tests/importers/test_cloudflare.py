@@ -15,6 +15,7 @@ SLOW = {
     "filters": [
         {"key": "duration", "operator": "gt", "value": [801]},
         {"key": "cached", "operator": "eq", "value": [0]},
+        {"key": "request_content_type", "operator": "eq", "value": ["application/json"]},
         {"key": "model", "operator": "contains", "value": ["demo"]},
     ],
 }
@@ -46,14 +47,16 @@ def pull(ws, server):
 def test_a_file_of_lines(ws, write, values):
     lines = [
         gateway_log(1, feedback=0),
-        gateway_log(2, metadata={"path": "mine"}, feedback=1, cached=True, cost=0),
+        gateway_log(
+            2, metadata={"path": "mine"}, path="embeddings", step=1, feedback=1, cached=True, cost=0
+        ),
         gateway_log(3, metadata=None, success=False, tokens_in=None, cost=None),
     ]
     assert "Cloudflare" in ws.import_logs(write("a.jsonl", [*lines, lines[0]])).format
     assert values("select duration_ms, tokens_total, cost, feedback, metadata from logs") == [
-        (801, 18, 0.000022, None, '{"path":"chat/completions","team":"shop"}'),
-        (802, 18, 0, 1, '{"path":"mine"}'),
-        (803, None, None, None, '{"path":"chat/completions"}'),
+        (801, 18, 0.000022, None, '{"team":"shop"}'),
+        (802, 18, 0, 1, '{"step":1,"path":"mine"}'),
+        (803, None, None, None, None),
     ]
 
 

@@ -35,9 +35,19 @@ def source(tmp_path_factory):
     results.reverse()
     metrics = [
         {"row_id": "r1", "metric": "my toxicity", "error": "Timed out"},
-        {"row_id": "r2", "metric": "my toxicity", "value": 1, "kind": "bounded", "scale_low": 0, "scale_high": 7, "higher_is_better": False, "evaluator": "judge", "reason": "Mild."},
+        {
+            "row_id": "r2",
+            "metric": "my toxicity",
+            "value": 1,
+            "kind": "bounded",
+            "scale_low": 0,
+            "scale_high": 7,
+            "higher_is_better": False,
+            "evaluator": "judge",
+            "reason": "Mild.",
+        },
         {"row_id": "r2", "metric": "tone", "label": "NA", "kind": "label"},
-    ]  # fmt: skip
+    ]
     ws._store.append(
         logs=logs, results=results, metrics=[m | {"row_table": "results"} for m in metrics]
     )

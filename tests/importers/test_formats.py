@@ -105,13 +105,22 @@ def test_a_microsoft_results_folder(ws, write, tmp_path, values):
     write("store/cache/Shop.Returns/1/9F2C/entry.json", {"scenarioName": "Shop.Returns"})
     assert ws.import_results(tmp_path / "store").added == 2
     result = ws.results.where(iteration=1).df().iloc[0]
-    assert result[["execution", "scenario", "input", "output", "expected", "duration_ms", "tokens_in"]].tolist() == [
-        "nightly", "Shop.Returns", "How long?", "30 days.", "30 days, if unworn.", 840, 14
-    ]  # fmt: skip
+    assert result[
+        ["execution", "scenario", "input", "output", "expected", "duration_ms", "tokens_in"]
+    ].tolist() == [
+        "nightly",
+        "Shop.Returns",
+        "How long?",
+        "30 days.",
+        "30 days, if unworn.",
+        840,
+        14,
+    ]
     assert list(result.tags) == ["smoke"]
     assert result.tool_calls[0]["function"] == {"name": "policy", "arguments": '{"of":"boots"}'}
     assert values(
-        "select metric, value, passed, rating, error, scale_high, higher_is_better from metrics order by 1, 2"
+        "select metric, value, passed, rating, error, scale_high, higher_is_better "
+        "from metrics order by 1, 2"
     ) == [
         ("equivalence", 3, False, "average", None, 5, True),
         ("equivalence", None, None, None, "The evaluator gave no value.", None, True),

@@ -21,9 +21,11 @@ def load(ws, shared):
 
 def test_http_exchanges(load, values):
     load("openai-http/pairs.jsonl")
-    totals = "count(tokens_in), sum(tokens_in), sum(tokens_out), sum(tokens_cached), sum(tokens_reasoning)"
+    totals = "count(tokens_in), sum(tokens_in), sum(tokens_out), sum(tokens_cached)"
     host = "if(provider in ('local', 'ollama.com'), 'ollama', provider)"
-    assert values(f"select {host}, count(*), {totals} from logs group by 1 order by 1") == [
+    assert values(
+        f"select {host}, count(*), {totals}, sum(tokens_reasoning) from logs group by 1 order by 1"
+    ) == [
         ("deepseek", 3, 3, 659, 343, 512, 265),
         ("groq", 6, 3, 688, 153, 256, 82),
         ("ollama", 2, 2, 342, 209, None, None),
@@ -36,7 +38,8 @@ def test_http_exchanges(load, values):
         (0,),
         (0.000669,),
     ]
-    assert values("""select count(duration_ms), count(*) filter (output = 'The capital of the UK is London.'),
+    assert values("""select count(duration_ms),
+        count(*) filter (output = 'The capital of the UK is London.'),
         count(*) filter (model = 'x-ai/grok-4'), count(*) filter (success and tokens_in is null),
         count(*) filter (regexp_matches(response, '"tool_calls":\\[\\{|"type":"function_call"')),
         count(*) filter (request_type = 'embeddings' and success and tokens_out is null)
@@ -49,7 +52,8 @@ def test_http_exchanges(load, values):
 def test_saved_streams(load, values):
     load("openai-http/*.sse")
     assert values(
-        "select tokens_in, tokens_out, metadata ->> 'finish_reason', output <> '' from logs order by 2"
+        "select tokens_in, tokens_out, metadata ->> 'finish_reason', output <> '' "
+        "from logs order by 2"
     ) == [
         (79, 1, "length", True),
         (79, 11, "stop", True),
@@ -104,7 +108,8 @@ def test_inspect(load, values):
     done = load("inspect")
     assert "'cancelled'" in " ".join(done.notes)
     assert values(f"""select {TOKENS}, round(avg(coalesce(match, model_graded_fact)), 4),
-        round(stddev(match) / sqrt(count(*)), 4), list(scenario order by scenario) filter (match = 0),
+        round(stddev(match) / sqrt(count(*)), 4),
+        list(scenario order by scenario) filter (match = 0),
         count(duration_ms), any_value(provider || '/' || model)
         from results group by execution order by 1""") == [
         (1, 52, 61, 1, None, None, 0, "openai/gpt-4o-mini"),

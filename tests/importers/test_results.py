@@ -93,9 +93,7 @@ def test_rows_that_would_hide_or_miscount_each_other_are_refused(ws, write, text
 def test_metrics_get_their_kinds_and_keep_them_in_later_imports(ws, write, values):
     text = "case,ok,bit,tox,stars,tone\na,TRUE,1,0.5,4,warm\nb,false,0,n/a,2,NA\n"
     options = {"tox": {"higher_is_better": False}, "stars": {"scale": (1, 5), "threshold": 4}}
-    ws.import_results(
-        write("a.csv", text), metrics=dict.fromkeys(["ok", "bit", "tone"], {}) | options
-    )
+    ws.import_results(write("a.csv", text), metrics={"ok": {}, "bit": {}, "tone": {}} | options)
     assert values(
         "select metric, kind, value, label, passed, higher_is_better from metrics order by all"
     ) == [

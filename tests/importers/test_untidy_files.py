@@ -21,16 +21,33 @@ HEADER = "created_at,input,tokens_in,duration_ms\n"
 UNTIDY = {
     "european.csv": "\ufeffsep=;\nMarch report;;;\n\nTime;Question;Prompt Tokens;Latency (s)\r\n"
     "14.03.2026 13:05;é, a;1.400;1,8405\r\n;;;\r\n02.03.2026 00:30;b;20;0,055\r\n",
-    "american.csv": 'Date, QUERY, input_tokens, latencyMs\n3/14/2026 1:05 PM, "é, a", "1,400", "1,840.5"\r\n'
+    "american.csv": "Date, QUERY, input_tokens, latencyMs\n"
+    '3/14/2026 1:05 PM, "é, a", "1,400", "1,840.5"\r\n'
     "   \n3/2/26 12:30:00 AM, b, 20.0, 5.5e1",
     "british.csv": HEADER + '14/03/2026 13:05,"é, a",1400,1840.5\n02/03/2026 00:30,b,20,55\n',
-    "named.csv": HEADER + '"Mar 14, 2026 18:35 +05:30","é, a",1400,1840.5\n2 March 2026 00:30,b,20,55\n',
-    "unix.txt": "# Exported today\nts|input|tokens_in|duration_ms\n1773493500|é, a|1400|1840.5\n1772411400000|b|20|55\n",
-    "wrapped.json": json.dumps({"data": [
-        {"timestamp": "2026/03/14 13:05", "prompt": "é, a", "promptTokens": "1400", "duration_us": 1840500},
-        {"timestamp": 1772411400000000000, "prompt": "b", "promptTokens": 20, "duration_us": 55000},
-    ]}),
-}  # fmt: skip
+    "named.csv": HEADER + '"Mar 14, 2026 18:35 +05:30","é, a",1400,1840.5\n'
+    "2 March 2026 00:30,b,20,55\n",
+    "unix.txt": "# Exported today\nts|input|tokens_in|duration_ms\n"
+    "1773493500|é, a|1400|1840.5\n1772411400000|b|20|55\n",
+    "wrapped.json": json.dumps(
+        {
+            "data": [
+                {
+                    "timestamp": "2026/03/14 13:05",
+                    "prompt": "é, a",
+                    "promptTokens": "1400",
+                    "duration_us": 1840500,
+                },
+                {
+                    "timestamp": 1772411400000000000,
+                    "prompt": "b",
+                    "promptTokens": 20,
+                    "duration_us": 55000,
+                },
+            ]
+        }
+    ),
+}
 SELECT = "select created_at, input, tokens_in, duration_ms from logs order by 1 desc"
 
 

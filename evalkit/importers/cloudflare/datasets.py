@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalkit.core.stamps import now
+from evalkit.importers.formats.cloudflare import USUAL
 from evalkit.importers.problems import Problems
 from evalkit.store import filters
 from evalkit.store.selection import Selection
@@ -15,7 +16,6 @@ _COLUMNS = {
     "metadata.key": "metadata_key",
     "metadata.value": "metadata_value",
 }
-_IN_METADATA = ("request_content_type", "response_content_type", "model_type")
 _ORDERINGS = {"lt": filters.lt, "gt": filters.gt, "contains": filters.contains}
 
 
@@ -50,12 +50,18 @@ def _selection(store: Store, dataset: dict[str, Any]) -> Selection:
         wanted: Any = [_value(key, value) for value in values]
         if operator not in ("eq", "neq"):
             wanted = [_ORDERINGS[operator](value) for value in wanted]
+        if key in USUAL and any(_is_usual(key, operator, value) for value in values):
+            wanted.append(None)  # The usual value is not stored.
         wanted = wanted[0] if len(wanted) == 1 else wanted
         wanted = filters.ne(wanted) if operator == "neq" else wanted
-        if key in _IN_METADATA:
+        if key in USUAL:
             key, wanted = "metadata", {key: wanted}
         rows = rows.matching({_COLUMNS.get(key, key): wanted})
     return rows
+
+
+def _is_usual(key: str, operator: str, value: Any) -> bool:
+    return str(value) in str(USUAL[key]) if operator == "contains" else bool(value == USUAL[key])
 
 
 def _value(key: str, value: Any) -> Any:

@@ -1,21 +1,44 @@
 """Cloudflare AI Gateway: files of logs, and saved replies of its API."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from evalkit.core.values import to_text
 from evalkit.importers.formats.format import Format, Json, Row, parsed, read_documents
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Table, Work
+from evalkit.importers.tables.objects import with_types
+from evalkit.importers.tables.table import Cell, Table, Work
 from evalkit.models.bodies import read_call
+from evalkit.store.schema import COUNT, FLAG, JSON, NUMBER, TEXT
+from evalkit.store.sql import literal
 
 NAME = "Cloudflare AI Gateway"
+# These go to metadata only where they differ from the usual, so that it stays the user's own.
+USUAL = {
+    "path": "chat/completions",
+    "step": 0,
+    "custom_cost": False,
+    "collect_log_payload": True,
+    "model_type": "text",
+    "request_content_type": "application/json",
+    "response_content_type": "application/json",
+}
+_TYPES = {
+    **dict.fromkeys(("id", "event_id", "created_at", "provider", "model", "request_type"), TEXT),
+    **dict.fromkeys(("metadata", "request_head", "response_head"), TEXT),
+    **dict.fromkeys(("path", "model_type", "request_content_type", "response_content_type"), TEXT),
+    **dict.fromkeys(("duration", "status_code", "tokens_in", "tokens_out", "cost"), NUMBER),
+    **dict.fromkeys(("success", "cached", "custom_cost", "collect_log_payload"), FLAG),
+    **dict.fromkeys(("step", "feedback"), COUNT),
+    "score": JSON,
+}
 _TELLING = ("path", "step", "custom_cost", "model_type", "request_content_type")
 
 
-def _is_log(names: Any) -> bool:
+def _is_log(names: Collection[str]) -> bool:
     return {"id", "provider", "duration"} <= set(names) and any(key in names for key in _TELLING)
 
 
@@ -23,8 +46,18 @@ def recognize(table: Table) -> Table | None:
     """The table with its columns known, if its rows are logs as the API lists them."""
     if not _is_log(table.columns):
         return None
+    table = with_types(table, _TYPES)
+    columns = {name: _unless_usual(name, cell) for name, cell in table.columns.items()}
     known = {"duration_ms": "duration", "request": "request_head", "response": "response_head"}
-    return dataclasses.replace(table, format=f"{NAME} {table.format}", known=known)
+    return dataclasses.replace(table, format=f"{NAME} {table.format}", columns=columns, known=known)
+
+
+def _unless_usual(name: str, cell: Cell) -> Cell:
+    if name not in USUAL:
+        return cell
+    usual = literal(to_text(USUAL[name]) or "")
+    compared = cell.text if cell.type == JSON else cell.sql
+    return Cell(f"CASE WHEN {compared} <> {usual} THEN {cell.sql} END", cell.type)
 
 
 def _recognizes(first: Json) -> bool:
@@ -69,7 +102,9 @@ def _items(paths: Sequence[Path], work: Work) -> Iterator[Document]:
 
 def log(item: Json) -> Json:
     """A log of the API by our names, with its text if it came with whole bodies."""
-    row = {key: value for key, value in item.items() if "_head" not in key}
+    row = {
+        key: value for key, value in item.items() if "_head" not in key and value != USUAL.get(key)
+    }
     row["duration_ms"] = row.pop("duration", None)
     request, response = (
         parsed(item.get(f"{side}_head")) or None for side in ("request", "response")

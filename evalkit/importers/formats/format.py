@@ -120,7 +120,7 @@ def usage_columns(
     reported: float | None = None,
 ) -> Json:
     """The columns of a log that its model and token counts decide, with its cost."""
-    columns = {
+    columns: Json = {
         "created_at": at,
         "provider": provider,
         "model": model,

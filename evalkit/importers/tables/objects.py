@@ -1,7 +1,8 @@
 """JSON objects as rows. Every cell stays JSON, so that "1" and 1 are told apart."""
 
+import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,15 +70,31 @@ def read_objects(work: Work, path: Path, *, placed: bool) -> Table:
             for value, place in _unwrapped(document):
                 spool.add(value, place)
         return spool.table(str(path), format)
-    # DuckDB takes the keys from a sample, and fails on meeting another. None is ever dropped.
-    rows = f"""read_json({path_sql(path)}, maximum_depth = 1, records = true, sample_size = 4096,
+    reader = f"""{path_sql(path)}, records = true, hive_partitioning = false,
         format = {literal("array" if shape == "array" else "newline_delimited")},
-        field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS}, geojson = false,
-        hive_partitioning = false, compression = '{"gzip" if is_gzip(path) else "uncompressed"}')"""
-    names = list(work.types(f"FROM {rows}"))
-    values = ", ".join(f"{identifier(name)}::JSON AS __{n}" for n, name in enumerate(names))
-    columns = cells(str(path), names, [JSON] * len(names))
-    return Table(str(path), format, f"SELECT {values} FROM {rows}", columns)
+        compression = '{"gzip" if is_gzip(path) else "uncompressed"}'"""
+    # DuckDB takes the keys from a sample, and fails on meeting another. None is ever dropped.
+    rows = f"""read_json({reader}, maximum_depth = 1, sample_size = 4096, geojson = false,
+        field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
+    table = Table(str(path), format, "", {}, json_reader=reader)
+    return _selecting(table, rows, dict.fromkeys(work.types(f"FROM {rows}"), JSON))
+
+
+def with_types(table: Table, types: Mapping[str, str]) -> Table:
+    """A table of a format whose fields have known types, which DuckDB reads much faster."""
+    if table.json_reader is None:
+        return table
+    types = dict.fromkeys(table.columns, JSON) | dict(types)
+    listed = ", ".join(f"{literal(name)}: '{kind}'" for name, kind in types.items())
+    return _selecting(table, f"read_json({table.json_reader}, columns = {{{listed}}})", types)
+
+
+def _selecting(table: Table, rows: str, types: Mapping[str, str]) -> Table:
+    columns = cells(table.name, list(types), list(types.values()))
+    values = (f"{identifier(name)}::{cell.type} AS {cell.sql}" for name, cell in columns.items())
+    return dataclasses.replace(
+        table, sql=f"SELECT {', '.join(values)} FROM {rows}", columns=columns
+    )
 
 
 _ROW_KEYS = ("data", "rows", "records", "items", "results", "logs", "cases", "examples", "outputs")
