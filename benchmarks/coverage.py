@@ -1,6 +1,6 @@
 """How often evalkit's intervals hold the truth, and its verdicts cry wolf, on generated data.
 
-    python benchmarks/coverage.py [--runs 1000] [--only means pairs ...]
+    python benchmarks/coverage.py [--runs 400] [--only means pairs ...]
 
 Each simulated experiment is imported into a workspace and read through the public API. The naive
 method sees the same data. Where outcomes can be listed, they are weighed by their probability in
@@ -129,7 +129,7 @@ def with_zeros(size) -> np.ndarray:
 
 
 def means(runs: int) -> Iterator[Line]:
-    runs *= 4  # One summary reads them all, so these are cheap.
+    runs *= 5  # One summary reads them all, so these are cheap.
     for rate, n in itertools.product((0.98, 0.5), (20, 100)):
         draws = [np.arange(n) < passes for passes in range(n + 1)]
         ours = summarized(list(map(cases, draws)), ["score"])
@@ -338,7 +338,7 @@ def until_clear(fixed: float, broken: float) -> tuple[np.ndarray, int, str]:
 
 
 def peeking(runs: int) -> Iterator[Line]:
-    changes, _, verdicts = zip(*(until_clear(0.1, 0.1) for _ in range(runs // 5)), strict=True)
+    changes, _, verdicts = zip(*(until_clear(0.1, 0.1) for _ in range(runs // 4)), strict=True)
     looks = ([wald(change[:n]) for n in range(10, 1001, 10)] for change in changes)
     naive = [any(low > 0 or high < 0 for low, high in intervals) for intervals in looks]
     setting = "A/A, 20% discordant, stopping when clear, up to 1,000 cases"
@@ -347,7 +347,7 @@ def peeking(runs: int) -> Iterator[Line]:
 
 
 def savings(runs: int) -> Iterator[Line]:
-    changes, ran, verdicts = zip(*(until_clear(0.15, 0.05) for _ in range(runs // 5)), strict=True)
+    changes, ran, verdicts = zip(*(until_clear(0.15, 0.05) for _ in range(runs // 4)), strict=True)
     setting, method = "A 10-point gain, 20% discordant, until_clear", "all 1,000 cases"
     yield Line(setting, "calls saved", method, [0], [1 - n / 1000 for n in ran], floor=70)
     naive = [wald(change)[0] > 0 for change in changes]
@@ -365,7 +365,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=1000, help="experiments for a typical row")
+    parser.add_argument("--runs", type=int, default=400, help="experiments for a typical row")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
     print("| Setting | Measure | Naive method | Naive % | evalkit % |\n|---|---|---|--:|--:|")

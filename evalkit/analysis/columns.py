@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 
@@ -17,15 +18,15 @@ def column_sql(rows: Selection, name: str) -> str:
 
     For `tags` it gives a row for each tag, so it can stand only in a select list.
     """
-    columns = rows.columns()
-    if name == "tags" and name in columns:
+    own = schema.shown_columns(rows.stored_table)
+    if name == "tags" and name in own:
         return "unnest(if(len(tags) > 0, tags, [null]))"
-    if name in columns:
+    if name in own or name in rows.columns():
         return identifier(name)
     key = str(name).removeprefix("metadata.")
     found = rows.query(f"select 1 from rows where {metadata_sql(key)} is not null limit 1")
     if not len(found) and rows.count():
-        known = [*columns, *(f"metadata.{known}" for known in metadata_keys(rows))]
+        known = [*rows.columns(), *(f"metadata.{known}" for known in metadata_keys(rows))]
         raise InputError(f"There is no column or metadata key {name!r}. {suggest(key, known)}")
     return metadata_sql(key)
 

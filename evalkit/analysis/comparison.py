@@ -101,8 +101,9 @@ class Comparison:
 
     def df(self) -> pd.DataFrame:
         """A row for each candidate and metric. `diff` is the candidate minus the baseline."""
-        frame = pd.DataFrame([_record(*finding) for finding in self.findings], columns=[*_COLUMNS])
-        frame = frame.astype(_COLUMNS)
+        records = [_record(*finding) for finding in self.findings]
+        columns = {name: [record[name] for record in records] for name in _COLUMNS}
+        frame = pd.DataFrame({n: pd.Series(columns[n], dtype=kind) for n, kind in _COLUMNS.items()})
         not_run = {side.label: self.runs.not_run(side.cells) for side in self.pairing.sides}
         if any(not_run.values()):
             frame["not_run"] = frame["variant"].map(not_run)

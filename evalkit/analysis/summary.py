@@ -29,7 +29,10 @@ _ORDER = (
     *("metric", "evaluator", "label", "n", "mean", "low", "high", *PERCENTILES),
     *("pass_rate", "missing", "errors", "not_run", "labelled", "uncalibrated"),
 )
-_FLOATS = ("mean", "low", "high", "pass_rate", "uncalibrated", *PERCENTILES)
+_TYPES = {
+    **dict.fromkeys(("mean", "low", "high", "pass_rate", "uncalibrated", *PERCENTILES), "float64"),
+    "labelled": "Int64",
+}
 
 Record = dict[str, Any]
 
@@ -190,10 +193,9 @@ def _frame(
     flat = [record for group in records.values() for record in group]
     used = {*_ALWAYS, *(name for record in flat for name in record)}
     names = [name for name in _ORDER if name in used]
-    frame = pd.DataFrame(flat, columns=names)
-    frame = frame.astype({name: float for name in names if name in _FLOATS})
-    if "labelled" in names:
-        frame["labelled"] = frame["labelled"].astype("Int64")
+    frame = pd.DataFrame(
+        {name: pd.Series([row.get(name) for row in flat], dtype=_TYPES.get(name)) for name in names}
+    )
     # A metric may well be called `label`, and be grouped by.
     frame = frame.rename(columns={name: f"metric_{name}" for name in by})
     for place, name in enumerate(by):
