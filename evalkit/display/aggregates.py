@@ -12,6 +12,7 @@ from evalkit.analysis.columns import key_columns, select_list
 from evalkit.analysis.measures import failed, measure_of
 from evalkit.core.errors import InputError
 from evalkit.store.selection import Selection
+from evalkit.store.views import POSITION
 
 MOST_ROWS = 40
 MOST_SERIES = 6
@@ -55,11 +56,12 @@ class Histogram:
 
 
 def in_time_order(rows: Selection, column: str = "execution") -> dict[str, datetime]:
-    """Each value of a column with the time of its first row, oldest first."""
+    """Each value of a column with the time of its first row: oldest first, else as added."""
     [key] = key_columns(rows, [column]).values()
     time = "coalesce(created_at, stored_at)" if rows.stored_table == "results" else "created_at"
     found = rows.query(f"""select key, min(time)
-        from (select {key} as key, {time} as time from rows) group by key order by 2, 1""")
+        from (select {key} as key, {time} as time, {POSITION} as place from rows)
+        group by key order by min(time), min(place)""")
     return dict(zip(*(values.to_pylist() for values in found.columns), strict=True))
 
 

@@ -1,6 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 import pytest
 from hypothesis import given
@@ -93,6 +94,12 @@ def test_a_trend_runs_in_time_order_not_by_name(ws):
     assert figure.layout.xaxis.ticktext == ("build-9", "build-10", "alpha")
     assert figure.data[0].y == (0.25, 0.5, 0.75)
     assert len(ws.history.plot.trend().data[0].y) == 3
+
+
+def test_executions_imported_without_times_keep_the_order_of_their_file(ws):
+    table = pd.DataFrame({"execution": ["v9", "v10", "final"], "scenario": "a", "ok": True})
+    ws.import_results(table, metrics=["ok"])
+    assert ws.results.plot.trend().layout.xaxis.ticktext == ("v9", "v10", "final")
 
 
 def test_latency_leaves_out_calls_that_failed_fast(ws):
