@@ -176,7 +176,7 @@ class Importing(WorkspaceBase):
 
         Args:
             account: The account's id.
-            gateway: The gateway's name. Each log gets it as `gateway` in its metadata.
+            gateway: The gateway's name. Logs get it as `cloudflare_gateway` in their metadata.
             token: An API token with AI Gateway Read; by default `CLOUDFLARE_API_TOKEN`.
             bodies: Whether to fetch the request and response of each new log. That takes two
                 requests a log, where the rate limit allows about 220 a minute.

@@ -8,7 +8,7 @@ from evalkit.core.values import to_json
 from evalkit.importers import cells, numbers, scores, times
 from evalkit.importers.cells import Habits
 from evalkit.importers.expressions import Check
-from evalkit.importers.mapping import FIELDS, Mapping
+from evalkit.importers.mapping import FIELDS, ColumnMapping
 from evalkit.importers.problems import Place
 from evalkit.importers.secrets import without_secrets
 from evalkit.importers.tables.table import Cell, Work
@@ -18,7 +18,7 @@ from evalkit.store.sql import literal
 _TEXT_FORMATS = ("CSV", "TSV", "Excel")
 
 
-def convert(work: Work, mapping: Mapping) -> str:
+def convert(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's good rows: our columns, `json_fields` and `scores`, beside its own cells.
 
     If the table's rows have places, each bad one is reported now. Otherwise the query fails at a
@@ -75,7 +75,7 @@ def _extended(rows: str, columns: dict[str, str]) -> str:
     return f"SELECT *{added} FROM ({rows})"
 
 
-def _habits(work: Work, mapping: Mapping) -> Habits:
+def _habits(work: Work, mapping: ColumnMapping) -> Habits:
     """What the user said of spellings, and on a slow reading, what the values show."""
     table, options, fields = mapping.table, work.options, mapping.fields
     decimal, day_first, zero_is_unrated = (
@@ -101,7 +101,7 @@ def _habits(work: Work, mapping: Mapping) -> Habits:
     return Habits(decimal, table.semicolons, day_first, zero_is_unrated, table.exported)
 
 
-def _columns(work: Work, mapping: Mapping) -> dict[str, str]:
+def _columns(work: Work, mapping: ColumnMapping) -> dict[str, str]:
     columns, structured = {}, {}
     for name, kind in FIELDS[mapping.kind].items():
         source = mapping.fields.get(name)
@@ -116,7 +116,7 @@ def _columns(work: Work, mapping: Mapping) -> dict[str, str]:
     return columns | {"json_fields": _json_fields(mapping, marks)}
 
 
-def _json_fields(mapping: Mapping, marks: dict[str, str]) -> str:
+def _json_fields(mapping: ColumnMapping, marks: dict[str, str]) -> str:
     if given := mapping.side.get("json_fields"):
         return f"({given.text}) ->> '$[*]'"
     if not marks:
@@ -135,7 +135,7 @@ def _default(work: Work, name: str, kind: str) -> str:
     return read
 
 
-def _spare_values(work: Work, mapping: Mapping) -> dict[str, str]:
+def _spare_values(work: Work, mapping: ColumnMapping) -> dict[str, str]:
     """SQL for the JSON of each unmapped column and default, by its key as JSON."""
     defaults = work.options.defaults.get("metadata") or {}
     if not isinstance(defaults, dict):
@@ -149,7 +149,7 @@ def _spare_values(work: Work, mapping: Mapping) -> dict[str, str]:
     return values
 
 
-def _metadata(mapping: Mapping, spare_keys: Collection[str]) -> str:
+def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
     """SQL for one object: the row's own metadata, over the entries in `__spare`."""
     spare = "'{' || __spare || '}'"
     if "metadata" not in mapping.fields:
@@ -163,7 +163,7 @@ def _metadata(mapping: Mapping, spare_keys: Collection[str]) -> str:
         ELSE concat('{{', __spare, ',', __metadata[2:]) END"""
 
 
-def _totals_check(mapping: Mapping) -> list[Check]:
+def _totals_check(mapping: ColumnMapping) -> list[Check]:
     """A spreadsheet's row of totals, which would count every number twice."""
     first, *rest = mapping.table.columns.values() or [Cell("NULL", schema.TEXT)]
     if mapping.table.format not in _TEXT_FORMATS or len(rest) < 2:
@@ -177,7 +177,7 @@ def _totals_check(mapping: Mapping) -> list[Check]:
     return [Check(failed, "'it is a row of totals, which would be counted as data. Delete it.'")]
 
 
-def _empty_case_check(mapping: Mapping) -> list[Check]:
+def _empty_case_check(mapping: ColumnMapping) -> list[Check]:
     """A row of units or remarks among cases, which would be run with no input."""
     if mapping.kind != "cases" or "input" not in mapping.fields:
         return []

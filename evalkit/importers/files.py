@@ -97,10 +97,15 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     try:
         with reading(path), opener(path, "rt", encoding=encoding or "utf-8-sig", newline="") as f:
             yield f
-    except UnicodeError as error:
+    except UnicodeError:
+        place = ""
+        if encoding is None:
+            with opener(path, "rt", encoding="utf-8", errors="replace") as lenient:
+                numbers = (number for number, line in enumerate(lenient, 1) if "\ufffd" in line)
+                place = f", line {next(numbers, 1)},"
         raise InputError(
-            f"{path} is not {encoding or 'UTF-8'} text ({error}). Pass its encoding, such as "
-            f"encoding='cp1252' or encoding='utf-16'. If it is not text, its format is unknown. "
+            f"{path}{place} is not {encoding or 'UTF-8'} text. Pass its encoding, such as "
+            "encoding='cp1252' or encoding='utf-16'. If it is not text, its format is unknown. "
             f"{_SAVE_AS}"
         ) from None
 

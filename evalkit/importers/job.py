@@ -10,7 +10,7 @@ import duckdb
 from evalkit.importers import logs, results, scores
 from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
-from evalkit.importers.mapping import Mapping, map_columns
+from evalkit.importers.mapping import ColumnMapping, map_columns
 from evalkit.importers.options import Options
 from evalkit.importers.parts import Part
 from evalkit.importers.problems import Problems
@@ -21,7 +21,7 @@ from evalkit.store.store import Store
 
 # A score is stored again only if its value or its definition has changed.
 _SAME_SCORE = (
-    *("row_id", "metric", "value", "label", "error", "kind"),
+    *("row_id", "metric", "value", "label", "passed", "error", "kind"),
     *("scale_low", "scale_high", "higher_is_better"),
 )
 
@@ -62,7 +62,7 @@ class Job:
 
     def __init__(self, store: Store, stage: Stage, table: str, options: Options) -> None:
         problems = Problems(options.skip_bad_rows)
-        # It would hoist the rarely needed branches out of each CASE, and run them for every row.
+        # This optimizer would hoist the rarely needed branches out of each CASE.
         stage.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.work = Work(stage.db, stage.folder, options, problems)
         self.outcome = Outcome(table, skipped=problems.skipped, notes=problems.notes)
@@ -92,42 +92,28 @@ class Job:
     def add_table(self, table: Table, into: str, work: Work) -> None:
         """Convert rows for one of the workspace's tables."""
         mapping = map_columns(work, table, "results" if into == "results" else "logs")
-        scored = bool(mapping.scores) or "metric_details" in mapping.side
         if into == "results":
             path = work.save(results.result_rows(work, mapping))
-        elif scored or into != self.outcome.table:
+        elif mapping.scored or into != self.outcome.table:
             path = work.save(logs.log_rows(work, mapping))
         else:  # Most logs need no second pass, so these are staged at once.
             path = self._stage.write(into, logs.log_rows(work, mapping), unique=["id"])
-        guessed = mapping.fields.keys() - work.options.columns.keys()
-        self._parts[into].append(
-            Part(
-                table.name,
-                path,
-                scored,
-                table.exported,
-                unsure_ids=table.known is None and "id" in mapping.fields,
-                unsure_target=table.known is None
-                and "target" in guessed
-                and "expected" not in mapping.fields,
-            )
-        )
+        self._parts[into].append(Part.of(mapping, path, work.options))
         if into == self.outcome.table:
             self._describe(mapping)
 
     def publish(self) -> Outcome:
         """Add everything to the workspace."""
         outcome, work = self.outcome, self.work
-        staged = {}
+        final_results = None
         if parts := self._parts.get("results"):
-            staged["results"] = self._stage_results(parts)
+            final_results = self._stage_results(parts)
+            outcome.replaced = self._count_replaced(final_results)
         for table in ("logs", "evaluator_logs"):
             if parts := self._parts.get(table):
-                self._stage_logs(table, parts, staged.get("results"))
-        read = self._parts.get(outcome.table)
-        [count] = work.row(f"SELECT count(*) FROM {scan([p.path for p in read])}") if read else [0]
-        if "results" in staged:
-            outcome.replaced = self._count_replaced(staged["results"])
+                self._stage_logs(table, parts, final_results)
+        read = [part.path for part in self._parts[outcome.table]]
+        [count] = work.row(f"SELECT count(*) FROM {scan(read)}") if read else [0]
         counts = self._stage.publish()
         outcome.added = counts[outcome.table].added
         outcome.duplicates += count - outcome.added
@@ -187,7 +173,7 @@ class Job:
             sql, _ = Selection(self._store, "results").compile(now, count)
             return int(self.work.row(sql)[0])
 
-    def _describe(self, mapping: Mapping) -> None:
+    def _describe(self, mapping: ColumnMapping) -> None:
         known = mapping.table.known is not None
         pairs = [
             (ours, source.name + (f" × {source.factor:g}" if source.factor != 1 else ""))

@@ -7,7 +7,7 @@ from evalkit.core.values import to_json
 from evalkit.importers import numbers
 from evalkit.importers.convert import convert
 from evalkit.importers.costs import with_costs
-from evalkit.importers.mapping import FIELDS, Mapping, Source
+from evalkit.importers.mapping import FIELDS, ColumnMapping, Source
 from evalkit.importers.names import folded
 from evalkit.importers.parts import Part, amended, indexes
 from evalkit.importers.tables.table import Cell, Work, scan
@@ -30,7 +30,7 @@ _IDENTITY = {
 }
 
 
-def log_rows(work: Work, mapping: Mapping) -> str:
+def log_rows(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's logs, with their `scores`. Equal rows still share an id."""
     spare = {folded(name): (name, cell) for name, cell in mapping.extras.items()}
     status = Cell("NULL", TEXT)
@@ -57,7 +57,7 @@ def log_rows(work: Work, mapping: Mapping) -> str:
     return f"SELECT {columns} FROM ({convert(work, mapping)})"
 
 
-def _look_deeper(work: Work, mapping: Mapping, spare: dict[str, tuple[str, Cell]]) -> None:
+def _look_deeper(work: Work, mapping: ColumnMapping, spare: dict[str, tuple[str, Cell]]) -> None:
     """Find token counts inside `usage`, and the output in a `response` that is plain text."""
     taken = {*mapping.fields, *work.options.columns}
     if "usage" in spare:
@@ -72,7 +72,7 @@ def _look_deeper(work: Work, mapping: Mapping, spare: dict[str, tuple[str, Cell]
         mapping.fields["output"] = Source(text, response.name)
 
 
-def _content(work: Work, mapping: Mapping) -> str:
+def _content(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a row as its source has it, so that another mapping does not make it a new row."""
     cells = {folded(name): cell for name, cell in mapping.table.columns.items()}
     cells |= {f"={name}": cell for name, cell in mapping.constants.items()}

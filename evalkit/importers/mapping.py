@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
 
 @dataclass
-class Mapping:
+class ColumnMapping:
     """What becomes of a table's columns.
 
     Attributes:
@@ -60,12 +60,17 @@ class Mapping:
     constants: dict[str, Cell] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
 
+    @property
+    def scored(self) -> bool:
+        """Whether the rows may have metrics."""
+        return bool(self.scores) or "metric_details" in self.side
 
-def map_columns(work: Work, table: Table, kind: str) -> Mapping:
+
+def map_columns(work: Work, table: Table, kind: str) -> ColumnMapping:
     """Follow the user's arguments, then match the other columns by name."""
     ours, options = FIELDS[kind], work.options
     _refuse_unknown_names(work, table, kind)
-    mapping = Mapping(table, kind, extras=dict(table.columns))
+    mapping = ColumnMapping(table, kind, extras=dict(table.columns))
     if table.known is not None:
         mapping.side = {n: mapping.extras.pop(n) for n in SIDE_COLUMNS if n in table.columns}
     for name, theirs in options.columns.items():
@@ -105,7 +110,7 @@ def _refuse_unknown_names(work: Work, table: Table, kind: str) -> None:
             )
 
 
-def _follow(work: Work, mapping: Mapping, name: str, theirs: str) -> Source:
+def _follow(work: Work, mapping: ColumnMapping, name: str, theirs: str) -> Source:
     if column := find_column(theirs, mapping.table.columns):
         mapping.extras.pop(column, None)
         return Source(mapping.table.columns[column], column)
@@ -125,7 +130,7 @@ def _reaches_inside(expression: str, column: str) -> bool:
     return after.startswith((".", "[", "->")) or "extract" in expression.lower()
 
 
-def _find_metric(mapping: Mapping, metric: str) -> None:
+def _find_metric(mapping: ColumnMapping, metric: str) -> None:
     table = mapping.table
     if column := find_column(metric, table.columns):
         if not (table.exported and "metric_details" in mapping.side):
@@ -138,7 +143,7 @@ def _find_metric(mapping: Mapping, metric: str) -> None:
         )
 
 
-def _match(work: Work, mapping: Mapping, unset: list[str]) -> dict[str, tuple[str, float]]:
+def _match(work: Work, mapping: ColumnMapping, unset: list[str]) -> dict[str, tuple[str, float]]:
     table, free = mapping.table, mapping.extras
     if table.known is not None:
         names = {name: table.known.get(name, name) for name in unset}
@@ -168,7 +173,7 @@ def _has_our_ids(work: Work, table: Table) -> bool:
     return bool(work.row(f"SELECT bool_and({shaped}) FROM ({table.sql})")[0])
 
 
-def _claim_exported_metrics(work: Work, mapping: Mapping) -> None:
+def _claim_exported_metrics(work: Work, mapping: ColumnMapping) -> None:
     """What an export has beside our columns are its metrics."""
     if details := mapping.side.get("metric_details"):
         names = (
@@ -180,7 +185,7 @@ def _claim_exported_metrics(work: Work, mapping: Mapping) -> None:
     mapping.extras = {}
 
 
-def _refuse_unrecognized(mapping: Mapping) -> None:
+def _refuse_unrecognized(mapping: ColumnMapping) -> None:
     if mapping.scores or mapping.fields.keys() - _TELLS_NOTHING or not mapping.extras:
         return
     theirs = list(mapping.table.columns)

@@ -84,6 +84,12 @@ def find_column(name: str, theirs: Collection[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def is_usual_name(name: str) -> bool:
+    """Whether text is a usual name for a column of logs, results or cases."""
+    names = (f"{ours} {others}" for kind in _OTHER_NAMES.values() for ours, others in kind.items())
+    return folded(name) in map(folded, " ".join(names).split())
+
+
 def looks_like_results(theirs: Iterable[str]) -> bool:
     """Whether some column is one that results have and logs do not."""
     fields = ("execution", "scenario", "iteration", "expected")

@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+from evalkit.importers.mapping import ColumnMapping
+from evalkit.importers.options import Options
 from evalkit.importers.tables.table import scan
 
 
@@ -26,6 +29,20 @@ class Part:
     exported: bool
     unsure_ids: bool
     unsure_target: bool
+
+    @classmethod
+    def of(cls, mapping: ColumnMapping, path: Path, options: Options) -> Self:
+        """The part that holds a mapped table's rows."""
+        table, fields = mapping.table, mapping.fields
+        guessed_target = "target" in fields and "target" not in options.columns
+        return cls(
+            table.name,
+            path,
+            mapping.scored,
+            table.exported,
+            unsure_ids=table.known is None and "id" in fields,
+            unsure_target=table.known is None and guessed_target and "expected" not in fields,
+        )
 
 
 def indexes(parts: Sequence[Part], *, exported: bool) -> str:

@@ -9,7 +9,7 @@ from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
 from evalkit.importers.convert import convert
 from evalkit.importers.costs import with_costs
-from evalkit.importers.mapping import FIELDS, Mapping
+from evalkit.importers.mapping import FIELDS, ColumnMapping
 from evalkit.importers.parts import Part, amended, indexes
 from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.store.schema import TEXT
@@ -22,7 +22,7 @@ KEY = f"{_VARIANT}, scenario, iteration"
 _SPELLED_APART = r"\\u00[01]|[\[:,]-?(NaN|Inf|0\.0000|\d{16}|[\d.]+[eE])"
 
 
-def result_rows(work: Work, mapping: Mapping) -> str:
+def result_rows(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's results, with their `scores`, a `digest` and a `source_id`."""
     rows = convert(work, mapping)
     usual = mapping.side.get("usual_execution", Cell("NULL", TEXT)).text

@@ -1,7 +1,7 @@
 """Imported metrics: read from columns or from a format's own records, then stored long."""
 
 import math
-from collections.abc import Mapping as AnyMapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,7 +10,7 @@ from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
 from evalkit.importers import cells, numbers
 from evalkit.importers.expressions import Check, complaint
-from evalkit.importers.mapping import Mapping, Source
+from evalkit.importers.mapping import ColumnMapping, Source
 from evalkit.importers.options import Metrics
 from evalkit.importers.tables.table import Work
 from evalkit.store import schema
@@ -40,13 +40,13 @@ def declared(metrics: Metrics) -> dict[str, Declared]:
     """The argument `metrics=`, checked."""
     if isinstance(metrics, str) or not all(isinstance(name, str) for name in metrics):
         raise InputError(f"metrics= is a list of columns, such as ['score'], not {metrics!r}.")
-    options = metrics if isinstance(metrics, AnyMapping) else dict.fromkeys(metrics)
+    options = metrics if isinstance(metrics, Mapping) else dict.fromkeys(metrics)
     return {name: _declared(name, given or {}) for name, given in options.items()}
 
 
 def _declared(name: str, given: Any) -> Declared:
     known = [field.name for field in fields(Declared)]
-    if not isinstance(given, AnyMapping):
+    if not isinstance(given, Mapping):
         raise InputError(
             f"metrics= maps {name!r} to options, as in {{'higher_is_better': False}}, not to "
             f"{given!r}. To take it from another column, add columns={{{name!r}: ...}}."
@@ -74,7 +74,9 @@ def _declared(name: str, given: Any) -> Declared:
     return said
 
 
-def read_scores(work: Work, mapping: Mapping, habits: cells.Habits) -> tuple[str, list[Check]]:
+def read_scores(
+    work: Work, mapping: ColumnMapping, habits: cells.Habits
+) -> tuple[str, list[Check]]:
     """SQL for the list of a row's scores, and the checks on them."""
     said = declared(work.options.metrics)
     entries, checks = [], []
@@ -94,7 +96,7 @@ def read_scores(work: Work, mapping: Mapping, habits: cells.Habits) -> tuple[str
     return f"list_concat({', '.join(lists)}, [])" if lists else f"NULL::{_LIST}", checks
 
 
-def _holds_labels(work: Work, mapping: Mapping, source: Source, options: Declared) -> bool:
+def _holds_labels(work: Work, mapping: ColumnMapping, source: Source, options: Declared) -> bool:
     """Whether a column holds words alone. One stray word among numbers is a bad row."""
     if options.kind or options.scale or options.threshold is not None:
         return options.kind == "label"
@@ -126,7 +128,7 @@ def _checks(name: str, source: Source, value: str, options: Declared) -> list[Ch
 
 
 def metric_rows(
-    work: Work, rows: str, table: str, stored: AnyMapping[str, list[Definition]]
+    work: Work, rows: str, table: str, stored: Mapping[str, list[Definition]]
 ) -> str | None:
     """SQL for the rows of the metrics table, or None if there are none.
 

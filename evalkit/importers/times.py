@@ -18,7 +18,7 @@ def moment(cell: Cell, day_first: bool | None) -> str:
         return f"{cell.sql}::TIMESTAMPTZ"
     iso = "CASE WHEN {0} LIKE '____-__-__%' THEN try_cast({0} AS TIMESTAMPTZ) END"
     text = f"trim({cell.text})"
-    others = [_unix(text), iso.format(text), _spelled(text, day_first)]
+    others = [_unix(text), iso.format(f"replace({text}, ',', '.')"), _spelled(text, day_first)]
     return f"coalesce({iso.format(cell.text)}, {', '.join(others)})"
 
 

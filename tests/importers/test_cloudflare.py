@@ -122,7 +122,7 @@ def test_a_pull_that_fails_keeps_its_logs_and_goes_on_from_there(ws, server, pul
 
 def test_feedback_bodies_and_datasets(ws, server, pull, values):
     server.logs = [gateway_log(n) for n in range(4)]
-    server.feedback = {"log00000": 1, "log00001": -1, "log00002": 1}
+    server.feedback = {"log00000": 1, "log00001": -1, "log00002": 1, "log00003": 1}
     server.bodies = {"logs/log00000/request": REQUEST, "logs/log00000/response": RESPONSE}
     odd = {
         "id": "d3",
@@ -138,8 +138,9 @@ def test_feedback_bodies_and_datasets(ws, server, pull, values):
 
     ws.feedback("log00002", -1)
     server.feedback = {"log00001": 1, "log00002": 1}
+    del server.logs[3]  # Its thumb was not cleared, so it stays.
     pull()
-    assert values("select feedback from logs order by id") == [(None,), (1,), (-1,), (None,)]
+    assert values("select feedback from logs order by id") == [(None,), (1,), (-1,), (1,)]
     assert not any(
         TOKEN.encode() in f.read_bytes() for f in ws._store.state_dir.parent.rglob("*.json")
     )

@@ -190,3 +190,9 @@ def test_the_azure_trace_and_llmperf_need_no_mapping(ws, shared, values):
         select count(*) filter (not success), round(avg(duration_ms) filter (success), 1) from logs
         where provider in ('bedrock_70b', 'lepton_70b') group by provider order by provider
     """) == [(49, 7058.2), (130, 4468.7)]
+
+
+def test_a_timedelta_in_parquet_keeps_its_unit(ws, tmp_path, values):
+    pd.DataFrame({"duration_ms": pd.to_timedelta([1.5], unit="s")}).to_parquet(tmp_path / "a.pq")
+    ws.import_logs(tmp_path / "a.pq")
+    assert values("select duration_ms from logs") == [(1500,)]

@@ -177,6 +177,8 @@ BROKEN = {
     "cut.eval": (b"PK\3\4", "truncated"),
     "deep.jsonl": (nested(1) + nested(201), "row 2.*200 levels"),
     "deeper.jsonl": (nested(1) + nested(200_000), "row 2.*200 levels"),
+    "commas.csv": ("question\nWhat, why\nWho, when\n", "row 1.*needs quotes"),
+    "latin.csv": (b"model\nm\n\xe9\n", "line 3, is not UTF-8"),
     "year.csv": ("model,time\nm,46082.5\n", "'time' holds '46082.5'"),
 }
 

@@ -55,6 +55,8 @@ class CloudflareServer(ThreadingHTTPServer):
     def answer(self, path, query):
         if path in self.bodies:
             return 200, self.bodies[path]
+        if found := [log for log in self.logs if path == f"logs/{log['id']}"]:
+            return 200, {"success": True, "result": found[0]}
         if path not in ("logs", "datasets"):
             return 404, None
         size, page = int(query.get("per_page", 20)), int(query.get("page", 1))

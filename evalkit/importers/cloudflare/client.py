@@ -74,14 +74,23 @@ class Gateway:
         except (httpx2.HTTPStatusError, KeyError, TypeError, ValueError):
             raise self._refusal(path, reply) from None
 
+    def has(self, log_id: str) -> bool:
+        """Whether the gateway still holds a log."""
+        return self._part(log_id, "") is not None
+
     def body(self, log_id: str, side: str) -> str | None:
-        """A log's "request" or "response", or None if it was not stored."""
-        path = f"logs/{quote(log_id, safe='')}/{side}"
+        """A log's "request" or "response", or None if it was not stored or is not text."""
+        reply = self._part(log_id, f"/{side}")
+        if reply is None or reply.headers.get("content-type", "").startswith(("audio/", "image/")):
+            return None
+        return reply.text
+
+    def _part(self, log_id: str, part: str) -> httpx2.Response | None:
+        path = f"logs/{quote(log_id, safe='')}{part}"
         reply = self._get(path, {})
         if reply.status_code not in (200, 404):
             raise self._refusal(path, reply)
-        is_text = not reply.headers.get("content-type", "").startswith(("audio/", "image/"))
-        return reply.text if reply.status_code == 200 and is_text else None
+        return reply if reply.status_code == 200 else None
 
     def _get(self, path: str, params: dict[str, Any]) -> httpx2.Response:
         for attempt in range(1, _ATTEMPTS + 1):

@@ -10,6 +10,7 @@ from evalkit.store import filters
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
+GATEWAY = "cloudflare_gateway"  # The key in the metadata of a pulled log.
 _COLUMNS = {
     "tokens": "tokens_total",
     "duration": "duration_ms",
@@ -43,7 +44,7 @@ def _selection(store: Store, dataset: dict[str, Any]) -> Selection:
     rows = Selection(store, "logs")
     if gateway := dataset.get("gateway_id"):
         # Only a pull knows a log's gateway, so logs from files count as any gateway's.
-        rows = rows.where(metadata={"gateway": [gateway, None]})
+        rows = rows.where(metadata={GATEWAY: [gateway, None]})
     for given in dataset["filters"]:
         key, operator = given["key"], given["operator"]
         values = given["value"] if isinstance(given["value"], list) else [given["value"]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.core.progress import progress
 from evalkit.importers.cloudflare.client import PAGE_SIZE, Gateway, PullError
-from evalkit.importers.cloudflare.datasets import save_datasets
+from evalkit.importers.cloudflare.datasets import GATEWAY, save_datasets
 from evalkit.importers.formats import cloudflare
 from evalkit.importers.formats.format import Json, Row
 from evalkit.importers.importing import add_rows
@@ -59,7 +59,7 @@ def _resume(store: Store, gateway: Gateway) -> tuple[datetime | None, set[str]]:
     newest = datetime.fromisoformat(state["newest"])
     earlier = newest - _LATENESS
     rows = Selection(store, "logs").where(
-        metadata={"gateway": gateway.name}, created_at=filters.gt(earlier)
+        metadata={GATEWAY: gateway.name}, created_at=filters.gt(earlier)
     )
     known = set(rows.query("select id from rows")["id"].to_pylist())
     # One request tells whether any log came late, which spares listing the last hour again.
@@ -127,7 +127,7 @@ def _land(store: Store, gateway: Gateway, items: list[Json], outcome: Outcome) -
     rows = (
         Row(
             "logs",
-            cloudflare.log(item) | {"gateway": gateway.name},
+            cloudflare.log(item) | {GATEWAY: gateway.name},
             Place(gateway.key, f"log {item['id']}"),
         )
         for item in items
@@ -162,7 +162,8 @@ def _pull_feedback(store: Store, gateway: Gateway) -> int:
     now = dict.fromkeys(up, 1) | dict.fromkeys(down, -1)
     state = store.documents.get("pulls", gateway.key) or {}
     before: dict[str, int] = state.get("feedback", {})
-    changed = [key for key in now.keys() | before.keys() if now.get(key) != before.get(key)]
+    changed = [key for key in now if now[key] != before.get(key)]
+    changed += _still_there(store, gateway, before.keys() - now.keys())
     store.append(
         feedback=[
             {"row_id": key, "row_table": "logs", "feedback": now.get(key, 0)} for key in changed
@@ -170,6 +171,16 @@ def _pull_feedback(store: Store, gateway: Gateway) -> int:
     )
     store.documents.put("pulls", gateway.key, state | {"feedback": now})
     return len(changed)
+
+
+def _still_there(store: Store, gateway: Gateway, ids: set[str]) -> list[str]:
+    """Of logs that are no longer rated, those whose thumb was cleared. The rest were deleted."""
+    oldest = next(_walk(gateway, None), None) if ids else None
+    if oldest is None:
+        return []
+    since = filters.ge(oldest["created_at"])
+    rows = Selection(store, "logs").where(id=sorted(ids), created_at=since)
+    return [key for key in rows.query("select id from rows")["id"].to_pylist() if gateway.has(key)]
 
 
 def _datasets(gateway: Gateway) -> Iterator[dict[str, Any]]:

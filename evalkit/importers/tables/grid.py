@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError
+from evalkit.importers.names import is_usual_name
 from evalkit.importers.problems import row_place
 from evalkit.importers.tables.table import Cell, Table, Work, cells, scan
 from evalkit.store.schema import TEXT
@@ -34,11 +35,14 @@ def find_header(file: str, head: Sequence[Line]) -> int:
         raise InputError(f"{file} is empty: it has no header and no rows.")
     most = max(map(filled, rows.values()))
     # pandas leaves the first cell of the header empty, above its index.
-    return next(
+    full = next(
         index
         for index, row in rows.items()
         if filled(row) > most / 2 or (not row[0] and filled(row) == most - 1)
     )
+    # A sparser row is still the header if only it has names that we know.
+    named = (index for index in (full, *range(full)) if any(map(is_usual_name, head[index][1])))
+    return next(named, full)
 
 
 def header_cells(file: str, header: Sequence[str]) -> dict[str, Cell]:

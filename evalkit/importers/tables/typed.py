@@ -6,6 +6,7 @@ from typing import Any
 import duckdb
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from evalkit.core.values import clean_text, is_missing, to_json
 from evalkit.importers.files import path_sql, reading
@@ -13,11 +14,22 @@ from evalkit.importers.tables.table import Table, Work, cells
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import identifier, literal
 
+_MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1e-3}
+_AS_OBJECTS = (pd.CategoricalDtype, pd.PeriodDtype, pd.IntervalDtype, pd.SparseDtype)
+
 
 def read_parquet(work: Work, path: Path, *, placed: bool) -> Table:
     """A Parquet file."""
     rows = f"read_parquet({path_sql(path)}, hive_partitioning = false)"
-    with reading(path, duckdb.Error):
+    with reading(path, duckdb.Error, pa.ArrowException):
+        schema = pq.read_schema(path)
+        # Parquet has no type for a timedelta: only Arrow's note says what its numbers count.
+        spans = ", ".join(
+            f"to_microseconds(({name} * {_MICROSECONDS[field.type.unit]})::BIGINT) AS {name}"
+            for field in schema
+            if pa.types.is_duration(field.type) and (name := identifier(field.name))
+        )
+        rows = f"(SELECT * REPLACE ({spans}) FROM {rows})" if spans else rows
         types = work.types(f"FROM {rows}")
     return _table(str(path), "Parquet", rows, list(types), types, placed)
 
@@ -34,7 +46,7 @@ def read_frame(work: Work, frame: pd.DataFrame, *, placed: bool) -> Table:
 
 
 def _array(column: "pd.Series[Any]") -> pa.Array:
-    if isinstance(column.dtype, pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype):
+    if isinstance(column.dtype, _AS_OBJECTS) or column.dtype.kind == "c":
         column = column.astype(object)
     if column.dtype != object:
         return pa.array(column, from_pandas=True)
