@@ -76,10 +76,12 @@ def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> l
         return by or ["provider" if len(grouping.grouped(cells, ["provider"])) > 1 else "model"]
     # In a grid of models and prompts, a prompt's name as the baseline asks about the prompts.
     for name in by:
-        matching = [cell for cell in cells if cell.values[name] == baseline is not None]
+        matching = [cell for cell in cells if baseline and cell.values[name] == baseline]
         if len(grouping.grouped(matching, by)) > 1:
             return [name]
-    return grouping.split_unlike(cells, by) or ["execution"]
+    # With nothing to compare, the message should speak of the column that the baseline is from.
+    named = [n for n in grouping.SETUP if baseline and any(c.values[n] == baseline for c in cells)]
+    return grouping.split_unlike(cells, by) or named[:1] or ["execution"]
 
 
 def _chosen(sides: Sequence[Side], baseline: Any, candidates: Any) -> list[Side]:

@@ -139,6 +139,8 @@ class Comparison:
         """
         if change is not None and change not in changes.CHANGES:
             raise InputError(f"There is no change {change!r}. {suggest(change, changes.CHANGES)}")
+        if min(limit or 0, offset) < 0:
+            raise InputError("limit and offset count rows, so they cannot be negative.")
         end = None if limit is None else offset + limit
         frames: list[pd.DataFrame] = []
         for contrast in self.select(variant, metric):

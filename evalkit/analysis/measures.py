@@ -69,7 +69,11 @@ class Measure:
 
 def listed(names: str | Iterable[str]) -> list[str]:
     """One name or several, as a list without repeats."""
-    return list(dict.fromkeys([names] if isinstance(names, str) else names))
+    given = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    for name in given:
+        if not isinstance(name, str):
+            raise InputError(f"Give a column or metric by its name, as text, and not {name!r}.")
+    return list(dict.fromkeys(given))
 
 
 def failed(rows: Selection) -> str:
@@ -143,9 +147,8 @@ def main_metric(rows: Selection, metric: str | None, *kinds: str) -> str:
     if len(names) > 1:
         raise InputError(f"Name the metric to use: one of {', '.join(map(repr, names))}.")
     if not names:
-        raise InputError(
-            f"These rows have no {' or '.join(kinds)} metric. Add one with dataset.evaluate([...])."
-        )
+        kind = kinds[0].replace("_", "/") if len(kinds) == 1 else "numeric"
+        raise InputError(f"These rows have no {kind} metric. Add one with dataset.evaluate([...]).")
     return names[0]
 
 

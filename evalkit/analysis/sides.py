@@ -61,13 +61,16 @@ def sides_of(cells: Sequence[Cell], by: Sequence[str], runs: Provenance) -> list
     def batch(cell: Cell) -> Key:
         return cell.key(["run", "execution"] if "run" in cell.values else by)
 
+    def since(cell: Cell) -> float:
+        return cell.since.timestamp() if cell.since else math.inf
+
     started: dict[Key, float] = {}
     for cell in cells:
-        since = cell.since.timestamp() if cell.since else math.inf
-        started[batch(cell)] = min(since, started.get(batch(cell), math.inf))
+        started[batch(cell)] = min(since(cell), started.get(batch(cell), math.inf))
 
-    def age(side: Side) -> tuple[float, int, str]:
-        return min((started[batch(cell)], runs.position(cell), side.label) for cell in side.cells)
+    def age(side: Side) -> tuple[float, int, float, str]:
+        # Within a run, which variant answered first is chance.
+        return min((started[batch(c)], runs.position(c), since(c), side.label) for c in side.cells)
 
     sides = [
         Side(label, dict(zip(by, key, strict=True)), group)

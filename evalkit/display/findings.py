@@ -19,7 +19,9 @@ _MEANINGS = {
 def slices_card(search: Search) -> Card:
     """The slices that were found, or that none was."""
     table, tested = search.df(), counted(search.tested, "slice")
-    what = "regressed" if "diff" in table else "did worse than the rest"
+    what = "did worse than the rest"
+    if "diff" in table:
+        what = f"lost ground and {what}"
     if not search.tested:
         why = f"No tag, metadata value, scenario group or length sets {SMALLEST} cases apart."
         return Card("Slices", sentences=[why])

@@ -46,7 +46,10 @@ def notes(comparison: Comparison) -> list[str]:
                 f"what changed: {contrast.measure.evaluator}."
             )
     if any(contrast.anytime for contrast in contrasts):
-        said.append("A run was free to stop early, and the intervals are wider to allow for that.")
+        said.append(
+            "A run was free to stop early, and the intervals are wider to allow for that. Trust "
+            "them over the difference itself, which an early stop tends to overstate."
+        )
     if comparison.level > 0.951:
         said.append(
             f"The intervals are 95% for the whole table, so each is drawn at "

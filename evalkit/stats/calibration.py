@@ -53,4 +53,4 @@ def calibrated_mean(
 
     reach = critical(human.n, human.n + (1 if bounded else -1), anytime=False)
     limits = around(possible(centre), se, reach, human_scale.low, human_scale.high)
-    return Estimate(possible(residuals.mean), limits)
+    return Estimate(possible(residuals.mean), limits if se > 0 else None)

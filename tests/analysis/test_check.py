@@ -56,6 +56,12 @@ def test_labels_on_a_sample_of_the_baseline_do_not_fail_it_unless_asked_for(ws):
         ws.results.compare(metrics=["score", "human_ok"]).check()
 
 
+def test_a_lone_variant_fails_under_its_own_name(ws):
+    add_results(ws, GOOD, prompt="terse")
+    with pytest.raises(AssertionError, match="terse is the only prompt"):
+        ws.results.compare(baseline="terse").check()
+
+
 def test_a_tolerance_demands_proof(ws):
     change = builds(ws, GOOD, GOOD)  # The interval is 1.96 * sqrt(2) / 32 = 0.087 each way.
     change.check(tolerance=0.09)
