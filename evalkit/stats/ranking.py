@@ -92,7 +92,8 @@ def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
 
 
 def _chances(strengths: Floats) -> Floats:
-    return np.reciprocal(1 + np.exp(strengths[None, :] - strengths[:, None]), dtype=np.float64)
+    odds_against: Floats = np.exp(strengths[None, :] - strengths[:, None])
+    return 1 / (1 + odds_against)
 
 
 def _fit(wins: Floats) -> tuple[Floats, Floats]:
