@@ -61,6 +61,7 @@ def by_evalkit(path: Path, job: str) -> None:
 
 def by_hand(path: Path, job: str) -> None:
     function, sql, _ = JOBS[job]
+    duckdb.execute("set enable_progress_bar = false")
     results, target = duckdb.read_parquet(f"{path}/results/*.parquet"), f"{path}/floor.parquet"
     if sql:
         results.select(f"id, {sql} as value").write_parquet(target, compression="zstd")

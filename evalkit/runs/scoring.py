@@ -4,6 +4,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
@@ -30,9 +31,9 @@ __all__ = ["Scorer", "checked_scorer", "estimate", "evaluate", "read_batches"]
 
 _BATCH_BYTES = 8 << 20
 _MOST_BATCH_ROWS = 100_000
-_READ_ROWS = 8192
+_READ_ROWS = 2048
 _PUBLISH_SECONDS = 5
-_PUBLISH_ROWS = 1_000_000
+_PUBLISH_ROWS = 400_000
 _DRY_RUN_ROWS = 1000
 
 
@@ -73,7 +74,7 @@ def evaluate(
                 for batch in batches:
                     score_batch(scorer, batch, caller, keep, concurrency)
         finally:
-            writer.publish()
+            writer.close()
             writer.count_errors(pa.Table.from_pylist(scorer.finish()))
             rows.store.flush()
     writer.warn()
@@ -129,7 +130,8 @@ def read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
     """The rows for `score_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0
-    for piece in rows.batches(select_sql(scorer), size=_READ_ROWS):
+    in_sql = all(step.evaluator.sql() for step in scorer.steps)  # Few texts are read, then.
+    for piece in rows.batches(select_sql(scorer), size=_READ_ROWS * (4 if in_sql else 1)):
         pieces.append(piece)
         size, count = size + piece.get_total_buffer_size(), count + len(piece)
         if size >= _BATCH_BYTES or count >= _MOST_BATCH_ROWS:
@@ -140,12 +142,14 @@ def read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
 
 
 class _Writer:
-    """Stores metrics every few seconds, and counts the evaluators' errors."""
+    """Stores metrics every few seconds while scoring goes on, and counts the evaluators' errors."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._tables: list[pa.Table] = []
         self._due = time.monotonic() + _PUBLISH_SECONDS
+        self._thread = ThreadPoolExecutor(1, "evalkit-writer")
+        self._publishing: Future[None] | None = None
         self._errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
@@ -153,15 +157,29 @@ class _Writer:
         self._tables.append(metrics)
         self.count_errors(metrics)
         if time.monotonic() > self._due or sum(map(len, self._tables)) >= _PUBLISH_ROWS:
-            self.publish()
+            self._start_publishing()
 
-    def publish(self) -> None:
+    def close(self) -> None:
+        """Store all that has been added."""
+        with self._thread:
+            self._start_publishing()
+            self._wait()
+
+    def _start_publishing(self) -> None:
+        self._wait()  # So that memory stays bounded if the disk is the slower.
         if any(map(len, self._tables)):
-            with self._store.staging() as stage:
-                stage.write("metrics", pa.concat_tables(self._tables))
-                stage.publish()
+            self._publishing = self._thread.submit(self._publish, self._tables)
         self._tables = []
         self._due = time.monotonic() + _PUBLISH_SECONDS
+
+    def _wait(self) -> None:
+        if self._publishing is not None:
+            self._publishing.result()
+
+    def _publish(self, tables: list[pa.Table]) -> None:
+        with self._store.staging() as stage:
+            stage.write("metrics", pa.concat_tables(tables))
+            stage.publish()
 
     def count_errors(self, metrics: pa.Table) -> None:
         if len(metrics) and metrics["error"].null_count < len(metrics):

@@ -207,10 +207,21 @@ class _Sheet:
 
     def _as_table(self, ids: pa.Array, records: list[Record], codes: pa.Array) -> pa.Table:
         zeros = np.zeros(len(ids), np.int32)
-        columns = {"row_id": ids, "row_table": pa.DictionaryArray.from_arrays(zeros, [self._table])}
+
+        def constant(text: Any) -> pa.Array:
+            return pa.DictionaryArray.from_arrays(zeros, [text], safe=False)
+
+        columns = {"row_id": ids, "row_table": constant(self._table)}
         for index, field in enumerate(_RECORD_SCHEMA):
             values = pa.array(map(itemgetter(index), records), field.type, size=len(records))
-            if field.type == pa.string():
-                values = values.dictionary_encode()
-            columns[field.name] = values.take(codes)
+            if field.type != pa.string():
+                columns[field.name] = values.take(codes)
+                continue
+            texts = values.dictionary_encode()
+            if not len(texts.dictionary):
+                columns[field.name] = pa.nulls(len(ids), texts.type)
+            elif len(texts.dictionary) == 1 and not texts.null_count:
+                columns[field.name] = constant(records[0][index])
+            else:
+                columns[field.name] = texts.take(codes)
         return pa.table(columns)

@@ -158,7 +158,7 @@ class Recorder:
             )
         except BadValueError:
             return None
-        return Record(*blank[:_HEADING], value, None, passed, rating)
+        return Record._make((*blank[:_HEADING], value, None, passed, rating, None, None))
 
     def _was_ours(self, name: str, definitions: Sequence[Definition]) -> bool:
         if definitions:

@@ -4,10 +4,10 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from types import CoroutineType
 from typing import Any
 
+from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.values import is_missing
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
@@ -96,8 +96,12 @@ class Step:
         if self.model is None or self._lacking(arguments):
             return Estimate()
         judge = DryJudge(self.model, scope, self._dialect, not self._is_async)
-        with suppress(Exception):  # It may not make sense of a stand-in reply.
+        try:
             await self._call(arguments | {"judge": judge})
+        except _FAILURES as error:
+            # A user's function may not make sense of a stand-in reply. Our own refusals stand.
+            if isinstance(error, InputError):
+                raise
         return judge.estimate
 
     def _arguments(self, row: Row) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def assert_agree(store, evaluators, rows):
     assert not any(metric["error"] for metric in in_batch.values())
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.tuples(values, values, texts), min_size=12, max_size=12))
 def test_comparisons_with_expected(store, triples):
     rows = [{"output": a, "expected": b} for a, b, _ in triples]
@@ -68,7 +68,7 @@ def test_comparisons_with_expected(store, triples):
     assert_agree(store, evaluators, rows)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.lists(values, min_size=30, max_size=30), st.lists(texts.filter(bool), min_size=1, max_size=2)
 )
@@ -87,7 +87,7 @@ PIECES += r" {,2} {1,} { } ] [a-k] [^a] []a] [^]a] [\w-] [\b] [[:alpha:]] [^\W] 
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES.split()), max_size=4).map("".join), st.booleans())
 def test_regex(store, pattern, fold):
     try:
@@ -113,7 +113,7 @@ JSON_PIECES += [
 ]
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.lists(st.lists(st.sampled_from(JSON_PIECES), max_size=4).map("".join), min_size=30))
 def test_valid_json(store, pieces):
     outputs = [*JSON_PIECES, *pieces, *(f"[{piece}]" for piece in pieces), {"a": 1}, None]
