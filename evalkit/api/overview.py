@@ -9,6 +9,7 @@ from evalkit.core.errors import EvalkitError
 from evalkit.display.formats import counted, shorten
 from evalkit.display.tables import Card
 from evalkit.store import frames, schema
+from evalkit.store.conditions import Match
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -47,6 +48,9 @@ def dataset_card(rows: Selection, name: str | None) -> Card:
     """The filter, a few totals and the first rows."""
     title = f"Dataset {name}" if name else rows.table.replace("_", " ").capitalize()
     words = [f"{rows.table} where {rows.describe()}"] if rows.conditions else []
+    match rows.conditions:
+        case (Match("run", str(run)),) if not name:  # What `run()` returns.
+            title, words = f"Results of run {run}", []
     try:
         facts = _facts(rows)
     except EvalkitError as error:

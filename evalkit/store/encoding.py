@@ -79,7 +79,11 @@ def encode(table: str, row: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in row.items():
         if name not in encoders:
             raise InputError(f"The {table} table has no column {name!r}.")
-        if is_missing(value):
+        # Plain text is two thirds of all values, and this runs for every logged call.
+        if type(value) is str and encoders[name] is to_text and value.isascii():
+            encoded[name] = value
+            continue
+        if value is None or is_missing(value):
             continue
         try:
             encoded[name] = encoders[name](value)

@@ -1,7 +1,7 @@
 """A lazy filter over logs or results. It keeps conditions, never file names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -123,14 +123,21 @@ class Selection:
         descending: bool = False,
         limit: int = 50,
         offset: int = 0,
+        blank: Collection[str] = (),
     ) -> pa.Table:
-        """Some whole rows, with `json_fields`. Metrics are joined only to those of the page."""
+        """Some whole rows, with `json_fields`. Metrics are joined only to those of the page.
+
+        The text columns in `blank` are left NULL: unpacking text is most of a page's cost.
+        """
         order_by = order_by or "created_at"
         if order_by not in (columns := self.columns()):
             raise InputError(f"There is no column {order_by!r}. {suggest(order_by, columns)}")
         direction = "desc" if descending else "asc"
         order = f"{identifier(order_by)} {direction} nulls last, {POSITION} {direction}"
-        stored = ", ".join(schema.shown_columns(self.stored_table))
+        stored = ", ".join(
+            f"null::varchar as {name}" if name in blank and name != order_by else name
+            for name in schema.shown_columns(self.stored_table)
+        )
         first = f"select {POSITION} from rows order by {order} limit {limit:d} offset {offset:d}"
 
         def read(now: Snapshot) -> pa.Table:

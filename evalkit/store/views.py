@@ -81,7 +81,7 @@ def wide(
         chosen = f"metric = {literal(metric)}" + ("" if narrow else f" and {ours}")
         # Plain arg_max skips NULL, so a score that failed when redone would show its old value.
         alias = field(metric, name) if narrow else identifier(columns[metric].name)
-        pivot[alias] = f"arg_max_null({name}, created_at) filter ({chosen})"
+        pivot[alias] = f"arg_max_null({name}, if({chosen}, created_at, null))"
         return f"m.{alias}"
 
     shown = {name: f"r.{name}" for name in (*schema.shown_columns(table), *needs.hidden)}
