@@ -63,7 +63,7 @@ class ExploringWorkspace(WorkspaceBase):
 
 def explore_comparison(comparison: Comparison) -> "Explorer[Dataset]":
     """The Compare view alone, opened on a comparison."""
-    from evalkit.display.explorer.compare import state_of
+    from evalkit.display.explorer.variants import state_of
 
     rows = comparison.rows
     return _explorer(rows.store, {"compare": state_of(comparison)}, only=rows)

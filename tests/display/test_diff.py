@@ -31,3 +31,26 @@ def test_the_pieces_give_each_text_back(old, new):
     assert "".join(text for text, _ in diff.old) == old
     assert "".join(text for text, _ in diff.new) == new
     assert (old == new) == (not changed(diff.old + diff.new))
+
+
+def test_a_difference_in_white_space_alone_is_marked():
+    assert changed(word_diff("yes", "yes\n").new) == ["\n"]
+
+
+def test_repetitive_text_is_matched_word_by_word():
+    diff = word_diff("a b " * 2000, "a c " * 2000)
+    assert (changed(diff.old), changed(diff.new)) == (["b"] * 2000, ["c"] * 2000)
+
+
+@given(st.lists(st.sampled_from("abcd")), st.lists(st.sampled_from("abcd")))
+def test_as_few_words_as_possible_are_marked(old, new):
+    longest = [0] * (len(new) + 1)
+    for word in old:
+        above = longest.copy()
+        for place, other in enumerate(new):
+            grown = above[place] + (word == other)
+            longest[place + 1] = max(grown, above[place + 1], longest[place])
+    diff = word_diff(" ".join(old), " ".join(new))
+    kept = [" ".join(text for text, flag in side if not flag).split() for side in diff]
+    assert kept[0] == kept[1]
+    assert len(kept[0]) == longest[-1]

@@ -117,7 +117,9 @@ def test_unlike_things_get_the_reason_and_keep_the_controls(ws):
     page = Page(ws.explore("compare"))
     assert page.ask("overview")["sentence"].startswith("large / b")
     found = page.show(by=["prompt"]).ask("overview")
-    assert "different mixes of model" in found["advice"][1]
+    with pytest.raises(ek.EvalkitError) as refusal:
+        ws.results.compare(by="prompt")
+    assert str(refusal.value) in found["advice"][1]
     assert len(found["controls"]["by"]["options"]) == 3
     assert page.ask("cases") is None
 
@@ -146,3 +148,37 @@ def test_a_shift_in_labels_is_neither_better_nor_worse(ws):
     assert page.ask("overview")["verdict"] is None
     first = page.ask("cases")["cases"][0]
     assert (first["change"], first["new"]["score"]["text"]) == ("lost it", "not warm")
+
+
+def test_an_edited_prompt_is_found_between_two_real_runs(ws):
+    def echo(messages):
+        return messages[0]["content"]
+
+    for execution, system in (("v1", "Be brief."), ("v2", "Be thorough.")):
+        build = ws.execution(execution, evaluators=[ek.Contains("brief")])
+        build.run([{"input": "Hi"}], target=echo, prompts=[ek.Prompt("main", system=system)])
+    found = Page(ws.explore("compare")).ask("cases")
+    [part] = found["prompts"]
+    assert (part["name"], changed(part["new"])) == ("system", ["thorough"])
+    assert found["cases"][0]["change"] == "worse"
+
+
+def test_models_are_compared_in_the_newest_execution_unless_python_pooled_them(ws):
+    for execution, passes in (("v1", True), ("v2", False)):
+        add_results(ws, [True] * 20, execution=execution, model="a")
+        add_results(ws, [passes] * 20, execution=execution, model="b")
+    assert (
+        "−100.0 points"
+        in Page(ws.explore("compare")).show(by=["model"]).ask("overview")["sentence"]
+    )
+    pooled = ws.results.compare(by="model")
+    assert "−50.0 points" in Page(pooled.explore()).ask("overview")["sentence"]
+
+
+def test_a_comparison_by_a_metadata_key_has_its_cases_too(ws):
+    for release, duration in (("old", 100), ("new", 300)):
+        rows = [{"duration_ms": duration + n} for n in range(20)]
+        add_logs(ws, rows, metadata={"release": release})
+    page = Page(ws.logs.compare(by="metadata.release", baseline="old").explore())
+    assert page.ask("overview")["verdict"] == "worse"
+    assert page.ask("cases")["total"] == 20

@@ -90,10 +90,9 @@ def alone(rows: Selection, label: str, measure: Measure, page: int) -> Payload:
 
 def _load(rows: Selection, ids: Sequence[str], measure: Measure) -> dict[str, _Scored]:
     whole = detail.load(rows, ids)
-    scores = rows.matching(
-        {"id": list(ids)}
-    ).query(f"""select id, {measure.value} as value,
-        {measure.passed or "null"} as passed, coalesce(error, {measure.reason}) as reason from rows""")
+    sql = f"""select id, {measure.value} as value, {measure.passed or "null"} as passed,
+        coalesce(error, {measure.reason}) as reason from rows"""
+    scores = rows.matching({"id": list(ids)}).query(sql)
     return {
         one["id"]: _Scored(whole[one["id"]], one["value"], one["passed"], one["reason"])
         for one in scores.to_pylist()

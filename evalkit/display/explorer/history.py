@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from evalkit.analysis.grouping import SETUP, Cell, Key, grouped
-from evalkit.display.aggregates import in_time_order
 from evalkit.display.charts.frames import variant_name
-from evalkit.display.explorer import compare, payload, within
+from evalkit.display.explorer import payload, variants, within
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.scope import Scope
 from evalkit.display.formats import quantity
@@ -43,7 +42,7 @@ class State:
 def selection(scope: Scope, state: State) -> Selection:
     """The results of the executions on screen."""
     rows = within.narrowed(scope.results, state.within)
-    executions = _executions(scope, rows)
+    executions = within.executions_of(scope, rows)
     if len(executions) <= state.last:
         return rows
     return rows.matching({"execution": executions[-state.last :]})
@@ -66,14 +65,14 @@ def trend(scope: Scope, state: State) -> Payload:
         "spans": [{"value": span, "label": f"Last {span}"} for span in _SPANS],
         "within": within.drop_downs(cells, SETUP, state.within),
         "figure": payload.chart(Plots(rows).trend(metrics=_metrics(state))),
-        "single": len(_executions(scope, rows)) == 1,
+        "single": len(within.executions_of(scope, rows)) == 1,
     }
 
 
 def tree(scope: Scope, state: State) -> Payload | None:
     """The open part of the scenario tree, with a column for each of the newest executions."""
     rows = selection(scope, state)
-    if not (executions := _executions(scope, rows)):
+    if not (executions := within.executions_of(scope, rows)):
         return None
     cells = within.cells_of(scope, rows)
     varying = _varying(cells)
@@ -104,10 +103,10 @@ def step(scope: Scope, state: State, execution: str, metric: str, line: str) -> 
     for key in grouped(cells, varying):
         if variant_name(dict(zip(varying, key, strict=True)), varying) == line:
             narrowing |= {name: [value] for name, value in zip(varying, key, strict=True)}
-    executions = _executions(scope, within.narrowed(scope.results, narrowing))
+    executions = within.executions_of(scope, within.narrowed(scope.results, narrowing))
     place = max(1, executions.index(execution))
     return asdict(
-        compare.State(
+        variants.State(
             by=["execution"],
             baseline=executions[place - 1],
             candidates=executions[place : place + 1],
@@ -124,10 +123,6 @@ def _metrics(state: State) -> list[str] | None:
 
 def _varying(cells: Sequence[Cell]) -> list[str]:
     return [name for name in SETUP if len(grouped(cells, [name])) > 1]
-
-
-def _executions(scope: Scope, rows: Selection) -> list[str]:
-    return scope.remember(("executions", rows.dump()), lambda: list(in_time_order(rows)))
 
 
 def _below(

@@ -13,7 +13,7 @@ from evalkit.display.explorer.session import Session
 D = TypeVar("D")
 
 _STATIC = Path(__file__).with_name("static")
-_STYLES = ("frame.css", "controls.css", "views.css")
+_STYLES = ("frame.css", "controls.css", "table.css", "conversation.css", "views.css")
 
 
 class Explorer(anywidget.AnyWidget, Generic[D]):

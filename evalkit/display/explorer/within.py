@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from evalkit.analysis.grouping import Cell, grouped, survey
+from evalkit.display.aggregates import in_time_order
 from evalkit.display.explorer import payload
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.scope import Scope
@@ -16,6 +17,20 @@ Within = Mapping[str, Sequence[Any] | None]
 def narrowed(rows: Selection, within: Within) -> Selection:
     """The rows that have the chosen values."""
     return rows.matching({column: chosen[0] for column, chosen in within.items() if chosen})
+
+
+def rows_with(rows: Selection, values: Mapping[str, Any]) -> Selection:
+    """The rows of a variant, whose values may be of columns or of metadata keys."""
+    columns = rows.columns()
+    for name, value in values.items():
+        key = name.removeprefix("metadata.")
+        rows = rows.matching({name: value} if name in columns else {"metadata": {key: value}})
+    return rows
+
+
+def executions_of(scope: Scope, rows: Selection) -> list[str]:
+    """The executions that the rows hold, oldest first."""
+    return scope.remember(("executions", rows.dump()), lambda: list(in_time_order(rows)))
 
 
 def cells_of(scope: Scope, rows: Selection, by: Sequence[str] = ()) -> list[Cell]:

@@ -46,7 +46,11 @@ export function mount(model, el, signal) {
       "header.ex-header",
       tabs,
       h("span.ex-waiting", { title: WAITING }, "Waiting for the kernel…"),
-      iconButton("refresh", "Refresh", guard(() => current.refresh())),
+      iconButton(
+        "refresh",
+        "Refresh",
+        guard(() => current.refresh()),
+      ),
       codeButton,
     ),
     notice,
@@ -66,7 +70,11 @@ export function mount(model, el, signal) {
   function notify(text, tone) {
     notice.hidden = !text;
     notice.dataset.tone = tone;
-    fill(notice, h("span", text), iconButton("close", "Dismiss", () => notify()));
+    fill(
+      notice,
+      h("span", text),
+      iconButton("close", "Dismiss", () => notify()),
+    );
   }
 
   function complain(error) {

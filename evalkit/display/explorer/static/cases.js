@@ -8,7 +8,7 @@ function side(label, { pieces, from, score, reason, failed, turns = [] }, tag) {
   const name = from ? `${label} · ${from}` : label;
   return h(
     ".ex-side",
-    h(".ex-row", h("span.ex-role.ex-clip.ex-grow", { title: name }, name), score && pill(score.text, score.tone ?? "plain")),
+    h(".ex-row", h("span.ex-role.ex-grow", name), score && pill(score.text, score.tone ?? "plain")),
     marked(pieces, tag),
     reason && h(".ex-reason", { "data-tone": failed ? "bad" : null }, reason),
     turns.length > 0 && folded("Conversation", conversation(turns)),
@@ -39,5 +39,10 @@ export const promptDiff = (labels, parts) =>
     "details.ex-case.ex-prompts",
     { open: true },
     h("summary", "What changed in the prompt"),
-    parts.map((part) => sides(labels.map((label) => `${part.name} · ${label}`), part)),
+    parts.map((part) =>
+      sides(
+        labels.map((label) => `${part.name} · ${label}`),
+        part,
+      ),
+    ),
   );

@@ -4,6 +4,8 @@ import { fill, h } from "./dom.js";
 
 const LOADING = Symbol.for("evalkit.plotly");
 
+const rightEdge = (element) => element.getBoundingClientRect().right;
+
 async function loadPlotly(ask) {
   const bytes = await ask("plotly");
   const url = URL.createObjectURL(new Blob([bytes], { type: "text/javascript" }));
@@ -54,10 +56,18 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
       throw error;
     });
     plotly = await window[LOADING];
-    redraw = () => {
+    redraw = async () => {
       const { color, fontFamily: family } = getComputedStyle(plot);
-      const look = { width: plot.clientWidth, font: { color, family } };
-      return plotly.react(plot, data, { dragmode: false, ...layout, ...look }, config);
+      const look = {
+        width: plot.clientWidth,
+        font: { color, family },
+        margin: { ...layout.margin },
+      };
+      await plotly.react(plot, data, { dragmode: false, ...layout, ...look }, config);
+      // The figures beside bars were planned for one width and font, and may need more room.
+      const ends = [...plot.querySelectorAll(".textpoint")].map(rightEdge);
+      const excess = Math.max(...ends) - rightEdge(plot);
+      if (excess > 0) await plotly.relayout(plot, { "margin.r": layout.margin.r + 1.6 * excess });
     };
     const first = !plot.layout;
     await redraw();

@@ -88,7 +88,9 @@ export function compareView(view) {
         choice("Baseline", offer.baseline, (baseline) => choose({ baseline, candidates: [] })),
         several("candidates", "Candidates", offer.candidates),
         several("metrics", "Metrics", offer.metrics),
-        offer.within.map((one) => choice(`Within ${one.column}`, one, (v) => narrow(one.column, v))),
+        offer.within.map((one) =>
+          choice(`Within ${one.column}`, one, (v) => narrow(one.column, v)),
+        ),
       ],
     );
   }
@@ -111,9 +113,13 @@ export function compareView(view) {
       ),
     );
     markBar(found.differences, found.focus);
-    if (found.cell) markCell(found.grid, found.cell);
+    figures.dataset.narrow = found.narrow;
+    if (found.cell?.length === 2) markCell(found.grid, found.cell);
     const shown = Object.keys(charts).filter((name) => found[name]);
-    fill(figures, shown.map((name) => charts[name].element));
+    fill(
+      figures,
+      shown.map((name) => charts[name].element),
+    );
     await Promise.all(shown.map((name) => charts[name].draw(found[name])));
   }
 

@@ -71,9 +71,9 @@ export function checklist(options, chosen, onChange = () => {}) {
     };
     return h(
       "label",
-      { title: option.hint ?? option.label },
+      { title: option.hint },
       h("input", { type: "checkbox", checked: place(option) >= 0, onchange }),
-      h("span.ex-clip", option.label),
+      h("span", option.label),
       h("small", option.note),
     );
   };
@@ -84,13 +84,7 @@ export function checklist(options, chosen, onChange = () => {}) {
 export function popover(trigger, build) {
   const floating = h(".ex-popover", { popover: "auto" });
   const close = () => floating.hidePopover();
-  floating.addEventListener("beforetoggle", ({ newState }) => {
-    if (newState === "closed") return fill(floating);
-    const { left, bottom } = trigger.getBoundingClientRect();
-    floating.style.left = `${Math.max(8, Math.min(left, window.innerWidth - 320))}px`;
-    floating.style.top = `${Math.max(8, Math.min(bottom + 4, window.innerHeight - 340))}px`;
-    fill(floating, build(close));
-  });
+  floating.onbeforetoggle = ({ newState }) => fill(floating, newState === "open" && build(close));
   floating.addEventListener("toggle", () => floating.querySelector("input")?.focus());
   trigger.popoverTargetElement = floating;
   return h("span.ex-anchor", trigger, floating);

@@ -2,7 +2,17 @@
 
 import { fill, h } from "./dom.js";
 import { chart } from "./chart.js";
-import { button, checklist, empty, form, labelled, panel, pill, submit, table } from "./controls.js";
+import {
+  button,
+  checklist,
+  empty,
+  form,
+  labelled,
+  panel,
+  pill,
+  submit,
+  table,
+} from "./controls.js";
 import { latest } from "./kernel.js";
 
 const POLL_MS = 700;
@@ -39,7 +49,9 @@ export function evaluationsView(view) {
       h("p.ex-note", "The judge is called for every row of every dataset."),
     );
     const offerJudge = () => {
-      judging.hidden = !evaluators.some((one) => one.judged && state.evaluators.includes(one.value));
+      judging.hidden = !evaluators.some(
+        (one) => one.judged && state.evaluators.includes(one.value),
+      );
     };
     const run = guard(async () => {
       await ask("start", { name: name.value });
@@ -74,8 +86,10 @@ export function evaluationsView(view) {
         h("td", { title: evaluation.datasets }, evaluation.datasets),
         h("td", evaluation.started),
       );
-    const headers = ["Evaluation", "Status", "Datasets", "Started (UTC)"].map((text) => h("th", text));
-    const advice = "Tick datasets and evaluators, name the evaluation, and run it. Its numbers never change afterwards.";
+    const headers = ["Evaluation", "Status", "Datasets", "Started (UTC)"].map((text) =>
+      h("th", text),
+    );
+    const advice = "Tick datasets and evaluators, name the evaluation, and run it.";
     fill(
       list,
       evaluations.length
@@ -93,7 +107,11 @@ export function evaluationsView(view) {
     if (!found) return fill(outcome);
     if (found.advice) return fill(outcome, panel(found.name, empty(...found.advice)));
     const cell = ({ value, notes }) =>
-      h("td.ex-figure", h("strong", value), notes.map((note) => h("small", note)));
+      h(
+        "td.ex-figure",
+        h("strong", value),
+        notes.map((note) => h("small", note)),
+      );
     const row = ({ metric, cells }) => h("tr", h("td", { title: metric }, metric), cells.map(cell));
     const header = ({ name, size }) => h("th.ex-wraps", name, " ", h("small", size));
     const headers = [h("th", "Metric"), found.datasets.map(header)];

@@ -41,7 +41,9 @@ function choices(view, field, chosen) {
   const load = latest(
     () => view.ask("values", { field: field.name, search: search.value }),
     (found) => {
-      const counts = new Map([...field.names.map(([value]) => value), ...chosen].map((v) => [v, 0]));
+      const counts = new Map(
+        [...field.names.map(([value]) => value), ...chosen].map((v) => [v, 0]),
+      );
       for (const [value, rows] of found) counts.set(value, rows);
       const options = [...counts].map(([value, rows]) => ({
         value,
@@ -114,7 +116,12 @@ export function filterChips(view, fields, onChange) {
 
   const chip = (filter) => {
     // A metric may have gone since. The kernel says so, and the chip must be there to remove.
-    const gone = { name: filter.field, label: filter.field, names: [], operators: [filter.operator] };
+    const gone = {
+      name: filter.field,
+      label: filter.field,
+      names: [],
+      operators: [filter.operator],
+    };
     const field = fields.find(({ name }) => name === filter.field) ?? gone;
     const text = h("span.ex-clip", h("strong", field.label), " ", describe(field, filter));
     return h(
@@ -129,7 +136,9 @@ export function filterChips(view, fields, onChange) {
     const holder = h("div");
     const item = (field) =>
       button(h("span.ex-clip", field.label), () => {
-        fill(holder, edit(field, null, close)).querySelector("input")?.focus();
+        fill(holder, edit(field, null, close))
+          .querySelector("input")
+          ?.focus();
       });
     return fill(holder, h(".ex-menu", fields.map(item)));
   };

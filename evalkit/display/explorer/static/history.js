@@ -29,11 +29,16 @@ export function historyView(view) {
     const narrow = (column, value) => choose({ within: { ...state.within, [column]: value } });
     fill(
       controls,
-      choice("Metric", { options: found.metrics, chosen: state.metric }, (metric) => choose({ metric })),
-      choice("Executions", { options: found.spans, chosen: state.last }, (last) => choose({ last })),
+      choice("Metric", { options: found.metrics, chosen: state.metric }, (metric) =>
+        choose({ metric }),
+      ),
+      choice("Executions", { options: found.spans, chosen: state.last }, (last) =>
+        choose({ last }),
+      ),
       found.within.map((one) => choice(`Within ${one.column}`, one, (v) => narrow(one.column, v))),
     );
-    const single = "There is one execution so far. Run the cases under another name to see a trend.";
+    const single =
+      "There is one execution so far. Run the cases under another name to see a trend.";
     if (found.single) return fill(figure, h("p.ex-note", single));
     fill(figure, trend.element);
     await trend.draw(found.figure);
@@ -54,13 +59,19 @@ export function historyView(view) {
       const arrow = icon(node.expanded ? "open" : "right");
       return button([arrow, text], () => toggle(node), { "aria-expanded": node.expanded });
     }
-    return node.kind === "case" && view.offers("results") ? button(text, () => openCase(node)) : text;
+    return node.kind === "case" && view.offers("results")
+      ? button(text, () => openCase(node))
+      : text;
   }
 
   function drawTree(found) {
     if (!found) return fill(tree);
     const rate = ({ text, share, hint: title }) =>
-      h("td", { title }, h(".ex-rate", h("span", text), share != null && h("progress", { value: share })));
+      h(
+        "td",
+        { title },
+        h(".ex-rate", h("span", text), share != null && h("progress", { value: share })),
+      );
     const row = (node) =>
       h(
         "tr",

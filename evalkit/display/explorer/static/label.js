@@ -2,7 +2,7 @@
 
 import { count, fill, h } from "./dom.js";
 import { button, choice, empty, iconButton, labelled, panel, table } from "./controls.js";
-import { conversation, turn } from "./conversation.js";
+import { conversation, revealAnswer, turn } from "./conversation.js";
 
 export function labelView(view) {
   const { state, ask, guard } = view;
@@ -84,11 +84,18 @@ export function labelView(view) {
     const cells = (tag, texts) => texts.map((text) => h(tag, text));
     return [
       empty(title, advice),
-      done < total && h(".ex-row.ex-answers", button("Go to the first skipped row", () => step(() => (state.position = null)))),
+      done < total &&
+        h(
+          ".ex-row.ex-answers",
+          button("Go to the first skipped row", () => step(() => (state.position = null))),
+        ),
       agreement?.rows.length > 0 &&
         panel(
           "Agreement with your labels",
-          table(cells("th", agreement.columns), agreement.rows.map((row) => h("tr", cells("td", row)))),
+          table(
+            cells("th", agreement.columns),
+            agreement.rows.map((row) => h("tr", cells("td", row))),
+          ),
         ),
     ];
   }
@@ -102,7 +109,10 @@ export function labelView(view) {
       card,
       h(
         "header.ex-row",
-        h("strong", found.row ? `Row ${count(position + 1)} of ${count(total)}` : "End of the sample"),
+        h(
+          "strong",
+          found.row ? `Row ${count(position + 1)} of ${count(total)}` : "End of the sample",
+        ),
         h("progress.ex-grow", { max: total, value: found.labelled }),
         h("span.ex-note", `${count(found.labelled)} labelled`),
         iconButton("left", "Back (←)", () => move(position - 1), { disabled: position === 0 }),
@@ -110,6 +120,7 @@ export function labelView(view) {
       ),
       found.row ? question(found) : ending(found),
     );
+    revealAnswer(card.querySelector(".ex-reading"));
     if (focused) card.focus({ preventScroll: true });
   }
 
@@ -118,13 +129,15 @@ export function labelView(view) {
     state.dataset = choices.dataset;
     drawControls(choices);
     draw(await ask("current"));
-    // Only after a click on the tab: taking the keys while someone types in a cell would label rows.
-    if (card.closest(".ex-root")?.contains(document.activeElement)) card.focus({ preventScroll: true });
+    // Only after a click on the tab: keys meant for a cell would label rows.
+    const clicked = card.closest(".ex-root")?.contains(document.activeElement);
+    if (clicked) card.focus({ preventScroll: true });
   }
 
   const help = h(
     "p.ex-note",
-    "Scores, models and feedback are hidden, so that they cannot sway you. Click the card, then use the keys; ← and → move.",
+    "Scores, models and feedback are hidden, so that they cannot sway you. ",
+    "Click the card, then use the keys; ← and → move.",
   );
   return { element: h(".ex-view", controls, card, help), refresh };
 }

@@ -4,6 +4,7 @@ import { fill, h, icon } from "./dom.js";
 import { chart } from "./chart.js";
 import { button, empty, form, iconButton, labelled, pager } from "./controls.js";
 import { pill, popover, segments, submit, table } from "./controls.js";
+import { revealAnswer } from "./conversation.js";
 import { detail } from "./detail.js";
 import { filterChips } from "./filters.js";
 import { latest } from "./kernel.js";
@@ -15,7 +16,11 @@ export function rowsView(view) {
   const plot = chart(view, { onZoom: zoomToTime });
   const list = h(".ex-list", { tabIndex: 0, onkeydown: moveSelection });
   const pane = h("aside.ex-detail", { hidden: true });
-  const sql = h("input.ex-sql", { value: state.sql, spellcheck: false, "aria-label": "SQL filter" });
+  const sql = h("input.ex-sql", {
+    value: state.sql,
+    spellcheck: false,
+    "aria-label": "SQL filter",
+  });
   let fixed = "";
   let fields = [];
   let ids = [];
@@ -99,7 +104,11 @@ export function rowsView(view) {
     const cell = ({ text, tone, mark }, place) =>
       h(
         "td",
-        { "data-kind": page.columns[place].kind, "data-column": page.columns[place].name, title: text },
+        {
+          "data-kind": page.columns[place].kind,
+          "data-column": page.columns[place].name,
+          title: text,
+        },
         mark ? icon(mark) : tone ? pill(text, tone) : text,
       );
     const row = ({ id, cells }) => h("tr", { onclick: () => choose(id) }, cells.map(cell));
@@ -134,6 +143,7 @@ export function rowsView(view) {
       await Promise.all([loadDetail(), loadOverview(), loadPage()]);
     });
     fill(pane, detail(row, { onFeedback, onClose: () => choose(null) }));
+    revealAnswer(pane.lastChild);
   }
 
   function saveForm(close) {
@@ -147,7 +157,11 @@ export function rowsView(view) {
         view.notify(`Saved as “${chosen}”. It will follow new rows that match.`, "good");
       } else {
         const note = h("p.ex-note", `A dataset named “${chosen}” exists.`);
-        fill(clash, note, button("Replace it", () => save(true)));
+        fill(
+          clash,
+          note,
+          button("Replace it", () => save(true)),
+        );
       }
     });
     name.oninput = () => fill(clash);
