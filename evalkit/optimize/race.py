@@ -11,11 +11,13 @@ SCREEN = 12  # The cases of a candidate's first batch.
 _GROWTH = 0.35  # Later batches are this share of the cases that it has been paired on.
 _HORIZONS = SCREEN * 2.0 ** np.arange(5)
 _PROPOSAL_RUNS = 6  # What a proposal is taken to cost, in runs.
-_MARGIN_SDS = 0.25  # By how much a challenger must be ahead to take the lead.
+# A wrong leader is built upon, so a challenger must be ahead by a margin: a standard deviation up
+# to this much noise, where certainty is cheap, and less in proportion beyond it.
+_LITTLE_NOISE = 0.08
 # A case that the leader has been run on is paired for half the price. It is preferred until so
 # many more candidates have met it, or else a few cases would choose every leader.
 _REUSES = 6
-_VETO = 0
+_BENEFIT_OF_DOUBT = 3 * SCREEN  # The pairs in which an inferred lead must show itself.
 
 
 def choose_leader(
@@ -34,14 +36,11 @@ def choose_leader(
     allowed[list(barred)] = False
     if leader in barred:
         leader = int(np.argmax(np.where(allowed, beliefs.mean, -np.inf)))
+    sds = min(1.0, _LITTLE_NOISE / beliefs.noise)
     while True:
         lead, variance = beliefs.versus(leader)
-        margin = lead - _MARGIN_SDS * np.sqrt(variance)
-        # Whatever is inferred from others, a challenger must also have won a case from the leader.
-        has_won = (scores.values > scores.values[leader]).any(1)
-        if _VETO == 1:
-            has_won = np.nansum(scores.values - scores.values[leader], 1) > 0
-        margin[~(allowed & has_won)] = 0
+        margin = lead - sds * np.sqrt(variance)
+        margin[~(allowed & _has_won(scores, leader))] = 0
         if margin.max() <= 0:
             return leader
         leader = int(np.argmax(margin))
@@ -52,6 +51,8 @@ def worth_of_racing(scores: Scores, beliefs: Beliefs, leader: int) -> Array:
     lead, variance = beliefs.versus(leader)
     unpaired = (~(scores.run & scores.run[leader])).sum(1, keepdims=True)
     half_paired = (scores.run ^ scores.run[leader]).sum(1, keepdims=True)
+    is_doubted = scores.run.shape[1] - unpaired[:, 0] >= _BENEFIT_OF_DOUBT
+    lead = np.where(is_doubted & ~_has_won(scores, leader), np.minimum(lead, 0), lead)
     cases = np.clip(unpaired, 1, _HORIZONS)
     runs = cases + np.maximum(cases - half_paired, 0)
     gain = _expected_gain(lead[:, None], variance[:, None], beliefs.noise / cases)
@@ -75,6 +76,11 @@ def next_cases(
     unpaired = np.flatnonzero(runs_needed)
     size = max(SCREEN, int(_GROWTH * (len(runs_needed) - len(unpaired))))
     return unpaired[np.argsort(price[unpaired], kind="stable")][: min(size, most)]
+
+
+def _has_won(scores: Scores, leader: int) -> NDArray[np.bool_]:
+    """Whether each candidate beat the leader on any case. If not, it is never taken as better."""
+    return np.asarray((scores.values > scores.values[leader]).any(1))
 
 
 def _expected_gain(lead: Array, variance: Array, noise: Array) -> Array:

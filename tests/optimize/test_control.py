@@ -235,7 +235,7 @@ def test_after_a_kill_it_resumes_without_paying_twice(ws, server):
 
 
 @pytest.mark.parametrize("fault", [Fault(503), Fault(401), Fault(400)], ids=lambda f: f.status)
-@pytest.mark.parametrize("start", [20, 120])
+@pytest.mark.parametrize("start", [20, 110])
 def test_an_outage_stops_the_search_and_counts_against_no_candidate(ws, server, fault, start):
     server.script = lambda request: fault if request.number > start else quiz.script(request)
     with pytest.raises(ek.EndpointError):
