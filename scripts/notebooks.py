@@ -72,7 +72,7 @@ def replace_charts(outputs: list[NotebookNode]) -> None:
     for output, chart, png in zip(outputs, charts, images(charts, scale=1.5), strict=True):
         small = io.BytesIO()
         picture = Image.open(io.BytesIO(png)).convert("RGB")
-        picture.quantize(128, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
+        picture.quantize(128, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)
         title = chart["layout"].get("title", {}).get("text", "")
         output.data = {
             "image/png": base64.b64encode(small.getvalue()).decode(),

@@ -86,9 +86,9 @@ def status_sql(rows: Selection, metrics: Sequence[str] | None = None) -> str:
 
     return f"""case
         when {failed(rows)} then 'error'
-        when {any_of(f"not {m.passed} and not {m.error}" for m in measures)} then 'failed'
+        when {any_of(f"not {m.passed} and not {m.error}" for m in measures if m.passed)} then 'failed'
         when {any_of(m.error for m in measures)} then 'error'
-        when {any_of(m.passed for m in measures)} then 'passed'
+        when {any_of(m.passed for m in measures if m.passed)} then 'passed'
         else 'unscored' end"""
 
 

@@ -50,7 +50,9 @@ def report(tmp_path_factory):
 
 @pytest.fixture
 def expect():
-    return pytest.importorskip("playwright.sync_api").expect
+    assertions = pytest.importorskip("playwright.sync_api").expect
+    assertions.set_options(timeout=PATIENCE_MS)
+    return assertions
 
 
 def test_a_click_on_a_bar_leads_to_its_regressions(page, report, expect):
@@ -172,6 +174,7 @@ def test_thirty_long_names_stay_apart_and_inside_the_chart(page, ws, tmp_path, e
 
 
 def test_images_are_drawn_without_looking_up_any_host(ws, tmp_path, monkeypatch):
+    pytest.importorskip("kaleido")
     log, browser = tmp_path / "net.json", tmp_path / "chromium"
     browser.write_text(f'#!/bin/sh\nexec {chromium_path()} --log-net-log="{log}" "$@"\n')
     browser.chmod(0o755)
@@ -191,6 +194,7 @@ def test_images_are_drawn_without_looking_up_any_host(ws, tmp_path, monkeypatch)
 
 
 def test_export_without_a_browser_or_kaleido_says_what_to_install(ws, tmp_path, monkeypatch):
+    pytest.importorskip("kaleido")
     figure = ws.results.plot.scores()
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "absent"))
     with pytest.raises(ek.EvalkitError, match="apt install chromium"):
@@ -203,6 +207,8 @@ def test_export_without_a_browser_or_kaleido_says_what_to_install(ws, tmp_path, 
 
 def test_a_saved_notebook_has_pictures_and_no_widgets_or_paths(tmp_path):
     chromium_path()
+    pytest.importorskip("kaleido")
+    pytest.importorskip("PIL")
     cells = [
         "import os, ipywidgets\nprint(os.getcwd())\nipywidgets.Button()",
         "from evalkit.display import theme\ntheme.empty('A chart', 'of nothing')",
@@ -235,9 +241,9 @@ def test_in_jupyterlab_prices_are_not_formulas_and_charts_offer_no_cloud(browser
             "prices = 'from $1 to $2'\n"
             "display(tables.Card(prices), HTML(prices), theme.empty(prices, 'Nothing'))"
         )
-        expect(output.locator(".gtitle")).to_have_text("from $1 to $2", timeout=PATIENCE_MS)
+        expect(output.locator(".gtitle")).to_have_text("from $1 to $2")
         # The bare HTML shows that MathJax has been at work.
-        expect(output.locator("mjx-container")).to_have_count(1, timeout=PATIENCE_MS)
+        expect(output.locator("mjx-container")).to_have_count(1)
         expect(output.locator(".ek-title")).to_have_text("from $1 to $2")
         assert output.locator(".modebar-btn[data-title*='Download']").count()
         assert output.locator(".modebar-btn[data-title*='Share']").count() == 0
