@@ -77,10 +77,14 @@ class Cache:
 
         self._attempt(write)
 
-    def link(self, key: bytes, log_id: str, result_id: str | None) -> None:
-        """Note another log and result that a reply belongs to."""
-        row = (key, log_id, result_id)
-        self._attempt(lambda db: db.execute("insert into uses values (?, ?, ?)", row))
+    def link(self, uses: Iterable[tuple[bytes, str, str | None]]) -> None:
+        """Note more logs and results that replies belong to, each as (key, log id, result id)."""
+
+        def write(db: sqlite3.Connection) -> None:
+            db.execute("begin immediate")
+            db.executemany("insert into uses values (?, ?, ?)", uses)
+
+        self._attempt(write)
 
     def expired(self) -> int:
         """How many replies have expired."""

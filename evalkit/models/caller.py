@@ -1,5 +1,6 @@
 """What the calls of one run share: the cache, the budget, and a channel to each model."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
@@ -9,6 +10,7 @@ from evalkit.core.errors import InputError
 from evalkit.models.budget import Budget, unpriced
 from evalkit.models.cache import Cache
 from evalkit.models.channel import Channel
+from evalkit.models.exchange import write_logs
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
 from evalkit.store.store import Store
@@ -56,6 +58,8 @@ class Caller:
         self.calls = self.hits = self.retried = 0
         self.has_worked = False
         self.in_flight: dict[bytes, Future[None]] = {}
+        self._unwritten_hits: list[tuple[bytes, str, dict[str, Any]]] = []
+        self._hits_lock = threading.Lock()
         self._caching_keys = _as_keys(caching_keys)
         self._channel_settings = (concurrency, timeout, retries)
         self._channels: dict[int | str, Channel] = {}
@@ -63,7 +67,9 @@ class Caller:
     def check(self, models: Iterable[Model | str]) -> None:
         """Refuse, before any call, a model with no key, or with no price under a budget."""
         for given in models:
-            model = self.channel(given).model
+            channel = self.channel(given)
+            channel.open()
+            model = channel.model
             if self.budget.limit is not None and model.find_price() is None:
                 raise InputError(unpriced(model.name))
 
@@ -85,6 +91,22 @@ class Caller:
         self.calls += 1
         self.hits += attempts == 0
         self.retried += max(attempts - 1, 0)
+
+    def queue_hit(self, key: bytes, table: str, row: dict[str, Any]) -> None:
+        """Keep the log of a hit in the cache until `write_hits`."""
+        with self._hits_lock:
+            self._unwritten_hits.append((key, table, row))
+
+    def write_hits(self) -> None:
+        """Store the queued logs together, and link them to their cached replies."""
+        with self._hits_lock:
+            hits, self._unwritten_hits = self._unwritten_hits, []
+        if hits and self.cache:
+            self.cache.link([(key, row["id"], row["result_id"]) for key, _, row in hits])
+            tables: dict[str, list[dict[str, Any]]] = {}
+            for _, table, row in hits:
+                tables.setdefault(table, []).append(row)
+            write_logs(self.store, tables)
 
     def channel(self, model: Model | str) -> Channel:
         """The channel to a model."""

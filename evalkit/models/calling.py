@@ -1,13 +1,13 @@
 """The path of evalkit's own calls: the cache, then the budget, then attempts at the endpoint."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from evalkit.models.bodies import Call, read_call
+from evalkit.models.cache import Entry
 from evalkit.models.channel import Channel, is_transient
 from evalkit.models.errors import EndpointError, StopError
 from evalkit.models.exchange import Exchange
@@ -86,11 +86,9 @@ async def call(
             await asyncio.wrap_future(twin)
         if hit := exchange.lookup():
             channel.succeeded()
-            # If `parse` has grown stricter since the reply was kept, the model is asked afresh.
-            with contextlib.suppress(Exception):
-                reply = _reply(exchange, hit[0], parse)
-                exchange.replay(*hit)
-                return reply
+            if cached := _accept(exchange, hit[0], parse):
+                await _replay(scope, exchange, hit)
+                return cached
         answer, response = await _send(exchange, channel, path)
         reply = _reply(exchange, answer, parse)
     except BaseException as error:
@@ -102,9 +100,25 @@ async def call(
     return reply
 
 
+def _accept(exchange: Exchange, answer: Call, parse: Callable[[Reply], Any] | None) -> Reply | None:
+    """A cached answer as a reply, unless `parse` has grown stricter since it was kept."""
+    try:
+        return _reply(exchange, answer, parse)
+    except Exception:
+        return None
+
+
+async def _replay(scope: "Scope", exchange: Exchange, hit: tuple[Call, Entry]) -> None:
+    exchange.replay(*hit)
+    try:
+        await asyncio.sleep(0)  # Other tasks add their hits, and one transaction stores them all.
+    finally:
+        scope.caller.write_hits()
+
+
 async def _send(exchange: Exchange, channel: Channel, path: str) -> tuple[Call, str]:
     """Try until there is a good reply or no point in going on. It all makes one log."""
-    answer, duration_ms = None, 0.0
+    post, answer, duration_ms = channel.open(), None, 0.0
     try:
         while True:
             if granted := exchange.reserve():
@@ -114,7 +128,7 @@ async def _send(exchange: Exchange, channel: Channel, path: str) -> tuple[Call, 
                     raise EndpointError(channel.dead)
                 exchange.start_attempt()
                 answer, started = None, time.perf_counter()
-                attempt = await channel.post(path, exchange.payload)
+                attempt = await post(path, exchange.payload)
                 duration_ms = (time.perf_counter() - started) * 1000
                 answer = _read(exchange, attempt.status, attempt.text)
                 if answer.error is None:

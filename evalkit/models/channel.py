@@ -12,7 +12,7 @@ from evalkit.core.stamps import now
 from evalkit.models.bodies import Call
 from evalkit.models.errors import CHECK_SERVER, CallError, EndpointError, fatal_advice
 from evalkit.models.model import Model
-from evalkit.models.transport import Attempt, open_transport
+from evalkit.models.transport import Attempt, Post, open_transport
 
 FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 20
@@ -77,13 +77,19 @@ class Channel:
         self.routing = model.routing
         self.provider = model.provider
         self.prices = {model.name: model.price} if model.price else None
-        self.post = open_transport(model, timeout)
         model.find_price()  # Loads the price list now: later it would add to the calls in flight.
         self.throttle = Throttle(concurrency)
         self._answered = False
         self.dead: str | None = None
+        self._timeout = timeout
         self._retries = retries
+        self._post: Post | None = None
         self._failures_in_a_row = 0
+
+    def open(self) -> Post:
+        """The function that sends requests. It is made on demand: a dry run needs no key."""
+        self._post = self._post or open_transport(self.model, self._timeout)
+        return self._post
 
     def succeeded(self) -> None:
         """Note a good reply, even one from the cache: a rerun sends only the cases that failed."""

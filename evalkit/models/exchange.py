@@ -24,6 +24,14 @@ log = logging.getLogger("evalkit")
 CANCELLED = "Cancelled before the reply came."
 
 
+def write_logs(store: Store, rows_by_table: Mapping[str, list[dict[str, Any]]]) -> None:
+    """Store logs, or warn: the replies have been paid for, and somebody is waiting for them."""
+    try:
+        store.append(**rows_by_table)
+    except Exception as error:
+        log.warning("A call was not logged: %s", describe(error))
+
+
 @dataclass(eq=False)
 class Exchange:
     """One call, from before it is sent until it is logged.
@@ -90,14 +98,14 @@ class Exchange:
         return call, entry
 
     def replay(self, call: Call, entry: Entry) -> None:
-        """Log a cached reply as free, and give its original cost and time to the result."""
+        """Queue a hit's log, as free, and give its original cost and time to the result."""
         assert self.scope and self._cache
-        self._cache.link(self._key, self.log_id, self.scope.result_id)
         queued_ms = 0.0 if self._leads else self.elapsed_ms()
         self._release_twins()
         self.scope.add(call, self.cost, replayed_ms=entry.waited_ms - queued_ms)
         self.scope.caller.count(attempts=0)
-        self._log(call, cached=True, cost=0.0, cost_source=None, attempts=0)
+        row = self._row(call, cached=True, cost=0.0, cost_source=None, attempts=0)
+        self.scope.caller.queue_hit(self._key, self.scope.table, row)
 
     def reserve(self, *, may_wait: bool = True) -> Future[None] | None:
         """If there is a budget, a future that is done when the call may start."""
@@ -144,7 +152,7 @@ class Exchange:
             self._waited_ms = self.scope.call_ended()
             self.scope.add(call, self.cost)
             self.scope.caller.count(self.attempts)
-        self._log(
+        row = self._row(
             call,
             cached=False,
             cost=self.cost,
@@ -153,6 +161,7 @@ class Exchange:
             ttft_ms=ttft_ms,
             attempts=self.attempts,
         )
+        write_logs(self.store, {self.scope.table if self.scope else "logs": [row]})
 
     def fail(self, error: BaseException) -> None:
         """End a call that got no response. One that was never sent leaves no log."""
@@ -181,7 +190,7 @@ class Exchange:
             self._leads = False
             self.scope.caller.in_flight.pop(self._key).set_result(None)
 
-    def _log(self, call: Call, **measured: Any) -> None:
+    def _row(self, call: Call, **measured: Any) -> dict[str, Any]:
         scope = self.scope
         row = {
             **call.columns(),
@@ -197,8 +206,4 @@ class Exchange:
         whole = row["response"] if call.request_type == "embeddings" else call.body
         if stored["response"] != whole:
             self._cache = None  # The cache must not hold what the log may not.
-        try:
-            self.store.append(**{scope.table if scope else "logs": [stored]})
-        except Exception as error:
-            # The reply has been paid for, and the application is waiting for it.
-            log.warning("A call to %s was not logged: %s", call.model, describe(error))
+        return stored

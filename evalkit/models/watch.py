@@ -79,9 +79,12 @@ class Watch:
     def cached(self, request: Any) -> Any:
         """The cached response, if there is one."""
         with self._harmless():
-            if self._exchange and not self._exchange.attempts and (hit := self._exchange.lookup()):
+            if not (self._scope and self._exchange) or self._exchange.attempts:
+                return None
+            if hit := self._exchange.lookup():
                 self._logged = True
                 self._exchange.replay(*hit)
+                self._scope.caller.write_hits()
                 return _cached_response(request, hit[1].response)
         return None
 

@@ -9,7 +9,7 @@ import pytest
 import evalkit as ek
 from evalkit.core.loop import run_sync
 from evalkit.models.cache import Cache, Entry
-from tests.support.calls import ask, logged, new_caller, says
+from tests.support.calls import ask, ask_all, logged, new_caller, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer
 
 
@@ -25,6 +25,12 @@ def test_a_hit_is_logged_as_free_and_replies_with_the_original_cost_and_time(ws,
         (False, first.cost, first.duration_ms),
         (True, 0, None),
     ]
+
+
+def test_hits_that_come_together_are_all_logged(ws, server):
+    for _ in range(2):
+        ask_all(new_caller(ws), server.model(), 20)
+    assert (len(ws.logs.where(cached=True)), len(server.requests)) == (20, 20)
 
 
 def test_what_the_key_holds(ws, server):

@@ -229,6 +229,7 @@ def test_a_missing_key_is_reported_before_any_call(ws, monkeypatch):
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     with pytest.raises(ek.InputError, match="OPENAI_API_KEY"):
         new_caller(ws).check(["gpt-5-mini"])
+    assert new_caller(ws).scope().estimate("gpt-5-mini", says("A dry run needs none.")).cost > 0
 
 
 def test_a_cancelled_call_is_logged_and_frees_its_place(ws, server):
