@@ -80,13 +80,14 @@ def status_sql(rows: Selection, metrics: Sequence[str] | None = None) -> str:
     stored = rows.definitions()
     names = [name for name in (stored if metrics is None else metrics) if name in stored]
     measures = [measure for name in names for measure in measures_of(rows, name)]
+    failures = (f"not {m.passed} and not {m.error}" for m in measures if m.passed)
 
     def any_of(tests: Iterable[str]) -> str:
         return " or ".join(tests) or "false"
 
     return f"""case
         when {failed(rows)} then 'error'
-        when {any_of(f"not {m.passed} and not {m.error}" for m in measures if m.passed)} then 'failed'
+        when {any_of(failures)} then 'failed'
         when {any_of(m.error for m in measures)} then 'error'
         when {any_of(m.passed for m in measures if m.passed)} then 'passed'
         else 'unscored' end"""
