@@ -4,6 +4,7 @@ import pytest
 
 import evalkit as ek
 from tests.support.explorer import Page, RefusedError
+from tests.support.openai_server import OpenAIServer
 from tests.support.results import add_logs
 
 
@@ -88,3 +89,17 @@ def test_a_failed_evaluation_shows_its_cause(saved):
     with pytest.raises(ek.EvalkitError):
         saved.evaluation("typo", [saved.logs], ["no_such_metric"])
     assert "no_such_metric" in page.ask("outcome")["advice"][1]
+
+
+def test_a_judge_keeps_to_the_budget_in_the_form(saved):
+    with OpenAIServer(lambda request: {"reason": "Fine.", "score": 4}) as server:
+        page = Page(saved.explore("evaluations", judge=server.model("gpt-4o-mini")))
+        page.show(datasets=["saved:b"], evaluators=["fluency"])
+        assert page.state["budget_usd"] == 5
+        page.show(budget_usd=0).ask("start", name="first")
+        finish()
+        assert "budget" in page.ask("outcome")["advice"][1]
+        assert not server.requests
+        page.show(budget_usd=1).ask("start", name="first")
+        finish()
+    assert page.ask("outcome")["rows"][0]["cells"][0]["value"] == "4"

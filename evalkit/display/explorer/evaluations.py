@@ -43,12 +43,14 @@ class State:
         datasets: The ticked keys of `Scope.sources`.
         evaluators: The names of the ticked evaluators.
         judge: The judge's name, if one was typed.
+        budget_usd: The most that judges may cost, so that one click cannot spend a fortune.
         shown: An evaluation's name; None for the newest.
     """
 
     datasets: Sequence[str] = ()
     evaluators: Sequence[str] = _USUAL
     judge: str = ""
+    budget_usd: float | None = 5
     shown: str | None = None
 
 
@@ -63,8 +65,11 @@ def code(scope: Scope, state: State) -> str:
     if datasets := _datasets(scope, state):
         pairs = ", ".join(f"{label!r}: {rows.code()}" for label, rows in datasets.items())
         evaluators = ", ".join(_in_code(scope, one) for one in _chosen(scope, state))
-        judge = f", judge={state.judge!r}" if state.judge else ""
-        lines.append(f"ws.evaluation('name', {{{pairs}}}, [{evaluators}]{judge})")
+        given = {"judge": state.judge or None, "budget_usd": _budget(scope, state)}
+        judging = "".join(
+            f", {name}={value!r}" for name, value in given.items() if value is not None
+        )
+        lines.append(f"ws.evaluation('name', {{{pairs}}}, [{evaluators}]{judging})")
     name = _shown(scope, state)
     return "\n".join([*lines, "ws.evaluations" + ("" if name is None else f"[{name!r}]")])
 
@@ -84,14 +89,15 @@ def choices(scope: Scope, state: State) -> Payload:
 def start(scope: Scope, state: State, name: str) -> None:
     """Start an evaluation in the background, and return once the workspace has recorded it."""
     datasets = {label: scope.as_dataset(rows) for label, rows in _datasets(scope, state).items()}
-    evaluators, judge = _chosen(scope, state), state.judge.strip() or scope.judge
+    evaluators = _chosen(scope, state)
+    judging = {"judge": state.judge.strip() or scope.judge, "budget_usd": _budget(scope, state)}
     if not datasets or not evaluators:
         raise InputError("Tick at least one dataset and one evaluator.")
     job: Future[object] = Future()
 
     def run() -> None:
         try:
-            job.set_result(scope.workspace.evaluation(name, datasets, evaluators, judge=judge))
+            job.set_result(scope.workspace.evaluation(name, datasets, evaluators, **judging))
         except BaseException as error:
             job.set_exception(error)
 
@@ -134,7 +140,7 @@ def outcome(scope: Scope, state: State) -> Payload | None:
     return {
         "name": name,
         **_side_by_side(summary, sizes),
-        "figure": payload.chart(charts.scores(summary)),
+        "figure": payload.chart(charts.scores(summary, narrow=True)),
     }
 
 
@@ -204,6 +210,14 @@ def _chosen(scope: Scope, state: State) -> list[Evaluator | str]:
     return [one for key, one in _offered(scope).items() if key in state.evaluators]
 
 
+def _is_judged(one: Evaluator | str) -> bool:
+    return not isinstance(one, str) and "judge" in one.inputs()
+
+
+def _budget(scope: Scope, state: State) -> float | None:
+    return state.budget_usd if any(map(_is_judged, _chosen(scope, state))) else None
+
+
 def _evaluator_option(key: str, one: Evaluator | str) -> Payload:
     if isinstance(one, str):
         return {
@@ -212,7 +226,7 @@ def _evaluator_option(key: str, one: Evaluator | str) -> Payload:
             "note": "as scored",
             "hint": "The scores that rows have",
         }
-    judged = "judge" in one.inputs() and one.own_model() is None
+    judged = _is_judged(one)
     hint = (one.__doc__ or key).splitlines()[0]
     return {"value": key, "label": key, "note": "judge" * judged, "judged": judged, "hint": hint}
 

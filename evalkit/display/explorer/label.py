@@ -164,7 +164,8 @@ def _agreement(rows: Selection, human: str) -> Payload:
 
 def _estimate(row: Mapping[Any, Any]) -> str:
     unit: Unit = "percent" if row["statistic"] == "accuracy" else "number"
-    return f"{quantity(row['value'], unit)} ({interval(row['low'], row['high'], unit)})"
+    ends = interval(row["low"], row["high"], unit)
+    return quantity(row["value"], unit) + ("" if ends == MISSING else f" ({ends})")
 
 
 ACTIONS = (choices, current, label)

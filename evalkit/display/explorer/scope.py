@@ -35,7 +35,7 @@ class Workspace(Protocol):
     @property
     def datasets(self) -> Datasets: ...
     def evaluation(
-        self, name: str, datasets: Any, evaluators: Sequence[Any], *, judge: Model | str | None
+        self, name: str, datasets: Any, evaluators: Sequence[Any], *, judge: Any, budget_usd: Any
     ) -> object: ...
 
 

@@ -24,6 +24,7 @@ _HEADERS = {
     "tokens_total": "Tokens",
     "feedback": "Rated",
 }
+_NEVER_SHOWN = ("request", "response", "metadata", "messages", "context", "retrieved")
 _MARKS = {1: "up", -1: "down"}
 
 Row = dict[str, Any]
@@ -31,7 +32,9 @@ Row = dict[str, Any]
 
 def read(rows: Selection, sort: str, descending: bool, page: int) -> Payload:
     """The columns and the cells of a page."""
-    found = decode(rows.page(sort, descending, PAGE_SIZE, page * PAGE_SIZE))
+    # Nearly all of a page's time goes into decompressing text, so the unused is not read.
+    unread = [name for name in _NEVER_SHOWN if name in rows.columns() and name != sort]
+    found = decode(rows.page(sort, descending, PAGE_SIZE, page * PAGE_SIZE, blank=unread))
     metrics = dict(list(rows.definitions().items())[:_MOST_METRICS])
     measured = measurements(rows, [row["id"] for row in found], list(metrics))
     types = rows.columns()

@@ -43,9 +43,18 @@ export function evaluationsView(view) {
       placeholder: defaultJudge ?? "Such as gpt-5-mini",
       oninput: () => (state.judge = judge.value),
     });
+    const budget = h("input", {
+      type: "number",
+      min: 0,
+      step: "any",
+      value: state.budget_usd,
+      placeholder: "No limit",
+      oninput: () => (state.budget_usd = budget.value === "" ? null : Number(budget.value)),
+    });
     const judging = h(
       ".ex-stack",
       labelled("Judge model", judge),
+      labelled("Budget ($)", budget),
       h("p.ex-note", "The judge is called for every row of every dataset."),
     );
     const offerJudge = () => {
@@ -124,6 +133,6 @@ export function evaluationsView(view) {
     drawSetup(await ask("choices"));
     await load();
   }
-  const sidebar = h(".ex-sidebar", setup, h(".ex-view", list, outcome));
-  return { element: h(".ex-view", sidebar, figure.element), refresh };
+  const element = h(".ex-sidebar", setup, h(".ex-view", list, outcome, figure.element));
+  return { element, refresh };
 }

@@ -17,7 +17,7 @@ const WORDS = {
   present: "is present",
 };
 const TIME_WORDS = { ...WORDS, ge: "from", lt: "before" };
-const INPUTS = { number: "number", time: "datetime-local" };
+const TIME_EXAMPLE = "2026-03-01 or 2026-03-01 14:30";
 
 const word = (field, operator) => (field.kind === "time" ? TIME_WORDS : WORDS)[operator];
 const typed = (operator) => ({ missing: 0, present: 0, between: 2 })[operator] ?? 1;
@@ -26,7 +26,7 @@ function valueLabel(field, value) {
   const named = field.names.find(([known]) => known === value);
   if (named) return named[1];
   if (value === null) return "(none)";
-  return field.kind === "time" ? value.replace("T", " ") : String(value) || "(empty)";
+  return String(value) || "(empty)";
 }
 
 function describe(field, { operator, values }) {
@@ -66,10 +66,10 @@ function editor(view, field, existing, onApply) {
   const ticked = () => field.kind === "choice" && filter.operator !== "contains";
   const input = (label, place) =>
     h("input", {
-      type: INPUTS[field.kind] ?? "text",
-      step: field.kind === "time" ? 1 : "any",
+      type: field.kind === "number" ? "number" : "text",
+      step: "any",
       required: true,
-      placeholder: label,
+      placeholder: field.kind === "time" ? TIME_EXAMPLE : label,
       "aria-label": label,
       value: filter.values[place] ?? "",
     });

@@ -82,7 +82,7 @@ export function rowsView(view) {
   }
 
   function zoomToTime(from, to) {
-    const values = [from, to].map((time) => time.slice(0, 19).replace(" ", "T"));
+    const values = [from, to].map((time) => time.slice(0, 19));
     const others = state.filters.filter(({ field }) => field !== "created_at");
     refilter({ filters: [...others, { field: "created_at", operator: "between", values }] });
   }
