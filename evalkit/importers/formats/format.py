@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -74,7 +75,7 @@ def instant(value: str | float | None) -> datetime | None:
     if not isinstance(value, str):
         return datetime.fromtimestamp(value, UTC)
     moment = datetime.fromisoformat(value)
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def elapsed_ms(start: datetime | None, end: datetime | None) -> float | None:
@@ -105,6 +106,9 @@ def present(**values: Any) -> Json:
 
 def call_columns(work: Work, call: Call, provider: str | None, at: datetime | None) -> Json:
     """The columns of a log that an OpenAI-style call decides, with its cost."""
+    usage = call.body.get("usage") or {}
+    if any(isinstance(count, str) for name, count in usage.items() if name.endswith("_tokens")):
+        raise TypeError("its token counts are text, not numbers")
     columns = call.columns() | {"provider": provider, "created_at": at}
     if call.reported_cost is None:
         columns["cost"], columns["cost_source"] = call.cost(provider, at, work.options.prices)
@@ -140,7 +144,7 @@ def usage_columns(
 
 def metric_name(name: str) -> str:
     """Another tool's name for a metric in snake case, and apart from our columns' names."""
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(name))
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", unicodedata.normalize("NFKC", str(name)))
     snake = re.sub(r"\W+", "_", words).strip("_").lower() or "metric"
     taken = {*schema.TABLES["logs"], *schema.TABLES["results"], "metadata_key", "metadata_value"}
     return f"{snake}_score" if snake in taken else snake

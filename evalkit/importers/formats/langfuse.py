@@ -148,6 +148,8 @@ def _scores(scores: Sequence[Json], subjects: set[Any]) -> list[Json] | None:
                 value = bool(value)
             elif kind in ("CATEGORICAL", "TEXT"):
                 value = given.get("stringValue")
+            elif value is not None:
+                value = float(value)
             higher = not _HIGH_IS_BAD.match(given["name"])
             entry = score(
                 given["name"], value, higher_is_better=higher, reason=given.get("comment")

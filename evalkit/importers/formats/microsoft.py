@@ -1,5 +1,6 @@
 """Microsoft.Extensions.AI.Evaluation: a folder of results, or a JSON report."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -127,10 +128,11 @@ def _score(name: str, metric: Json) -> Json:
     errors = [note["message"] for note in notes if note.get("severity") == "error"]
     remarks = [f"{n['severity']}: {n['message']}" for n in notes if n.get("severity") != "error"]
     reason = "\n".join(filter(None, [metric.get("reason") or verdict.get("reason"), *remarks]))
-    if metric.get("$type") == "numeric" and value in ("NaN", "Infinity", "-Infinity"):
-        value = None
+    is_numeric = metric.get("$type") == "numeric"
+    if is_numeric and value is not None:  # .NET writes NaN as text.
+        value = float(value) if math.isfinite(float(value)) else None
     # Whatever `failed` says: some versions leave it false where there is no usable score.
-    if value is None or errors or (rating == "inconclusive" and metric.get("$type") == "numeric"):
+    if value is None or errors or (rating == "inconclusive" and is_numeric):
         cause = "The evaluator gave no value." if value is None else f"{value} is inconclusive."
         return score(name, None, error=" ".join(errors) or cause, reason=reason)
     judge = (metric.get("metadata") or {}).get("eval-model")

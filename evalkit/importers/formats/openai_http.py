@@ -1,5 +1,6 @@
 """Recorded exchanges with OpenAI-compatible APIs, bare replies, and saved event streams."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def _records(paths: Sequence[Path], work: Work) -> Iterator[Document]:
         with open_text(path, work.options.encoding) as file:
             text = file.read(MAX_ROW_BYTES)
         if is_stream(text) and len(text) < MAX_ROW_BYTES:
-            yield Document({"response": text}, Place(str(path)))
+            yield Document({"response": re.sub("\r\n?", "\n", text)}, Place(str(path)))
         else:
             limit = f"{MAX_ROW_BYTES >> 20} MiB"
             work.problems.report(Place(str(path)), f"it is not a stream of events under {limit}.")

@@ -182,14 +182,14 @@ def _result(run: Json, row: Json, log: Json) -> Json:
 def _scores(row: Json) -> Iterator[Json]:
     grading = row.get("gradingResult") or {}
     yield score("pass", bool(row["success"]), reason=grading.get("reason"))
-    yield score("score", row.get("score"))
+    yield score("score", float(row["score"]))
     for part in grading.get("componentResults") or ():
         if assertion := part.get("assertion"):
             name, reason = assertion.get("metric") or assertion["type"], part.get("reason")
             if (part.get("metadata") or {}).get("graderError"):
                 yield score(name, None, error=reason or "The grader failed.")
             elif assertion["type"].startswith(_GRADED) or assertion.get("metric"):
-                yield score(name, part.get("score"), passed=part["pass"], reason=reason)
+                yield score(name, float(part["score"]), passed=part["pass"], reason=reason)
             else:
                 yield score(name, bool(part["pass"]), reason=reason)
 
