@@ -134,8 +134,7 @@ class Optimizing(WorkspaceBase):
             value = getattr(config or OptimizerConfig(), field.name) if value is None else value
             settings[field.name] = value.to_cases() if isinstance(value, Rows) else value
         baseline = self.prompts[prompt] if isinstance(prompt, str) else prompt
-        # A search's candidates are new, so what the cache holds of the baseline is no saving.
-        plan = Plan(self._store, name, baseline, OptimizerConfig(**settings), cache=not dry_run)
+        plan = Plan(self._store, name, baseline, OptimizerConfig(**settings), dry_run)
         if dry_run:
             return Forecast(plan)
         job.optimize(self._store, plan)

@@ -1,12 +1,13 @@
 """Running candidates on cases for real, and telling an outage from a candidate's own errors."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from evalkit.core.loop import run_sync
-from evalkit.models.errors import EndpointError, StopError
+from evalkit.models.errors import BudgetError, EndpointError, StopError
 from evalkit.optimize.ledger import Ledger, Probe, Trial
 from evalkit.optimize.plan import Plan
 from evalkit.optimize.readings import read_outcome
@@ -57,24 +58,40 @@ class LiveBench:
             StopError: The budget is spent, or nothing works any more.
         """
         self._spare = spare
-        trials = self._attempt(runs, self._ledger.add)
+        trials = self._attempt(runs)
         self._rule_out_outage(trials)
-        failed = {run: trial for run, trial in enumerate(trials) if trial.error}
-        again = [run for run, trial in failed.items() if _is_transient(trial)][: self._spare]
-        if again:
-            self._count_spare(len(again))
-            retried = self._attempt([runs[run] for run in again], self._ledger.add)
-            self._rule_out_outage(retried)
-            failed |= zip(again, retried, strict=True)
-        for trial in failed.values():
+        streak = _in_long_streaks(trials)
+        # A streak of errors was an outage that has passed if its first case works now.
+        was_outage = bool(self._retry(runs, trials, streak[:1]))
+        transient = [place for place, trial in enumerate(trials) if _is_transient(trial)]
+        self._retry(
+            runs, trials, sorted({*transient, *(streak if was_outage else ())} - {*streak[:1]})
+        )
+        if was_outage and not self._spare and (left := [p for p in streak if trials[p].error]):
+            raise _outage(trials[left[0]])
+        for trial in trials:
             if trial.error:
                 self._ledger.add(trial)
         self._plan.check_metric_names()
 
-    def _attempt(
-        self, runs: Sequence[Run], on_success: Callable[[Trial], None], iteration: int = 1
-    ) -> list[Trial]:
-        plan, trials = self._plan, {}
+    def _retry(self, runs: Sequence[Run], trials: list[Trial], places: Sequence[int]) -> int:
+        """Replace some trials by running them again, as far as is spare. Returns how many work."""
+        places = places[: self._spare]
+        self._count_spare(len(places))
+        retried = self._attempt([runs[place] for place in places])
+        self._rule_out_outage(retried)
+        for place, trial in zip(places, retried, strict=True):
+            trials[place] = trial
+        return sum(trial.error is None for trial in retried)
+
+    def _attempt(self, runs: Sequence[Run], is_control: bool = False) -> list[Trial]:
+        """The trials of some runs. Those that work go into the ledger at once, but for controls."""
+        if not runs:
+            return []
+        plan = self._plan
+        trials: dict[int, Trial] = {}
+        # An iteration of its own keeps the cache from answering a control.
+        iteration = 1 + self._ledger.runs if is_control else 1
         variants = {}
         for number in {number for number, _ in runs}:
             candidate = self._ledger.candidates[number]
@@ -88,11 +105,17 @@ class LiveBench:
             trial = read_outcome(plan, self._ledger, number, outcome)
             if case.scenario not in self._training:
                 trial = replace(trial, details={})
-            if trial.error is None:
-                on_success(trial)
+            if trial.error is None and not is_control:
+                self._ledger.add(trial)
             trials[place] = trial
 
-        run_sync(work_through(iter(range(len(runs))), attempt, min(workers, len(runs))))
+        try:
+            run_sync(work_through(iter(range(len(runs))), attempt, min(workers, len(runs))))
+        except BudgetError:  # Nothing is left to check on errors, and they must not go uncounted.
+            for trial in trials.values():
+                if trial.error and not is_control:
+                    self._ledger.add(trial)
+            raise
         return [trials[place] for place in range(len(runs))]
 
     def _rule_out_outage(self, trials: Sequence[Trial]) -> None:
@@ -118,10 +141,7 @@ class LiveBench:
                 len({trial.candidate for trial in streak}) > 1 and all(t.error for t in streak)
             )
         if is_down:
-            raise EndpointError(
-                f"Stopped by an outage, which counts against no candidate: {suspect.error}\n"
-                "Once it is over, call optimize() with the same name to resume."
-            )
+            raise _outage(suspect)
 
     def _controls(self, suspect: Trial) -> list[Run]:
         """Runs on the same model that have worked, the latest first."""
@@ -135,14 +155,27 @@ class LiveBench:
 
     def _all_fail(self, controls: Sequence[Run]) -> bool:
         self._count_spare(len(controls))
-        # An iteration of their own keeps the cache from answering.
-        trials = self._attempt(controls, lambda _: None, iteration=1 + self._ledger.runs)
-        return all(trial.error for trial in trials)
+        return all(trial.error for trial in self._attempt(controls, is_control=True))
 
     def _count_spare(self, runs: int) -> None:
-        self._spare -= runs
-        self._ledger.add(Probe(runs))
+        if runs:
+            self._spare -= runs
+            self._ledger.add(Probe(runs))
 
 
 def _is_transient(trial: Trial) -> bool:
     return bool(trial.error and _TRANSIENT.search(trial.error))
+
+
+def _in_long_streaks(trials: Sequence[Trial]) -> list[int]:
+    """The places of errors that came one after another."""
+    groups = itertools.groupby(range(len(trials)), lambda place: trials[place].error is not None)
+    streaks = (list(places) for is_error, places in groups if is_error)
+    return [place for streak in streaks if len(streak) >= _LONG_STREAK for place in streak]
+
+
+def _outage(trial: Trial) -> EndpointError:
+    return EndpointError(
+        f"Stopped by an outage, which counts against no candidate: {trial.error}\n"
+        "Once it is over, call optimize() with the same name to resume."
+    )

@@ -82,9 +82,11 @@ def _record_to_go_on_with(store: Store, plan: Plan, stored: Record | None) -> Re
             f"{plan.name!r} starts over, as its {' and '.join(edited)} changed. "
             "Cached calls are not paid for again."
         )
-    # A new limit may add cases, but takes none away that the search may have used.
-    sizes = (max(stored["cases"][k], len(getattr(plan.splits, k))) for k in ("validation", "test"))
-    plan.splits = plan.all_cases.cut(*sizes)
+    else:  # A new limit may add cases, but takes none away that the search may have used.
+        sizes = (
+            max(stored["cases"][k], len(getattr(plan.splits, k))) for k in ("validation", "test")
+        )
+        plan.splits = plan.all_cases.cut(*sizes)
     return {"id": stored["id"], "started_at": stored["started_at"], **describe_plan(plan)}
 
 

@@ -44,7 +44,7 @@ class Plan:
     """
 
     def __init__(
-        self, store: Store, name: str, prompt: Prompt, config: OptimizerConfig, cache: bool = True
+        self, store: Store, name: str, prompt: Prompt, config: OptimizerConfig, dry_run: bool
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"An optimization needs a name, not {name!r:.80}.")
@@ -75,7 +75,7 @@ class Plan:
         scorer = Scorer(store, config.evaluators, config.judge, concurrency=config.concurrency)
         self.caller = SearchCaller(
             store,
-            cache=cache,
+            dry_run,
             budget_usd=config.budget_usd,
             concurrency=config.concurrency or DEFAULT_CONCURRENCY,
             timeout=config.timeout,

@@ -119,6 +119,14 @@ def test_a_dry_run_prices_the_real_prompts_and_calls_nothing(ws, server):
     assert not server.requests and not ws.optimizations
 
 
+def test_a_dry_run_needs_no_key(ws, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+    forecast = quiz.optimize(ws, model="gpt-4o-mini", proposer="gpt-4o", dry_run=True)
+
+    assert forecast.calls > 3000 and forecast.cost > 0
+
+
 def test_concurrency_is_one_for_a_sync_target_unless_raised(ws):
     under_way, peak = [], Counter()
 
@@ -271,13 +279,16 @@ def test_an_outage_in_the_users_own_code_is_found_too(ws, part):
     assert not ws.optimizations["quiz"].candidates["errors"].any()
 
 
-def test_a_short_outage_is_run_again(ws):
+@pytest.mark.parametrize(
+    ("error", "last"), [(ConnectionError, 20), (RuntimeError, 24), (RuntimeError, 31)]
+)
+def test_a_short_outage_is_run_again(ws, error, last):
     calls = []
 
     def target(input, prompt):
         calls.append(input)
-        if len(calls) in (19, 20, 21):
-            raise ConnectionError("reset")
+        if 19 <= len(calls) <= last:
+            raise error("reset")
         return quiz.answer(input, prompt)
 
     found = quiz.optimize(ws, target=target, **SETS)
