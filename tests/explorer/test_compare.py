@@ -182,3 +182,17 @@ def test_a_comparison_by_a_metadata_key_has_its_cases_too(ws):
     page = Page(ws.logs.compare(by="metadata.release", baseline="old").explore())
     assert page.ask("overview")["verdict"] == "worse"
     assert page.ask("cases")["total"] == 20
+
+
+def test_the_history_of_one_execution_shows_what_an_edit_did(ws):
+    build = ws.execution("main", evaluators=[ek.ExactMatch()])
+    for answer in ("Paris", "Rome"):
+        build.run(
+            [{"input": "Capital?", "expected": "Paris"}], target=lambda a=answer: a, label="app"
+        )
+    page = Page(ws.history.explore("compare", "results", "history", "label"))
+    assert page.ask("overview")["controls"]["by"]["chosen"] == ["run"]
+    [case] = page.ask("cases")["cases"]
+    assert (case["change"], changed(case["new"])) == ("worse", ["Rome"])
+    assert page.show("results").ask("page")["total"] == 2
+    assert page.show("history").ask("trend")["single"]

@@ -196,6 +196,7 @@ def test_results_show_their_metrics_reasons_and_errors(ws):
     scored, failed = cells(page)
     assert scored["score"] == {"text": "2", "tone": "bad"}
     assert failed["output"] == {"text": "TimeoutError", "tone": "bad"}
+    assert failed["score"]["text"] == "error"
     detail = page.ask("detail")
     assert detail["scores"] == [
         {"name": "score", "text": "2", "tone": "bad", "reason": "Too curt."}

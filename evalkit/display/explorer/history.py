@@ -50,7 +50,7 @@ def selection(scope: Scope, state: State) -> Selection:
 
 def code(scope: Scope, state: State) -> str:
     """Python for the trend."""
-    trend = payload.call("rows.plot.trend", metrics=_metrics(state))
+    trend = payload.call("rows.plot.trend", metrics=_metrics(state), over="execution")
     return f"rows = {selection(scope, state).code()}\n{trend}"
 
 
@@ -64,7 +64,7 @@ def trend(scope: Scope, state: State) -> Payload:
         "metrics": [{"value": None, "label": "All"}, *payload.options(metrics)],
         "spans": [{"value": span, "label": f"Last {span}"} for span in _SPANS],
         "within": within.drop_downs(cells, SETUP, state.within),
-        "figure": payload.chart(Plots(rows).trend(metrics=_metrics(state))),
+        "figure": payload.chart(Plots(rows).trend(_metrics(state), over="execution")),
         "single": len(within.executions_of(scope, rows)) == 1,
     }
 

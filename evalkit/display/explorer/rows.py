@@ -103,7 +103,7 @@ def overview(scope: Scope, state: State) -> Payload | None:
     rows, names = selection(scope, state), _chart_names(scope, state)
     name = _chart_name(names, state)
     with nullcontext(rows) if has_cases(rows) else scanned_once(rows) as scanned:
-        if not _extent(scope, scanned).total:
+        if not _extent(scope, scanned, afresh=True).total:
             return None
         figure = headlines.chart(rows if name == "scores" else scanned, name)
         return {"tiles": headlines.tiles(scanned), "chart": name, "charts": names, "figure": figure}
@@ -151,13 +151,14 @@ def _source(scope: Scope, state: State) -> Selection:
     return scope.logs if state.source == "logs" else scope.results
 
 
-def _extent(scope: Scope, rows: Selection) -> _Extent:
+def _extent(scope: Scope, rows: Selection, *, afresh: bool = False) -> _Extent:
     def measure() -> _Extent:
         size = table.PAGE_SIZE
         found = rows.query(f"select count(*), max(created_at, {size})[{size}] from rows")
         return _Extent(found[0][0].as_py(), found[1][0].as_py())
 
-    return scope.remember(("extent", rows.dump()), measure)
+    # A filter in SQL may ask for the time, and then its rows change though no file does.
+    return scope.remember(("extent", rows.dump()), measure, afresh=afresh)
 
 
 def _chart_names(scope: Scope, state: State) -> list[str]:

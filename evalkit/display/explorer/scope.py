@@ -84,11 +84,19 @@ class Scope:
         saved = {f"saved:{name}": (name, self.saved(name)) for name in self.workspace.datasets}
         return {"logs": ("All logs", self.logs), "results": ("All results", self.results), **saved}
 
-    def remember(self, key: object, compute: Callable[[], T], table: str | None = None) -> T:
+    def remember(
+        self,
+        key: object,
+        compute: Callable[[], T],
+        table: str | None = None,
+        *,
+        afresh: bool = False,
+    ) -> T:
         """What `compute` last gave for this key, unless `table`, or else any, has changed."""
         files = self.store.flush()
         text = repr((key, files[table] if table else files))
-        value: T = self._remembered.pop(text) if text in self._remembered else compute()
+        known = self._remembered.pop(text, None)
+        value: T = compute() if known is None or afresh else known
         self._remembered[text] = value
         if len(self._remembered) > _MOST_REMEMBERED:
             del self._remembered[next(iter(self._remembered))]

@@ -42,9 +42,9 @@ def read(rows: Selection, sort: str, descending: bool, page: int) -> Payload:
 
     def cell(row: Row, name: str) -> Payload:
         if name in metrics:
-            # A result whose call failed is an error on every metric, though none is stored.
-            unscored = {"error": row["error"]} if has_cases(rows) else {}
-            return metric_cell(measured[row["id"]].get(name, unscored))
+            # As in a summary, a result whose call failed is an error, whatever is stored.
+            failure = {"error": row["error"]} if has_cases(rows) and row["error"] else {}
+            return metric_cell(measured[row["id"]].get(name, {}) | failure)
         return _cell(row, name)
 
     return {

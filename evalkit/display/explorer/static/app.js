@@ -117,9 +117,11 @@ export function mount(model, el, signal) {
     leaving = new AbortController();
     const left = leaving.signal;
     const state = Object.assign(states[name], changes);
-    // A view that has been left hears no more, so that a late reply cannot draw or complain.
-    const ask = (action, args = {}) =>
-      send({ view: name, action, state, args }).finally(() => left.throwIfAborted());
+    // A view that has been left neither asks nor hears, or it would disturb the next.
+    const ask = async (action, args = {}) => {
+      left.throwIfAborted();
+      return send({ view: name, action, state, args }).finally(() => left.throwIfAborted());
+    };
     const view = {
       name,
       state,
