@@ -58,7 +58,7 @@ def log_rows(work: Work, mapping: ColumnMapping) -> str:
 
 
 def _look_deeper(work: Work, mapping: ColumnMapping, spare: dict[str, tuple[str, Cell]]) -> None:
-    """Find token counts inside `usage`, and the output in a `response` that is plain text."""
+    """Find token counts inside `usage`, and the output in a `response`: the text, or a chat reply."""
     taken = {*mapping.fields, *work.options.columns}
     if "usage" in spare:
         name, usage = spare["usage"]
@@ -66,10 +66,13 @@ def _look_deeper(work: Work, mapping: ColumnMapping, spare: dict[str, tuple[str,
             paths = [f"try_cast({usage.text} AS JSON) ->> '$.{path}'" for path in _IN_USAGE[ours]]
             count = Cell(f"coalesce({', '.join(paths)})", TEXT)
             mapping.fields[ours] = Source(count, f"{name}.{_IN_USAGE[ours][0]}")
-    if "response" in mapping.fields and not taken & {"output", "request"}:
+    if "response" in mapping.fields and "output" not in taken:
         response = mapping.fields["response"]
-        text = Cell(f"if({response.cell.structured}, NULL, {response.cell.text})", TEXT)
-        mapping.fields["output"] = Source(text, response.name)
+        text = response.cell.text
+        answer = f"""CASE WHEN NOT (starts_with({text}, '{{') AND json_valid({text})) THEN {text}
+            ELSE coalesce(({text}) ->> '$.choices[0].message.content',
+                {"NULL" if "request" in taken else text}) END"""
+        mapping.fields["output"] = Source(Cell(answer, TEXT), response.name)
 
 
 def _content(work: Work, mapping: ColumnMapping) -> str:

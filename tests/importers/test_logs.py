@@ -196,3 +196,9 @@ def test_a_timedelta_in_parquet_keeps_its_unit(ws, tmp_path, values):
     pd.DataFrame({"duration_ms": pd.to_timedelta([1.5], unit="s")}).to_parquet(tmp_path / "a.pq")
     ws.import_logs(tmp_path / "a.pq")
     assert values("select duration_ms from logs") == [(1500,)]
+
+
+def test_a_response_gives_the_output_where_there_is_none(ws, write):
+    reply = {"choices": [{"message": {"content": "Hello"}}]}
+    ws.import_logs(write("a.jsonl", [{"prompt": "Hi", "response": x} for x in ("Yo", reply)]))
+    assert ws.logs.df().output.tolist() == ["Yo", "Hello"]
