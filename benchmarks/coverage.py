@@ -326,7 +326,12 @@ def until_clear(fixed: float, broken: float) -> tuple[np.ndarray, int, str]:
     def app(input, prompt):
         return bool(change[input] != (1 if prompt.name == "old" else -1))
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    quiet = io.StringIO()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(quiet),
+        contextlib.redirect_stderr(quiet),
+    ):
         build = ek.open(folder).execution(evaluators=[ek.ExactMatch()], cache=False)
         results = build.run(
             [{"input": number, "expected": True} for number in range(1000)],
