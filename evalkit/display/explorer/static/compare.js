@@ -25,10 +25,11 @@ function markBar({ data, layout }, keys) {
 
 /** Outline the cell whose cases are shown. */
 function markCell({ data, layout }, keys) {
-  const outline = (x, y) => ({ type: "rect", x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5 });
+  // Just inside the cell, since plotly cuts off what lies beyond the outer ones.
+  const outline = (x, y) => ({ x0: x - 0.485, x1: x + 0.485, y0: y - 0.47, y1: y + 0.47 });
   layout.shapes = (data[0]?.customdata ?? [])
     .flatMap((row, y) => row.flatMap((cell, x) => (startsWith(cell, keys) ? outline(x, y) : [])))
-    .map((shape) => ({ ...shape, line: { color: "#E69F00", width: 3 } }));
+    .map((shape) => ({ ...shape, type: "rect", line: { color: "#E69F00", width: 3 } }));
 }
 
 export function compareView(view) {
