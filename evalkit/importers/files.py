@@ -113,6 +113,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 @contextmanager
 def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
     """Name the file in the errors of a reader that finds it damaged or out of reach."""
+    damaged: tuple[type[Exception], ...]
     damaged = (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, *damage)
     try:
         yield

@@ -58,7 +58,7 @@ def log_rows(work: Work, mapping: ColumnMapping) -> str:
 
 
 def _look_deeper(work: Work, mapping: ColumnMapping, spare: dict[str, tuple[str, Cell]]) -> None:
-    """Find token counts inside `usage`, and the output in a `response`: the text, or a chat reply."""
+    """Find token counts inside `usage`, and the output inside `response`."""
     taken = {*mapping.fields, *work.options.columns}
     if "usage" in spare:
         name, usage = spare["usage"]
