@@ -42,12 +42,12 @@ def demo(folder: Path) -> None:
     if "models" not in ws.evaluations or ws.evaluations["models"].status == "error":
         models = ws.sql("select distinct model from logs order by model")["model"]
         ws.evaluation("models", [ws.logs.where(model=model).save(model) for model in models])
-    comparison = ws.results.where(model="smollm2-360m").compare(by="prompt", baseline="one-word")
+    comparison = ws.results.where(model="smollm2-135m").compare(by="prompt", baseline="one-word")
     ws.results.report(folder / "report.html")
     click.echo(
         "Two small local models told the sentiment of customer messages, under three prompts.\n"
         "The calls are real; the prices are assumed and the thumbs generated.\n\n"
-        f"{ws.evaluations['models']}\n\nWhich prompt suits smollm2-360m?\n\n{comparison}\n\n"
+        f"{ws.evaluations['models']}\n\nWhich prompt suits smollm2-135m?\n\n{comparison}\n\n"
         f"Charts and cases: {folder / 'report.html'}\n"
         f"In Python:        ws = evalkit.open({str(folder / 'evals')!r})"
     )

@@ -10,7 +10,14 @@ from evalkit.api.importing import Imported
 from evalkit.api.optimization import Optimization
 from evalkit.api.scenario import Scenario
 from evalkit.api.workspace import Workspace, open
-from evalkit.core.errors import CheckError, EvalkitError, InputError, NotFoundError, WorkspaceError
+from evalkit.core.errors import (
+    CheckError,
+    ClusterError,
+    EvalkitError,
+    InputError,
+    NotFoundError,
+    WorkspaceError,
+)
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.evaluators import *

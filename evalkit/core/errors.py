@@ -23,6 +23,10 @@ class WorkspaceError(EvalkitError):
     """The workspace's files cannot be read or written."""
 
 
+class ClusterError(EvalkitError):
+    """The Ray cluster cannot do the work."""
+
+
 class CheckError(EvalkitError, AssertionError):
     """A comparison did not pass its check."""
 

@@ -52,6 +52,7 @@ class Bucket(Folder):
 
     def __init__(self, root: str, state_dir: Path, settings: Mapping[str, Any]) -> None:
         super().__init__(root, state_dir)
+        self.options = settings
         self.filesystem = fs.S3FileSystem(**settings)
         self.prefix = root.removeprefix("s3://")
         # DuckDB picks a filesystem by scheme, and two workspaces may need two sets of credentials.

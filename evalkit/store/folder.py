@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Folder:
         self.root = root
         self.state_dir = state_dir
         self.read_only = False
+        self.options: Mapping[str, Any] = {}  # What another process needs to open it too.
 
     def sizes(self, directory: str) -> Sizes:
         """The files directly in a directory."""
