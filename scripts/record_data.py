@@ -43,7 +43,7 @@ def record(ws: ek.Workspace, limit: int | None) -> None:
     prompts = [ek.Prompt(**each) for each in json.loads((DATA / "prompts.json").read_bytes())]
     execution = ws.execution("sentiment", evaluators=EVALUATORS, cache=False)
     for size, price in ASSUMED_PRICES.items():
-        with serve(size) as url:
+        with serve(size, threads=1) as url:  # More threads stall whenever a core is taken.
             settings = {"temperature": 0, "max_tokens": 24}
             model = ek.Model(
                 model_name(size), base_url=url, api_key="none", price=price, **settings

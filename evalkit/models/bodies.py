@@ -14,8 +14,6 @@ from evalkit.models.secrets import without_secrets
 from evalkit.models.streams import is_stream, merge_stream
 from evalkit.models.usage import Usage
 
-__all__ = ["Call", "merge_stream", "read_call", "request_type_of"]
-
 _REQUEST_TYPES = {
     "/chat/completions": "chat",
     "/responses": "responses",
