@@ -135,10 +135,9 @@ class LiveBench:
             is_down = self._all_fail(controls[:1]) and self._all_fail(controls[1:])
         elif self._spare:  # Its model has never answered.
             is_down = len(transient) == len(trials)
-        else:
-            streak = trials[-_LONG_STREAK:]
-            is_down = all(map(_is_transient, streak)) or (
-                len({trial.candidate for trial in streak}) > 1 and all(t.error for t in streak)
+        else:  # There is no run left to check with.
+            is_down = len(trials) >= _LONG_STREAK and all(
+                map(_is_transient, trials[-_LONG_STREAK:])
             )
         if is_down:
             raise _outage(suspect)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Protocol
@@ -28,6 +28,7 @@ _STALENESS = 0.95
 _NEGLIGIBLE_GAIN_PER_RUN = 1e-7
 _DEARER_THAN_SEEN = 1.25  # Cases that have not been run may cost more than those that have.
 _SPARE_RUNS, _SPARE_SHARE = 8, 0.02  # Left over after the test, to check on errors in it.
+_CASES_A_TURN = 6
 
 Run = tuple[int, Case]
 
@@ -84,7 +85,7 @@ class Search:
         self._rules = rules
         self._training = Training(ledger, objective, splits.train)
         self.standings = Standings(ledger, objective, splits.validation)
-        spare = min(_SPARE_RUNS, int(rules.max_calls * _SPARE_SHARE))
+        spare = min(_SPARE_RUNS, math.ceil(rules.max_calls * _SPARE_SHARE))
         self._search_runs = rules.max_calls - 2 * len(splits.test) - spare
 
     def choose(self) -> str:
@@ -105,7 +106,7 @@ class Search:
         return reason
 
     def test(self) -> None:
-        """Run the baseline and the winner on the test cases, case by case."""
+        """Run the baseline and the winner on the test cases."""
         if self._ledger.leader == BASELINE:
             return
         self._bench.set_aside(0.0)
@@ -251,13 +252,22 @@ class Search:
                 return
             self._run(runs)
 
-    def _with_guard(self, *candidates: int) -> Iterable[int]:
+    def _with_guard(self, *candidates: int) -> Collection[int]:
         """The candidates, and the baseline if a guard needs it on the same cases."""
         return dict.fromkeys((BASELINE, *candidates)) if self._objective.guards else candidates
 
-    def _missing(self, candidates: Iterable[int], cases: Iterable[Case]) -> list[Run]:
-        trials = self._ledger.trials
-        return [(n, case) for case in cases for n in candidates if case.scenario not in trials[n]]
+    def _missing(self, candidates: Collection[int], cases: Sequence[Case]) -> list[Run]:
+        """The runs that have not been made. Candidates take turns, a few cases at a time.
+
+        So they meet the same conditions, and a server can still reuse each prompt's prefix.
+        """
+        return [
+            (number, case)
+            for start in range(0, len(cases), _CASES_A_TURN)
+            for number in candidates
+            for case in cases[start : start + _CASES_A_TURN]
+            if case.scenario not in self._ledger.trials[number]
+        ]
 
     def _run(self, runs: Sequence[Run]) -> None:
         if runs:
