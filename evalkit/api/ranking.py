@@ -105,7 +105,13 @@ class Ranking(Displayable):
         table = self.df().rename(columns={"strength": "mean", "matches": "n"})
         summary = table[["variant", "n", "mean", "low", "high", "errors"]]
         summary.insert(1, "metric", "strength")
-        return charts.scores(summary.assign(pass_rate=None, missing=0))
+        figure = charts.scores(summary.assign(pass_rate=None, missing=0))
+        figure.update_layout(
+            title_text="Ranking",
+            title_subtitle_text="Bradley-Terry strengths with 95% intervals.",
+            xaxis_title_text="log odds",
+        )
+        return figure
 
     def _card(self) -> Card:
         bias, sentences = self.position_bias, []

@@ -317,3 +317,11 @@ def test_semantic_similarity_is_the_cosine_to_the_nearest_reference(ws, server):
         [ek.SemanticSimilarity(server.model("text-embedding-3-small"))]
     )
     assert column(scored, "semantic_similarity") == [24 / 25, 0, 1]
+
+
+def test_a_dry_run_needs_no_key(ws, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    estimate = answers(ws, 3).evaluate([ek.Truth()], judge="gpt-5-mini", dry_run=True)
+    assert estimate.calls == 3
+    assert estimate.cost > 0
