@@ -117,7 +117,7 @@ def compare(url, cases, rounds, peers):
 def scale(url, most):
     print(f"{'':16}    cases   CPU s  wall s  CPU ms/case  peak MB")
     small = run(url, sys.executable, "evalkit", SMALL)
-    for size in (most // 10, most // 3, most):
+    for size in (most // 10, most):
         for name, used in run(url, sys.executable, "evalkit", size).items():
             ms = (used.cpu - small[name].cpu) / (size - SMALL) * 1000
             print(

@@ -119,7 +119,7 @@ class Execution(Displayable):
             timeout,
             labels=labels,
         )
-        runner.check(grid, listed)
+        runner.check(grid, listed, dry_run)
         plan = Plan(
             execution=self.name,
             run=run_id,

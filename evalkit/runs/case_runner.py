@@ -69,15 +69,18 @@ class CaseRunner:
         self._timeout = timeout
         self._labels = labels or {}
 
-    def check(self, variants: Sequence[Variant], cases: Sequence[Case]) -> None:
-        """Refuse, before any call, what could only fail."""
+    def check(
+        self, variants: Sequence[Variant], cases: Sequence[Case], dry_run: bool = False
+    ) -> None:
+        """Refuse, before any call, what could only fail. A dry run needs no key and no price."""
         self.scorer.check_cases(cases, retrieves=any(variant.target for variant in variants))
         models = [*self.scorer.models, *(v.model for v in variants if v.target is None)]
         if self.user is not None:
             models.append(self.user.model)
             for case in cases:
                 self.user.for_case(case)
-        self.caller.check(model for model in models if model is not None)
+        if not dry_run:
+            self.caller.check(model for model in models if model is not None)
 
     async def run(
         self, variant: Variant, case: Case, iteration: int, turn: asyncio.Lock | None = None

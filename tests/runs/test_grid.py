@@ -215,6 +215,12 @@ def test_a_dry_run_counts_what_the_run_then_pays_for(ws, server):
     assert len(server.requests) == 4 + estimate.calls
 
 
+def test_a_dry_run_needs_no_key(build, server, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    assert build.run(questions(2), models=MODEL, dry_run=True).calls == 2
+
+
 def test_a_dry_run_does_not_call_a_target_or_pass_its_cost_off_as_nothing(build):
     estimate = build.run(questions(2), target=lambda input: pytest.fail("called"), dry_run=True)
     assert (estimate.calls, estimate.cost) == (None, None)
