@@ -15,6 +15,7 @@ of a target's. The first seeds also go through `ws.optimize` itself, which must 
 import argparse
 import itertools
 import math
+import os
 import statistics
 import tempfile
 import time
@@ -206,6 +207,7 @@ def main():
     parser.add_argument("--task", choices=TASKS, action="append")
     parser.add_argument("--only", choices=["evalkit", "gepa"])
     options = parser.parse_args()
+    os.environ["TQDM_DISABLE"] = "1"
     seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
     print(f"{len(seeds)} seeds, {SEARCH_RUNS:,} runs to search; points, ± one standard error")
     for name in options.task or TASKS:

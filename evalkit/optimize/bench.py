@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.models.errors import BudgetError, EndpointError, StopError
 from evalkit.optimize.ledger import Ledger, Probe, Trial
@@ -111,7 +112,10 @@ class LiveBench:
 
         try:
             run_sync(work_through(iter(range(len(runs))), attempt, min(workers, len(runs))))
-        except BudgetError:  # Nothing is left to check on errors, and they must not go uncounted.
+        except BudgetError as error:
+            if not self._budget.headroom:  # No call was even weighed: its model has no price.
+                raise InputError(str(error)) from error
+            # Nothing is left to check on errors with, and they must not go uncounted.
             for trial in trials.values():
                 if trial.error and not is_control:
                     self._ledger.add(trial)

@@ -196,11 +196,9 @@ class _Job:
         return follow
 
     def _status(self) -> str:
-        means = self._search.standings.beliefs.mean
-        leader = self._ledger.leader
+        score = self._search.standings.beliefs.mean[self._ledger.leader]
         parts = [f"{len(self._ledger.candidates) - 1} candidates"]
-        if leader < len(means):
-            parts.append(f"best {means[leader] - means[BASELINE]:+.2f} untested")
+        parts += [f"best {min(max(score, 0), 1):.2f} on validation"] * bool(self._ledger.runs)
         parts += [f"${self._bench.spent:,.4f}"] * bool(self._bench.spent)
         return ", ".join(parts)
 

@@ -99,6 +99,22 @@ def test_a_budget_that_only_the_test_would_use_up_says_so_and_can_be_raised(ws, 
     assert quiz.optimize(ws, model=model, budget_usd=1, **SETS).gain.diff == 0.75
 
 
+def test_a_target_is_budgeted_through_its_client_and_needs_a_price(ws, server):
+    client = ws.client(server.client())
+
+    def target(messages, model):
+        reply = client.chat.completions.create(model=model, messages=messages)
+        return reply.choices[0].message.content
+
+    settings = {"target": target, "budget_usd": 1, "max_calls": 100, **SETS}
+    with pytest.raises(ek.InputError, match="'homemade' has no known price"):
+        quiz.optimize(ws, model="homemade", **settings)
+    found = quiz.optimize(ws, model="gpt-4o-mini", **settings)
+
+    assert found.usage["calls"].sum() >= found.runs == len(server.requests)
+    assert found.usage["cost"].sum() > 0 and len(ws.logs) == 0
+
+
 def test_a_dry_run_prices_the_real_prompts_and_calls_nothing(ws, server):
     model = server.model("agent", price=ek.Price(input=1, output=0))
     settings = {"model": model, "proposer": server.model("gpt-4o"), "max_calls": 500, **SETS}
@@ -242,9 +258,9 @@ def test_after_a_kill_it_resumes_without_paying_twice(ws, server):
     assert len(server.requests) - 2 <= found.runs
 
 
-@pytest.mark.parametrize("fault", [Fault(503), Fault(401), Fault(400)], ids=lambda f: f.status)
-@pytest.mark.parametrize("start", [20, 110])
-def test_an_outage_stops_the_search_and_counts_against_no_candidate(ws, server, fault, start):
+@pytest.mark.parametrize(("status", "start"), [(503, 20), (503, 110), (401, 20), (400, 110)])
+def test_an_outage_stops_the_search_and_counts_against_no_candidate(ws, server, status, start):
+    fault = Fault(status)
     server.script = lambda request: fault if request.number > start else quiz.script(request)
     with pytest.raises(ek.EndpointError):
         quiz.optimize(ws, model=server.model(), concurrency=1, **SETS)

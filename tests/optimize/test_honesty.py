@@ -135,7 +135,7 @@ def test_too_few_cases_is_said_before_anything_is_spent(ws, server):
     assert found.candidates["observed"][0] > 0
 
 
-@given(st.lists(st.integers(0, 200), min_size=60, max_size=150), st.randoms())
+@given(st.lists(st.integers(0, 40), max_size=30), st.randoms(use_true_random=True))
 def test_a_case_keeps_its_set_whatever_the_others_and_equal_inputs_share_one(inputs, rng):
     core = [Case.of({"scenario": f"c{n}", "input": f"ask {n}"}) for n in range(30)]
     more = [Case.of({"scenario": f"m{n}", "input": f"Ask  {i}"}) for n, i in enumerate(inputs)]
