@@ -17,6 +17,7 @@ from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.models.model import Model
 from evalkit.runs import evaluation as records
 from evalkit.runs.scoring import Scorer, evaluate
+from evalkit.runs.scoring_records import Interpret
 from evalkit.store import frozen
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -143,7 +144,9 @@ class Evaluating(WorkspaceBase):
         evaluators: Sequence[Any] | None = None,
         *,
         judge: Model | str | None = None,
-        **options: Any,
+        interpret: Interpret | None = None,
+        concurrency: int | None = None,
+        budget_usd: float | None = None,
     ) -> Evaluation:
         """Measure datasets as they are now, and keep the outcome under a name.
 
@@ -155,7 +158,9 @@ class Evaluating(WorkspaceBase):
             evaluators: Evaluators, functions, or the names of metrics that the rows have.
                 By default `Cost`, `Speed` and `HumanFeedback`.
             judge: The model for evaluators that need one.
-            **options: As for `Dataset.evaluate`, such as `budget_usd`.
+            interpret: As for `Dataset.evaluate`.
+            concurrency: As for `Dataset.evaluate`.
+            budget_usd: The most to spend on judges, shared equally among the datasets.
         """
         chosen = self._labelled(datasets)
         if evaluators is None:
@@ -170,8 +175,10 @@ class Evaluating(WorkspaceBase):
         for rows in chosen.values():
             Scorer(self._store, scoring, judge=judge, table=rows.stored_table)  # Checks them.
 
+        share = budget_usd and budget_usd / len(chosen)
+
         def score(rows: Selection) -> list[str]:
-            return evaluate(rows, scoring, judge=judge, **options)
+            return evaluate(rows, scoring, judge, interpret, concurrency, share)
 
         records.run(
             self._store, name, chosen, list(filter(None, names)), score if scoring else None

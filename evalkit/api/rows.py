@@ -7,10 +7,9 @@ import pandas as pd
 import pyarrow as pa
 
 from evalkit.api.removal import Removal, delete_rows
-from evalkit.core.errors import InputError
-from evalkit.core.stamps import now
+from evalkit.core.errors import InputError, whole_number
 from evalkit.runs.replay import to_cases
-from evalkit.store import frames
+from evalkit.store import frames, frozen
 from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
@@ -70,10 +69,10 @@ class Rows:
             name: Its name.
             replace: Whether it may take the place of a saved dataset of that name.
         """
-        saved = self._rows.dump() | {"saved_at": now()}
-        if not self._rows.store.documents.put("datasets", name, saved, overwrite=replace):
+        rows = frozen.with_own_lists(self._rows, "datasets", name)
+        if not rows.store.documents.put("datasets", name, rows.dump(), overwrite=replace):
             raise InputError(f"There is a dataset {name!r} already. Choose another name.")
-        return type(self)(self._rows, name)
+        return type(self)(rows, name)
 
     def __len__(self) -> int:
         return self._rows.count()
@@ -88,12 +87,13 @@ class Rows:
 
     def head(self, n: int = 5) -> pd.DataFrame:
         """The first `n` rows, as `df` gives them."""
-        return frames.to_frame(self._rows.page(limit=n))
+        return frames.to_frame(self._rows.page(limit=whole_number("n", n, least=0)))
 
     def batches(
         self, size: int = 100_000, columns: Sequence[str] | None = None
     ) -> Iterator[pd.DataFrame]:
         """The rows in DataFrames of up to `size`, in no set order, for more than fit in memory."""
+        size = whole_number("size", size)
         select = frames.select_list(self._rows, _listed(columns))
         for batch in self._rows.batches(f"select {select}, json_fields from rows", size=size):
             yield frames.to_frame(pa.Table.from_batches([batch]))
@@ -119,4 +119,6 @@ class Rows:
 
 
 def _listed(columns: Sequence[str] | None) -> list[str] | None:
-    return [columns] if isinstance(columns, str) else list(columns) if columns else None
+    if columns is None:
+        return None
+    return [columns] if isinstance(columns, str) else list(columns)

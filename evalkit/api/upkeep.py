@@ -59,7 +59,8 @@ class Upkeep(WorkspaceBase):
 
         Args:
             replaced: Also remove the results that later runs have replaced.
-            keep_executions: Also remove the results of all but this many newest executions.
+            keep_executions: Also remove the results of all but this many executions, those
+                written to last.
             dry_run: Only say what would go.
         """
         cache = Cache(self._store.state_dir)

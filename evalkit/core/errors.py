@@ -1,7 +1,9 @@
 """The errors that evalkit raises. Each message names the cause and the mend."""
 
 import difflib
+import operator
 from collections.abc import Iterable
+from typing import Any
 
 
 class EvalkitError(Exception):
@@ -43,6 +45,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return "There are none yet."
     more = f" and {len(names) - 40} more" if len(names) > 40 else ""
     return f"Choose from {', '.join(map(repr, names[:40]))}{more}."
+
+
+def whole_number(name: str, given: Any, least: int = 1) -> int:
+    """An argument that counts something, from Python or NumPy."""
+    if not hasattr(given, "__index__") or isinstance(given, bool) or given < least:
+        raise InputError(f"{name} must be a whole number from {least}, not {given!r}.")
+    return operator.index(given)
 
 
 def describe(error: BaseException) -> str:

@@ -98,7 +98,9 @@ def _measure(
     rows: Selection, path: str, reported: list[str], score: Score | None
 ) -> tuple[int, pd.DataFrame]:
     def measure(rows: Selection, metrics: list[str]) -> pd.DataFrame:
-        return summarize(rows, by=[], metrics=list(dict.fromkeys(metrics)), percentiles=True)
+        # Results of unlike variants or runs are split, as in any summary.
+        by: list[str] | None = None if rows.stored_table == "results" else []
+        return summarize(rows, by=by, metrics=list(dict.fromkeys(metrics)), percentiles=True)
 
     before = rows.store.flush()
     count = frozen.freeze(rows, path)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import whole_number
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -37,10 +37,7 @@ def outdated(store: Store, *, replaced: bool, keep_executions: int | None) -> Ou
 
 
 def _older_executions(store: Store, keep: int) -> tuple[str, ...]:
-    if type(keep) is not int or keep < 1:
-        raise InputError(
-            f"keep_executions is a whole number from 1, not {keep!r}. "
-            "To remove every result, call ws.history.delete()."
-        )
-    newest_first = "select execution from history group by 1 order by max(created_at) desc, 1"
-    return tuple(store.sql(newest_first)["execution"].to_pylist()[keep:])
+    keep = whole_number("keep_executions", keep)
+    # By the last write: a file may have no times, and an old execution may have been run again.
+    newest_first = "select execution from rows group by 1 order by max(stored_at) desc, 1"
+    return tuple(Selection(store, "history").query(newest_first)["execution"].to_pylist()[keep:])

@@ -13,6 +13,7 @@ from evalkit.store.store import Store
 
 def give_feedback(store: Store, row_ids: str | Iterable[str], value: int | None) -> None:
     """Set the thumb of logs or results: 1 up, -1 down, None to clear."""
+    value = plain(value)
     if value is not None and (isinstance(value, bool) or value not in (1, -1)):
         raise InputError(f"Feedback is 1 (up), -1 (down) or None (to clear it), not {value!r}.")
     rows = _locate(store, row_ids)
@@ -30,6 +31,11 @@ def give_label(
     reason: str | None = None,
 ) -> None:
     """Store a person's score as a metric. What is left out is as in its earlier labels."""
+    if isinstance(value, float) and math.isinf(value):
+        raise InputError(f"A label must be finite, not {value}. None clears one.")
+    value, ends = plain(value), plain(scale)
+    if scale is not None and not _is_scale(ends):
+        raise InputError(f"scale takes the lowest and highest score, as in (1, 5), not {scale!r}.")
     rows = _locate(store, row_ids)
     labels = []
     for table in {row["row_table"] for row in rows}:
@@ -37,16 +43,26 @@ def give_label(
         known = store.catalog()[table].get(metric)
         if known and known.definitions:
             earlier = known.definitions[0]
+            if value is not None and isinstance(value, str) != (earlier.kind == "label"):
+                held = "text" if earlier.kind == "label" else "bools or numbers"
+                raise InputError(f"{metric!r} holds {held}, not {value!r}. Use another metric.")
             if earlier.scale_low is not None and earlier.scale_high is not None:
                 scale = scale or (earlier.scale_low, earlier.scale_high)
             if higher_is_better is None:
                 higher_is_better = earlier.higher_is_better
             if earlier.kind == "pass_fail" and scale in (None, (0, 1)) and value in (0, 1):
                 value = bool(value)
-        fields = _label_fields(plain(value), scale, higher_is_better is not False)
+        fields = _label_fields(value, scale, higher_is_better is not False)
         fields |= {"metric": metric, "reason": reason, "evaluator": "human"}
         labels += [row | fields for row in rows if row["row_table"] == table]
     store.append(metrics=labels)
+
+
+def _is_scale(ends: Any) -> bool:
+    match ends:
+        case [int() | float() as low, int() | float() as high]:
+            return low < high
+    return False
 
 
 def _label_fields(
@@ -70,7 +86,10 @@ def _label_fields(
 
 def _locate(store: Store, row_ids: str | Iterable[str]) -> list[dict[str, Any]]:
     many = isinstance(row_ids, Iterable) and not isinstance(row_ids, str)
-    wanted = set(map(str, row_ids if many else [row_ids]))
+    given = list(row_ids) if many else [row_ids]
+    if hasattr(row_ids, "columns") or not all(isinstance(plain(each), str | int) for each in given):
+        raise InputError("Give the id of a row, or a list of ids such as dataset.df()['id'].")
+    wanted = set(map(str, given))
     found = []
     for table in ("history", "logs", "evaluator_logs"):
         if wanted:

@@ -16,6 +16,9 @@ _IDENTITY = {
     "evaluator_logs": ("id",),
     "results": ("id",),
 }
+# An imported score's time is that of the import. Importing one file on both sides is not news,
+# and must not displace a label that was given in between.
+_IMPORTED = ("row_id", "row_table", "metric", "value", "label", "error")
 _CONTENT = {
     "logs": "created_at, model, input, output, tokens_in, tokens_out, duration_ms",
     "results": "execution, scenario, iteration, target, model, prompt, input, output",
@@ -37,9 +40,14 @@ def combine(store: Store, other: Store) -> Combined:
         other.folder.attach(stage.db)
         with other.still(), other.snapshot(stage.db) as theirs:
             other.verify(theirs.files)
+            sources = {table: f"select * from {theirs.stored(table)}" for table in _IDENTITY}
+            stage.write(
+                "metrics", f"{sources['metrics']} where evaluator is null", unique=_IMPORTED
+            )
+            sources["metrics"] += " where evaluator is not null"
             staged = {
-                table: stage.write(table, f"select * from {theirs.stored(table)}", unique=identity)
-                for table, identity in _IDENTITY.items()
+                table: stage.write(table, source, unique=_IDENTITY[table])
+                for table, source in sources.items()
             }
         for table in _CONTENT:
             _refuse_clashes(stage, table, parts.scan_local(staged[table]), other)

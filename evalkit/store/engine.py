@@ -10,6 +10,8 @@ from typing import Any
 
 import duckdb
 
+from evalkit.core.errors import InputError
+
 Connection = duckdb.DuckDBPyConnection
 Params = Mapping[str, Any]
 
@@ -66,6 +68,8 @@ def relation(db: Connection, sql: str, params: Params | None = None) -> duckdb.D
 
 
 def _used(sql: str, params: Params | None) -> dict[str, Any]:
+    if params is not None and not isinstance(params, Mapping):
+        raise InputError("Name each parameter, as in sql('... where cost > $least', {'least': 1}).")
     # DuckDB refuses spare parameters.
     named = set(re.findall(r"\$(\w+)", sql)) if params else ()
     return {name: value for name, value in (params or {}).items() if name in named}

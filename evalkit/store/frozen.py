@@ -1,7 +1,11 @@
 """Keeping which rows a selection held at one moment."""
 
+from dataclasses import replace
+
+from evalkit.core.stamps import new_id
 from evalkit.store import parts
 from evalkit.store.conditions import Listed
+from evalkit.store.documents import file_stem
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.store import Store
@@ -19,6 +23,17 @@ def freeze(rows: Selection, path: str) -> int:
         with rows.store.writing():
             rows.store.folder.put(scratch / "ids", path)
     return count
+
+
+def with_own_lists(rows: Selection, kind: str, name: str) -> Selection:
+    """The same rows, for a document that must outlive the evaluation that listed them."""
+    conditions = list(rows.conditions)
+    for index, condition in enumerate(conditions):
+        if isinstance(condition, Listed):
+            path = f"{kind}/{file_stem(name)}-{new_id()}.parquet"
+            freeze(replace(rows, conditions=(condition,)), path)
+            conditions[index] = replace(condition, path=path)
+    return replace(rows, conditions=tuple(conditions))
 
 
 def thaw(store: Store, table: str, path: str, description: str) -> Selection:

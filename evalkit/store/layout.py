@@ -19,6 +19,8 @@ MARKER = "evalkit.json"
 
 def locate(path: str | os.PathLike[str], read_only: bool, options: Mapping[str, Any]) -> Folder:
     """The folder at a local path or an `s3://` address."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A workspace is a folder's path or an s3:// address, not {path!r}.")
     if "://" in str(path):
         folder = _bucket(str(path).rstrip("/"), options)
     else:

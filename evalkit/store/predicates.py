@@ -58,6 +58,13 @@ class _Compiler:
     def test(self, sql: str, kind: str, wanted: Any) -> str:
         if self._column == "feedback" and isinstance(wanted, str):
             wanted = _THUMBS.get(wanted, wanted)
+        if self._column == "feedback" and isinstance(wanted, int | float) and abs(wanted) != 1:
+            raise self._unfit(kind, wanted)
+        if self._column == "metadata" and kind == schema.JSON and isinstance(wanted, str):
+            raise InputError(
+                f"metadata takes pairs, as in metadata={{'app': {wanted!r}}}. To match a key or a "
+                "value alone, use metadata_key= or metadata_value=."
+            )
         match wanted:
             case None if kind == schema.JSON:
                 return f"coalesce({sql}, '{{}}') in ('{{}}', '[]')"

@@ -9,7 +9,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from evalkit.core.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.metric import Definition
 from evalkit.store import conditions as conditions_
 from evalkit.store import parts, schema
@@ -68,8 +68,7 @@ class Selection:
 
     def shuffled_ids(self, n: int, seed: int = 0) -> list[str]:
         """The first `n` ids in a random order that depends only on the ids and the seed."""
-        if not isinstance(n, int) or n < 0:
-            raise InputError(f"A sample's size is a whole number of rows, not {n!r}.")
+        n = whole_number("A sample's size", n, least=0)
         sql = f"select id from rows order by hash(id || $seed), id limit {n:d}"
         return list(self.query(sql, {"seed": f"/{seed}"})["id"].to_pylist())
 

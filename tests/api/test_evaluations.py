@@ -73,6 +73,21 @@ def test_it_keeps_the_results_that_a_later_run_replaces(ws):
     assert first.summary()["mean"].tolist() == [1]
 
 
+def test_unlike_variants_are_not_pooled(ws):
+    for answer in "ab":
+        build = ws.execution(answer, evaluators=[ek.ExactMatch()])
+        build.run([{"input": "?", "expected": "a"}], target=lambda a=answer: a, label="app")
+    summary = ws.evaluation("both", ws.results, ["exact_match"]).summary()
+    assert summary[["execution", "mean"]].values.tolist() == [["a", 1], ["b", 0]]
+
+
+def test_its_rows_can_be_saved_and_outlive_it(ws):
+    ws.evaluation("march", ws.logs).datasets["logs"].save("covered")
+    del ws.evaluations["march"]
+    add_logs(ws, {})
+    assert len(ws.datasets["covered"]) == 6
+
+
 def test_an_empty_dataset_has_no_numbers(ws):
     summary = ws.evaluation("none", ws.logs.where(model="c")).summary()
     assert summary["n"].tolist() == [0, 0, 0]

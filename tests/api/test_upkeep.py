@@ -110,6 +110,24 @@ def test_clean_keeps_the_newest_executions(ws):
     assert ws.results.summary()[["execution", "mean"]].values.tolist() == [["a", 1], ["b", 1]]
 
 
+def test_an_import_without_times_and_a_rerun_count_as_new(ws):
+    for execution in ("rerun", "old", "rerun"):
+        run(ws, "x", execution)
+    ws.import_results(pd.DataFrame(CASES), defaults={"execution": "imported"})
+    assert ws.clean(keep_executions=2).executions == ("old",)
+
+
+def test_merging_the_same_import_displaces_no_label(ws, tmp_path):
+    scores, other = pd.DataFrame({"scenario": ["a"], "ok": [True]}), ek.open(tmp_path / "other")
+    ws.import_results(scores, metrics=["ok"])
+    ws.label(ids(ws.results), "ok", False)
+    other.import_results(scores, metrics=["ok"])
+    for each in (ws, other):
+        each.results.save("all")
+    assert ws.merge(other).conflicts == []
+    assert ws.results.df()["ok"].tolist() == [0]
+
+
 def test_clean_leaves_a_run_in_progress_alone(ws):
     run(ws, "old")
     build = ws.execution()

@@ -131,6 +131,8 @@ def test_tags_match_by_membership(ws):
         ((), {"cost": "cheap"}, "Give a number"),
         ((), {"cost": ek.gt(None)}, "Give a number"),
         ((), {"cost": ek.contains(1)}, "Give a number"),
+        ((), {"metadata": "app"}, "metadata_key="),
+        ((), {"feedback": 0}, "'down'"),
         ((), {"success": "yes"}, "True or False"),
         ((), {"created_at": ek.gt("01/02/2026")}, "ISO"),
         ((), {"cost": lambda cost: cost > 1}, "function"),

@@ -127,6 +127,35 @@ def test_labels_keep_their_scale_and_can_be_cleared(ws):
     assert (definition.kind, definition.evaluator) == ("bounded", "human")
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda ws: ws.label("log-0", "ok", "good"),
+        lambda ws: ws.label("log-0", "grade", float("inf")),
+        lambda ws: ws.label("log-0", "grade", 1, scale=5),
+        lambda ws: ws.feedback(ws.logs, 1),
+        lambda ws: ws.feedback(ws.logs.df(), 1),
+        lambda ws: ws.logs.head(2.5),
+        lambda ws: next(ws.logs.batches(0)),
+        lambda ws: ws.sql("select ?", [1]),
+        lambda ws: ws.merge(None),
+    ],
+)
+def test_plausible_mistakes_are_our_own_errors(ws, mistake):
+    add_logs(ws, {})
+    ws.label("log-0", "ok", True)
+    with pytest.raises(ek.InputError):
+        mistake(ws)
+
+
+def test_values_from_pandas_are_accepted(ws):
+    add_logs(ws, {"feedback": 1}, {"tokens_in": 1})
+    rows = ws.logs.df()
+    ws.feedback(rows["id"], rows["feedback"][1])
+    assert len(ws.logs.where(feedback=None)) == 2
+    assert ws.logs.sample(rows["tokens_in"][1]).df(rows.columns[:2]).shape == (1, 2)
+
+
 def test_pages_are_slices_of_the_sorted_whole(ws):
     for file in range(3):
         add_logs(ws, *({"cost": (7 * i + file) % 5} for i in range(10)))
