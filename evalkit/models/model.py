@@ -12,6 +12,7 @@ from evalkit.models.prices import Price, find_price, provider_of
 from evalkit.models.secrets import public_url, without_secrets
 
 OPENAI_URL = "https://api.openai.com/v1"
+_NOT_IN_A_BODY = {"extra_query", "default_query", "default_headers", "headers"}
 
 
 class Model:
@@ -61,6 +62,11 @@ class Model:
             raise InputError(
                 "A Model takes no timeout, messages or model. Give timeout= to run(), "
                 "and the messages as a Prompt."
+            )
+        if misplaced := sorted(params.keys() & _NOT_IN_A_BODY):
+            raise InputError(
+                f"A Model takes no {misplaced[0]}, which would be sent and stored as a field of "
+                "the request. Put a query in base_url=, and headers in extra_headers=."
             )
         self.name = name
         self.label = label or name

@@ -6,6 +6,13 @@ import evalkit as ek
 from evalkit.models.bodies import read_call
 
 
+@pytest.mark.parametrize("name", ["extra_query", "default_query", "default_headers", "headers"])
+def test_a_query_or_headers_cannot_end_up_in_the_body(name):
+    with pytest.raises(ek.InputError, match=f"no {name}.*base_url=.*extra_headers=") as caught:
+        ek.Model("m", **{name: {"api_key": "secret-1"}})
+    assert "secret-1" not in str(caught.value)
+
+
 def test_nothing_that_is_shown_or_stored_has_a_key():
     model = ek.Model(
         "m",
