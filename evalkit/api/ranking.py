@@ -144,6 +144,5 @@ def _position_bias(pairs: Iterable[tuple[Verdict, Verdict]]) -> PositionBias:
     cases = Sample.of((sum(case) / len(case) for case in by_case.values()), averaged=True)
     estimate = mean_estimate(cases, _SHARE)
     consistency = shares.count(0.5) / len(shares) if shares else None
-    return PositionBias(
-        2 * len(shares), 2 * sum(shares), estimate.value, *estimate.interval(), consistency
-    )
+    low, high = estimate.interval()
+    return PositionBias(2 * len(shares), 2 * sum(shares), estimate.value, low, high, consistency)
