@@ -1,13 +1,12 @@
 """A named set of results, and the two ways to add to it: `run` and `scenario`."""
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
 
 from evalkit.api.dataset import Dataset
 from evalkit.api.dry_run import DryRun
 from evalkit.api.scenario import Scenario
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, whole_number
 from evalkit.core.stamps import new_run_id
 from evalkit.display.tables import Card, Displayable
 from evalkit.importers.cases import CaseSource, read_cases
@@ -100,15 +99,15 @@ class Execution(Displayable):
             EndpointError: The key is wrong, the model unknown or the endpoint down.
         """
         settings, run_id = self._settings, new_run_id()
-        repeats = _count("repeats", repeats)
-        concurrency = None if concurrency is None else _count("concurrency", concurrency)
+        repeats = whole_number("repeats", repeats)
+        concurrency = None if concurrency is None else whole_number("concurrency", concurrency)
         listed = read_cases(cases)
         grid = variants(listed, models, prompts, target, label, simulated=user is not None)
         caller = settings.caller(
             budget_usd=budget_usd,
             concurrency=concurrency or DEFAULT_CONCURRENCY,
             timeout=timeout,
-            retries=_count("retries", retries, least=0),
+            retries=whole_number("retries", retries, least=0),
         )
         labels = {"execution": self.name, "run": run_id, "tags": settings.tags}
         runner = CaseRunner(
@@ -163,7 +162,7 @@ class Execution(Displayable):
         return Scenario(
             self._by_hand,
             name,
-            _count("iteration", iteration),
+            whole_number("iteration", iteration),
             Variant(None, label, model, prompt),
             [str(tag) for tag in several(tags)],
             several(caching_keys),
@@ -177,9 +176,3 @@ class Execution(Displayable):
             return Card(title, sentences=["No results yet. Add some with run() or scenario()."])
         facts = {str(name).replace("_", " "): value for name, value in found.iloc[0].items()}
         return Card(title, facts=facts)
-
-
-def _count(name: str, given: Any, least: int = 1) -> int:
-    if not hasattr(given, "__index__") or isinstance(given, bool) or given < least:
-        raise InputError(f"{name} must be a whole number from {least}, not {given!r}.")
-    return operator.index(given)

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
 _VARIANT = "execution, target, model, prompt"
@@ -39,8 +40,8 @@ select execution, least(first_run, first_result) as started_at, unfinished_runs 
     coalesce(cases, 0) as cases, coalesce(variants, 0) as variants,
     coalesce(results, 0) as results, coalesce(errors, 0) as errors,
     coalesce(not_run, 0) as not_run, cost, git_commit
-from ({_RESULTS}) full join ({_RUNS}) using (execution) left join unfinished using (execution)
-order by started_at, execution"""
+from ({_RESULTS}) full join ({_RUNS}) using (execution) left join unfinished using (execution)"""
+_FIRST_STORED = "select execution, min(stored_at) as first_stored from rows group by all"
 
 
 def list_executions(store: Store) -> pd.DataFrame:
@@ -53,4 +54,9 @@ def list_executions(store: Store) -> pd.DataFrame:
 
     table = store.sql(_EXECUTIONS)
     frame: pd.DataFrame = table.to_pandas()
-    return frame.assign(state=[state(runs) for runs in table["state"].to_pylist()])
+    frame["state"] = [state(runs) for runs in table["state"].to_pylist()]
+    if frame["started_at"].hasnans:  # Results imported with no time count from their import.
+        stored = Selection(store, "history").query(_FIRST_STORED).to_pandas()
+        imported_at = frame["execution"].map(stored.set_index("execution")["first_stored"])
+        frame["started_at"] = frame["started_at"].fillna(imported_at)
+    return frame.sort_values(["started_at", "execution"], ignore_index=True)

@@ -1,5 +1,6 @@
 import subprocess
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -62,6 +63,13 @@ def test_a_run_that_stored_nothing_is_forgotten_at_the_next(ws, build):
         run(build, questions(1), "x", stop_at="c000", label="misspelt")
     run(build, questions(1), "x")
     assert ws.executions["state"].tolist() == ["completed"]
+
+
+def test_an_import_with_no_times_is_listed_by_when_it_came(ws, build):
+    untimed = pd.DataFrame({"scenario": ["a"], "output": ["x"]})
+    ws.import_results(untimed, defaults={"execution": "imported"})
+    run(build, questions(1), "x")
+    assert ws.executions["execution"].tolist() == ["imported", "build"]
 
 
 def test_history_shows_what_an_edit_did(ws, build):
