@@ -66,7 +66,8 @@ def sql(workspace: str, query: str, form: str) -> None:
         for row in rows.to_dict("records"):
             click.echo(to_json(row))
     else:
-        click.echo(rows.to_string(index=False, na_rep="NULL") if len(rows) else "No rows.")
+        shown = rows.astype(object).where(rows.notna(), "NULL")
+        click.echo(shown.to_string(index=False) if len(rows) else "No rows.")
 
 
 @main.command(name="import")
@@ -144,8 +145,9 @@ def report(
 @click.argument("others", nargs=-1, required=True)
 def merge(workspace: str, others: tuple[str, ...]) -> None:
     """Bring other workspaces into this one. It is safe to repeat."""
+    opened = [ek.open(other, create=False) for other in others]
     ws = ek.open(workspace)
-    for other in others:
+    for other in opened:
         click.echo(ws.merge(other))
 
 

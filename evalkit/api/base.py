@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from evalkit.store.annotations import give_feedback, give_label
+from evalkit.store.engine import new_database
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -51,7 +52,9 @@ class WorkspaceBase:
             query: The SQL.
             params: Values for the `$name` placeholders in it.
         """
-        return self._store.read(lambda now: now.sql(query, params).df())
+        # A database of its own, so that no table or setting reaches another query or workspace.
+        with new_database() as db:
+            return self._store.read(lambda now: now.sql(query, params).df(), db)
 
     def feedback(self, row_id: str | Iterable[str], value: int | None) -> None:
         """Give logs or results a thumb: 1 up, -1 down, or None to clear it."""

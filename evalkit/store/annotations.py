@@ -33,13 +33,14 @@ def give_label(
     """Store a person's score as a metric. What is left out is as in its earlier labels."""
     if isinstance(value, float) and math.isinf(value):
         raise InputError(f"A label must be finite, not {value}. None clears one.")
+    if not isinstance(metric, str):
+        raise InputError(f"A label needs the name of a metric, such as 'human_ok', not {metric!r}.")
     value, ends = plain(value), plain(scale)
     if scale is not None and not _is_scale(ends):
         raise InputError(f"scale takes the lowest and highest score, as in (1, 5), not {scale!r}.")
     rows = _locate(store, row_ids)
     labels = []
     for table in {row["row_table"] for row in rows}:
-        store.check_metric_names([metric], table)
         known = store.catalog()[table].get(metric)
         if known and known.definitions:
             earlier = known.definitions[0]

@@ -46,6 +46,16 @@ def _check_rows(store: Store) -> None:
                     f"Some {table} are stored twice, such as {row_id!r}. That happens when files "
                     "are copied between workspaces by hand: take those out, and use ws.merge()."
                 )
+            notes = " union all ".join(
+                f"select row_id from {now.stored(kind)} where row_table = '{table}'"
+                for kind in ("metrics", "feedback")
+            )
+            query = f"from ({notes}) anti join {now.stored(table)} on row_id = id limit 1"
+            for (row_id,) in now.db.execute(query).fetchall():
+                raise EvalkitError(
+                    f"There are metrics or feedback for {table} that are gone, such as {row_id!r}, "
+                    f"so a file of {table}/ may be missing. Restore the folder from a backup."
+                )
 
 
 def _evaluation_problems(store: Store) -> Iterator[str]:

@@ -33,12 +33,13 @@ def replaced(results: str, runs: str) -> str:
     semi join contested as c on {_same_variant("r", "c")}
     left join ({latest_runs(runs)}) as s on s.run = r.run and {_same_variant("r", "s")}
 ), hidden as (
-    select distinct run, {_VARIANT} from (
+    -- Scenarios by hand go on arriving under one run, so only those before `top` are hidden.
+    select run, {_VARIANT}, max(top) as top from (
         select *, max(if(whole, rank, null)) over (partition by {_VARIANT}, scenario) as top
         from ranked
-    ) where rank < top
+    ) where rank < top group by all
 ), marked as (
-    select r.*, h.run is not null as hidden
+    select r.*, coalesce(r.rank < h.top, false) as hidden
     from ranked as r left join hidden as h on h.run = r.run and {_same_variant("r", "h")}
 )
 select id from marked

@@ -69,8 +69,19 @@ def _choose(rows: Selection, now: Snapshot, with_calls: bool) -> dict[str, str]:
     now.db.execute(f"""create temp table emptied as
         select run from {now.stored("results")} group by run
         having bool_and({doomed["results"]})""")
+    if rows.stored_table == "results":
+        _add_fruitless_runs(rows, now)
     runs = "run in (select run from emptied where run is not null)"
     return doomed | {"metrics": of_doomed_row, "feedback": of_doomed_row, "runs": runs}
+
+
+def _add_fruitless_runs(rows: Selection, now: Snapshot) -> None:
+    """Runs that ended with no result, whose executions have no other results left either."""
+    fruitless = now.db.execute(f"""select distinct run from {now.stored("runs")} where execution
+        not in (select execution from {now.stored("results")}
+            where not {_is_doomed("results")} and execution is not null)""").fetchall()
+    dead = [run for (run,) in fruitless if not rows.store.is_alive(run)]
+    now.db.execute("insert into emptied select unnest(?::varchar[])", [dead])
 
 
 def _add_replaced(now: Snapshot) -> None:

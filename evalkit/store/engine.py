@@ -16,14 +16,14 @@ Connection = duckdb.DuckDBPyConnection
 Params = Mapping[str, Any]
 
 
-def new_database(spill_folder: str, memory_limit: str | None = None) -> Connection:
+def new_database(spill_folder: str | None = None, memory_limit: str | None = None) -> Connection:
     """A DuckDB of its own, for work that needs its own limit on memory."""
     config: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         # Otherwise a misspelt table name could read a Python variable of that name.
         "python_enable_replacements": False,
-        "temp_directory": spill_folder,
+        "temp_directory": spill_folder or f"{tempfile.gettempdir()}/evalkit-{os.urandom(8).hex()}",
     }
     if memory_limit:
         config["memory_limit"] = memory_limit
@@ -37,8 +37,7 @@ def new_database(spill_folder: str, memory_limit: str | None = None) -> Connecti
 def _shared_database(pid: int) -> tuple[Connection, threading.Lock]:
     # By process, because an inherited connection hangs in a fork. The cache also keeps the
     # parent's referenced there: closing it would crash the child.
-    spill_folder = f"{tempfile.gettempdir()}/evalkit-{os.urandom(8).hex()}"
-    return new_database(spill_folder), threading.Lock()
+    return new_database(), threading.Lock()
 
 
 def connect() -> Connection:

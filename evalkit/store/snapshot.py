@@ -75,8 +75,9 @@ class Snapshot:
 
     def create_views(self, sql: str) -> None:
         """Give the cursor those of the workspace's views that a query names."""
+        lists_tables = any(mentions(sql, word) for word in ("show", "information_schema"))
         for name in script.VIEWS:
-            if mentions(sql, name):
+            if lists_tables or mentions(sql, name):
                 replaced = self.replaced() if name == "results" else None
                 query = script.view(name, self.stored, replaced, self.catalog)
                 self.db.execute(f"create or replace temp view {name} as {query}")

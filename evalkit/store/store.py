@@ -203,6 +203,8 @@ class Store:
             raise KeyboardInterrupt
         mistakes = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
         if not isinstance(error, mistakes):
+            if not layout.exists(self.folder):
+                raise WorkspaceError(f"{self.path} has been moved or removed. Open it again.")
             self.verify(snapshot.files)
         return explain(error, snapshot.catalog)
 

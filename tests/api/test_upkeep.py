@@ -182,3 +182,19 @@ def test_check_finds_a_single_flipped_bit_and_files_that_do_not_belong(ws):
     Path(ws.path, "results", "mine.parquet").touch()
     with pytest.raises(ek.WorkspaceError, match=f"(?s){file.name} is damaged.*mine.parquet"):
         ws.check()
+
+
+def test_check_notices_a_missing_file(ws):
+    add_logs(ws, {})
+    ws.feedback("log-0", 1)
+    Path(ws.path, "logs", files(ws, "logs")[0]).unlink()
+    with pytest.raises(ek.WorkspaceError, match="may be missing"):
+        ws.check()
+
+
+def test_an_execution_that_stored_nothing_can_be_removed(ws, server):
+    with pytest.raises(ek.EndpointError):
+        ws.execution().run(CASES, models=[ek.Model("typo", base_url=f"{server.url}/nowhere")])
+    assert len(ws.executions) == 1
+    ws.history.delete()
+    assert len(ws.executions) == 0

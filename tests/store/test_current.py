@@ -49,6 +49,18 @@ def test_a_scenario_repeated_by_hand_replaces_itself(ws):
     assert ids(ws.results) == ["new"]
 
 
+def test_scenarios_by_hand_that_come_after_a_run_are_current(ws):
+    def by_hand(name, case):
+        result = {"id": name, "run": "hand", "execution": "e", "model": "m", "iteration": 1}
+        ws._store.append(results=[result | {"scenario": case}])
+
+    by_hand("before", "a")
+    run(ws, "1", "ab")
+    by_hand("after", "a")
+    by_hand("other", "z")
+    assert ids(ws.results) == ["1-b", "after", "other"]
+
+
 finished_runs = st.tuples(st.sets(st.sampled_from("abcd"), min_size=1), st.booleans())
 
 

@@ -91,6 +91,13 @@ def test_sql_binds_values_and_explains_mistakes(ws):
         ws.sql("select * from log")
 
 
+def test_sql_lists_its_tables_and_keeps_nothing(ws):
+    assert {"logs", "results"} <= set(ws.sql("show tables")["name"])
+    ws.sql("create table mine as from logs")
+    with pytest.raises(ek.InputError, match="no table 'mine'"):
+        ws.sql("from mine")
+
+
 def test_feedback_is_given_changed_and_cleared_on_logs_and_results(ws):
     ws._store.append(logs=[{"id": "log", "feedback": -1}], results=[{"id": "result"}])
     for value in (1, -1, None, 1):
