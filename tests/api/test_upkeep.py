@@ -192,9 +192,9 @@ def test_check_notices_a_missing_file(ws):
         ws.check()
 
 
-def test_an_execution_that_stored_nothing_can_be_removed(ws, server):
-    with pytest.raises(ek.EndpointError):
-        ws.execution().run(CASES, models=[ek.Model("typo", base_url=f"{server.url}/nowhere")])
+def test_an_execution_that_stored_nothing_can_be_removed(ws):
+    with OpenAIServer(api_key="right") as server, pytest.raises(ek.EndpointError):
+        ws.execution().run(CASES, models=[ek.Model("m", base_url=server.url, api_key="wrong")])
     assert len(ws.executions) == 1
     ws.history.delete()
     assert len(ws.executions) == 0
