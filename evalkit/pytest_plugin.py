@@ -4,8 +4,10 @@ pytest loads this file in every project that has evalkit installed. So it import
 evalkit, and touches the disk, only once a test asks for one of its fixtures.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from os.path import relpath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -31,6 +33,7 @@ class _Session:
     run: str = field(default_factory=new_run_id)
     # Where scenarios went, as (workspace, execution). Under xdist, each worker reports its own.
     used: set[tuple[str, str]] = field(default_factory=set)
+    deselected: bool = False
     summaries: list[str] = field(default_factory=list)
     latest: "tuple[object, Workspace, Execution] | None" = None
 
@@ -107,6 +110,11 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         item.stash[_FAILURE] = AssertionError(str(error)) if is_failure else error
 
 
+def pytest_deselected(items: Sequence[pytest.Item]) -> None:
+    if items and (config := getattr(items[0], "config", None)):
+        config.stash[_SESSION].deselected = True
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     node.workerinput["evalkit_run"] = node.config.stash[_SESSION].run
@@ -114,8 +122,9 @@ def pytest_configure_node(node: Any) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    used = getattr(node, "workeroutput", {}).get("evalkit_used", ())
-    node.config.stash[_SESSION].used.update(map(tuple, used))
+    state, reported = node.config.stash[_SESSION], getattr(node, "workeroutput", {})
+    state.used.update(map(tuple, reported.get("evalkit_used", ())))
+    state.deselected |= reported.get("evalkit_deselected", True)  # A crashed worker says nothing.
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -123,8 +132,9 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     config, state = session.config, session.config.stash[_SESSION]
     if hasattr(config, "workeroutput"):
         config.workeroutput["evalkit_used"] = sorted(state.used)
+        config.workeroutput["evalkit_deselected"] = state.deselected
         return
-    verdicts = [_conclude(config, path, name) for path, name in sorted(state.used)]
+    verdicts = [_conclude(session, path, name) for path, name in sorted(state.used)]
     # Asked for on the command line, a gate that measured nothing must not pass.
     if not verdicts and config.getoption("evalkit_baseline") and not config.option.collectonly:
         state.summaries.append("Check failed: no test used the scenario fixture.")
@@ -158,14 +168,35 @@ def _execution(config: pytest.Config, ws: "Workspace", settings: dict[str, Any])
     return state.latest[2]
 
 
-def _conclude(config: pytest.Config, path: str, execution: str) -> bool:
+def _covered(session: pytest.Session) -> tuple[str, ...]:
+    """How the names begin of the scenarios that this session ran in full, if there are any."""
+    config = session.config
+    ran_to_end = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+    filtered = config.stash[_SESSION].deselected or config.getoption("lf", False)
+    if filtered or session.shouldfail or not ran_to_end or any("::" in a for a in config.args):
+        return ()
+    here = config.invocation_params.dir
+    paths = [Path(relpath(here / arg, config.rootpath)).as_posix() for arg in config.args]
+    if "." in paths or config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+        return ("",)
+    return tuple(f"{scenario_name(path)}." for path in paths)
+
+
+def _conclude(session: pytest.Session, path: str, execution: str) -> bool:
     """Add an execution's summary, and its comparison if there is a baseline. False if it fails."""
     from evalkit.api.gate import conclude
+    from evalkit.runs.by_hand import make_whole
 
+    config, ws = session.config, ek.open(path)
     state = config.stash[_SESSION]
+    if gone := make_whole(ws._store, execution, state.run, _covered(session)):
+        state.summaries.append(
+            f"Scenarios of {execution!r} that no test runs any more: {gone:,}. "
+            "Their results are now in ws.history only."
+        )
     baseline, tolerance = _option(config, "baseline"), _option(config, "tolerance")
     text, passed = conclude(
-        ek.open(path),
+        ws,
         execution,
         state.run,
         # A baseline from the configuration file also meets the session that records it.

@@ -7,12 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from evalkit.core.case import Case
+from evalkit.core.stamps import now
 from evalkit.models.scope import Scope
 from evalkit.runs.record import RunRecord
 from evalkit.runs.results import Outcome, Row
 from evalkit.runs.scoring import Scorer
 from evalkit.runs.settings import Settings
 from evalkit.runs.variants import Variant
+from evalkit.store.store import Store
+
+_LEFT_BEHIND = """
+with ours as (select * from history where execution = $execution)
+select distinct scenario from results
+where execution = $execution and run <> $run and run in (
+    select run from ours where scenario in (select scenario from ours where run = $run)
+)"""
+_RECORDED = """
+select * exclude (details, created_at) from runs where execution = $execution and run = $run"""
 
 
 class HandRun:
@@ -56,3 +67,25 @@ class HandRun:
                 )
                 record.write(finished=True, details={})
                 self._recorded.add(key)
+
+
+def make_whole(store: Store, execution: str, run: str, covered: tuple[str, ...]) -> int:
+    """Have a run by hand replace, whole, the earlier runs with which it shares a case.
+
+    Args:
+        store: The workspace.
+        execution: The run's execution.
+        run: The run, which has ended.
+        covered: How the names begin of the scenarios that it would have run if they still
+            existed. If any other would be lost, nothing is replaced.
+
+    Returns:
+        How many scenarios are no longer current.
+    """
+    names = {"execution": execution, "run": run}
+    left_behind = store.sql(_LEFT_BEHIND, names)["scenario"].to_pylist()
+    if not left_behind or not all(name.startswith(covered) for name in left_behind):
+        return 0
+    changes = {"whole": True, "started_at": now()}
+    store.append(runs=[row | changes for row in store.sql(_RECORDED, names).to_pylist()])
+    return len(left_behind)

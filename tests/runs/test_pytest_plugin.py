@@ -96,6 +96,38 @@ def test_the_baseline_gates_the_session(project, capsys, monkeypatch):
     assert (code, "pr is worse than main" in printed) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ([], ["b", "renamed"]),
+        (["test_app.py"], ["b", "renamed"]),
+        (["-k", "test_b"], ["b", "old"]),
+        (["test_app.py::test_b"], ["b", "old"]),
+    ],
+)
+def test_only_a_full_session_drops_the_tests_that_are_gone(ws, project, capsys, options, kept):
+    main = ws.execution("main", [ek.ExactMatch()])
+    for name in ("old", "b"):
+        main.scenario(f"test_app.test_{name}").evaluate(output=1, expected=1)
+    test = "\ndef test_{}(scenario): scenario.evaluate(output=1, expected=1)"
+    project.write_text(HEADER + test.format("renamed") + test.format("b"))
+
+    assert session(capsys, "--evalkit-execution=main", *options)[0] == 0
+
+    assert [row["scenario"] for row in rows(ws.results)] == [f"test_app.test_{n}" for n in kept]
+    if not options:
+        assert session(capsys, "--evalkit-execution=pr", "--evalkit-baseline=main")[0] == 0
+
+
+def test_a_session_on_one_file_keeps_the_results_of_the_others(ws, project, capsys):
+    main = ws.execution()
+    for name in ("test_app.test_sums[0]", "test_other.test_a"):
+        main.scenario(name).evaluate(output=1)
+    project.write_text(HEADER + SUITE)
+    session(capsys, "test_app.py")
+    assert len(ws.results) == 13
+
+
 def test_a_gate_that_could_not_fail_is_refused(project, capsys):
     project.write_text("def test_plain(): pass")
     assert session(capsys, "--evalkit-baseline=Default")[0] == pytest.ExitCode.USAGE_ERROR
