@@ -9,7 +9,7 @@ from typing import Any
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
 from evalkit.core.output import Output
-from evalkit.core.stamps import new_id
+from evalkit.core.stamps import new_id, now
 from evalkit.models.caller import Caller
 from evalkit.models.model import Model
 from evalkit.models.prompt import Message
@@ -96,6 +96,7 @@ class CaseRunner:
         Raises:
             StopError: The budget is spent or the endpoint unusable, so there is no result.
         """
+        started = now()  # So that results are listed in the order of their cases.
         scope = self.caller.scope(case.scenario, iteration, new_id())
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
@@ -104,6 +105,7 @@ class CaseRunner:
             **self.known_columns(variant, case, iteration),
             **answer_columns(answer, case.metadata),
             **usage_columns(scope, attempt.duration_ms),
+            "created_at": started,
             "error": None if failure is None else failure_text(failure),
         }
         metrics = await self.scorer.ascore(result, self._helper_scope(attempt))

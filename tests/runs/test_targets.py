@@ -145,6 +145,15 @@ def test_a_sync_target_runs_side_by_side_when_told(build):
     assert sorted(results.df()["output"]) == list(range(40))
 
 
+def test_results_come_in_the_order_of_their_cases_however_they_finish(build):
+    async def app(input):
+        await asyncio.sleep(0.01 * int(input[1]))
+        return input
+
+    results = build.run(questions(5)[::-1], target=app)
+    assert results.df()["output"].tolist() == ["q4", "q3", "q2", "q1", "q0"]
+
+
 def test_an_async_target_takes_sixteen(build):
     crowd = Crowd()
 
