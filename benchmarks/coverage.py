@@ -267,7 +267,11 @@ def slices(runs: int) -> Iterator[Line]:
     frames, naive = zip(*(experiment(0.45) for _ in range(runs // 5)), strict=True)
     ours = each(frames, ["score"], lambda rows: "hard = 1" in rows.slices().names)
     yield Line(
-        "Among them, 50 cases failing 45% against 20%", "power", "no correction", naive, ours
+        "A slice of 50 cases failing 45% against 20%, among those 50",
+        "power",
+        "no correction",
+        naive,
+        ours,
     )
 
 
