@@ -202,9 +202,8 @@ class Search:
     def _next_source(self, leader: int) -> Source | None:
         """Of the sources that have not run dry on this leader, the one asked least lately."""
         proposals = self._ledger.proposals
-        learnt_all = not self._training.to_run(leader) and not self._training.failures(
-            leader, self._rng()
-        )
+        has_failures = self._training.failures(leader, self._rng())
+        learnt_all = not (has_failures or self._training.to_run(leader, wanted=1))
         waited = {}
         for source in self._sources:
             own = (n for n in reversed(range(len(proposals))) if proposals[n].source == source.name)
@@ -212,13 +211,13 @@ class Search:
             fruitless = [
                 n for n in last if proposals[n].parent == leader and not proposals[n].candidate
             ]
-            if len(fruitless) < source.patience and not (learnt_all and source.needs_failures):
+            if len(fruitless) < source.patience and not (learnt_all and source.failures):
                 waited[source] = last[0] if last else -1
         return min(waited, key=waited.__getitem__, default=None)
 
     def _propose(self, source: Source, leader: int, room: int) -> None:
         ledger = self._ledger
-        if source.needs_failures and (cases := self._training.to_run(leader)):
+        if source.failures and (cases := self._training.to_run(leader, source.failures)):
             self._run(self._missing([leader], cases[:room]))
             return
         parent, rng = ledger.candidates[leader], self._rng()

@@ -55,13 +55,13 @@ class Source:
         name: What the record calls it.
         propose: Returns a candidate, or raises UnusableProposalError.
         patience: After so many proposals in a row that bring nothing new, it has run dry.
-        needs_failures: Whether it has nothing to go on once the training cases all pass.
+        failures: How many it wants to see. Finding each takes runs.
     """
 
     name: str
     propose: Callable[[Brief], Candidate]
     patience: int
-    needs_failures: bool = True
+    failures: int = 3
 
 
 def model_source(labels: Sequence[str]) -> Source:
@@ -74,12 +74,12 @@ def model_source(labels: Sequence[str]) -> Source:
         label = untried[0] if untried else others[brief.number % len(others)]
         return replace(brief.parent, model=label, rationale=rationales[label])
 
-    return Source("model", propose, patience=len(labels), needs_failures=False)
+    return Source("model", propose, patience=len(labels), failures=0)
 
 
 def example_source() -> Source:
     """Adds, swaps and drops few-shot examples, which are solved training cases."""
-    return Source("examples", _propose_examples, patience=20)
+    return Source("examples", _propose_examples, patience=20, failures=1)
 
 
 def _propose_examples(brief: Brief) -> Candidate:

@@ -9,7 +9,7 @@ from evalkit.optimize.ledger import Ledger
 from evalkit.optimize.objective import Objective
 from evalkit.optimize.sources import Attempt
 
-_FEWEST_FAILURES, _MOST_FAILURES = 3, 8
+_MOST_FAILURES = 8
 _BATCH = 4
 _MOST_SEARCHED = 200  # A leader that passes so many has nothing left to learn from them.
 
@@ -26,14 +26,14 @@ class Training:
         self._failed: dict[str, None] = {}  # By any candidate, oldest first.
         self._trials_read = 0
 
-    def to_run(self, leader: int) -> list[Case]:
-        """What to run before the next proposal. Ask again until there is nothing."""
+    def to_run(self, leader: int, wanted: int) -> list[Case]:
+        """What to run for a proposal that wants so many failures. Ask until there is nothing."""
         attempts = self._attempts_of(leader)
         done = self._ledger.trials[leader]
         # Each new candidate brings one more case, so that proposals do not all see the same few.
         turn = self._order[len(self._ledger.candidates) % len(self._order)]
         failures = sum(attempt.score < 1 for attempt in attempts)
-        if failures >= _FEWEST_FAILURES or len(attempts) >= _MOST_SEARCHED:
+        if failures >= wanted or len(attempts) >= _MOST_SEARCHED:
             return [] if turn.scenario in done else [turn]
         # What an earlier candidate failed is the likeliest to fail again.
         names = itertools.chain([turn.scenario], reversed(self._failed), self._cases)
