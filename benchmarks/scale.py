@@ -86,7 +86,8 @@ def query(folder: Path, name: str) -> list[float]:
     usage = f"{moments('cost', 'duration_ms')}, count_if(not success)"
     # The generated thumbs are imported, but a few are given afterwards, as people would.
     rated = f"""(select l.* replace (coalesce(f.feedback, l.feedback) as feedback) from logs as l
-        left join (select row_id, arg_max(feedback, created_at) as feedback from feedback group by 1)
+        left join (select row_id, arg_max(feedback, created_at) as feedback
+            from feedback group by 1)
         as f on row_id = id where {SLOW_SQL})"""
 
     def evaluation_by_hand() -> None:

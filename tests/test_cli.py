@@ -88,5 +88,6 @@ def test_heavy_libraries_load_only_when_used(tmp_path):
     program = """import sys, evalkit
 assert "pandas" not in sys.modules
 len(evalkit.open("evals").logs.where(cost=evalkit.gt(1)))
-print(*{"openai", "plotly", "ipywidgets", "scipy", "aiohttp", "pydantic", "ray"} & set(sys.modules))"""
+heavy = {"openai", "plotly", "ipywidgets", "scipy", "aiohttp", "pydantic", "ray"}
+print(*heavy & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "\n"

@@ -54,7 +54,8 @@ class WorkspaceBase:
         """
         # A database of its own, so that no table or setting reaches another query or workspace.
         with new_database() as db:
-            return self._store.read(lambda now: now.sql(query, params).df(), db)
+            rows: pd.DataFrame = self._store.read(lambda now: now.sql(query, params).df(), db)
+        return rows
 
     def feedback(self, row_id: str | Iterable[str], value: int | None) -> None:
         """Give logs or results a thumb: 1 up, -1 down, or None to clear it."""

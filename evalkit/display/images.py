@@ -42,7 +42,7 @@ def images(
             "`write_html` works without it."
         ) from error
 
-    class OfflineChromium(Chromium):
+    class OfflineChromium(Chromium):  # type: ignore[misc]
         def get_cli(self) -> list[str]:
             return [*super().get_cli(), *_OFFLINE]
 
