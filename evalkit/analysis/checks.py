@@ -23,6 +23,14 @@ def why_nothing(sides: Sequence[Side]) -> str:
     return "Nothing was compared: the rows have no metric, cost, duration or feedback."
 
 
+def why_stale(side: Side) -> str:
+    """What to say of a variant whose newest run left no current results."""
+    return (
+        f"{side.label} has a later run that did not finish; these results are from the run before "
+        "it. Run it again to the end."
+    )
+
+
 def problems(
     sides: Sequence[Side],
     findings: Sequence[Finding],
@@ -59,6 +67,8 @@ def _of_candidate(
             f"{side.label} is missing {lacking:,} of the cases of {baseline}. A case whose content "
             "was edited is another case."
         )
+    if runs.is_stale(side.cells):
+        yield why_stale(side)
     if not_run := runs.not_run_by_any_variant(side.cells):
         yield f"{side.label} is from a partial run, with {not_run:,} of its results not run."
 

@@ -19,11 +19,12 @@ from evalkit.analysis.measures import (
 )
 from evalkit.analysis.pairing import Pairing
 from evalkit.analysis.provenance import provenance
-from evalkit.analysis.sides import Side, find, require_alike, sides_of
+from evalkit.analysis.sides import UNNAMED, Side, find, require_alike, sides_of
 from evalkit.analysis.tallies import tally
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.store.selection import Selection
+from evalkit.store.sql import literal
 
 
 def compare(
@@ -39,12 +40,20 @@ def compare(
     """The work behind `Dataset.compare`, which describes the arguments."""
     cells = grouping.survey(rows, listed(by or ()))
     columns = listed(by) if by else _default_columns(rows, cells, baseline)
+    notes: list[str] = []
+    asked_for = [baseline, *(candidates if isinstance(candidates, list) else [candidates])]
+    if UNNAMED not in asked_for and (strays := _strays(rows, cells, columns)):
+        rows, cells = _without(rows, strays), [cell for cell in cells if cell not in strays]
+        notes.append(
+            f"Left out: {sum(cell.rows for cell in strays):,} of the results, which have no "
+            f"{' or '.join(columns)} and were not run like the others."
+        )
     runs = provenance(rows, cells)
     sides = sides_of(cells, columns, runs)
     if sides:
         chosen = _chosen(sides, baseline, candidates)
         rows, sides = _narrowed(rows, chosen) if len(chosen) < len(sides) else rows, chosen
-    notes = [note for side in sides[1:] for note in require_alike(rows, sides[0], side)]
+    notes += [note for side in sides[1:] for note in require_alike(rows, sides[0], side)]
     cells = [cell for side in sides for cell in side.cells]
     pairing = Pairing(rows, sides, Units.of(rows, cells, cluster))
 
@@ -82,6 +91,28 @@ def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> l
     # With nothing to compare, the message should speak of the column that the baseline is from.
     named = [n for n in grouping.SETUP if baseline and any(c.values[n] == baseline for c in cells)]
     return grouping.split_unlike(cells, by) or named[:1] or ["execution"]
+
+
+def _strays(rows: Selection, cells: Sequence[Cell], by: Sequence[str]) -> list[Cell]:
+    """The cells, such as a target's, that have no prompt or model to compare and no counterpart."""
+    if not has_cases(rows) or not set(by) <= set(grouping.SETUP):
+        return []
+    others = [name for name in grouping.SETUP if name not in by]
+    groups = grouping.grouped(cells, by)
+    unnamed = groups.pop((None,) * len(by), [])
+    setups = {cell.key(others) for group in groups.values() for cell in group}
+    if setups <= {cell.key(others) for cell in unnamed}:
+        return [cell for cell in unnamed if setups and cell.key(others) not in setups]
+    return unnamed
+
+
+def _without(rows: Selection, strays: Sequence[Cell]) -> Selection:
+    def test(name: str, value: str | None) -> str:
+        return f"{name} is not distinct from {'null' if value is None else literal(value)}"
+
+    setups = grouping.grouped(strays, grouping.SETUP)
+    tests = (" and ".join(map(test, grouping.SETUP, setup)) for setup in setups)
+    return rows.where(f"not ({' or '.join(tests)})")
 
 
 def _chosen(sides: Sequence[Side], baseline: Any, candidates: Any) -> list[Side]:

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import VARIANT, Cell, Key
+from evalkit.analysis.grouping import VARIANT, Cell, Key, grouped
 from evalkit.store.selection import Selection
 
 _RUN = ("run", *VARIANT)
@@ -19,10 +20,14 @@ class Provenance:
     Attributes:
         details: What each run recorded of itself.
         unfinished: For those that did not finish, how many planned results they lack.
+        abandoned: For each variant, when its last unfinished run started, if that is not shown.
+        started: When each run started.
     """
 
     details: Mapping[Key, Mapping[str, Any]]
     unfinished: Mapping[Key, int]
+    abandoned: Mapping[Key, datetime]
+    started: Mapping[Key, datetime]
 
     def not_run(self, cells: Iterable[Cell]) -> int:
         """How many results the runs of these cells planned for their variants, and lack."""
@@ -32,6 +37,15 @@ class Provenance:
         """Like `not_run`, with the other variants of those runs, which may have no result yet."""
         ids = {run[0] for run in self._runs(cells)}
         return sum(lacking for run, lacking in self.unfinished.items() if run[0] in ids)
+
+    def is_stale(self, cells: Iterable[Cell]) -> bool:
+        """Whether a variant was run again without finishing, so that its old results still show."""
+        for variant, shown in grouped(cells, VARIANT).items() if self.abandoned else ():
+            if variant in self.abandoned:
+                times = (self.started.get(cell.key(_RUN), cell.since) for cell in shown)
+                if all(time is None or time < self.abandoned[variant] for time in times):
+                    return True
+        return False
 
     def looked_early(self, cells: Iterable[Cell]) -> bool:
         """Whether a run was free to stop on what it saw, which voids a fixed-size interval."""
@@ -48,13 +62,20 @@ class Provenance:
 def provenance(rows: Selection, cells: Sequence[Cell]) -> Provenance:
     """Look up the runs of these cells. Logs, imports and scenarios by hand have none."""
     if not has_cases(rows) or not cells:
-        return Provenance({}, {})
+        return Provenance({}, {}, {}, {})
     columns = ", ".join(_RUN)
-    runs = rows.store.sql(
-        f"""select {columns}, finished, planned, details from runs
-        where run in (select unnest($ids::varchar[]))""",
-        {"ids": list({cell.values["run"] for cell in cells})},
+    ids = {cell.values["run"] for cell in cells}
+    known = rows.store.sql(
+        f"""select {columns}, finished, planned, details, started_at from runs
+        where not finished or run in (select unnest($ids::varchar[])) order by started_at""",
+        {"ids": list(ids)},
     ).to_pylist()
+    runs = [run for run in known if run["run"] in ids]
+    started = {_key(run): run["started_at"] for run in known if run["started_at"]}
+    # History shows every run, so only the current results can hide one.
+    shown = {cell.key(_RUN) for cell in cells}
+    hidden = [_key(run) for run in known if not run["finished"] and rows.table == "results"]
+    abandoned = {key[1:]: started[key] for key in hidden if key in started and key not in shown}
     details = {_key(run): json.loads(run["details"] or "{}") for run in runs}
 
     planned = {_key(run): run["planned"] or 0 for run in runs if not run["finished"]}
@@ -65,7 +86,7 @@ def provenance(rows: Selection, cells: Sequence[Cell]) -> Provenance:
         found = history.query(f"select {columns}, count(*) as done from rows group by all")
         done = {_key(row): row["done"] for row in found.to_pylist()}
         unfinished = {key: max(count - done.get(key, 0), 0) for key, count in planned.items()}
-    return Provenance(details, unfinished)
+    return Provenance(details, unfinished, abandoned, started)
 
 
 def _key(row: Mapping[str, Any]) -> Key:

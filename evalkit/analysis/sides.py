@@ -21,7 +21,7 @@ from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.store.selection import Selection
 
 MOST_VARIANTS = 200
-_UNNAMED = "(none)"
+UNNAMED = "(none)"
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def sides_of(cells: Sequence[Cell], by: Sequence[str], runs: Provenance) -> list
             f"by={list(by)} makes {len(groups):,} variants, and at most {MOST_VARIANTS} can be "
             "compared. Filter the rows with where(), or compare by another column."
         )
-    labels = [" / ".join(str(x) for x in key if x is not None) or _UNNAMED for key in groups]
+    labels = [" / ".join(str(x) for x in key if x is not None) or UNNAMED for key in groups]
     if len(set(labels)) < len(labels):
         labels = [" / ".join(map("{}={!r}".format, by, key)) for key in groups]
 

@@ -1,6 +1,6 @@
 """A comparison in words: a sentence for each verdict, and the card that shows them all."""
 
-from evalkit.analysis.checks import why_nothing
+from evalkit.analysis.checks import why_nothing, why_stale
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.outlook import outlook
@@ -26,6 +26,8 @@ def notes(comparison: Comparison) -> list[str]:
     """What a reader should know of how the comparison was made."""
     contrasts, said = comparison.contrasts, list(comparison.notes)
     for side in comparison.pairing.sides:
+        if comparison.runs.is_stale(side.cells):
+            said.append(why_stale(side))
         if not_run := comparison.runs.not_run(side.cells):
             said.append(f"{side.label} is partial: {counted(not_run, 'result')} not run.")
     for contrast in contrasts:
@@ -61,7 +63,9 @@ def notes(comparison: Comparison) -> list[str]:
 def comparison_card(comparison: Comparison) -> Card:
     """The verdicts in words, then the table, then the notes."""
     if not comparison.contrasts:
-        return Card("Comparison", sentences=[why_nothing(comparison.pairing.sides)])
+        return Card(
+            "Comparison", sentences=[why_nothing(comparison.pairing.sides)], notes=notes(comparison)
+        )
     table, said = comparison.df(), sentences(comparison)
     if len(said) > _MOST_SENTENCES:
         # What got worse matters most, and the table has the rest.

@@ -95,3 +95,27 @@ def test_a_partial_run_fails_even_where_its_variants_match(ws):
     assert change.df()["not_run"].tolist() == [4]
     with pytest.raises(AssertionError, match="partial run"):
         change.check()
+
+
+@pytest.mark.parametrize("stop_at", [0, 3])
+def test_old_results_do_not_pass_for_a_rerun_that_did_not_finish(ws, stop_at):
+    def run(execution, stop_at=None):
+        def app(input):
+            if input == stop_at:
+                raise KeyboardInterrupt
+            return input
+
+        cases = [{"input": number, "expected": number} for number in range(6)]
+        ws.execution(execution, evaluators=[ek.ExactMatch()]).run(cases, target=app)
+
+    run("main")
+    run("branch")
+    with pytest.raises(KeyboardInterrupt):
+        run("branch", stop_at)
+    change = ws.results.compare(by="execution", baseline="main")
+    assert "branch has a later run that did not finish" in str(change)
+    with pytest.raises(AssertionError, match="later run that did not finish"):
+        change.check()
+
+    run("branch")
+    ws.results.compare(by="execution", baseline="main").check()

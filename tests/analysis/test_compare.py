@@ -164,6 +164,21 @@ def test_different_mixes_of_models_are_refused(ws, models):
         ws.results.compare(by="prompt")
 
 
+def test_results_without_a_prompt_are_compared_only_if_run_like_the_others(ws):
+    add_results(ws, AFTER, target="it's an app")
+    add_results(ws, AFTER[:1])
+    add_results(ws, BEFORE, prompt="terse", model="small")
+    alone = ws.results.compare(by="prompt", baseline="terse")
+    assert alone.df().empty
+    assert alone.regressions().empty
+    assert not alone.plot().data
+    assert "Left out: 31 of the results" in str(alone)
+
+    add_results(ws, BEFORE, model="small")
+    row = only(ws.results.compare(by="prompt", baseline="terse"))
+    assert (row.variant, row.n, row.diff) == ("(none)", 30, 0)
+
+
 def test_logs_with_different_mixes_of_the_same_models_are_refused(ws):
     for app, large in (("a", 90), ("b", 10)):
         calls = [{"model": f"m{i < large}", "cost": 1 + 9 * (i < large)} for i in range(100)]
