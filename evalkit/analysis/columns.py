@@ -13,17 +13,24 @@ def has_cases(rows: Selection) -> bool:
     return rows.stored_table == "results"
 
 
+def require_name(name: object) -> None:
+    """Refuse anything but one name."""
+    if not isinstance(name, str):
+        raise InputError(f"Give one column or metric by its name, as text, and not {name!r}.")
+
+
 def column_sql(rows: Selection, name: str) -> str:
     """SQL for a column or a metadata key, as `metadata.app` or just `app`.
 
     For `tags` it gives a row for each tag, so it can stand only in a select list.
     """
+    require_name(name)
     own = schema.shown_columns(rows.stored_table)
     if name == "tags" and name in own:
         return "unnest(if(len(tags) > 0, tags, [null]))"
     if name in own or name in rows.columns():
         return identifier(name)
-    key = str(name).removeprefix("metadata.")
+    key = name.removeprefix("metadata.")
     found = rows.query(f"select 1 from rows where {metadata_sql(key)} is not null limit 1")
     if not len(found) and rows.count():
         known = [*rows.columns(), *(f"metadata.{known}" for known in metadata_keys(rows))]

@@ -9,6 +9,7 @@ import pandas as pd
 
 from evalkit.analysis import changes, checks
 from evalkit.analysis.changes import Change
+from evalkit.analysis.columns import require_name
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.measures import Measure
 from evalkit.analysis.pairing import Pairing
@@ -163,6 +164,7 @@ class Comparison:
     def select(self, variant: Any = None, metric: str | None = None) -> list[Contrast]:
         """The evidence on one candidate, one metric, or both."""
         if metric is not None and metric not in self.metrics:
+            require_name(metric)
             raise InputError(f"{metric!r} was not compared. {suggest(metric, self.metrics)}")
         side = find(self.pairing.sides[1:], variant) if variant is not None else None
         return [

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from evalkit.analysis.columns import require_name
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.stats.estimate import PASS_FAIL, Scale
@@ -71,8 +72,7 @@ def listed(names: str | Iterable[str]) -> list[str]:
     """One name or several, as a list without repeats."""
     given = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     for name in given:
-        if not isinstance(name, str):
-            raise InputError(f"Give a column or metric by its name, as text, and not {name!r}.")
+        require_name(name)
     return list(dict.fromkeys(given))
 
 
@@ -93,6 +93,7 @@ def choices(rows: Selection, metrics: str | Sequence[str] | None) -> list[list[s
 
 def measures_of(rows: Selection, name: str, include_errors: bool = False) -> list[Measure]:
     """The measures behind a name: several if these rows were measured in unlike ways."""
+    require_name(name)
     stored = rows.definitions()
     if name not in stored:
         return [_column(rows, name, include_errors)]

@@ -1,6 +1,7 @@
 """What a number of cases can show, and how many cases a difference takes."""
 
 import math
+from numbers import Real
 from statistics import NormalDist
 
 from evalkit.core.errors import InputError
@@ -35,6 +36,13 @@ def cases_needed(
         >>> cases_needed(0.05, disagreement=0.2)
         631
     """
+    ends = scale if isinstance(scale, tuple | list) else [scale]
+    optional = [number for number in (disagreement, sd, *ends) if number is not None]
+    for number in (difference, power, comparisons, *optional):
+        if not isinstance(number, Real):
+            raise InputError(f"cases_needed takes numbers, not {number!r}: five points is 0.05.")
+    if scale is not None and (len(ends) != 2 or not scale[0] < scale[1]):
+        raise InputError(f"scale is the lowest and the highest score, as in (1, 5), not {scale!r}.")
     if not 0 < abs(difference) < math.inf:
         raise InputError(f"No number of cases shows a difference of {difference}. Try 0.05.")
     if not 0.5 <= power < 1:

@@ -42,6 +42,14 @@ def test_slices_are_fishers_tests_adjusted_for_all_that_were_tried(ws):
     )
 
 
+def test_slices_take_one_metric(ws):
+    for prompt in "ab":
+        add_results(ws, [True], prompt=prompt)
+    for searched in (ws.results, ws.results.compare()):
+        with pytest.raises(ek.InputError, match="one column or metric"):
+            searched.slices(["score"])
+
+
 def test_noise_has_no_slices(ws):
     random = np.random.default_rng(0)
     traits = [dict(zip("abcde", row, strict=True)) for row in random.integers(6, size=(300, 5))]

@@ -221,6 +221,7 @@ def test_a_metric_can_have_any_name(ws, name):
         ({"by": "metadata.topik"}, "metadata.topic"),
         ({"metrics": ["scroe"]}, "Did you mean 'score'"),
         ({"metrics": ["output"]}, "no metric or numeric column"),
+        ({"cluster": ["topic"]}, "one column or metric"),
         ({"by": 3}, "by its name"),
         ({"cluster": "tags"}, "one cluster only"),
         ({"calibrate": "score"}, "maps a judge"),

@@ -59,6 +59,8 @@ def test_the_cases_needed_give_the_promised_power():
     ("difference", "options", "cause"),
     [
         (0, {"sd": 1}, "difference of 0"),
+        ("5%", {"sd": 1}, "takes numbers"),
+        (0.05, {"sd": 1, "scale": 5}, "lowest and the highest"),
         (0.05, {}, "disagreement="),
         (0.05, {"sd": 1, "disagreement": 0.2}, "one of"),
         (5, {"disagreement": 0.2}, "five points is 0.05"),
