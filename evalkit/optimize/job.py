@@ -123,8 +123,7 @@ class _Job:
         else:
             test = describe_test(plan, ledger, self._objective)
             self._save("completed", stop_reason=reason, **test)
-            if ledger.leader != BASELINE:
-                self._journal.remove()
+            self._journal.remove()
         finally:
             self._journal.close()
             self._store.flush()

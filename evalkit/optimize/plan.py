@@ -75,7 +75,7 @@ class Plan:
         scorer = Scorer(store, config.evaluators, config.judge, concurrency=config.concurrency)
         self.caller = SearchCaller(
             store,
-            dry_run,
+            cache=not dry_run,  # Candidates are new, so a forecast cannot count on hits.
             budget_usd=config.budget_usd,
             concurrency=config.concurrency or DEFAULT_CONCURRENCY,
             timeout=config.timeout,
@@ -84,8 +84,8 @@ class Plan:
         self.weights = self._weights()
         if all(step.evaluator.metric_names() for step in scorer.steps):
             self.check_metric_names()
-        self.runner.check(grid, cases)
-        if isinstance(self.proposer, Model):
+        self.runner.check(grid, cases, dry_run)
+        if isinstance(self.proposer, Model) and not dry_run:
             self.caller.check([self.proposer])
         for variant in grid:
             if self.needs_cost and variant.target is None:

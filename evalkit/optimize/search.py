@@ -101,8 +101,7 @@ class Search:
         with contextlib.suppress(BudgetError):
             self._validate_leader()
         self._rank()
-        if self._ledger.leader != BASELINE:  # Else the test stays unused, and a search can go on.
-            self._ledger.add(Closing(reason))
+        self._ledger.add(Closing(reason))
         return reason
 
     def test(self) -> None:

@@ -8,7 +8,6 @@ import pandas as pd
 
 from evalkit.analysis.columns import column_sql
 from evalkit.models.caller import Caller
-from evalkit.models.model import Model
 from evalkit.models.scope import Scope
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -21,17 +20,10 @@ class SearchCaller(Caller):
         labels: The metadata of each call, such as the optimization's name and its stage.
     """
 
-    def __init__(self, store: Store, dry_run: bool, **settings: Any) -> None:
-        # A search's candidates are new, so a forecast must not count on the baseline's replies.
-        super().__init__(store, cache=not dry_run, **settings)
-        self._dry_run = dry_run
+    def __init__(self, store: Store, **settings: Any) -> None:
+        super().__init__(store, **settings)
         self.labels: dict[str, str] = {}
         self._scopes: dict[str, list[Scope]] = defaultdict(list)
-
-    def check(self, models: Iterable[Model | str]) -> None:
-        """As `Caller.check`, but a dry run needs no key."""
-        if not self._dry_run:
-            super().check(models)
 
     def scope(
         self,

@@ -205,6 +205,21 @@ def test_an_interrupted_search_can_be_tested_as_it_stands(ws):
     assert (found.best, found.gain.n, len(target._runs)) == (so_far, 20, 110)
 
 
+def test_no_journal_outlives_its_search(ws):
+    def journals():
+        return list(Path(ws.path, ".state").glob("optimization-*"))
+
+    quiz.optimize(ws, "won", **SETS)
+    quiz.optimize(ws, "no winner", proposer=lambda prompt, failures: prompt, **SETS)
+    assert not journals()
+
+    with pytest.raises(KeyboardInterrupt):
+        quiz.optimize(ws, target=Interrupting(at=30), **SETS)
+    assert journals()
+    del ws.optimizations["quiz"]
+    assert not journals()
+
+
 def test_a_finished_name_is_recalled_and_never_tested_twice(ws):
     target = Interrupting(at=None)
     first = quiz.optimize(ws, target=target, **SETS)
