@@ -23,6 +23,7 @@ _TRANSIENT = re.compile(
 # So many runs that once worked must fail to show an outage, since a target may be merely flaky.
 _CONTROLS, _CONTROLS_AFTER_TRANSIENT_ERRORS = 8, 3
 _LONG_STREAK = 4
+_MOST_UNSCORED = 48  # An evaluator may apply to only some cases, so a few prove nothing.
 
 
 class LiveBench:
@@ -74,6 +75,17 @@ class LiveBench:
             if trial.error:
                 self._ledger.add(trial)
         self._plan.check_metric_names()
+        if len(self._ledger.history) >= _MOST_UNSCORED:
+            self.require_scores()
+
+    def require_scores(self) -> None:
+        """Refuse to go on if cases have been run, and no evaluator has given any a value."""
+        if self._ledger.history and not self._ledger.definitions:
+            raise InputError(
+                f"No evaluator gave a score to any of {len(self._ledger.history):,} answers, so "
+                "there is nothing to improve. Check that each returns a bool or a number, and "
+                "that the cases have the fields that it reads."
+            )
 
     def _retry(self, runs: Sequence[Run], trials: list[Trial], places: Sequence[int]) -> int:
         """Replace some trials by running them again, as far as is spare. Returns how many work."""

@@ -131,6 +131,7 @@ class _Job:
     def _search_and_test(self) -> str:
         self._plan.caller.labels["stage"] = "search"
         reason = self._search.choose()
+        self._bench.require_scores()
         if reason == "budget_usd" and not self._ledger.proposals:
             _say(
                 f"budget_usd leaves nothing to search with, once the test's share of about "

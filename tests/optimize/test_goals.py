@@ -50,6 +50,16 @@ def test_cases_to_which_no_metric_applies_are_left_out(ws):
     assert (gain.n, gain.baseline_mean, gain.mean) == (45, 0, 1)
 
 
+@pytest.mark.parametrize("cases", [20, 2000])
+def test_an_evaluator_that_never_gives_a_score_is_an_error(ws, cases):
+    def forgetful(output):
+        pass
+
+    with pytest.raises(ek.InputError, match="No evaluator gave a score"):
+        quiz.optimize(ws, evaluators=[forgetful], train=quiz.cases(cases))
+    assert ws.optimizations["quiz"].runs < 60
+
+
 def rude_on(scenarios):
     def target(input, scenario, prompt):
         rude = "Rude" in prompt.system and scenario in scenarios
