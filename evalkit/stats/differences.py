@@ -3,8 +3,10 @@
 import math
 
 from evalkit.stats.critical import around, critical
-from evalkit.stats.estimate import Estimate, Sample, Scale
+from evalkit.stats.estimate import ROUNDING, Estimate, Sample, Scale
 from evalkit.stats.means import padded, padded_at_ends, wilson
+
+_FEWEST_STEADY = 6  # With fewer, a sign test cannot reach 5%.
 
 
 def paired_difference(differences: Sample, scale: Scale, anytime: bool = False) -> Estimate:
@@ -25,7 +27,7 @@ def paired_difference(differences: Sample, scale: Scale, anytime: bool = False) 
     elif differences.varies:
         centre, se, df = differences.mean, math.sqrt(differences.variance / (n - 1)), n - 1
     else:
-        return Estimate(differences.mean)
+        return _steady(differences.mean, n, anytime)
     reach = critical(n, df, anytime)
     return Estimate(differences.mean, around(centre, se, reach, -scale.span, scale.span))
 
@@ -47,13 +49,31 @@ def unpaired_difference(
         return _newcombe(baseline, candidate, anytime)
     value, smaller = candidate.mean - baseline.mean, min(baseline.n, candidate.n)
     if not scale.bounded and (smaller < 2 or not (baseline.varies or candidate.varies)):
-        return Estimate(value)
+        apart = abs(value) > ROUNDING * abs(baseline.mean)
+        return _steady(value, smaller, anytime) if apart else Estimate(value)
     old, old_se, old_df = _welch_side(baseline, scale)
     new, new_se, new_df = _welch_side(candidate, scale)
     se = math.hypot(old_se, new_se)
     df = 1 / ((old_se / se) ** 4 / old_df + (new_se / se) ** 4 / new_df)
     reach = critical(smaller, df, anytime)
     return Estimate(value, around(new - old, se, reach, -scale.span, scale.span))
+
+
+def _steady(difference: float, n: int, anytime: bool) -> Estimate:
+    """One and the same difference in every case, as when a prompt grows by 500 tokens.
+
+    There is no spread for t. The interval allows for the share of opposite cases that `n` could
+    have missed, so it leaves out zero exactly when the sign test does.
+    """
+    if n < _FEWEST_STEADY or difference == 0:
+        return Estimate(difference)
+    looks = n * (n + 1) if anytime else 1  # These shares of the error rate add up to 1 over all n.
+
+    def limits(alpha: float) -> tuple[float, float]:
+        reach = 2 * abs(difference) * (1 - (alpha / looks / 2) ** (1 / n))
+        return difference - reach, difference + reach
+
+    return Estimate(difference, limits)
 
 
 def _welch_side(sample: Sample, scale: Scale) -> tuple[float, float, int]:

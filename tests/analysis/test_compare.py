@@ -318,3 +318,11 @@ def test_order_names_and_copies_change_nothing_and_swapping_flips(tmp_path_facto
     assert swapped * [1, -1, -1, -1, 1] == approx(forward, nan_ok=True)
     once, thrice = (numbers(rows.summary(), "n", "low", "high") for rows in (plain, copied))
     assert thrice[::-1] == approx(once, nan_ok=True)
+
+
+def test_the_same_loss_on_every_case_is_worse(ws):
+    change = compared(ws, [float(i) for i in range(10)], [i - 2.0 for i in range(10)])
+    [row] = change.df().itertuples()
+    assert (row.verdict, row.diff) == ("worse", approx(-2))
+    assert row.p == approx(stats.binomtest(0, 10).pvalue)
+    assert row.low < -2 < row.high < 0

@@ -112,7 +112,7 @@ def test_no_rows_give_no_estimate(scale):
         assert (estimate.value, estimate.p, *estimate.interval()) == (None,) * 4
 
 
-@pytest.mark.parametrize("values", [[0.3], [0.3] * 7, [0.1 + 0.2, 0.3, 0.3]])
+@pytest.mark.parametrize("values", [[0.3], [0.3] * 5, [0.1 + 0.2, 0.3, 0.3]])
 def test_equal_unbounded_values_give_no_interval(values):
     sample = Sample.of(values)
     assert mean_estimate(sample, OPEN).interval() == (None, None)
