@@ -54,8 +54,8 @@ class Forecast(Displayable):
     def _card(self) -> Card:
         config = self._plan.config
         notes = [
-            "Nothing was called. Candidates count as being as long as the baseline, and a reply "
-            "as 256 tokens unless the model has a lower cap."
+            "Nothing was called. Candidates count as the baseline, with a few examples if those "
+            "are tuned, and a reply as 256 tokens unless the model has a lower cap."
         ]
         if config.target is not None:
             notes.append("The target's own calls cannot be known without running it.")

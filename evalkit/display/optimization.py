@@ -1,7 +1,7 @@
 """An optimization's record in words and tables: the verdict, the change and the candidates."""
 
 import html
-from collections import Counter
+import statistics
 
 import pandas as pd
 
@@ -152,7 +152,7 @@ def _notes(record: Record, finding: Finding) -> list[str]:
     if 0 < len(tested) < cases["test"]:
         notes.append(f"Only {len(tested):,} test cases were run and scored for both prompts.")
     if rejected := record["rejected"]:
-        [(commonest, _)] = Counter(rejected).most_common(1)
+        commonest = statistics.mode(rejected)
         notes.append(f"{counted(len(rejected), 'proposal')} could not be used. {commonest}")
     if record["weak_test"] and finding.gain.n and finding.gain.verdict == "unclear":
         notes.append(record["weak_test"])

@@ -1,6 +1,7 @@
 """What an optimization would take if it used all its runs, worked out without calling anything."""
 
 import random
+from dataclasses import replace
 
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
@@ -8,13 +9,13 @@ from evalkit.optimize.ledger import BASELINE, Trial
 from evalkit.optimize.parts import TEXT_KINDS, texts
 from evalkit.optimize.plan import Plan
 from evalkit.optimize.proposers import reflection_request
-from evalkit.optimize.sources import Attempt, Brief
+from evalkit.optimize.sources import Attempt, Brief, as_example
 from evalkit.runs.dry_run import estimate_result
 from evalkit.runs.variants import Variant
 
 _SAMPLED_CASES = 100
-_RUNS_A_PROPOSAL = 25  # As measured by benchmarks/optimize.py.
-_USUAL_FAILURES = 5
+_RUNS_A_PROPOSAL = 25  # benchmarks/optimize.py finds 15 to 40.
+_USUAL_FAILURES = 5  # So many examples are usual too.
 _ANSWER = "word " * 100
 _RATIONALE_TOKENS, _BYTES_A_TOKEN = 200, 4
 
@@ -37,6 +38,10 @@ async def forecast(plan: Plan) -> dict[tuple[str, str], Estimate]:
 
 async def _sample(plan: Plan, variant: Variant) -> dict[str, Estimate]:
     """The calls, by role, of running a variant on a sample of the cases."""
+    prompt = plan.baseline.prompt
+    if "examples" in plan.tune:
+        added = filter(None, (as_example(each, prompt.variables) for each in _failures(plan)))
+        variant = replace(variant, prompt=prompt.replace(examples=[*prompt.examples, *added]))
     roles: dict[str, Estimate] = {}
     for case in plan.splits.validation[:_SAMPLED_CASES]:
         for stage, estimate in (await estimate_result(plan.runner, variant, case, 1)).items():
@@ -45,12 +50,16 @@ async def _sample(plan: Plan, variant: Variant) -> dict[str, Estimate]:
     return roles
 
 
-def _proposal(plan: Plan, proposer: Model) -> Estimate:
-    failures = [
+def _failures(plan: Plan) -> list[Attempt]:
+    """Real training cases, with stand-ins for their answers."""
+    return [
         Attempt(case, Trial(BASELINE, case.scenario, {}, details={"output": _ANSWER}), 0.0)
         for case in plan.splits.train[:_USUAL_FAILURES]
     ]
-    brief = Brief(0, plan.baseline, failures, [], [], random.Random())
+
+
+def _proposal(plan: Plan, proposer: Model) -> Estimate:
+    brief = Brief(0, plan.baseline, _failures(plan), [], [], random.Random())
     request = reflection_request(brief, plan.tune, plan.config.notes)
     rewritten = max(len(text.encode()) for text in texts(plan.baseline.prompt).values())
     reply_tokens = _RATIONALE_TOKENS + rewritten // _BYTES_A_TOKEN

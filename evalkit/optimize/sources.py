@@ -90,7 +90,7 @@ def _propose_examples(brief: Brief) -> Candidate:
         *rng.sample(brief.failures, len(brief.failures)),
         *rng.sample(brief.successes, len(brief.successes)),
     ]
-    solved = ((a.case.scenario, _as_example(a, prompt.variables)) for a in attempts)
+    solved = ((a.case.scenario, as_example(a, prompt.variables)) for a in attempts)
     offered = {name: example for name, example in solved if example and example not in examples}
     move = rng.choice(["add", "add", "swap", "swap", "drop"]) if len(examples) > 1 else "add"
     steps = []
@@ -112,7 +112,7 @@ def _propose_examples(brief: Brief) -> Candidate:
     )
 
 
-def _as_example(attempt: Attempt, variables: frozenset[str]) -> dict[str, Any] | None:
+def as_example(attempt: Attempt, variables: frozenset[str]) -> dict[str, Any] | None:
     """A case with its right answer: the model's own if that scored in full, else `expected`."""
     case = attempt.case
     output = attempt.trial.details.get("output") if attempt.score >= 1 else case.expected

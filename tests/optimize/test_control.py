@@ -131,6 +131,8 @@ def test_a_dry_run_prices_the_real_prompts_and_calls_nothing(ws, server):
         ("test", "judge"): 40,
     }
     assert rows.loc[("test", "agent"), "cost"] == pytest.approx(40 * 1000 / 1e6, rel=0.1)
+    with_examples = quiz.optimize(ws, tune=["system", "examples"], **settings)
+    assert with_examples.df()["tokens_in"][0] > 3 * short.df()["tokens_in"][0]
     assert long.cost > short.cost > 0 and "proposer" in repr(long)
     assert not server.requests and not ws.optimizations
 
