@@ -13,7 +13,7 @@ from evalkit.display.formats import counted
 from evalkit.display.tables import Card, Displayable
 from evalkit.importers.importing import Source, import_source
 from evalkit.importers.job import Outcome
-from evalkit.importers.options import Columns, Metrics, Options, Spelling
+from evalkit.importers.options import Columns, Metrics, Options, Spelling, checked
 from evalkit.models.prices import Price
 
 _SKIPPED_SHOWN = 5
@@ -127,7 +127,7 @@ class Importing(WorkspaceBase):
             InputError: If a file or a row cannot be read. The workspace is then unchanged.
         """
         options = Options(
-            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **spelling
+            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **checked(spelling)
         )
         return Imported(import_source(self._store, source, "logs", options))
 
@@ -148,7 +148,7 @@ class Importing(WorkspaceBase):
         numbered. An earlier result of the same execution, variant, case and iteration is replaced.
         """
         options = Options(
-            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **spelling
+            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **checked(spelling)
         )
         return Imported(import_source(self._store, source, "results", options))
 
@@ -158,7 +158,7 @@ class Importing(WorkspaceBase):
         A table holds results if it has a scenario, an execution, an iteration or an expected
         answer, or if `metrics` is given.
         """
-        options = Options(**{name: x for name, x in arguments.items() if x is not None})
+        options = Options(**{name: x for name, x in checked(arguments).items() if x is not None})
         return Imported(import_source(self._store, source, None, options))
 
     def import_cloudflare(

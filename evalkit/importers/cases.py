@@ -14,7 +14,7 @@ from evalkit.core.errors import InputError
 from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.mapping import FIELDS, map_columns
-from evalkit.importers.options import Columns, Options, Spelling
+from evalkit.importers.options import Columns, Options, Spelling, checked
 from evalkit.importers.problems import Problems
 from evalkit.importers.tables.any_file import read_table
 from evalkit.importers.tables.table import Table, Work
@@ -41,7 +41,7 @@ def read_cases(
     Raises:
         InputError: If there are none, one is not a dict, or a name is used twice.
     """
-    options = Options(columns=columns or {}, **spelling)
+    options = Options(columns=columns or {}, **checked(spelling))
     records: Iterable[Any]
     if isinstance(source, str | os.PathLike):
         records = [record for path in find_files(source) for record in _mapped(path, options)]

@@ -13,7 +13,7 @@ from evalkit.store import schema
 from evalkit.store.sql import literal
 
 _MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
-_NO_ERROR = "('', '-', '0', 'false', 'none', 'null', 'nan', 'n/a', '{}', '[]')"
+_NO_ERROR = "('0', '0.0', 'false', 'no', 'no error', 'nil', 'ok', 'success', '{}', '[]')"
 _THUMBS = {
     1: "1 +1 1.0 true up thumbs_up thumbsup like positive good 👍",
     -1: "-1 -1.0 false down thumbs_down thumbsdown dislike negative bad 👎",
@@ -61,7 +61,8 @@ def value(name: str, kind: str, source: Source, habits: Habits) -> str:
         case schema.JSON:
             return cell.json if habits.verbatim and cell.type != schema.TEXT else _json(cell)
     if name == "error" and not habits.verbatim:
-        return f"CASE WHEN {numbers.word(cell)} NOT IN {_NO_ERROR} THEN {cell.text} END"
+        is_error = f"{numbers.is_known(cell)} AND {numbers.word(cell)} NOT IN {_NO_ERROR}"
+        return f"CASE WHEN {is_error} THEN {cell.text} END"
     return cell.text
 
 
@@ -124,7 +125,10 @@ def check(name: str, kind: str, source: Source, read: str, habits: Habits) -> Ch
         fine, message = f"{read} IS NOT NULL", says("which is neither true nor false.")
     elif kind == schema.TIME:
         fine = f"{read} BETWEEN '1970-01-01 00:00:00Z' AND '2200-01-01 00:00:00Z'"
-        order = "in which day and month could be either way. Pass day_first=True or False."
+        order = (
+            "in which day and month could be either way. Pass day_first=True or False, or if the "
+            "year comes first, SQL such as columns={'created_at': \"strptime(day, '%y-%m-%d')\"}."
+        )
         other = says(
             "which is not a date, nor a Unix time after 2001 in seconds or milliseconds. Convert "
             "it with SQL, as in columns={'created_at': 'to_timestamp(seconds)'}."

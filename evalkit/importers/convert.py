@@ -11,11 +11,10 @@ from evalkit.importers.expressions import Check
 from evalkit.importers.mapping import FIELDS, ColumnMapping
 from evalkit.importers.problems import Place
 from evalkit.importers.secrets import without_secrets
+from evalkit.importers.stray_rows import TEXT_FORMATS, stray_row_checks
 from evalkit.importers.tables.table import Cell, Work
 from evalkit.store import schema
 from evalkit.store.sql import literal
-
-_TEXT_FORMATS = ("CSV", "TSV", "Excel")
 
 
 def convert(work: Work, mapping: ColumnMapping) -> str:
@@ -29,8 +28,7 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
     spare = _spare_values(work, mapping)
     texts, read, tidied = {}, {}, {}
     checks = [
-        *_totals_check(mapping),
-        *_empty_case_check(mapping),
+        *stray_row_checks(mapping),
         *mapping.checks,
         cells.nesting_check("a column", "__spare"),
     ]
@@ -42,6 +40,13 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
         read[f"__read_{name}"] = cells.value(name, kind, source, habits)
         tidied[f"__{name}"] = cells.tidied(name, kind, f"__read_{name}", habits)
         checks += filter(None, [cells.check(name, kind, source, f"__read_{name}", habits)])
+    for name, source in mapping.cache.items():
+        count = cells.value(name, schema.COUNT, source, habits)
+        checks += filter(None, [cells.check("tokens_in", schema.COUNT, source, count, habits)])
+        count = f"try_cast({count} AS BIGINT)"
+        tidied["__tokens_in"] += f" + if({mapping.cache_is_apart}, coalesce({count}, 0), 0)"
+        if name not in ours:  # Its cost is computed from there.
+            spare[to_json(name)] = f"nullif({count}, 0)::VARCHAR"
     entries = []
     for number, (key, sql) in enumerate(spare.items()):
         texts[f"__spare_{number}"] = sql
@@ -143,7 +148,7 @@ def _spare_values(work: Work, mapping: ColumnMapping) -> dict[str, str]:
     values = {to_json(str(key)): literal(to_json(value)) for key, value in defaults.items()}
     for name, cell in mapping.extras.items():
         key = to_json(name)
-        if mapping.table.format in _TEXT_FORMATS:  # A stray space would split a group in two.
+        if mapping.table.format in TEXT_FORMATS:  # A stray space would split a group in two.
             cell = Cell(f"nullif(trim({cell.sql}, ' '), '')", cell.type)
         values[key] = f"coalesce({cell.json}, {values[key]})" if key in values else cell.json
     return values
@@ -161,28 +166,6 @@ def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
         WHEN regexp_matches(__metadata, {literal(keys)}) OR NOT starts_with(__metadata, '{{"')
         THEN json_merge_patch({spare}, {own})::VARCHAR
         ELSE concat('{{', __spare, ',', __metadata[2:]) END"""
-
-
-def _totals_check(mapping: ColumnMapping) -> list[Check]:
-    """A spreadsheet's row of totals, which would count every number twice."""
-    first, *rest = mapping.table.columns.values() or [Cell("NULL", schema.TEXT)]
-    if mapping.table.format not in _TEXT_FORMATS or len(rest) < 2:
-        return []
-    labels = "('total', 'totals', 'total:', 'grand total', 'sum', 'average')"
-    only_numbers = " AND ".join(
-        f"coalesce(regexp_full_match({cell.sql}, '[-+$%.,0-9eE ]*'), true)" for cell in rest
-    )
-    gap = " OR ".join(f"{cell.sql} IS NULL" for cell in rest)
-    failed = f"CASE WHEN {numbers.word(first)} IN {labels} THEN {only_numbers} AND ({gap}) END"
-    return [Check(failed, "'it is a row of totals, which would be counted as data. Delete it.'")]
-
-
-def _empty_case_check(mapping: ColumnMapping) -> list[Check]:
-    """A row of units or remarks among cases, which would be run with no input."""
-    if mapping.kind != "cases" or "input" not in mapping.fields:
-        return []
-    empty = " AND ".join(f"__{name} IS NULL" for name in mapping.fields)
-    return [Check(empty, "'it has no input, nor any other field of a case. Delete it.'")]
 
 
 def _report(work: Work, rows: str, checks: list[Check]) -> None:

@@ -16,9 +16,15 @@ _RATES = pa.schema(
         ("model", pa.string()),
         ("slot", pa.timestamp("us", tz="UTC")),
         *((name, pa.float64()) for name in ("above", "upto", "sent", "cached", "generated")),
-        *((name, pa.float64()) for name in ("reasoning", "per_call")),
+        *((name, pa.float64()) for name in ("reasoning", "written", "per_call")),
     ]
 )
+
+
+def count_in_metadata(name: str) -> str:
+    """SQL for a count of tokens that has no column, so is kept in metadata."""
+    return f"""CASE WHEN contains(metadata, '"{name}"')
+        THEN try_cast(metadata ->> '{name}' AS BIGINT) END"""
 
 
 def with_costs(work: Work, rows: str, billed: str) -> str | None:
@@ -26,14 +32,22 @@ def with_costs(work: Work, rows: str, billed: str) -> str | None:
 
     Args:
         work: The import.
-        rows: A query with a log's columns for provider, model, time, tokens and cost.
+        rows: A query with a log's columns for provider, model, time, tokens and cost, and with
+            `tokens_cache_write`.
         billed: A condition for the rows that were charged for.
     """
     unpriced = f"cost IS NULL AND model IS NOT NULL AND tokens_in IS NOT NULL AND ({billed})"
-    slots = work.db.execute(f"""SELECT provider, model, list(DISTINCT {_SLOT})
+    cached, written = "coalesce(tokens_cached, 0)", "coalesce(tokens_cache_write, 0)"
+    plain = f"(tokens_in - {cached} - {written})"
+    slots = work.db.execute(f"""SELECT provider, model, list(DISTINCT {_SLOT}), min({plain})
         FROM ({rows}) WHERE {unpriced} GROUP BY ALL""").fetchall()
+    if any(least < 0 for *_, least in slots):
+        work.problems.note(
+            "Rows with more cached tokens than tokens_in, which should include them, got no cost. "
+            "columns= can add them up, as in {'tokens_in': 'uncached + cached'}."
+        )
     rates, unknown = [], set()
-    for provider, model, moments in slots:
+    for provider, model, moments, _ in slots:
         for moment in moments:
             if price := find_price(model, provider, moment, prices=work.options.prices):
                 rates += [(provider, model, moment, *tier) for tier in _tiers(price)]
@@ -46,11 +60,10 @@ def with_costs(work: Work, rows: str, billed: str) -> str | None:
         return None
     name = work.new_name()
     work.db.register(name, pa.table(list(zip(*rates, strict=True)), schema=_RATES))
-    cached = "least(coalesce(tokens_cached, 0), tokens_in)"
     out = "coalesce(tokens_out, if(rate.generated = 0, 0, NULL))"
     thought = f"least(coalesce(tokens_reasoning, 0), {out})"
-    computed = f"""CASE WHEN is_unpriced THEN rate.per_call + (
-        (tokens_in - {cached}) * rate.sent + {cached} * rate.cached
+    computed = f"""CASE WHEN is_unpriced AND {plain} >= 0 THEN rate.per_call + (
+        {plain} * rate.sent + {cached} * rate.cached + {written} * rate.written
         + ({out} - {thought}) * rate.generated + {thought} * rate.reasoning) / 1e6 END"""
     return f"""SELECT call.*, coalesce(cost, {computed}) AS new_cost,
             if(cost IS NULL AND new_cost IS NOT NULL, 'computed', cost_source) AS new_source
@@ -67,4 +80,5 @@ def _tiers(price: Price) -> Iterator[tuple[float, ...]]:
     for (above, tier), upto in zip(starts, ends, strict=True):
         cached = tier.input if tier.cached is None else tier.cached
         reasoning = tier.output if tier.reasoning is None else tier.reasoning
-        yield above, upto, tier.input, cached, tier.output, reasoning, tier.per_call
+        written = tier.input if tier.cache_write is None else tier.cache_write
+        yield above, upto, tier.input, cached, tier.output, reasoning, written, tier.per_call

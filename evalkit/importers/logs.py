@@ -6,21 +6,22 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
 from evalkit.importers import numbers
 from evalkit.importers.convert import convert
-from evalkit.importers.costs import with_costs
+from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.mapping import FIELDS, ColumnMapping, Source
 from evalkit.importers.names import folded
 from evalkit.importers.parts import Part, amended, indexes
 from evalkit.importers.tables.table import Cell, Work, scan
+from evalkit.importers.usage import find_usage
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import literal
 
 _MADE = "row-"
-_FAILED = "('error', 'errored', 'timeout', 'timed_out', 'cancelled', 'canceled', 'rate_limited')"
-_IN_USAGE = {
-    "tokens_in": ("prompt_tokens", "input_tokens"),
-    "tokens_out": ("completion_tokens", "output_tokens"),
-    "tokens_cached": ("prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens"),
-}
+_FAILED = (
+    "(.*[ _-])?(error|errored|failed|failure)([ _:-].*)?|time(d[ _-]?)?out|cancell?ed|aborted"
+    "|rate[ _-]?limit(ed)?|too many requests|throttled|rejected|blocked|denied|unauthorized"
+    "|forbidden|expired|incomplete|pending|queued|running|in[ _-]progress"
+)
+_LEADING_CODE = r"^(?:http )?([1-5]\d\d)\b"
 # What two records of one call cannot disagree about.
 _IDENTITY = {
     "created_at": "epoch_ms(created_at) // 1000",
@@ -32,14 +33,17 @@ _IDENTITY = {
 
 def log_rows(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's logs, with their `scores`. Equal rows still share an id."""
-    spare = {folded(name): (name, cell) for name, cell in mapping.extras.items()}
+    spare = {folded(name): cell for name, cell in mapping.extras.items()}
     status = Cell("NULL", TEXT)
     if mapping.table.known is None:
-        _look_deeper(work, mapping, spare)
-        status = spare.get("status", ("", status))[1]
-    code = f"coalesce(status_code, try_cast({status.text} AS BIGINT))"
+        find_usage(work, mapping)
+        _find_output(work, mapping)
+        status = spare.get("status", status)
     said = numbers.word(status)
-    failed = f"error IS NOT NULL OR {code} >= 400 OR {said} IN {numbers.NO} OR {said} IN {_FAILED}"
+    code = f"""coalesce(status_code, try_cast({status.text} AS BIGINT),
+        try_cast(regexp_extract({said}, '{_LEADING_CODE}', 1) AS BIGINT))"""
+    failed = f"""error IS NOT NULL OR {code} >= 400 OR {said} IN {numbers.NO}
+        OR ({said} <> 'no error' AND regexp_full_match({said}, '{_FAILED}'))"""
     # A known format hardly ever lacks an id, and planning the thorough digest takes time.
     has_ids = mapping.table.known is not None and "id" in mapping.fields
     content = f"json_array({', '.join(FIELDS['logs'])})" if has_ids else _content(work, mapping)
@@ -57,15 +61,9 @@ def log_rows(work: Work, mapping: ColumnMapping) -> str:
     return f"SELECT {columns} FROM ({convert(work, mapping)})"
 
 
-def _look_deeper(work: Work, mapping: ColumnMapping, spare: dict[str, tuple[str, Cell]]) -> None:
-    """Find token counts inside `usage`, and the output inside `response`."""
+def _find_output(work: Work, mapping: ColumnMapping) -> None:
+    """Look for the output inside `response`."""
     taken = {*mapping.fields, *work.options.columns}
-    if "usage" in spare:
-        name, usage = spare["usage"]
-        for ours in _IN_USAGE.keys() - taken:
-            paths = [f"try_cast({usage.text} AS JSON) ->> '$.{path}'" for path in _IN_USAGE[ours]]
-            count = Cell(f"coalesce({', '.join(paths)})", TEXT)
-            mapping.fields[ours] = Source(count, f"{name}.{_IN_USAGE[ours][0]}")
     if "response" in mapping.fields and "output" not in taken:
         response = mapping.fields["response"]
         text = response.cell.text
@@ -116,7 +114,8 @@ def settle_logs(work: Work, parts: Sequence[Part]) -> str | None:
             SELECT *, row_number() OVER (PARTITION BY new_id ORDER BY file_index, nth) = 1 AS keep
             FROM counted"""
     billed = f"success AND cached IS NOT TRUE AND file_index IN {indexes(parts, exported=False)}"
-    priced = with_costs(work, rows, billed)
+    written = count_in_metadata("tokens_cache_write")
+    priced = with_costs(work, f"SELECT *, {written} AS tokens_cache_write FROM ({rows})", billed)
     if not repeats and not priced:
         return None
     new = {"id": "new_id"} | ({"cost": "new_cost", "cost_source": "new_source"} if priced else {})

@@ -48,6 +48,8 @@ class ColumnMapping:
         extras: The columns that go to metadata.
         side: Those of `SIDE_COLUMNS` that a known format has.
         constants: The values of SQL that names no column. They are like defaults.
+        cache: The counts of tokens read from and written to a prompt cache.
+        cache_is_apart: SQL that is true where the source of `tokens_in` leaves those out.
         checks: What makes a row bad.
     """
 
@@ -58,6 +60,8 @@ class ColumnMapping:
     extras: dict[str, Cell] = field(default_factory=dict)
     side: dict[str, Cell] = field(default_factory=dict)
     constants: dict[str, Cell] = field(default_factory=dict)
+    cache: dict[str, Source] = field(default_factory=dict)
+    cache_is_apart: str = "false"
     checks: list[Check] = field(default_factory=list)
 
     @property

@@ -106,6 +106,7 @@ def recognize(
         InputError: If two columns could be meant, or a time does not state its unit.
     """
     found = {}
+    theirs = [column for column in theirs if not _has_foreign_unit(column)]
     for field in ours:
         for spellings in _spellings(kind, field):
             matches = [field] if field in theirs else [c for c in theirs if folded(c) in spellings]
@@ -120,6 +121,11 @@ def recognize(
         else:
             _refuse_unitless(file, field, theirs)
     return found
+
+
+def _has_foreign_unit(name: str) -> bool:
+    """Whether a name has a unit that `folded` would drop, as "Cost (€)" and "Cost %" do."""
+    return any(mark == "%" or unicodedata.category(mark) == "Sc" for mark in name.replace("$", ""))
 
 
 def _spellings(kind: str, field: str) -> list[Mapping[str, float]]:

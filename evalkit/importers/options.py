@@ -1,10 +1,10 @@
 """What the user can say about an import, and the limits on what it reads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, suggest
 from evalkit.models.prices import Price, check_prices
 
 MAX_ROW_BYTES = 64 << 20
@@ -13,6 +13,8 @@ MAX_NESTING = 200
 MAX_COLUMNS = 2000
 # A packed file may unpack to this many times its size, or to the floor if that is more.
 MAX_UNPACK_RATIO, UNPACK_FLOOR_BYTES = 500, 256 << 20
+
+_PANDAS_NAMES = {"sep": "delimiter", "sheet_name": "sheet", "dayfirst": "day_first"}
 
 Columns = Mapping[str, str | None]
 Metrics = Sequence[str] | Mapping[str, Mapping[str, Any]]
@@ -72,3 +74,14 @@ class Options:
             raise InputError(
                 f"There is no encoding {self.encoding!r}. Usual ones are 'cp1252' and 'utf-16'."
             ) from None
+
+
+def checked(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Keyword arguments for `Options`, refused if one is unknown."""
+    known = [option.name for option in fields(Options)]
+    for name in arguments:
+        if name not in known:
+            ours = _PANDAS_NAMES.get(name)
+            hint = f"Pass {ours}= instead." if ours else suggest(name, known)
+            raise InputError(f"There is no argument {name}=. {hint}")
+    return arguments

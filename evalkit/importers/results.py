@@ -8,10 +8,11 @@ from evalkit.core.errors import InputError
 from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
 from evalkit.importers.convert import convert
-from evalkit.importers.costs import with_costs
+from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.mapping import FIELDS, ColumnMapping
 from evalkit.importers.parts import Part, amended, indexes
 from evalkit.importers.tables.table import Cell, Work, scan
+from evalkit.importers.usage import find_usage
 from evalkit.store.schema import TEXT
 from evalkit.store.sql import literal
 
@@ -24,6 +25,8 @@ _SPELLED_APART = r"\\u00[01]|[\[:,]-?(NaN|Inf|0\.0000|\d{16}|[\d.]+[eE])"
 
 def result_rows(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's results, with their `scores`, a `digest` and a `source_id`."""
+    if mapping.table.known is None:
+        find_usage(work, mapping)
     rows = convert(work, mapping)
     usual = mapping.side.get("usual_execution", Cell("NULL", TEXT)).text
     filled = {
@@ -98,8 +101,9 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
             coalesce(run, {literal(new_run_id())}) AS run, {KEY}, id IS NOT NULL AS had_id,
             case_version, unnumbered,
             file_index, file_row_number, provider, created_at, error IS NULL AS success, tokens_in,
-            tokens_out, NULL::BIGINT AS tokens_cached, NULL::BIGINT AS tokens_reasoning, cost,
-            cost_source
+            tokens_out, {count_in_metadata("tokens_cached")} AS tokens_cached,
+            {count_in_metadata("tokens_cache_write")} AS tokens_cache_write,
+            NULL::BIGINT AS tokens_reasoning, cost, cost_source
         FROM numbered""")
     _release_borrowed_ids(work, keys, stored)
     _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")

@@ -4,9 +4,11 @@ from evalkit.importers.tables.table import Cell, Table, Work
 
 _CLOCK = r"[ ,T]+(\d{1,2}):(\d\d.*)$"
 _DAY_AND_MONTH = r"^\s*(\d{1,2})[/-](\d{1,2})[/-]\d\d"
+# 26-03-14 may well be a day of 2026, whereas 14-03-26 is hardly a model's call in 2014.
+_MAYBE_YEAR_FIRST = r"^\s*[23]\d[/-]\d\d?[/-]\d\d?(\D|$)"
 # Two-digit years come first, since %Y would take 26 for the year 26.
 _DATES = (
-    *("%d.%m.%y", "%d.%m.%Y", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%a, %d %b %Y"),
+    *("%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%a, %d %b %Y"),
     *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
 )
 _YEAR_FIRST = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d")
@@ -36,6 +38,8 @@ def _spelled(text: str, day_first: bool | None) -> str:
     date = f"regexp_replace({text}, '{_CLOCK}', '')"
     order = "%d{0}%m{0}{1}" if day_first else "%m{0}%d{0}{1}"
     numeric = [order.format(mark, year) for year in ("%y", "%Y") for mark in "/-"]
+    dotted = "%m.%d." if day_first is False else "%d.%m."
+    numeric += [f"{dotted}%y", f"{dotted}%Y"]
     undecided = "false" if day_first is not None else f"{_part(text, 1)} <> {_part(text, 2)}"
     day = f"""CASE WHEN regexp_matches({date}, '^\\d{{4}}')
         THEN try_strptime({date}, {list(_YEAR_FIRST)})
@@ -60,8 +64,9 @@ def has_day_and_month(cell: Cell) -> str:
 
 def find_day_first(work: Work, table: Table, cell: Cell) -> bool | None:
     """Whether days come before months, if some date in the column settles it."""
-    first, second = work.row(
-        f"SELECT max({_part(cell.text, 1)}) > 12, max({_part(cell.text, 2)}) > 12 "
-        f"FROM ({table.sql})"
-    )
-    return None if first == second else bool(first)
+    first, second, year_first = work.row(f"""
+        SELECT max({_part(cell.text, 1)}) > 12, max({_part(cell.text, 2)}) > 12,
+            bool_and(regexp_matches({cell.text}, '{_MAYBE_YEAR_FIRST}'))
+                FILTER ({has_day_and_month(cell)})
+        FROM ({table.sql})""")
+    return None if first == second or year_first else bool(first)

@@ -15,6 +15,9 @@ from evalkit.importers.tables.table import Table, Work, cells
 from evalkit.store.schema import JSON
 from evalkit.store.sql import identifier, literal
 
+_SAMPLE_ROWS = 4096
+_SEARCHED_BYTES = 128 << 20  # Finding every key parses a file once more, on one core.
+
 
 class Spool:
     """A scratch file that gathers objects into a table."""
@@ -73,20 +76,36 @@ def read_objects(work: Work, path: Path, *, placed: bool) -> Table:
     reader = f"""{path_sql(path)}, records = true, hive_partitioning = false,
         format = {literal("array" if shape == "array" else "newline_delimited")},
         compression = '{"gzip" if is_gzip(path) else "uncompressed"}'"""
-    # DuckDB takes the keys from a sample, and fails on meeting another. None is ever dropped.
-    rows = f"""read_json({reader}, maximum_depth = 1, sample_size = 4096, geojson = false,
-        field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
-    table = Table(str(path), format, "", {}, json_reader=reader)
-    return _selecting(table, rows, dict.fromkeys(work.types(f"FROM {rows}"), JSON))
+
+    def sampling(rows: int) -> str:
+        # DuckDB takes the keys from a sample, and fails on meeting another. None is ever dropped.
+        return f"""read_json({reader}, maximum_depth = 1, sample_size = {rows}, geojson = false,
+            field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
+
+    def typed(types: Mapping[str, str]) -> Table:
+        # Given `columns`, DuckDB drops any other key, so all must be found first.
+        keys = sampled
+        if path.stat().st_size <= _SEARCHED_BYTES:
+            keys = list(work.types(f"FROM {sampling(-1)}"))
+        else:
+            work.problems.note(
+                f"{path.name} is over {_SEARCHED_BYTES >> 20} MiB, so an undocumented field was "
+                f"kept only if one of its first {_SAMPLE_ROWS:,} rows has it."
+                " Smaller files keep all."
+            )
+        types = dict.fromkeys(keys, JSON) | dict(types)
+        listed = ", ".join(f"{literal(name)}: '{kind}'" for name, kind in types.items())
+        return _selecting(table, f"read_json({reader}, columns = {{{listed}}})", types)
+
+    rows = sampling(_SAMPLE_ROWS)
+    sampled = list(work.types(f"FROM {rows}"))
+    table = Table(str(path), format, "", {}, json_reader=typed)
+    return _selecting(table, rows, dict.fromkeys(sampled, JSON))
 
 
 def with_types(table: Table, types: Mapping[str, str]) -> Table:
     """A table of a format whose fields have known types, which DuckDB reads much faster."""
-    if table.json_reader is None:
-        return table
-    types = dict.fromkeys(table.columns, JSON) | dict(types)
-    listed = ", ".join(f"{literal(name)}: '{kind}'" for name, kind in types.items())
-    return _selecting(table, f"read_json({table.json_reader}, columns = {{{listed}}})", types)
+    return table.json_reader(types) if table.json_reader else table
 
 
 def _selecting(table: Table, rows: str, types: Mapping[str, str]) -> Table:
