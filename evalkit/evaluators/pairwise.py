@@ -25,7 +25,8 @@ class Pairwise(Judged):
     Give it to `dataset.rank` to compare variants. As an evaluator it compares each row's output
     with another of its fields, and gives two metrics: `pairwise`, the share of the two verdicts
     that the output won, and `pairwise_position`, the place that the judge favoured whichever
-    answer stood there ("first", "second" or "neither").
+    answer stood there ("first", "second" or "neither"). It passes from 0.5, but never when the
+    judge picked the same place in both orders.
 
     Attributes:
         criteria: What makes one answer better.
@@ -35,6 +36,8 @@ class Pairwise(Judged):
     criteria: str = "It does exactly what was asked, and is correct and helpful."
     _: KW_ONLY
     against: str = "previous_output"
+
+    adds_label = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,7 +63,9 @@ class Pairwise(Judged):
         first, second = FIRST_WINS[ahead.value], FIRST_WINS[behind.value]
         won, lean = (first + 1 - second) / 2, first + second - 1
         reason = f"With the output as A: {ahead.reason} With the output as B: {behind.reason}"
-        passed = None if self.threshold is not None else won >= 0.5
+        # A judge that picks the same place in both orders has said nothing about the answers.
+        by_position = abs(lean) == 1
+        passed = not by_position and won >= (0.5 if self.threshold is None else self.threshold)
         position = "first" if lean > 0 else "second" if lean < 0 else "neither"
         metrics = Metric(won, passed=passed, reason=reason, scale=(0, 1)), Metric(position)
         return dict(zip(self.metric_names(), metrics, strict=True))

@@ -41,6 +41,8 @@ class Evaluator:
     reports: ClassVar[str | None] = None
     # The reason that goes with a bare False.
     fault: ClassVar[str | None] = None
+    # Whether it gives a label beside its score, so that `threshold` is for the score alone.
+    adds_label: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):

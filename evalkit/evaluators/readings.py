@@ -42,7 +42,7 @@ def graded(metric: Metric, name: str, evaluator: Evaluator) -> Metric:
     higher = bool(evaluator.higher_is_better if higher is None else higher)
     passed, rating = None, None
     if isinstance(value, str):
-        if scale is not None or evaluator.threshold is not None:
+        if scale is not None or (evaluator.threshold is not None and not evaluator.adds_label):
             raise BadValueError(f"Expected a number, but got the text {value[:80]!r}.")
     elif value is not None:
         passed, rating = grade(value, scale, evaluator.threshold, higher)

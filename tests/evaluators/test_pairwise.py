@@ -134,6 +134,18 @@ def test_as_an_evaluator_it_compares_with_the_previous_output(ws, server):
     assert column(scored, "pairwise_position", "label") == ["neither", "neither", "first"]
 
 
+@pytest.mark.parametrize("threshold", [None, 0.5])
+@pytest.mark.parametrize(("always", "passes"), [("A", False), ("B", False), ("tie", True)])
+def test_a_real_tie_passes_and_a_tie_by_position_fails(ws, server, always, passes, threshold):
+    server.script = lambda _: {"reason": "Always.", "score": always}
+    rows = [{"output": text, "metadata": {"previous_output": "old"}} for text in ("new", "old")]
+    scored = results_of(ws, rows).evaluate([ek.Pairwise(threshold=threshold)], judge=server.model())
+    assert column(scored, "pairwise") == [0.5, 0.5]
+    assert column(scored, "pairwise", "passed") == [passes, True]
+    position = {"A": "first", "B": "second", "tie": "neither"}[always]
+    assert column(scored, "pairwise_position", "label") == [position, "neither"]
+
+
 def test_the_judge_benchmark(server, tmp_path, monkeypatch, capsys):
     pairs = [{"input": "q", "output_1": "long", "output_2": "a", "label": n} for n in (1, 1, 1, 2)]
     (tmp_path / "pairs.json").write_text(json.dumps(pairs))
