@@ -4,20 +4,24 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain
+from evalkit.evaluators.numerals import last_number
 from evalkit.evaluators.protocol import REQUIRED, Check, Score, check_choice, is_number, preload
 from evalkit.evaluators.structure import parse_json, same_json
 from evalkit.evaluators.text import (
     Extract,
     as_text,
+    as_texts,
     checked_extract,
     compiled,
     extracted,
+    listed,
     references,
     sql_is_plain,
     sql_is_text,
@@ -34,13 +38,7 @@ _PORTABLE = re.compile(
            | [^\\\[(*+?{{] )*""",
     re.VERBOSE,
 )
-_NUMBER = re.compile(
-    r"""(?P<sign>(?<![0-9A-Za-z)])[-−][$€£]?)?
-        (?P<digits> \d+/[1-9]\d*(?![.\d]\d)
-                  | (?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?
-                  | (?<![\w.])\.\d+ )""",
-    re.VERBOSE,
-)
+_SQL_MAY_BE_LIST = "starts_with(expected, '[')"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -76,9 +74,9 @@ class ExactMatch(Check):
         answer = extracted(self.extract, as_text(output))
         if answer is None:
             return Metric(False, reason="`extract` found no answer in the output.")
-        if isinstance(expected, dict | list | tuple):
+        if isinstance(whole := listed(expected) or expected, dict | list | tuple):
             with suppress(ValueError):
-                if same_json(parse_json(answer), plain(expected)):
+                if same_json(parse_json(answer), plain(whole)):
                     return True
         # A list that is compared with a list is one answer, not a choice of answers.
         options = [as_text(expected)] if isinstance(output, list | tuple) else references(expected)
@@ -96,6 +94,7 @@ class ExactMatch(Check):
             return None
         sides = ("output", "expected")
         cases = f"when not ({sql_is_text(*sides)}) then null when output = expected then true"
+        cases += f" when {_SQL_MAY_BE_LIST} then null"
         if self.spaces == "trim" and not self.ignore_case:
             # Most texts begin and end with a visible ASCII character, and need no trimming.
             bare = (rf"{s} >= '!' and {s} < '~' and regexp_matches({s}, '[!-~]$')" for s in sides)
@@ -143,7 +142,7 @@ class Contains(Check):
         super().__post_init__()
         if self.require is not None:
             check_choice("require", self.require, ("all", "any"))
-        if self.text is not None and not (references(self.text) and all(references(self.text))):
+        if self.text is not None and not (as_texts(self.text) and all(as_texts(self.text))):
             raise InputError("Every output contains the empty text. Give Contains some text.")
 
     def inputs(self) -> dict[str, Any]:
@@ -151,7 +150,9 @@ class Contains(Check):
 
     def __call__(self, output: Any, expected: Any = None) -> bool | Metric:
         answer = as_text(output)
-        wanted = references(expected if self.text is None else self.text)
+        if (items := listed(expected)) is not None:
+            expected = items
+        wanted = as_texts(expected if self.text is None else self.text)
         if not wanted or not all(wanted):
             return Metric(None, reason="`expected` is empty, so any output would contain it.")
         if self.ignore_case:
@@ -159,9 +160,9 @@ class Contains(Check):
         return (all if self._requires_all() else any)(text in answer for text in wanted)
 
     def sql(self) -> str | None:
-        wanted = ["nullif(expected, '')"]
+        wanted = [f"if({_SQL_MAY_BE_LIST}, null, nullif(expected, ''))"]
         if self.text is not None:
-            wanted = [literal(text) for text in references(self.text)]
+            wanted = [literal(text) for text in as_texts(self.text)]
         sure = sql_is_text(*self.inputs())
         fold = "lower" if self.ignore_case else ""
         if self.ignore_case:
@@ -221,7 +222,8 @@ class Regex(Check):
 class NumericMatch(Check):
     """Whether the last number in the output is the last one in `expected`, or near it.
 
-    It reads 1,234.5, -$3, 2e-3 and 3/4, and compares them exactly, not as floats.
+    It reads 1,234.5, -$3, 2e-3, 3/4, 10^3, 2.5 million and their LaTeX, and compares them exactly,
+    not as floats.
 
     Attributes:
         tolerance: The largest difference allowed.
@@ -241,19 +243,19 @@ class NumericMatch(Check):
         self.extract = checked_extract(self.extract)
 
     def __call__(self, output: Any, expected: Any) -> bool | Metric:
-        options = expected if isinstance(expected, list | tuple) else [expected]
-        wanted = [number for number in map(_last_number, options) if number is not None]
+        options = expected if isinstance(expected, list | tuple) else listed(expected, of=object)
+        options = options or [expected]
+        wanted = [number for number in map(last_number, options) if number is not None]
         if not wanted:
             raise ValueError(f"`expected` holds no number: {as_text(expected)[:80]!r}.")
-        found = _last_number(extracted(self.extract, as_text(output)) if self.extract else output)
+        found = last_number(extracted(self.extract, as_text(output)) if self.extract else output)
         if found is None:
-            return Metric(False, reason="The output holds no number.")
+            return Metric(False, reason="The output holds no number, or ends in a formula.")
         tolerance, relative = Fraction(str(self.tolerance)), Fraction(str(self.relative))
         if any(abs(found - number) <= max(tolerance, relative * abs(number)) for number in wanted):
             return True
-        return Metric(
-            False, reason=f"The answer is {found if found.denominator == 1 else float(found)}."
-        )
+        shown = Decimal(found.numerator) / found.denominator  # A float could overflow.
+        return Metric(False, reason=f"The answer is {shown:.17g}.")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -270,22 +272,14 @@ class EditSimilarity(Score):
         super().__post_init__()
         preload("rapidfuzz.distance")
 
-    def __call__(self, output: Any, expected: Any) -> float:
+    def __call__(self, output: Any, expected: Any) -> float | Metric:
         from rapidfuzz.distance import Levenshtein
 
-        answer = as_text(output)
+        answer, wanted = as_text(output), references(expected)
+        if not wanted:
+            return Metric(None, reason="`expected` is empty.")
         fold = str.casefold if self.ignore_case else None
         return max(
             Levenshtein.normalized_similarity(answer, reference, processor=fold)
-            for reference in references(expected)
+            for reference in wanted
         )
-
-
-def _last_number(value: Any) -> Fraction | None:
-    # Fifteen digits drop the noise of float arithmetic, as in 0.1 + 0.2.
-    text = f"{value:.15g}" if isinstance(value, float) else as_text(value)
-    matches = list(_NUMBER.finditer(text))
-    if not matches:
-        return None
-    number = Fraction(matches[-1]["digits"].replace(",", ""))
-    return -number if matches[-1]["sign"] else number

@@ -12,7 +12,7 @@ from typing import Any
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import Score
-from evalkit.evaluators.text import as_text
+from evalkit.evaluators.text import as_text, parse_cell
 
 _KEYS = ("id", "text", "content", "page_content")
 
@@ -32,17 +32,18 @@ class _AtK(Score):
     def __call__(
         self, retrieved: Any, relevant: Any = None, expected: Any = None
     ) -> float | Metric:
-        if relevant is None and not isinstance(expected, list | tuple | set | Mapping):
+        documents = _parsed(expected if relevant is None else relevant)
+        if relevant is None and not isinstance(documents, list | tuple | set | Mapping):
             raise ValueError(
                 "`expected` is one answer, not a list of documents. "
                 "List the relevant documents in the case's field `relevant`."
             )
-        grades = _grades(expected if relevant is None else relevant)
+        grades = _grades(documents)
         if not grades:
             return Metric(None, reason="No document is relevant to this case.")
         unfound = dict(grades)
         gains = []
-        for document in _as_list(retrieved)[: self.k]:
+        for document in _as_list(_parsed(retrieved))[: self.k]:
             # A document counts once, however often it was retrieved.
             name = next((name for name in _names(document) if name in unfound), None)
             gains.append(0.0 if name is None else unfound.pop(name))
@@ -84,13 +85,23 @@ def _discounted(gains: list[float]) -> float:
     return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains, 1))
 
 
+def _parsed(documents: Any) -> Any:
+    """Documents as they were given, unless they are a list or a dict in a spreadsheet's cell."""
+    text = documents.strip() if isinstance(documents, str) else ""
+    return parse_cell(text) if text[:1] + text[-1:] in ("[]", "{}") else documents
+
+
 def _as_list(documents: Any) -> list[Any]:
     return list(documents) if isinstance(documents, list | tuple | set) else [documents]
 
 
 def _names(document: Any) -> list[str]:
-    keys = [key for key in _KEYS if key in document] if isinstance(document, Mapping) else []
-    return [as_text(document[key]) for key in keys] or [as_text(document)]
+    if not isinstance(document, Mapping):
+        return [as_text(document)]
+    names = [as_text(document[key]) for key in _KEYS if key in document]
+    if not names:
+        raise ValueError(f"A document needs `id` or `text`, but one has only {list(document)}.")
+    return names
 
 
 def _grades(relevant: Any) -> dict[str, float]:

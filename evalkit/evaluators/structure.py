@@ -10,7 +10,7 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
 from evalkit.evaluators.protocol import Check, Score
-from evalkit.evaluators.text import sql_is_text
+from evalkit.evaluators.text import as_texts, sql_is_text
 
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 # Where DuckDB's parser is more lenient than JSON (NaN, trailing commas) or stricter than Python
@@ -82,7 +82,8 @@ class JsonSchema(Check):
     """Whether the output is JSON that fits a schema. A `$ref` to an address is never fetched.
 
     Attributes:
-        schema: A JSON Schema as a dict, or a pydantic model.
+        schema: A JSON Schema as a dict, a `response_format` that holds one, or a pydantic model,
+            whose validators run too.
         allow_fence: Whether a Markdown code fence around the JSON is forgiven.
     """
 
@@ -94,12 +95,22 @@ class JsonSchema(Check):
         import jsonschema
 
         super().__post_init__()
-        if hasattr(self.schema, "model_json_schema"):
-            self.schema = self.schema.model_json_schema()
+        self._model = self.schema if hasattr(self.schema, "model_json_schema") else None
+        if self._model is not None:
+            self.schema = self._model.model_json_schema()
         if not isinstance(self.schema, dict):
             raise InputError(f"JsonSchema takes a dict or a pydantic model, not {self.schema!r}.")
+        for wrapper in ("json_schema", "schema"):
+            if isinstance(self.schema.get(wrapper), dict):
+                self.schema = self.schema[wrapper]
+        dialect = jsonschema.validators.validator_for(self.schema)
+        if self.schema and not self.schema.keys() & dialect.VALIDATORS.keys():
+            raise InputError(
+                f"Any JSON would fit this schema, since none of {list(self.schema)} is a rule. "
+                'Write it as {"type": "object", "properties": {...}, "required": [...]}.'
+            )
         try:
-            jsonschema.validators.validator_for(self.schema).check_schema(self.schema)
+            dialect.check_schema(self.schema)
         except jsonschema.SchemaError as error:
             raise InputError(f"The schema is wrong at {error.json_path}: {error.message}") from None
 
@@ -112,9 +123,12 @@ class JsonSchema(Check):
         except ValueError:
             return Metric(False, reason=_NOT_JSON)
         dialect = jsonschema.validators.validator_for(self.schema)
-        errors = dialect(self.schema, registry=referencing.Registry()).iter_errors(value)
-        error = jsonschema.exceptions.best_match(errors)
-        return error is None or Metric(False, reason=f"{error.json_path}: {error.message[:300]}")
+        # A model has its own idea of formats: its datetime needs no time zone.
+        formats = dialect.FORMAT_CHECKER if self._model is None else None
+        validator = dialect(self.schema, registry=referencing.Registry(), format_checker=formats)
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(value)):
+            return Metric(False, reason=f"{error.json_path}: {error.message[:300]}")
+        return self._model is None or _fits_model(self._model, value)
 
 
 @dataclass(eq=False)
@@ -125,6 +139,7 @@ class JsonMatch(Score):
 
     Attributes:
         fields: The fields that count, such as "address.city" or "address"; by default all.
+            One that `expected` lacks is an error.
         allow_extra: Whether fields that were not expected are forgiven.
         allow_fence: Whether a Markdown code fence around the JSON is forgiven.
     """
@@ -135,11 +150,19 @@ class JsonMatch(Score):
     allow_fence: bool = False
     threshold: float | None = 1
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fields is not None and not self.fields:
+            raise InputError("Give JsonMatch at least one field, or leave `fields` out for all.")
+        if self.fields is not None and not isinstance(self.fields, str):
+            self.fields = list(self.fields)
+
     def __call__(self, output: Any, expected: Any) -> Metric:
         wanted = self._chosen(expected_fields := dict(_leaves(parse_json(expected))))
-        if not wanted:
-            known = suggest(str(self.fields), map(".".join, expected_fields))
-            raise ValueError(f"`expected` has none of the fields {self.fields}. {known}")
+        for name in as_texts(self.fields or []):
+            if not any(_is_within(path, name) for path in wanted):
+                known = suggest(name, map(".".join, expected_fields))
+                raise ValueError(f"`expected` has no field {name!r}. {known}")
         try:
             found = self._chosen(dict(_leaves(parse_json(output, allow_fence=self.allow_fence))))
         except ValueError:
@@ -162,9 +185,24 @@ class JsonMatch(Score):
     def _chosen(self, leaves: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
         if self.fields is None:
             return leaves
-        names = [self.fields] if isinstance(self.fields, str) else self.fields
-        starts = tuple(f"{name}." for name in names)
-        return {path: v for path, v in leaves.items() if f"{'.'.join(path)}.".startswith(starts)}
+        names = as_texts(self.fields)
+        return {path: v for path, v in leaves.items() if any(_is_within(path, n) for n in names)}
+
+
+def _fits_model(model: Any, value: Any) -> bool | Metric:
+    import pydantic
+
+    try:
+        model.model_validate_json(json.dumps(value))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, ("$", *first["loc"])))
+        return Metric(False, reason=f"{where}: {first['msg'][:300]}")
+    return True
+
+
+def _is_within(path: tuple[str, ...], field: str) -> bool:
+    return f"{'.'.join(path)}.".startswith(f"{field}.")
 
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -1,7 +1,10 @@
 """Reading answers and references as text, and the texts on which SQL and Python agree."""
 
+import ast
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from evalkit.core.errors import InputError
@@ -24,10 +27,43 @@ def as_text(value: Any) -> str:
     return to_text(value, sort_keys=True) or ""
 
 
+def as_texts(value: Any) -> list[str]:
+    """The items of a list, or else the one value, as text."""
+    return [as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def parse_cell(text: str) -> Any:
+    """The list or dict in a spreadsheet's cell: JSON, or Python's spelling, which pandas writes.
+
+    Raises:
+        ValueError: If it is neither.
+    """
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = ast.literal_eval(text.strip())
+        # Python would also read NumPy's ['a' 'b'], as ['ab'].
+        if "".join(repr(value).split()) == "".join(text.split()):
+            return value
+    raise ValueError(f'Cannot read {text[:80]!r}. Write it as JSON, such as ["a", "b"].')
+
+
+def listed(expected: Any, of: type = str) -> list[Any] | None:
+    """The items of a list that came as text from a spreadsheet, if all are of one type.
+
+    By default they must be texts, since "[1, 2, 3]" is more often one answer than three.
+    """
+    if isinstance(expected, str) and expected.startswith("["):
+        with suppress(ValueError):
+            items = parse_cell(expected)
+            if isinstance(items, list) and all(isinstance(item, of) for item in items):
+                return items
+    return None
+
+
 def references(expected: Any) -> list[str]:
-    """The acceptable answers: the items of a list, or else the one value."""
-    items = expected if isinstance(expected, list | tuple) else [expected]
-    return [as_text(item) for item in items]
+    """The acceptable answers. Text that spells a list of texts stands for itself and for each."""
+    return as_texts(expected) + (listed(expected) or [])
 
 
 def compiled(pattern: Any, flags: int = 0) -> re.Pattern[str]:

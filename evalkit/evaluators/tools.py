@@ -10,6 +10,7 @@ from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
 from evalkit.evaluators.protocol import Score, check_choice, preload
 from evalkit.evaluators.structure import parse_json, same_json
+from evalkit.evaluators.text import parse_cell
 
 _ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters")
 
@@ -38,6 +39,7 @@ class ToolCalls(Score):
             meet several, and repeating an expected call does no harm.
     """
 
+    name: str = "tool_calls_match"  # `tool_calls` is a column.
     ordered: bool = False
     arguments: Literal["exact", "subset", "ignore"] = "exact"
     allow_extra: bool = False
@@ -88,7 +90,7 @@ class ToolCalls(Score):
 
 def _calls(calls: Any) -> list[_Call]:
     if isinstance(calls, str) and calls.lstrip().startswith(("[", "{")):
-        calls = parse_json(calls)  # From a cell of a spreadsheet.
+        calls = parse_cell(calls)
     calls = plain(calls)
     return [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
 

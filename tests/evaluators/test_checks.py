@@ -1,5 +1,6 @@
 """The evaluators that need no model, against published figures and other implementations."""
 
+import datetime
 import gzip
 import json
 import math
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.evaluators.overlap import tokens
-from tests.support.scoring import results_of, scored
+from tests.support.scoring import column, results_of, scored
 
 
 def value(returned):
@@ -40,6 +41,14 @@ def value(returned):
         (ek.ExactMatch(extract=r"\((\w)\)"), "B", "B", False),
         (ek.ExactMatch(extract=lambda text: text.split()[-1]), "It is 7", "7", True),
         (ek.Contains(), "It is Paris.", ["Lyon", "Paris"], True),
+        (ek.ExactMatch(), "Paris", '["Paris", "paris"]', True),
+        (ek.ExactMatch(), "Paris", "['Paris', 'paris']", True),
+        (ek.ExactMatch(), '["a","b"]', "['a', 'b']", True),
+        (ek.ExactMatch(), "1", "[1, 2]", False),
+        (ek.ExactMatch(), "ab", "['a' 'b']", False),
+        (ek.Contains(require="all"), "b and a", '["a", "b"]', True),
+        (ek.Contains('["a"]'), "a", None, False),
+        (ek.NumericMatch(), "1", "[1, 2]", True),
         (ek.Contains(), "anything", "", None),
         (ek.Contains(["a", "z"]), "abc", None, False),
         (ek.Contains(["a", "z"], require="any"), "abc", None, True),
@@ -61,6 +70,63 @@ def value(returned):
 )
 def test_checks_against_expected(check, output, expected, passes):
     assert value(check(output, expected)) is passes
+
+
+@pytest.mark.parametrize(
+    ("output", "right", "wrong"),
+    [
+        (r"\boxed{\frac{1}{2}}", 0.5, 2),
+        (r"$-\dfrac{3}{4}$", -0.75, 4),
+        (r"\tfrac12", 0.5, 12),
+        (r"1\frac{1}{2}", 1.5, 5.5),
+        ("$1{,}000", 1000, 0),
+        (r"12\,500", 12500, 500),
+        ("1 000", 1000, 0),
+        ("in 2020 100", 100, 2020100),
+        ("10^3", 1000, 3),
+        ("10³", 1000, 10),
+        (r"2.5 \times 10^{-3}", 0.0025, -3),
+        ("5 m^2", 5, 2),
+        ("$2.5 million", 2500000, 2.5),
+        ("\u20135", -5, 5),
+        ("pages 3\u20135", 5, -5),
+    ],
+)
+def test_numbers_as_models_write_them(output, right, wrong):
+    assert ek.NumericMatch()(output, right) is True
+    assert ek.NumericMatch()(output, wrong).value is False
+
+
+@pytest.mark.parametrize("output", [r"\sqrt{2}", r"\frac{\pi}{2}", "√2", "9.5^999", "3^2.0"])
+def test_a_part_of_a_formula_is_not_the_answer(output):
+    assert ek.NumericMatch()(output, 2).value is False
+
+
+def test_every_built_in_runs_under_its_default_name(ws, server):
+    arguments = {
+        "Classify": [["yes", "no"]],
+        "JsonSchema": [{"type": "integer"}],
+        "MaxCost": [1],
+        "MaxDuration": [1],
+        "MaxLength": [1],
+        "Regex": ["1"],
+        "Rubric": ["It is polite."],
+    }
+    built_ins = [
+        cls(*arguments.get(name, ()))
+        for name in ek.evaluators.__all__
+        if isinstance(cls := getattr(ek, name), type)
+        and issubclass(cls, ek.Evaluator)
+        and cls not in (ek.Evaluator, ek.Sql, ek.SemanticSimilarity)
+    ]
+    built_ins.append(ek.SemanticSimilarity(server.model()))
+    row = {"output": "1", "expected": "1", "goal": "Count.", "cost": 0.1, "duration_ms": 1.0}
+    row |= {"retrieved": ["a"], "tool_calls": ["a"], "expected_tool_calls": ["a"]}
+    row["metadata"] = {"relevant": ["a"], "previous_output": "2"}
+    rows = results_of(ws, [row]).evaluate(built_ins, judge=server.model())
+    measured = ws.sql("select metric from metrics where value is not null or label is not null")
+    assert set(measured["metric"]) >= {each.name for each in built_ins if not each.reports}
+    assert column(rows, "tool_calls_match") == [1]
 
 
 def test_a_row_without_expected_is_missing_and_an_empty_answer_fails(shared_ws):
@@ -124,6 +190,37 @@ def test_json_checks():
         ek.JsonSchema({"type": "thing"})
 
 
+def test_a_schema_is_taken_out_of_a_response_format():
+    named = {"name": "x", "strict": True, "schema": {"type": "object", "required": ["a"]}}
+    for given_as in (named, {"type": "json_schema", "json_schema": named}):
+        check = ek.JsonSchema(given_as)
+        assert [value(check(output)) for output in ('{"a": 1}', "[1]")] == [True, False]
+    with pytest.raises(ek.InputError, match="Any JSON would fit"):
+        ek.JsonSchema({"name": "string", "age": "integer"})
+
+
+def test_formats_and_a_models_validators_are_checked():
+    class Visit(pydantic.BaseModel):
+        day: datetime.date
+
+        @pydantic.field_validator("day")
+        @classmethod
+        def is_recent(cls, day):
+            assert day.year > 2000
+            return day
+
+    visits = [{"day": day} for day in ("2026-03-01", "banana", "1999-03-01")]
+    assert [value(ek.JsonSchema(Visit)(visit)) for visit in visits] == [True, False, False]
+    as_dict = ek.JsonSchema(Visit.model_json_schema())
+    assert [value(as_dict(visit)) for visit in visits] == [True, False, True]
+
+
+def test_a_misspelt_field_is_an_error(shared_ws):
+    row = {"output": '{"name": "a", "age": 3}', "expected": {"name": "a", "age": 4}}
+    assert "no field 'agee'" in scored(shared_ws, ek.JsonMatch(["name", "agee"]), **row)["error"]
+    assert scored(shared_ws, ek.JsonMatch(["name", "age"]), **row)["value"] == 0.5
+
+
 def test_a_schema_never_fetches_a_reference(shared_ws, server):
     metric = scored(shared_ws, ek.JsonSchema({"$ref": f"{server.url}/schema"}), output="{}")
     assert "Unresolvable" in metric["error"]
@@ -142,6 +239,8 @@ def test_json_match_counts_fields():
 
 def test_edit_similarity():
     assert ek.EditSimilarity()("kitten", ["sitting", "dog"]) == pytest.approx(1 - 3 / 7)
+    assert ek.EditSimilarity()("kitten", '["dog", "kitten"]') == 1
+    assert ek.EditSimilarity()("kitten", []).value is None
 
 
 OVERLAPS = [ek.Bleu(), ek.Gleu(), ek.F1(), ek.Rouge(), ek.Rouge(2), ek.Chrf()]
@@ -216,6 +315,19 @@ def test_retrieval_by_hand():
     assert ek.Recall()(retrieved, []).value is None
 
 
+@pytest.mark.parametrize("cell", ['["a", "b"]', "['a', 'b']", '{"a": 2, "b": 1, "c": 0}'])
+def test_documents_in_a_spreadsheets_cell(cell):
+    assert ek.Recall()(["a", "c"], cell) == ek.Recall()("['a', 'c']", expected=cell) == 1 / 2
+
+
+def test_documents_that_cannot_be_read_are_errors():
+    for cell in ("[a, b]", "['a' 'b']"):
+        with pytest.raises(ValueError, match="Write it as JSON"):
+            ek.Recall()(["a"], cell)
+    with pytest.raises(ValueError, match="needs `id` or `text`"):
+        ek.Recall()([{"doc_id": "a", "score": 0.3}], ["a"])
+
+
 def test_graded_ndcg_by_hand():
     # (3 + 2/log2(3) + 3/2 + 1/log2(6) + 2/log2(7)) over the same of 3, 3, 3, 2, 2, 2: 6.861 / 8.740
     grades = dict(enumerate([3, 2, 3, 0, 1, 2, 3, 2], start=1))
@@ -244,6 +356,7 @@ def call(name, **arguments):
         ({"count_repeats": False}, ["a", "b", "b", "c"], ["a", "a", "b"], 3 / 4),
         ({}, None, ["a"], 0),
         ({}, None, [], 1),
+        ({}, ["a", "b"], "['a', 'b']", 1),
         ({}, ["a"], [], 0),
         ({}, [{"function": {"name": "a", "arguments": '{"x": '}}], [call("a", x=1)], 0),
         ({}, [call("a", x=1)], '[{"name": "a", "args": {"x": 1}}]', 1),

@@ -56,6 +56,7 @@ def assert_agree(store, evaluators, rows):
 @given(st.lists(st.tuples(values, values, texts), min_size=12, max_size=12))
 def test_comparisons_with_expected(store, triples):
     rows = [{"output": a, "expected": b} for a, b, _ in triples]
+    rows += [{"output": "a", "expected": cell} for cell in ('["a", "b"]', "['a']", "[a]", "[]")]
     for _, _, text in triples:  # Near misses, which random pairs rarely are.
         near = [text.upper(), text.casefold(), text.strip(), f"{text}\v", " ".join(text.split())]
         rows += [{"output": text, "expected": other} for other in [*near, text[1:], f" {text}"]]
