@@ -14,6 +14,7 @@ from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.runs.by_hand import HandRun
 from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.cluster import Engine
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.early_stop import EarlyStop, shuffled
 from evalkit.runs.executions import list_executions
@@ -65,6 +66,7 @@ class Execution(Displayable):
         append: bool = False,
         until_clear: bool = False,
         seed: int = 0,
+        engine: Engine = "local",
         dry_run: bool = False,
     ) -> Dataset | DryRun:
         """Run every case with every model and prompt, or through your own function, and score it.
@@ -89,6 +91,7 @@ class Execution(Displayable):
             append: Replace only the results that this run repeats, not earlier runs as a whole.
             until_clear: Stop once every variant is surely better or worse than the first.
             seed: Fixes the order of the cases under `until_clear`.
+            engine: "ray" spreads the cases over the cluster that `ray.init()` connected to.
             dry_run: Call nothing and store nothing, but estimate the calls and their cost.
 
         Returns:
@@ -131,7 +134,7 @@ class Execution(Displayable):
         )
         if dry_run:
             return DryRun(plan, runner)
-        return Dataset(Run(settings.store, plan, runner).execute())
+        return Dataset(Run(settings.store, plan, runner, engine).execute())
 
     def scenario(
         self,

@@ -8,15 +8,18 @@ from evalkit.api.ranking import Ranking
 from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
+from evalkit.core.stamps import now
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs import scoring, scoring_pairs
+from evalkit.runs.cluster import Engine
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scorer import model_of
 from evalkit.runs.scoring_records import Interpret
+from evalkit.store.rescored import rescored
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,12 +53,14 @@ class Scoring(Rows):
         concurrency: int | None = None,
         budget_usd: float | None = None,
         cache: bool = True,
+        engine: Engine = "local",
         dry_run: bool = False,
     ) -> Self | JudgingEstimate:
         """Score every row, and return this dataset with a column for each metric.
 
         A row whose own call failed, or on which an evaluator fails, gets an error and no value.
-        If scoring is interrupted, what has been scored is kept.
+        If scoring is interrupted, what has been scored is kept. If the dataset filters on a metric
+        that this call writes, the one returned holds the rows scored since the call began.
 
         Args:
             evaluators: Built-in evaluators, or functions that ask for columns by name.
@@ -65,12 +70,17 @@ class Scoring(Rows):
                 functions, and one for plain functions.
             budget_usd: The most to spend on judges.
             cache: Whether judges' replies may come from the cache.
+            engine: "ray" spreads the rows over the cluster that `ray.init()` connected to.
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
         if dry_run:
             return JudgingEstimate(**vars(scoring.estimate(self._rows, evaluators, judge, cache)))
-        scoring.evaluate(self._rows, evaluators, judge, interpret, concurrency, budget_usd, cache)
-        return self
+        started = now()
+        names = scoring.evaluate(
+            self._rows, evaluators, judge, interpret, concurrency, budget_usd, cache, engine
+        )
+        scored = rescored(self._rows, names, started)
+        return self if scored is self._rows else self._derive(scored)
 
     @overload
     def rank(

@@ -60,8 +60,8 @@ class Caller:
         self.in_flight: dict[bytes, Future[None]] = {}
         self._unwritten_hits: list[tuple[bytes, str, dict[str, Any]]] = []
         self._hits_lock = threading.Lock()
-        self._caching_keys = _as_keys(caching_keys)
-        self._channel_settings = (concurrency, timeout, retries)
+        self.caching_keys = _as_keys(caching_keys)
+        self.channel_settings = (concurrency, timeout, retries)
         self._channels: dict[int | str, Channel] = {}
 
     def check(self, models: Iterable[Model | str]) -> None:
@@ -83,7 +83,7 @@ class Caller:
         metadata: Mapping[str, Any] | None = None,
     ) -> Scope:
         """The calls of one result, which are logged in `table` with `result_id` and `metadata`."""
-        salt = [scenario, iteration or 1, *self._caching_keys, *_as_keys(caching_keys)]
+        salt = [scenario, iteration or 1, *self.caching_keys, *_as_keys(caching_keys)]
         return Scope(self, salt, result_id, table, metadata)
 
     def count(self, attempts: int) -> None:
@@ -91,6 +91,17 @@ class Caller:
         self.calls += 1
         self.hits += attempts == 0
         self.retried += max(attempts - 1, 0)
+
+    def join(self, key: bytes) -> tuple[bool, Future[Any] | None]:
+        """Whether a call is the first in flight with its key, and what it must wait for."""
+        mine: Future[None] = Future()
+        mine.set_running_or_notify_cancel()  # So that no waiter can cancel it for the others.
+        first = self.in_flight.setdefault(key, mine)
+        return (True, None) if first is mine else (False, first)
+
+    def leave(self, key: bytes) -> None:
+        """Let the calls that wait for the first one with this key go ahead."""
+        self.in_flight.pop(key).set_result(None)
 
     def queue_hit(self, key: bytes, table: str, row: dict[str, Any]) -> None:
         """Keep the log of a hit in the cache until `write_hits`."""
@@ -113,7 +124,7 @@ class Caller:
         # By identity, since equal models may have different keys. The channel keeps it alive.
         key = model if isinstance(model, str) else id(model)
         if key not in self._channels:
-            self._channels[key] = Channel(as_model(model), *self._channel_settings)
+            self._channels[key] = Channel(as_model(model), *self.channel_settings)
         return self._channels[key]
 
 

@@ -62,7 +62,7 @@ class Exchange:
         self._hold: Hold | None = None
         self._waited_ms = 0.0
         self._started = time.perf_counter()
-        self._leads = False
+        self._leads = self._queued = False
         self._cache = None
         if self.scope:
             self.payload = encode_request(self.request)
@@ -78,11 +78,9 @@ class Exchange:
         """
         if not (self.scope and self._cache):
             return None
-        mine: Future[None] = Future()
-        mine.set_running_or_notify_cancel()  # So that no waiter can cancel it for the others.
-        first = self.scope.caller.in_flight.setdefault(self._key, mine)
-        self._leads = first is mine
-        return None if self._leads else first
+        self._leads, twin = self.scope.caller.join(self._key)
+        self._queued = twin is not None
+        return twin
 
     def lookup(self) -> tuple[Call, Entry] | None:
         """The cached reply, if there is a sound one."""
@@ -100,7 +98,7 @@ class Exchange:
     def replay(self, call: Call, entry: Entry) -> None:
         """Queue a hit's log, as free, and give its original cost and time to the result."""
         assert self.scope and self._cache
-        queued_ms = 0.0 if self._leads else self.elapsed_ms()
+        queued_ms = self.elapsed_ms() if self._queued else 0.0
         self._release_twins()
         self.scope.add(call, self.cost, replayed_ms=entry.waited_ms - queued_ms)
         self.scope.caller.count(attempts=0)
@@ -188,7 +186,7 @@ class Exchange:
     def _release_twins(self) -> None:
         if self.scope and self._leads:
             self._leads = False
-            self.scope.caller.in_flight.pop(self._key).set_result(None)
+            self.scope.caller.leave(self._key)
 
     def _row(self, call: Call, **measured: Any) -> dict[str, Any]:
         scope = self.scope

@@ -12,11 +12,13 @@ from evalkit.core.case import Case
 from evalkit.core.loop import run_sync
 from evalkit.models.errors import BudgetError
 from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.cluster import Engine, uses_ray
+from evalkit.runs.crew import Crew, LocalCrew
 from evalkit.runs.early_stop import EarlyStop
 from evalkit.runs.failures import failure_text
 from evalkit.runs.meter import Meter
 from evalkit.runs.record import RunRecord
-from evalkit.runs.schedule import pace, work_through
+from evalkit.runs.schedule import work_through
 from evalkit.runs.variants import Variant
 from evalkit.runs.writer import Writer
 from evalkit.store.selection import Selection
@@ -54,7 +56,10 @@ class Plan:
 class Run:
     """Carries out a plan."""
 
-    def __init__(self, store: Store, plan: Plan, runner: CaseRunner) -> None:
+    def __init__(
+        self, store: Store, plan: Plan, runner: CaseRunner, engine: Engine = "local"
+    ) -> None:
+        self._crew = _crew(plan, runner, engine)
         self._store = store
         self._plan = plan
         self._runner = runner
@@ -89,12 +94,11 @@ class Run:
 
     async def _work(self) -> None:
         plan = self._plan
-        workers, turn = pace(plan.variants[0], plan.concurrency, self._runner.scorer.uses_models)
         writer = Writer(self._store)
 
         async def run(job: Job) -> None:
             position, iteration, variant = job
-            outcome = await self._runner.run(variant, plan.cases[position], iteration, turn)
+            outcome = await self._crew.run(variant, plan.cases[position], iteration)
             self._meter.add(variant, outcome)
             await writer.write(outcome)
             if plan.early_stop:
@@ -102,9 +106,10 @@ class Run:
 
         bar = asyncio.create_task(self._meter.show(plan.execution, plan.size))
         try:
-            # The cases that were under way when it became clear can make it unclear again.
-            while self._has_more():
-                await work_through(self._jobs(), run, min(workers, plan.size))
+            async with self._crew as workers:
+                # The cases that were under way when it became clear can make it unclear again.
+                while self._has_more():
+                    await work_through(self._jobs(), run, min(workers, plan.size))
         finally:
             bar.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -174,6 +179,14 @@ class Run:
                 f"This run replaces {replaced.total():,} earlier {results} in "
                 f"{self._plan.execution!r}, from {runs}. ws.history keeps all."
             )
+
+
+def _crew(plan: Plan, runner: CaseRunner, engine: Engine) -> Crew:
+    if not uses_ray(engine):
+        return LocalCrew(runner, plan.variants, plan.concurrency)
+    from evalkit.runs.cluster.cases import RayCrew
+
+    return RayCrew(runner, plan.variants, plan.concurrency, plan.size)
 
 
 def _cause(error: BaseException) -> str:

@@ -152,7 +152,7 @@ class Scorer:
             found = [self._score_here(step, row, scope) for step in self.steps if not step.waits]
             if waiting:
                 found += run_sync(together(step.ascore(row, scope) for step in waiting))
-        return self._as_rows((row["id"], record) for records in found for record in records)
+        return self.as_rows((row["id"], record) for records in found for record in records)
 
     async def ascore(
         self, row: Mapping[str, Any], scope: Scope | None = None
@@ -178,7 +178,7 @@ class Scorer:
             if waiting:
                 for found in await together(step.ascore(row, scope) for step in waiting):
                     records += found
-        return self._as_rows((row["id"], record) for record in records)
+        return self.as_rows((row["id"], record) for record in records)
 
     async def estimate(self, row: Mapping[str, Any], scope: Scope) -> Estimate:
         """The calls that scoring a row would make. Nothing is sent."""
@@ -190,10 +190,10 @@ class Scorer:
         That is the errors of metrics whose names were learnt late, and the first values of a
         metric that turned out to be of another kind.
         """
-        rows = self._as_rows(pair for step in self.steps for pair in step.recorder.owed())
+        rows = self.as_rows(pair for step in self.steps for pair in step.recorder.owed())
         for step in self.steps:
             while step.recorder.mixed:
-                rows += self._as_rows(self._conformed(step.recorder, step.recorder.mixed.pop()))
+                rows += self.as_rows(self._conformed(step.recorder, step.recorder.mixed.pop()))
         if rows:
             self.store.append(metrics=rows)
         return rows
@@ -228,9 +228,10 @@ class Scorer:
 
     def _not_scored(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
         found = (step.recorder.failed(row["id"], CALL_FAILED) for step in self.steps)
-        return self._as_rows((row["id"], record) for records in found for record in records)
+        return self.as_rows((row["id"], record) for records in found for record in records)
 
-    def _as_rows(self, pairs: Iterable[tuple[str, Record]]) -> list[dict[str, Any]]:
+    def as_rows(self, pairs: Iterable[tuple[str, Record]]) -> list[dict[str, Any]]:
+        """Rows' ids with their records, as rows for `store.append`."""
         return [
             dict(zip(Record._fields, record, strict=True), row_id=row_id, row_table=self.table)
             for row_id, record in pairs

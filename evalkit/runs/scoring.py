@@ -17,9 +17,10 @@ from evalkit.core.progress import progress
 from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
+from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import failed_sql, scope_of, score_batch, select_sql
+from evalkit.runs.scoring_batches import Keep, failed_sql, scope_of, score_batch, select_sql
 from evalkit.runs.scoring_records import Interpret
 from evalkit.runs.scoring_steps import CALL_FAILED
 from evalkit.store.encoding import decode
@@ -45,11 +46,17 @@ def evaluate(
     concurrency: int | None = None,
     budget_usd: float | None = None,
     cache: bool = True,
+    engine: Engine = "local",
 ) -> list[str]:
     """Score rows, store their metrics, and return the metrics' names.
 
     If it is interrupted, or stopped by the budget, what has been scored is kept.
     """
+    score_rows = _score_here
+    if uses_ray(engine):
+        from evalkit.runs.cluster.rows import score_on_ray
+
+        score_rows = score_on_ray
     scorer = checked_scorer(rows, evaluators, judge, interpret, concurrency)
     caller = Caller(
         rows.store,
@@ -70,15 +77,21 @@ def evaluate(
             bar.update(done)
 
         try:
-            with closing(read_batches(rows, scorer)) as batches:
-                for batch in batches:
-                    score_batch(scorer, batch, caller, keep, concurrency)
+            score_rows(rows, scorer, caller, keep, concurrency)
         finally:
             writer.close()
             writer.count_errors(pa.Table.from_pylist(scorer.finish()))
             rows.store.flush()
-    writer.warn()
+    writer.warn(scorer)
     return scorer.names
+
+
+def _score_here(
+    rows: Selection, scorer: Scorer, caller: Caller, keep: Keep, concurrency: int | None
+) -> None:
+    with closing(read_batches(rows, scorer)) as batches:
+        for batch in batches:
+            score_batch(scorer, batch, caller, keep, concurrency)
 
 
 def estimate(
@@ -152,6 +165,8 @@ class _Writer:
         self._publishing: Future[None] | None = None
         self._errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self._reached: set[str] = set()  # The evaluators that ran on some row without an error.
+        self._answered: set[str] = set()  # Those that gave a value, or said why not.
 
     def add(self, metrics: pa.Table) -> None:
         self._tables.append(metrics)
@@ -182,6 +197,8 @@ class _Writer:
             stage.publish()
 
     def count_errors(self, metrics: pa.Table) -> None:
+        if len(metrics):
+            self._note_answers(metrics)
         if len(metrics) and metrics["error"].null_count < len(metrics):
             failed = metrics.select(["metric", "error"]).drop_null()
             for name, error in zip(*(c.cast(pa.string()).to_pylist() for c in failed), strict=True):
@@ -189,7 +206,23 @@ class _Writer:
                     self._errors[name] += 1
                     self._examples.setdefault(name, error)
 
-    def warn(self) -> None:
+    def _note_answers(self, metrics: pa.Table) -> None:
+        evaluators = metrics["evaluator"]
+        answered = pc.fill_null(
+            pc.not_equal(metrics["error"].cast(pa.string()), CALL_FAILED), False
+        )
+        for name in ("value", "label", "reason"):
+            answered = pc.or_(answered, metrics[name].is_valid())
+        self._answered.update(evaluators.filter(answered).unique().to_pylist())
+        self._reached.update(evaluators.filter(metrics["error"].is_null()).unique().to_pylist())
+
+    def warn(self, scorer: Scorer) -> None:
+        for step in scorer.steps:
+            if step.recorder.identity in self._reached - self._answered:
+                warnings.warn(
+                    f"{step.evaluator.name!r} gave no value on any row. Does it lack a `return`?",
+                    stacklevel=4,
+                )
         for name, count in self._errors.items():
             warnings.warn(
                 f"{name!r} has an error in place of a value on {count:,} row{'s' * (count > 1)}. "

@@ -72,7 +72,7 @@ def score_batch(
         concurrency: How many rows to work on at once. By default 16 for evaluators that wait,
             while plain functions run one row at a time on this thread.
     """
-    sheet = _Sheet(scorer.table, keep)
+    sheet = Sheet(scorer.table, keep)
     try:
         if batch["_failed"].true_count:
             for row_id in batch["id"].filter(batch["_failed"]).to_pylist():
@@ -111,7 +111,7 @@ def _answer_column(scorer: Scorer, step: Step) -> str:
 
 
 def _score_in_sql(
-    scorer: Scorer, step: Step, batch: pa.RecordBatch, sheet: "_Sheet"
+    scorer: Scorer, step: Step, batch: pa.RecordBatch, sheet: "Sheet"
 ) -> pa.RecordBatch:
     """Score the rows that SQL can, and return the others."""
     if step in scorer.expressions:
@@ -125,7 +125,7 @@ def _score_in_sql(
 
 
 def _score_expression(
-    expression: Expression, step: Step, batch: pa.RecordBatch, sheet: "_Sheet"
+    expression: Expression, step: Step, batch: pa.RecordBatch, sheet: "Sheet"
 ) -> None:
     values, errors = expression.on_batch(batch)
     ids = batch["id"]
@@ -137,7 +137,7 @@ def _score_expression(
     sheet.add_values(step, ids, values)
 
 
-def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet: "_Sheet") -> None:
+def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet: "Sheet") -> None:
     # A scope costs more than a quick function does, so one serves until a call is made in it.
     pending = iter(rows)
     while True:
@@ -152,7 +152,7 @@ def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet
 
 
 def _score_at_once(
-    jobs: Iterator[tuple[Step, dict[str, Any]]], caller: Caller, sheet: "_Sheet", workers: int
+    jobs: Iterator[tuple[Step, dict[str, Any]]], caller: Caller, sheet: "Sheet", workers: int
 ) -> None:
     async def score(job: tuple[Step, dict[str, Any]]) -> None:
         step, row = job
@@ -162,7 +162,7 @@ def _score_at_once(
     run_sync(work_through(jobs, score, workers))
 
 
-class _Sheet:
+class Sheet:
     """Collects records. Most repeat, so each is kept once, and rows point at it."""
 
     def __init__(self, table: str, keep: Keep) -> None:

@@ -107,12 +107,18 @@ class Selection:
         self, sql: str, params: Params | None = None, size: int = 10_000
     ) -> Iterator[pa.RecordBatch]:
         """Like `query`, a batch at a time, from the rows as they were when the first was read."""
+        with self.held(sql) as now:
+            yield from relation(now.db, *self.compile(now, sql, params)).to_arrow_reader(size)
+
+    @contextmanager
+    def held(self, sql: str) -> Iterator[Snapshot]:
+        """A snapshot on which a query over `rows` may take its time, whatever is merged."""
         with self.store.scratch() as scratch, ExitStack() as stack:
             with self.store.still():
                 now = stack.enter_context(self.store.snapshot())
                 now.keep(self._tables_read(now, sql), scratch)
             try:
-                yield from relation(now.db, *self.compile(now, sql, params)).to_arrow_reader(size)
+                yield now
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 raise self.store.diagnose(duckdb.Error(str(error)), now) from None
 

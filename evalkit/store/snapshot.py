@@ -16,7 +16,7 @@ from evalkit.store.folder import Folder
 from evalkit.store.listing import SMALL_BYTES, Files
 from evalkit.store.views import POSITION, mentions
 
-_ROW_BITS = 40
+ROW_BITS = 40
 
 # The ids of replaced results, by the files from which they were worked out.
 ReplacedCache = dict[tuple[str, ...], pa.Table]
@@ -40,7 +40,7 @@ class Snapshot:
 
     def with_positions(self, table: str) -> str:
         """Like `stored`, with each row's position."""
-        position = f"(file_index::bigint << {_ROW_BITS}) + file_row_number"
+        position = f"(file_index::bigint << {ROW_BITS}) + file_row_number"
         return f"(select *, {position} as {POSITION} from {self.stored(table)})"
 
     def at_positions(self, table: str, positions: list[int], columns: str) -> str:
@@ -48,10 +48,10 @@ class Snapshot:
         names = list(self.files[table])
         by_file = defaultdict(list)
         for position in positions:
-            index, row = divmod(position, 1 << _ROW_BITS)
+            index, row = divmod(position, 1 << ROW_BITS)
             by_file[index].append(row)
         selects = [
-            f"""select {columns}, {index << _ROW_BITS} + file_row_number as {POSITION}
+            f"""select {columns}, {index << ROW_BITS} + file_row_number as {POSITION}
             from {parts.scan([self.folder.pattern(f"{table}/{names[index]}")])}
             where file_row_number in ({", ".join(map(str, rows))})"""
             for index, rows in by_file.items()

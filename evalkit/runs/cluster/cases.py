@@ -1,0 +1,78 @@
+"""Running cases on workers. The driver schedules and stores them, as it does locally."""
+
+import asyncio
+from collections import UserString
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+from evalkit.core.case import Case
+from evalkit.core.output import Output
+from evalkit.core.stamps import now
+from evalkit.core.values import plain
+from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.cluster.pool import Pool, worker_count
+from evalkit.runs.cluster.readings import COLUMNS, Recorders
+from evalkit.runs.results import Outcome, answer_columns
+from evalkit.runs.schedule import DEFAULT_CONCURRENCY, pace
+from evalkit.runs.variants import Variant
+
+# The columns in which a target's own objects may be.
+_USERS_VALUES = tuple(answer_columns(Output(None), {}))
+
+
+class RayCrew:
+    """The `Crew` of a cluster. A `concurrency` that is given is shared among its workers."""
+
+    def __init__(
+        self, runner: CaseRunner, variants: Sequence[Variant], concurrency: int | None, size: int
+    ) -> None:
+        workers = worker_count(size, concurrency)
+        share = concurrency and concurrency // workers
+        slots, turn = pace(variants[0], share, runner.scorer.uses_models)
+        self._pool = Pool(
+            _Work(runner, variants, turn),
+            runner.caller,
+            workers=workers,
+            # So that the first worker to be ready does not take all of a small run.
+            slots=min(slots, -(-size // workers)),
+            calls=share or DEFAULT_CONCURRENCY,
+        )
+        self._variants = variants
+        self._scorer = runner.scorer
+        self._recorders = Recorders(runner.scorer)
+
+    async def __aenter__(self) -> int:
+        return (await self._pool.__aenter__()).capacity
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._pool.__aexit__()
+
+    async def run(self, variant: Variant, case: Case, iteration: int) -> Outcome:
+        started = now()  # Results are listed by it, and the workers' clocks may differ.
+        outcome: Outcome = await self._pool.do((self._variants.index(variant), case, iteration))
+        readings = map(itemgetter(*COLUMNS), outcome.metrics)
+        records = (record for reading in readings for record in self._recorders.record(*reading))
+        metrics = self._scorer.as_rows((outcome.result["id"], record) for record in records)
+        return replace(outcome, result=outcome.result | {"created_at": started}, metrics=metrics)
+
+
+@dataclass(frozen=True)
+class _Work:
+    runner: CaseRunner
+    variants: Sequence[Variant]
+    turn: asyncio.Lock | None
+
+    async def __call__(self, job: tuple[int, Case, int]) -> Outcome:
+        variant, case, iteration = job
+        outcome = await self.runner.run(self.variants[variant], case, iteration, self.turn)
+        values = {name: _portable(outcome.result[name]) for name in _USERS_VALUES}
+        return replace(outcome, result=outcome.result | values)
+
+
+def _portable(value: Any) -> Any:
+    """A value that is stored as this one would be, and is sure to pickle."""
+    simple = plain(value)
+    # The store tells text from the JSON of an object, such as a date, by its type.
+    return UserString(simple) if isinstance(simple, str) and not isinstance(value, str) else simple

@@ -1,0 +1,180 @@
+"""A worker on each of the cluster's CPUs, for the length of one call."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from evalkit.core.errors import ClusterError, describe
+from evalkit.models.caller import Caller
+from evalkit.runs.cluster.desk import Desk
+from evalkit.runs.cluster.link import DRIVER, Link, Post
+from evalkit.runs.cluster.mailbox import Mailbox
+from evalkit.runs.cluster.packing import pack
+from evalkit.runs.cluster.worker import Work, Worker
+
+_TRIES = 4
+# Long enough to learn that the other workers of a node are lost too.
+_RETRY_SECONDS = 1
+_PATIENCE_SECONDS = 30
+_STOP_SECONDS = 3
+_NEEDS = (
+    "Every node needs this version of evalkit, and the modules that your functions import. Send "
+    "your own with ray.init(runtime_env={'working_dir': '.'})."
+)
+
+
+class _WorkerLostError(Exception):
+    """A worker's process or node has gone."""
+
+
+def worker_count(*limits: int | None) -> int:
+    """One for each CPU, within the limits that are given. An empty cluster may yet grow."""
+    cpus = int(ray.cluster_resources().get("CPU", 0))
+    return max(1, min(limit for limit in (cpus, *limits) if limit is not None))
+
+
+class Pool:
+    """Hands jobs to workers as they become free, inside `async with`.
+
+    Args:
+        work: What a worker does with a job.
+        caller: The budget and the cache behind the one that `work` holds.
+        workers: How many to start. Each joins when it is ready.
+        slots: How many jobs one works on at once.
+        calls: How many calls one may have in flight to a model.
+        variables: Environment variables that they need.
+
+    Raises:
+        InputError: If the work cannot be sent.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        caller: Caller,
+        *,
+        workers: int,
+        slots: int,
+        calls: int,
+        variables: tuple[str, ...] = (),
+    ) -> None:
+        self.capacity = workers * slots
+        self._package, self._stores = pack(work, calls, variables)
+        self._caller = caller
+        self._workers = workers
+        self._slots = slots
+        self._names = map(str, itertools.count())
+        self._ready: set[Link] = set()
+        self._free: asyncio.Queue[Link] = asyncio.Queue()
+        self._failure: ClusterError | None = None
+
+    async def __aenter__(self) -> Self:
+        loop = asyncio.get_running_loop()
+        # On the driver's node, whose death would end the call in any case.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._mailbox = _start(
+            Mailbox, num_cpus=0, scheduling_strategy=here, max_concurrency=3 * self._workers + 1000
+        )
+
+        def broken(error: Exception) -> None:
+            message = f"The link to Ray's workers broke. {describe(error)}"
+            loop.call_soon_threadsafe(self._fail, message)
+
+        self._post = Post(self._mailbox, DRIVER, broken)
+        self._post.open()
+        package = ray.put(self._package)
+        self._keepers = [loop.create_task(self._keep_worker(package)) for _ in range(self._workers)]
+        self._reminder = loop.call_later(_PATIENCE_SECONDS, self._say_if_waiting)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._reminder.cancel()
+        try:
+            # A worker's answer comes after all of its logs.
+            stops = [asyncio.wrap_future(link.ask("stop")) for link in self._ready]
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_STOP_SECONDS):
+                    await asyncio.gather(*stops, return_exceptions=True)
+        finally:
+            for keeper in self._keepers:
+                keeper.cancel()
+            await asyncio.wait(self._keepers)
+            self._post.close()
+            ray.kill(self._mailbox)
+
+    async def do(self, job: Any) -> Any:
+        """What one worker made of a job. If that one is lost, the job goes to another."""
+        for _ in range(_TRIES):
+            while (link := await self._free.get()).closed and not self._failure:
+                pass
+            try:
+                if self._failure:
+                    raise self._failure
+                return await asyncio.wrap_future(link.ask("do", job))
+            except _WorkerLostError as error:
+                cause = error
+            finally:
+                self._free.put_nowait(link)
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise ClusterError(
+            f"{_TRIES} workers in turn died on the same job. A target or an evaluator may crash "
+            f"its process, or run out of memory. What has finished is kept. Ray says: {cause}"
+        )
+
+    async def _keep_worker(self, package: Any) -> None:
+        """Keep one worker going, by starting another whenever it is lost."""
+        false_starts = 0
+        while false_starts < _TRIES:
+            was_ready, error = await self._run_worker(package)
+            if isinstance(error, RayTaskError):
+                self._fail(f"A worker cannot do the work. {describe(error.cause)}. {_NEEDS}")
+                return
+            false_starts = 0 if was_ready else false_starts + 1
+        self._fail(f"Ray cannot start a worker. {_NEEDS} Ray says: {error}")
+
+    async def _run_worker(self, package: Any) -> tuple[bool, BaseException | None]:
+        """Start a worker and wait for its end. Return whether it got ready, and why it ended."""
+        name = next(self._names)
+        link = self._post.link(name)
+        link.handler = Desk(self._caller, self._stores)
+        actor = _start(Worker, num_cpus=1)
+        greeting = asyncio.wrap_future(link.ask("greet"))
+        greeting.add_done_callback(lambda done: None if done.exception() else self._admit(link))
+        error = None
+        try:
+            await actor.serve.remote(self._mailbox, name, package)
+        except RayError as ending:
+            error = ending
+        finally:
+            ray.kill(actor)  # One that is only out of reach must not go on spending.
+            with link.lock:
+                link.close(_WorkerLostError(str(error)))
+                link.handler.close()
+            was_ready = link in self._ready
+            self._ready.discard(link)
+        return was_ready, error
+
+    def _admit(self, link: Link) -> None:
+        self._ready.add(link)
+        for _ in range(self._slots):
+            self._free.put_nowait(link)
+
+    def _fail(self, message: str) -> None:
+        self._failure = self._failure or ClusterError(message)
+        for link in self._ready:
+            link.close(self._failure)
+        self._free.put_nowait(Link(lambda _: None))  # It wakes each job that waits, in turn.
+
+    def _say_if_waiting(self) -> None:
+        if not self._ready:
+            print("Waiting for a free CPU on the Ray cluster. See `ray status`.", file=sys.stderr)
+
+
+def _start(actor_class: type, **options: Any) -> Any:
+    return ray.remote(actor_class).options(**options).remote()
