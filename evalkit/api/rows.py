@@ -10,6 +10,7 @@ from evalkit.api.removal import Removal, delete_rows
 from evalkit.core.errors import InputError, whole_number
 from evalkit.runs.replay import to_cases
 from evalkit.store import frames, frozen
+from evalkit.store.pieces import in_pieces
 from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
@@ -92,10 +93,10 @@ class Rows:
     def batches(
         self, size: int = 100_000, columns: Sequence[str] | None = None
     ) -> Iterator[pd.DataFrame]:
-        """The rows in DataFrames of up to `size`, in no set order, for more than fit in memory."""
+        """The rows in DataFrames of up to `size`, for more rows than fit in memory."""
         size = whole_number("size", size)
         select = frames.select_list(self._rows, _listed(columns))
-        for batch in self._rows.batches(f"select {select}, json_fields from rows", size=size):
+        for batch in in_pieces(self._rows, f"{select}, json_fields", size):
             yield frames.to_frame(pa.Table.from_batches([batch]))
 
     def to_cases(self) -> pd.DataFrame:

@@ -20,7 +20,8 @@ from evalkit.importers.formats.export import FORMULA
 from evalkit.importers.scores import DETAILS
 from evalkit.store.encoding import decode
 from evalkit.store.frames import select_list
-from evalkit.store.selection import IN_ORDER, Selection
+from evalkit.store.pieces import in_pieces
+from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
 
@@ -53,11 +54,11 @@ def export(rows: Selection, path: PathLike) -> Path:
 
 
 def _batches(rows: Selection, *extra: str) -> Iterator[pa.RecordBatch]:
-    return rows.batches(f"{_select(rows, *extra)} order by {IN_ORDER}")
+    return in_pieces(rows, _select(rows, *extra))
 
 
 def _select(rows: Selection, *extra: str) -> str:
-    return f"select {', '.join([select_list(rows, None), *extra])} from rows"
+    return ", ".join([select_list(rows, None), *extra])
 
 
 def _details(rows: Selection) -> list[str]:
@@ -78,7 +79,7 @@ def _parquet(rows: Selection, path: Path) -> None:
     extra = _details(rows)
     if rows.query("select 1 from rows where json_fields is not null limit 1"):
         extra.append("json_fields")
-    schema = rows.query(f"{_select(rows, *extra)} limit 0").schema
+    schema = rows.query(f"select {_select(rows, *extra)} from rows limit 0").schema
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in _batches(rows, *extra):
             writer.write_batch(batch)

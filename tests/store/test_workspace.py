@@ -8,11 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
 import evalkit as ek
-from evalkit.store import frames, parts
+from evalkit.store import frames, parts, pieces
 from tests.support.rows import add_logs, files, ids, plain_duckdb, score
 
 
@@ -173,6 +174,20 @@ def test_pages_are_slices_of_the_sorted_whole(ws):
         pages = [rows._rows.page(column, limit=7, offset=at).to_pandas() for at in range(0, 28, 7)]
         assert [i for page in pages for i in page["id"]] == whole["id"].tolist()
         assert sum(page["grade"].sum() for page in pages) == whole["grade"].sum()
+
+
+def test_rows_read_in_pieces_equal_those_read_at_once(ws, monkeypatch):
+    for run in "1234":
+        ids_ = [f"{run}-{case}" for case in range(int(run), int(run) + 5)]
+        results = [{"id": i, "run": run, "scenario": i[2:], "iteration": 1} for i in ids_]
+        ws._store.append(
+            results=results, metrics=[score(i, "grade", int(i[2:]), "results") for i in ids_]
+        )
+        ws.feedback(ids_[0], 1)
+    monkeypatch.setattr(pieces, "_PIECE_ROWS", 10)
+    rows = ws.results.where("grade < (select max(grade) from results)")
+    assert len(rows) == 7
+    pd.testing.assert_frame_equal(pd.concat(rows.batches(), ignore_index=True), rows.df())
 
 
 def test_df_says_first_when_the_rows_would_not_fit(ws, monkeypatch):
