@@ -15,7 +15,8 @@ from evalkit.store.folder import Folder, Sizes
 
 Files = Mapping[str, int]  # Names, in order of age, with their sizes.
 
-SMALL_BYTES = 16 << 20
+# Larger files are left alone, as are most of those that a bulk write makes.
+SMALL_BYTES = 4 << 20
 # Each file costs every query about 0.15 ms.
 _MERGE_AT = 16
 
