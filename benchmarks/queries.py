@@ -4,6 +4,7 @@ Run from the repository's root: python -m benchmarks.queries [--rows 1000000]
 """
 
 import argparse
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,8 @@ def compare_summaries(folder: Path, rows: int) -> None:
 
 
 def compare_imports() -> None:
+    # As pip does on installing, and as it did for pandas.
+    compileall.compile_dir(Path(ek.__file__).parent, quiet=1)
     # `import evalkit` alone loads nothing, so use a name too: that loads the whole API.
     program = """import time, pandas, duckdb
 started = time.perf_counter()
