@@ -138,7 +138,7 @@ class Job:
     def _stage_logs(self, table: str, parts: list[Part], linked: str | None) -> None:
         with self._stage.stored() as now:
             if now.files[table]:
-                logs.refuse_clashes_with(self.work, parts, now.stored(table))
+                logs.refuse_clashes_with(self.work, parts, now, table)
         settled = logs.settle_logs(self.work, parts)
         rows = settled or f"SELECT * FROM {scan([part.path for part in parts])}"
         if table != self.outcome.table:

@@ -13,7 +13,9 @@ from evalkit.importers.parts import Part, amended, indexes
 from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.importers.usage import find_usage
 from evalkit.store.schema import JSON, TEXT
+from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
+from evalkit.store.views import POSITION
 
 _MADE = "row-"
 _FAILED = (
@@ -23,6 +25,7 @@ _FAILED = (
 )
 _LEADING_CODE = r"^(?:http )?([1-5]\d\d)\b"
 # What two records of one call cannot disagree about.
+_FEW_REPEATS = 5000
 _IDENTITY = {
     "created_at": "epoch_ms(created_at) // 1000",
     **{name: name for name in ("model", "tokens_in", "tokens_out")},
@@ -134,12 +137,21 @@ def _refuse_clashes_within(work: Work, parts: Sequence[Part]) -> None:
         _refuse_clashes(work, parts, f"FROM {given} WHERE id IN ({repeated})", "another row")
 
 
-def refuse_clashes_with(work: Work, parts: Sequence[Part], stored: str) -> None:
+def refuse_clashes_with(work: Work, parts: Sequence[Part], now: Snapshot, table: str) -> None:
     """Stop at a row that has a stored log's id but is another call. It would be dropped."""
-    if given := _given_ids(parts):
-        shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
-        both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"
-        _refuse_clashes(work, parts, both, "a log in the workspace")
+    if not (given := _given_ids(parts)):
+        return
+    # Ids first, so that only the row groups that hold a repeat have their text unpacked.
+    found = work.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
+        SEMI JOIN {given} USING (id) LIMIT {_FEW_REPEATS}""").fetchall()
+    if not found:
+        return
+    stored = now.stored(table)
+    if len(found) < _FEW_REPEATS:
+        stored = f"({now.at_positions(table, [position for (position,) in found], '*')})"
+    shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
+    both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"
+    _refuse_clashes(work, parts, both, "a log in the workspace")
 
 
 def _refuse_clashes(work: Work, parts: Sequence[Part], rows: str, other: str) -> None:
