@@ -82,7 +82,7 @@ class Job:
             table = read(False)
             self.add_table(table, self.outcome.table, self.work)
         except (duckdb.Error, UnknownColumnError) as error:
-            sampled = table is not None and table.json_reader is not None
+            sampled = table is not None and table.sampled
             if (table and table.placed) or not (sampled or isinstance(error, duckdb.Error)):
                 raise
             table = read(True)

@@ -140,9 +140,3 @@ def test_a_cloudflare_key_that_comes_late_is_kept(ws, write, values, name):
     ws.import_logs(write(name, gzip.compress(text.encode()) if ".gz" in name else text))
     found = values("select count(*), sum(duration_ms), max(metadata ->> 'region') from logs")
     assert found == [(4200, 4200.5, "eu")]
-
-
-def test_a_file_too_large_to_search_for_keys_says_so(ws, write, monkeypatch):
-    monkeypatch.setattr("evalkit.importers.tables.objects._SEARCHED_BYTES", 10)
-    path = write("a.jsonl", [{"id": n, "provider": "p", "duration": 1, "step": 0} for n in "ab"])
-    assert "first 4,096 rows" in " ".join(ws.import_logs(path).notes)

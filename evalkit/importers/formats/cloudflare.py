@@ -9,10 +9,9 @@ from evalkit.core.values import to_text
 from evalkit.importers.formats.format import Format, Json, Row, parsed, read_documents
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.objects import with_types
 from evalkit.importers.tables.table import Cell, Table, Work
 from evalkit.models.bodies import read_call
-from evalkit.store.schema import COUNT, FLAG, JSON, NUMBER, TEXT
+from evalkit.store.schema import JSON
 from evalkit.store.sql import literal
 
 NAME = "Cloudflare AI Gateway"
@@ -26,15 +25,6 @@ USUAL = {
     "request_content_type": "application/json",
     "response_content_type": "application/json",
 }
-_TYPES = {
-    **dict.fromkeys(("id", "event_id", "created_at", "provider", "model", "request_type"), TEXT),
-    **dict.fromkeys(("metadata", "request_head", "response_head"), TEXT),
-    **dict.fromkeys(("path", "model_type", "request_content_type", "response_content_type"), TEXT),
-    **dict.fromkeys(("duration", "status_code", "tokens_in", "tokens_out", "cost"), NUMBER),
-    **dict.fromkeys(("success", "cached", "custom_cost", "collect_log_payload"), FLAG),
-    **dict.fromkeys(("step", "feedback"), COUNT),
-    "score": JSON,
-}
 _TELLING = ("path", "step", "custom_cost", "model_type", "request_content_type")
 
 
@@ -46,7 +36,6 @@ def recognize(table: Table) -> Table | None:
     """The table with its columns known, if its rows are logs as the API lists them."""
     if not _is_log(table.columns):
         return None
-    table = with_types(table, _TYPES)
     columns = {name: _unless_usual(name, cell) for name, cell in table.columns.items()}
     known = {"duration_ms": "duration", "request": "request_head", "response": "response_head"}
     return dataclasses.replace(table, format=f"{NAME} {table.format}", columns=columns, known=known)

@@ -1,8 +1,7 @@
 """JSON objects as rows. Every cell stays JSON, so that "1" and 1 are told apart."""
 
-import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from evalkit.store.schema import JSON
 from evalkit.store.sql import identifier, literal
 
 _SAMPLE_ROWS = 4096
-_SEARCHED_BYTES = 128 << 20  # Finding every key parses a file once more, on one core.
 
 
 class Spool:
@@ -73,46 +71,18 @@ def read_objects(work: Work, path: Path, *, placed: bool) -> Table:
             for value, place in _unwrapped(document):
                 spool.add(value, place)
         return spool.table(str(path), format)
-    reader = f"""{path_sql(path)}, records = true, hive_partitioning = false,
+    # DuckDB takes the keys from a sample, and fails on meeting another, so none is ever dropped.
+    # Given their types it would be quicker, but would drop other keys and round fractions.
+    rows = f"""read_json({path_sql(path)}, records = true, hive_partitioning = false,
         format = {literal("array" if shape == "array" else "newline_delimited")},
-        compression = '{"gzip" if is_gzip(path) else "uncompressed"}'"""
-
-    def sampling(rows: int) -> str:
-        # DuckDB takes the keys from a sample, and fails on meeting another. None is ever dropped.
-        return f"""read_json({reader}, maximum_depth = 1, sample_size = {rows}, geojson = false,
-            field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
-
-    def typed(types: Mapping[str, str]) -> Table:
-        # Given `columns`, DuckDB drops any other key, so all must be found first.
-        keys = sampled
-        if path.stat().st_size <= _SEARCHED_BYTES:
-            keys = list(work.types(f"FROM {sampling(-1)}"))
-        else:
-            work.problems.note(
-                f"{path.name} is over {_SEARCHED_BYTES >> 20} MiB, so an undocumented field was "
-                f"kept only if one of its first {_SAMPLE_ROWS:,} rows has it."
-                " Smaller files keep all."
-            )
-        types = dict.fromkeys(keys, JSON) | dict(types)
-        listed = ", ".join(f"{literal(name)}: '{kind}'" for name, kind in types.items())
-        return _selecting(table, f"read_json({reader}, columns = {{{listed}}})", types)
-
-    rows = sampling(_SAMPLE_ROWS)
-    sampled = list(work.types(f"FROM {rows}"))
-    table = Table(str(path), format, "", {}, json_reader=typed)
-    return _selecting(table, rows, dict.fromkeys(sampled, JSON))
-
-
-def with_types(table: Table, types: Mapping[str, str]) -> Table:
-    """A table of a format whose fields have known types, which DuckDB reads much faster."""
-    return table.json_reader(types) if table.json_reader else table
-
-
-def _selecting(table: Table, rows: str, types: Mapping[str, str]) -> Table:
-    columns = cells(table.name, list(types), list(types.values()))
+        compression = '{"gzip" if is_gzip(path) else "uncompressed"}',
+        maximum_depth = 1, sample_size = {_SAMPLE_ROWS}, geojson = false,
+        field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
+    names = list(work.types(f"FROM {rows}"))
+    columns = cells(str(path), names, [JSON] * len(names))
     values = (f"{identifier(name)}::{cell.type} AS {cell.sql}" for name, cell in columns.items())
-    return dataclasses.replace(
-        table, sql=f"SELECT {', '.join(values)} FROM {rows}", columns=columns
+    return Table(
+        str(path), format, f"SELECT {', '.join(values)} FROM {rows}", columns, sampled=True
     )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,7 +64,7 @@ class Table:
         columns: Each of its columns, by the name that the source gives it.
         placed: Whether the rows say where they are. Fast readers do not.
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
-        json_reader: If it is JSON and DuckDB reads it, reads it again with the types of some keys.
+        sampled: Whether its columns were taken from the first rows alone.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
         exported: Whether evalkit wrote it, so that its rows are to be kept as they are.
     """
@@ -75,7 +75,7 @@ class Table:
     columns: dict[str, Cell]
     placed: bool = False
     semicolons: bool = False
-    json_reader: "Callable[[Mapping[str, str]], Table] | None" = None
+    sampled: bool = False
     known: dict[str, str] | None = None
     exported: bool = False
 
