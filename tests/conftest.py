@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import evalkit as ek
 pytest_plugins = ["tests.support.browser", "tests.support.local_model"]
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+# A shell ignores SIGINT in what it starts in the background, and some tests interrupt a run.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -17,7 +17,7 @@ from evalkit.store.sqlite import Database
 Rows = Mapping[str, list[dict[str, Any]]]
 
 # Bounds the memory of a flush, however long the backlog.
-_CLAIM_BYTES = 32 << 20
+_CLAIM_BYTES = 4 << 20
 _SCHEMA = """
     create table if not exists pending (seq integer primary key autoincrement, rows blob not null);
     create table if not exists claim (stem text not null, last_seq integer not null);

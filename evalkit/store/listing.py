@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from evalkit.core.errors import WorkspaceError
 from evalkit.store import parts
-from evalkit.store.engine import connect
+from evalkit.store.engine import new_database
 from evalkit.store.folder import Folder, Sizes
 
 Files = Mapping[str, int]  # Names, in order of age, with their sizes.
@@ -136,9 +136,11 @@ class Listing:
         select = f"select {'distinct' if self.overlapping else ''} * from {source}"
         replaces = frozenset[str]().union(*map(self.replaces, names))
         draft = batch / "draft"
-        with connect() as db:
+        # A database of its own, on one thread, so that little memory is taken and none is kept.
+        with new_database() as db:
+            db.execute("set threads = 1").complete()
             self._folder.attach(db)
-            parts.write_query(db, select, draft, replaces=replaces)
+            parts.write_query(db, select, draft, replaces=replaces, row_group_mb=16)
         draft.rename(batch / f"{self._table}.{parts.final_name(parts.new_stem(names), draft)}")
 
     def _footer(self, name: str) -> frozenset[str]:

@@ -97,10 +97,12 @@ def write_query(
     draft: Path,
     params: Params | None = None,
     replaces: Collection[str] = (),
+    row_group_mb: int = 64,
 ) -> int:
     """Write what a query selects, and return how many rows that was."""
     # The limit in bytes bounds memory when rows hold long conversations.
-    options = "format parquet, compression zstd, compression_level 1, row_group_size_bytes '64MB'"
+    options = "format parquet, compression zstd, compression_level 1"
+    options += f", row_group_size_bytes '{row_group_mb}MB'"
     if replaces:
         options += f", kv_metadata {{replaces: {literal(json.dumps(sorted(replaces)))}}}"
     copy = f"copy ({sql}\n) to {literal(str(draft))} ({options})"
