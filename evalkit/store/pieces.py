@@ -15,8 +15,8 @@ from evalkit.store.snapshot import ROW_BITS, Snapshot
 from evalkit.store.sql import literal
 from evalkit.store.views import POSITION
 
-_PIECE_ROWS = 650_000
-_PIECE_BYTES = 330 << 20
+_PIECE_ROWS = 300_000
+_PIECE_BYTES = 150 << 20
 
 
 def in_pieces(rows: Selection, select: str, size: int = 10_000) -> Iterator[pa.RecordBatch]:
