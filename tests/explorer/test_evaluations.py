@@ -1,6 +1,7 @@
 import threading
 
 import pytest
+from pandas.testing import assert_frame_equal
 
 import evalkit as ek
 from tests.support.explorer import Page, RefusedError
@@ -49,7 +50,7 @@ def test_datasets_are_read_side_by_side_with_their_counts(saved):
 
     again = {"ws": saved, "ek": ek}
     exec(page.ask("code"), again)
-    assert saved.evaluations["name"].summary().equals(saved.evaluations["march"].summary())
+    assert_frame_equal(saved.evaluations["name"].summary(), saved.evaluations["march"].summary())
 
 
 def test_the_page_is_answered_while_an_evaluation_runs(saved):
