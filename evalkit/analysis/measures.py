@@ -10,7 +10,7 @@ from evalkit.stats.estimate import PASS_FAIL, Scale
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
-from evalkit.store.views import field
+from evalkit.store.views import failed_sql, field
 
 HUMAN = "human"
 NEVER = "false"
@@ -78,9 +78,7 @@ def listed(names: str | Iterable[str]) -> list[str]:
 
 def failed(rows: Selection) -> str:
     """SQL, never NULL, for whether a row's call failed."""
-    if rows.stored_table == "results":
-        return "(error is not null)"
-    return "coalesce(not success, error is not null)"
+    return failed_sql(rows.stored_table)
 
 
 def choices(rows: Selection, metrics: str | Sequence[str] | None) -> list[list[str]]:

@@ -20,13 +20,14 @@ from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import Keep, failed_sql, scope_of, score_batch, select_sql
+from evalkit.runs.scoring_batches import Keep, scope_of, score_batch, select_sql
 from evalkit.runs.scoring_records import Interpret
 from evalkit.runs.scoring_steps import CALL_FAILED
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
+from evalkit.store.views import failed_sql
 
 __all__ = ["Scorer", "checked_scorer", "estimate", "evaluate", "read_batches"]
 

@@ -20,6 +20,7 @@ from evalkit.runs.scoring_steps import CALL_FAILED, Step
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.sql import identifier
+from evalkit.store.views import failed_sql
 
 # Takes some metrics, and how many pairs of a row and an evaluator they complete.
 Keep = Callable[[pa.Table, int], None]
@@ -50,13 +51,6 @@ def select_sql(scorer: Scorer) -> str:
         for name, when in wanted.items()
     ]
     return f"select {', '.join([*outer, *answers])} from (select {', '.join(inner)} from rows)"
-
-
-def failed_sql(table: str) -> str:
-    """SQL for whether a row's own call failed."""
-    return (
-        "(error is not null)" if table == "results" else "coalesce(not success, error is not null)"
-    )
 
 
 def score_batch(

@@ -21,6 +21,13 @@ def field(metric: str, name: str) -> str:
     return f'"{name}:{metric.encode().hex()}"'
 
 
+def failed_sql(table: str) -> str:
+    """SQL, never NULL, for whether the call of a stored table's row failed."""
+    if table == "results":
+        return "(error is not null)"
+    return "coalesce(not success, error is not null)"
+
+
 def mentions(sql: str, name: str) -> bool:
     """Whether SQL might name this column or table. A wrong yes costs only time."""
     quoted = re.escape(identifier(name)[1:-1])
