@@ -16,8 +16,9 @@ from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.models.model import Model
 from evalkit.runs import evaluation as records
-from evalkit.runs.scoring import Scorer, evaluate
-from evalkit.runs.scoring_records import Interpret
+from evalkit.runs.scoring.records import Interpret
+from evalkit.runs.scoring.scorer import Scorer
+from evalkit.runs.scoring.stored import evaluate
 from evalkit.store import frozen
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store

@@ -11,7 +11,7 @@ from evalkit.core.errors import EvalkitError
 from evalkit.display.formats import counted, interval, quantity
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators.pairwise import FIRST_WINS
-from evalkit.runs.scoring_pairs import Verdict
+from evalkit.runs.scoring.pairs import Verdict
 from evalkit.stats.estimate import Sample, Scale
 from evalkit.stats.means import mean_estimate
 from evalkit.stats.ranking import Match, bradley_terry

@@ -14,11 +14,11 @@ from evalkit.evaluators.pairwise import Pairwise
 from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
-from evalkit.runs import scoring, scoring_pairs
 from evalkit.runs.cluster import Engine
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
-from evalkit.runs.scorer import model_of
-from evalkit.runs.scoring_records import Interpret
+from evalkit.runs.scoring import pairs, stored
+from evalkit.runs.scoring.records import Interpret
+from evalkit.runs.scoring.scorer import model_of
 from evalkit.store.rescored import rescored
 
 
@@ -74,9 +74,9 @@ class Scoring(Rows):
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
         if dry_run:
-            return JudgingEstimate(**vars(scoring.estimate(self._rows, evaluators, judge, cache)))
+            return JudgingEstimate(**vars(stored.estimate(self._rows, evaluators, judge, cache)))
         started = now()
-        names = scoring.evaluate(
+        names = stored.evaluate(
             self._rows, evaluators, judge, interpret, concurrency, budget_usd, cache, engine
         )
         scored = rescored(self._rows, names, started)
@@ -117,11 +117,11 @@ class Scoring(Rows):
             raise InputError(f'rank takes ek.Pairwise("criteria") and by=..., not {pairwise!r}.')
         model = model_of(pairwise, judge)
         assert model is not None
-        shown = scoring_pairs.showings(self._rows, by, baseline)
+        shown = pairs.showings(self._rows, by, baseline)
         store = self._rows.store
         caller = Caller(store, cache=cache, budget_usd=budget_usd, concurrency=concurrency)
         if dry_run:
-            estimate = run_sync(scoring_pairs.estimate_all(shown, pairwise, model, caller))
+            estimate = run_sync(pairs.estimate_all(shown, pairwise, model, caller))
             return JudgingEstimate(**vars(estimate))
         caller.check([model])
-        return Ranking(scoring_pairs.judge_all(shown, pairwise, model, caller, concurrency))
+        return Ranking(pairs.judge_all(shown, pairwise, model, caller, concurrency))

@@ -19,7 +19,7 @@ from evalkit.optimize.spending import SearchCaller
 from evalkit.optimize.splits import fit, question, split
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
-from evalkit.runs.scoring import Scorer
+from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.settings import several
 from evalkit.runs.variants import variants
 from evalkit.stats.differences import paired_padding

@@ -11,7 +11,7 @@ from evalkit.core.stamps import now
 from evalkit.models.scope import Scope
 from evalkit.runs.record import RunRecord
 from evalkit.runs.results import Outcome, Row
-from evalkit.runs.scoring import Scorer
+from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.settings import Settings
 from evalkit.runs.variants import Variant
 from evalkit.store.store import Store

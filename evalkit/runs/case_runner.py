@@ -25,7 +25,7 @@ from evalkit.runs.results import (
     reply_as_output,
     usage_columns,
 )
-from evalkit.runs.scoring import Scorer
+from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch, Target, case_values
 from evalkit.runs.threads import Overdue
 from evalkit.runs.variants import Variant

@@ -8,7 +8,7 @@ from typing import Any
 from evalkit.core.metric import Metric
 from evalkit.models.caller import Caller
 from evalkit.models.model import Model
-from evalkit.runs.scoring import Scorer
+from evalkit.runs.scoring.scorer import Scorer
 from evalkit.store.store import Store
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.runs import scoring
+from evalkit.core.progress import progress
 from evalkit.store.places import Source
 from tests.support.openai_server import Answer, Fault, OpenAIServer
 from tests.support.ray_cluster import local_cluster
@@ -195,8 +195,11 @@ def test_a_node_dies_and_each_row_is_scored_once(ws, cluster, server, both_nodes
         cluster.kill_node()
         killed.set()
 
-    server.script, new_bar = script, scoring.progress
-    monkeypatch.setattr(scoring, "progress", lambda *args: bars.append(new_bar(*args)) or bars[-1])
+    server.script = script
+    monkeypatch.setattr(
+        "evalkit.runs.scoring.stored.progress",
+        lambda *args: bars.append(progress(*args)) or bars[-1],
+    )
     with ThreadPoolExecutor() as threads:
         killing = threads.submit(kill)
         ws.logs.evaluate([node], "gpt-4o-mini", concurrency=2, budget_usd=5, engine="ray")

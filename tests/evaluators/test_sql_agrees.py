@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.models.caller import Caller
-from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import score_batch, select_sql
+from evalkit.runs.scoring.batches import score_batch, select_sql
+from evalkit.runs.scoring.scorer import Scorer
 from evalkit.store import schema
 from evalkit.store.encoding import encode
 from evalkit.store.engine import connect

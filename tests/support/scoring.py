@@ -2,7 +2,7 @@
 
 import uuid
 
-from evalkit.runs.scorer import Scorer
+from evalkit.runs.scoring.scorer import Scorer
 
 
 def results_of(ws, rows, **shared):

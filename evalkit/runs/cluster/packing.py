@@ -17,7 +17,7 @@ from evalkit.models.caller import Caller
 from evalkit.runs.cluster.link import Link
 from evalkit.runs.cluster.readings import Reader
 from evalkit.runs.cluster.stand_ins import RemoteCaller, RemoteStore
-from evalkit.runs.scoring_records import Recorder
+from evalkit.runs.scoring.records import Recorder
 from evalkit.store.store import Store
 
 # The variables that decide where a model's calls go, and with which key.

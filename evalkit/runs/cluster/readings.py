@@ -12,8 +12,8 @@ from typing import Any
 from ray import cloudpickle
 
 from evalkit.core.values import clean_text
-from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_records import Record, error_text
+from evalkit.runs.scoring.records import Record, error_text
+from evalkit.runs.scoring.scorer import Scorer
 
 # The columns of the metrics table that a reading uses, in the order in which `record` takes them.
 COLUMNS = ["row_id", "metric", "label", "error", "reason"]

@@ -16,8 +16,8 @@ from evalkit.models.errors import StopError
 from evalkit.runs.cluster.pool import Pool, worker_count
 from evalkit.runs.cluster.readings import COLUMNS, Recorders
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY, work_through
-from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import Keep, Sheet, score_batch, select_sql
+from evalkit.runs.scoring.batches import Keep, Sheet, score_batch, select_sql
+from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch
 from evalkit.runs.threads import in_main_thread
 from evalkit.store.places import Place, Source, UnreadableError, places, relocated

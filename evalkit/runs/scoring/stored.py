@@ -19,17 +19,15 @@ from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
-from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_batches import Keep, scope_of, score_batch, select_sql
-from evalkit.runs.scoring_records import Interpret
-from evalkit.runs.scoring_steps import CALL_FAILED
+from evalkit.runs.scoring.batches import Keep, scope_of, score_batch, select_sql
+from evalkit.runs.scoring.records import Interpret
+from evalkit.runs.scoring.scorer import Scorer
+from evalkit.runs.scoring.steps import CALL_FAILED
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
 from evalkit.store.views import failed_sql
-
-__all__ = ["Scorer", "checked_scorer", "estimate", "evaluate", "read_batches"]
 
 _BATCH_BYTES = 8 << 20
 _MOST_BATCH_ROWS = 100_000
@@ -58,7 +56,7 @@ def evaluate(
         from evalkit.runs.cluster.rows import score_on_ray
 
         score_rows = score_on_ray
-    scorer = checked_scorer(rows, evaluators, judge, interpret, concurrency)
+    scorer = _checked_scorer(rows, evaluators, judge, interpret, concurrency)
     caller = Caller(
         rows.store,
         cache=cache,
@@ -90,7 +88,7 @@ def evaluate(
 def _score_here(
     rows: Selection, scorer: Scorer, caller: Caller, keep: Keep, concurrency: int | None
 ) -> None:
-    with closing(read_batches(rows, scorer)) as batches:
+    with closing(_read_batches(rows, scorer)) as batches:
         for batch in batches:
             score_batch(scorer, batch, caller, keep, concurrency)
 
@@ -102,7 +100,7 @@ def estimate(
     cache: bool = True,
 ) -> Estimate:
     """The calls that `evaluate` would make, from a sample of the rows if there are many."""
-    scorer = checked_scorer(rows, evaluators, judge)
+    scorer = _checked_scorer(rows, evaluators, judge)
     caller = Caller(rows.store, cache=cache)
     count = rows.count()
     sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)
@@ -117,7 +115,7 @@ def estimate(
     return total * max(count / _DRY_RUN_ROWS, 1)
 
 
-def checked_scorer(
+def _checked_scorer(
     rows: Selection,
     evaluators: Iterable[Any],
     judge: Model | str | None = None,
@@ -140,7 +138,7 @@ def checked_scorer(
     return scorer
 
 
-def read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
+def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
     """The rows for `score_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0

@@ -16,7 +16,7 @@ from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.models.scope import Scope
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY
-from evalkit.runs.scoring_records import Record, Recorder, error_text
+from evalkit.runs.scoring.records import Record, Recorder, error_text
 from evalkit.runs.targets import copied
 from evalkit.runs.threads import in_main_thread, in_thread
 

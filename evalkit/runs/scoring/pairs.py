@@ -21,8 +21,8 @@ from evalkit.models.errors import CallError
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs.schedule import work_through
-from evalkit.runs.scoring_batches import scope_of
-from evalkit.runs.scoring_records import error_text
+from evalkit.runs.scoring.batches import scope_of
+from evalkit.runs.scoring.records import error_text
 from evalkit.store.encoding import decode
 from evalkit.store.selection import IN_ORDER, Selection
 

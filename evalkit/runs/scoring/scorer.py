@@ -19,9 +19,9 @@ from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator, is_bu
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
-from evalkit.runs import scoring_sql
-from evalkit.runs.scoring_records import Interpret, Record, Recorder
-from evalkit.runs.scoring_steps import CALL_FAILED, Step, call_failed
+from evalkit.runs.scoring.expressions import Expression, bound, first_line
+from evalkit.runs.scoring.records import Interpret, Record, Recorder
+from evalkit.runs.scoring.steps import CALL_FAILED, Step, call_failed
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -68,7 +68,7 @@ class Scorer:
         self._owners: dict[str, Evaluator] = {}
         self._dialects: dict[Model | None, Dialect] = {}
         self.steps: list[Step] = []
-        self.expressions: dict[Step, scoring_sql.Expression] = {}
+        self.expressions: dict[Step, Expression] = {}
         stored = self._everything.definitions()
         judge = None if judge is None else _as_judge(judge)
         for evaluator in _listed(evaluators):
@@ -208,7 +208,7 @@ class Scorer:
     def _bind(self, step: Step) -> None:
         if isinstance(step.evaluator, Sql):
             self._refuse_own_metrics(step, step.inputs)
-            self.expressions[step] = scoring_sql.bound(step.evaluator, self.columns)
+            self.expressions[step] = bound(step.evaluator, self.columns)
             step.inputs = dict.fromkeys(self.expressions[step].columns)
             return
         self._refuse_own_metrics(step, self.columns_read(step))
@@ -223,7 +223,7 @@ class Scorer:
         try:
             value = self.expressions[step].on_row(self.table, row)
         except duckdb.Error as error:
-            return step.recorder.failed(row["id"], scoring_sql.first_line(error))
+            return step.recorder.failed(row["id"], first_line(error))
         return step.recorder.returned(row["id"], value)
 
     def _not_scored(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -13,10 +13,10 @@ from evalkit.core.loop import run_sync
 from evalkit.models.caller import Caller
 from evalkit.models.scope import Scope
 from evalkit.runs.schedule import DEFAULT_CONCURRENCY, work_through
-from evalkit.runs.scorer import Scorer
-from evalkit.runs.scoring_records import Record
-from evalkit.runs.scoring_sql import Expression
-from evalkit.runs.scoring_steps import CALL_FAILED, Step
+from evalkit.runs.scoring.expressions import Expression
+from evalkit.runs.scoring.records import Record
+from evalkit.runs.scoring.scorer import Scorer
+from evalkit.runs.scoring.steps import CALL_FAILED, Step
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.sql import identifier
