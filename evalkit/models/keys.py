@@ -7,11 +7,12 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from evalkit.core.values import to_json
-from evalkit.models.secrets import is_credential
 
 _INCIDENTAL = re.compile(
     r"^(accept|connection|content-|host$|user-agent|x-stainless|baggage)"
-    r"|trace|request-id|correlation|idempotency",
+    r"|trace|request-id|correlation|idempotency"
+    # Only at the end: every header of the gateway Portkey has "key" in its name.
+    r"|(auth|authorization|key|token|secret|cookie|signature|password)$",
     re.IGNORECASE,
 )
 
@@ -29,6 +30,6 @@ def routing(url: str, headers: Iterable[tuple[str, str]]) -> str:
     pairs = sorted(
         (name.lower(), value)
         for name, value in (*parse_qsl(urlsplit(url).query), *headers)
-        if not (_INCIDENTAL.search(name) or is_credential(name))
+        if not _INCIDENTAL.search(name)
     )
     return hashlib.sha256(to_json(pairs).encode()).hexdigest()[:12] if pairs else ""
