@@ -174,7 +174,7 @@ def _read_reply(call: Call) -> None:
     if isinstance(answered, str) and answered and _SNAPSHOT.sub("", answered) != call.model:
         call.model = answered
     if usage := body.get("usage") or (body.get("x_groq") or {}).get("usage"):
-        call.usage = Usage.of(usage)
+        call.usage = Usage.of(usage, call.model)
         if isinstance(usage.get("cost"), int | float):
             call.reported_cost = float(usage["cost"])
     if error := body.get("error"):

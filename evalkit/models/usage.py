@@ -23,7 +23,7 @@ class Usage:
     audio_out: int | None = None
 
     @classmethod
-    def of(cls, usage: Mapping[str, Any]) -> Self:
+    def of(cls, usage: Mapping[str, Any], model: str | None = None) -> Self:
         """Read the `usage` object of a chat, Responses or embeddings reply."""
         details_in = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         details_out = (
@@ -36,9 +36,11 @@ class Usage:
         if tokens_in is not None and tokens_out is not None:
             if total is None:
                 total = tokens_in + tokens_out
-            elif reasoning and total == tokens_in + tokens_out + reasoning:
-                # xAI counts reasoning beside the output, not within it, and bills it as output.
-                tokens_out += reasoning
+            unlisted = total - tokens_in - tokens_out
+            # xAI and Google count reasoning beside the output, not within it, and bill it as
+            # output. Google shows it only in the total.
+            if unlisted > 0 and (unlisted == reasoning or "gemini" in str(model).lower()):
+                tokens_out, reasoning = tokens_out + unlisted, reasoning or unlisted
         return cls(
             tokens_in=tokens_in,
             tokens_out=tokens_out,

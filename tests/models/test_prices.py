@@ -91,3 +91,11 @@ def test_own_prices_come_before_the_providers_word():
 def test_a_bad_rate_is_refused(rate):
     with pytest.raises(ek.InputError, match="input"):
         ek.Price(rate, 1)
+
+
+def test_geminis_thinking_is_billed_as_output_though_only_the_total_shows_it():
+    usage = {"prompt_tokens": 10, "completion_tokens": 20, "total_tokens": 530}
+    call = read_call({"model": "gemini-2.5-pro"}, {"usage": usage})
+    assert (call.usage.tokens_out, call.usage.reasoning) == (520, 500)
+    assert ek.Price(1, 10).cost(call.usage) == pytest.approx((10 + 5200) / 1e6)
+    assert read_call({"model": "other"}, {"usage": usage}).usage.tokens_out == 20
