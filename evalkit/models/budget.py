@@ -10,7 +10,7 @@ from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.models.errors import BudgetError
-from evalkit.models.estimate import input_bound, output_cap
+from evalkit.models.estimate import output_cap, token_bound
 from evalkit.models.prices import Price
 from evalkit.models.usage import Usage
 
@@ -71,7 +71,7 @@ class Budget:
         model = str(request.get("model"))
         if price is None:
             raise BudgetError(unpriced(model))
-        hold = Hold(model, price, input_bound(request), output_cap(request) if generates else 0)
+        hold = Hold(model, price, token_bound(request), output_cap(request) if generates else 0)
         with self._lock:
             if may_wait:
                 self._waiting.append(hold)
@@ -89,19 +89,24 @@ class Budget:
             self._admit()
 
     def settle(self, hold: Hold | None, cost: float | None, tokens_out: int | None = None) -> None:
-        """Count a call that has ended. A cost of None is unknown, and counts as a dear call."""
+        """Count a call that has ended.
+
+        A cost of None is unknown, and counts as a dear call, with `tokens_out` at the least.
+        """
         with self._lock:
             self.spent += cost or 0.0
             if hold is None:
                 return
             hold.granted.cancel()
+            started = self._in_flight.pop(hold, None) is not None or hold.assumed > 0
+            self._assumed -= hold.assumed
             if cost is None:
-                self.assume(hold)
-            else:
-                self._in_flight.pop(hold, None)
-                self._assumed -= hold.assumed
-            if cost or tokens_out:
-                self._dearest[hold.model] = max(self._dearest.get(hold.model, 0.0), cost or 0.0)
+                cost = self._worst(hold, tokens_out or 0) if started else 0.0
+                self._assumed += cost
+                if tokens_out:
+                    self._dearest[hold.model] = cost
+            elif cost or tokens_out:
+                self._dearest[hold.model] = max(self._dearest.get(hold.model, 0.0), cost)
                 self._longest[hold.model] = max(self._longest.get(hold.model, 0), tokens_out or 0)
             self._admit()
 
@@ -144,7 +149,13 @@ class Budget:
         return max(cost, self._dearest.get(hold.model, 0.0))
 
     def _exhausted(self) -> BudgetError:
-        return BudgetError(
+        message = (
             f"Stopped at ${self.spent:.4g} of the ${self.limit:.4g} budget, because the next call "
             "could exceed it. Raise budget_usd and run again: cached calls are not paid twice."
         )
+        if round(self._assumed, 12):
+            message += (
+                f" Another ${self._assumed:.4g} is allowed for calls of unknown cost, such as "
+                "timeouts, and streams without stream_options={'include_usage': True}."
+            )
+        return BudgetError(message)

@@ -52,7 +52,7 @@ def estimate_call(
     request: Mapping[str, Any], price: Price | None, expect_out: int | None = None
 ) -> Estimate:
     """One call, whose reply is `expect_out` tokens long unless the request caps it lower."""
-    tokens_in = input_bound(request) // _BYTES_PER_TOKEN + 1
+    tokens_in = token_bound(request) // _BYTES_PER_TOKEN + 1
     tokens_out = _USUAL_REPLY_TOKENS if expect_out is None else expect_out
     tokens_out *= request.get("n") or 1
     tokens_out = min(tokens_out, output_cap(request) or tokens_out)
@@ -60,19 +60,15 @@ def estimate_call(
     return Estimate(1, 0, tokens_in, tokens_out, cost)
 
 
-def input_bound(request: Mapping[str, Any]) -> int:
-    """The most tokens that a request's text can be, since no token is shorter than a byte."""
-
-    def size(value: Any) -> int:
-        if isinstance(value, Mapping):
-            if value.get("type") in ("image_url", "input_image"):
-                return _IMAGE_TOKENS * _BYTES_PER_TOKEN
-            return sum(len(key) + size(item) for key, item in value.items())
-        if isinstance(value, list | tuple):
-            return sum(map(size, value))
-        return len(to_json(value).encode())
-
-    return size(request)
+def token_bound(value: Any) -> int:
+    """The most tokens that a request or a reply can be, since no token is shorter than a byte."""
+    if isinstance(value, Mapping):
+        if value.get("type") in ("image_url", "input_image"):
+            return _IMAGE_TOKENS * _BYTES_PER_TOKEN
+        return sum(len(key) + token_bound(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return sum(map(token_bound, value))
+    return len(to_json(value).encode())
 
 
 def output_cap(request: Mapping[str, Any]) -> int | None:

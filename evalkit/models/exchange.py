@@ -12,6 +12,7 @@ from evalkit.core.stamps import new_id, now
 from evalkit.models.bodies import Call, read_call, request_type_of
 from evalkit.models.budget import Hold
 from evalkit.models.cache import Entry
+from evalkit.models.estimate import token_bound
 from evalkit.models.keys import encode_request
 from evalkit.models.prices import Price, find_price
 from evalkit.models.privacy import Privacy
@@ -146,7 +147,10 @@ class Exchange:
         self.cost, source = call.cost(self.provider, self.created_at, self.prices)
         if self.scope:
             refused = self.cost is None and call.status is not None and call.status >= 400
-            self.free_budget(0.0 if refused else self.cost, call.usage.tokens_out)
+            tokens_out = call.usage.tokens_out
+            if tokens_out is None and call.output and self._hold:
+                tokens_out = token_bound(call.output)
+            self.free_budget(0.0 if refused else self.cost, tokens_out)
             self._waited_ms = self.scope.call_ended()
             self.scope.add(call, self.cost)
             self.scope.caller.count(self.attempts)

@@ -58,10 +58,14 @@ class Watch:
         self._text = ""
         self._tap: Tap | None = None
         self._duration_ms = 0.0
-        self._began = self._logged = False
+        self._began = self._reserved = self._logged = False
 
     def begin(self, request: Any) -> Future[None] | None:
         """Before each attempt. If an identical call is in flight, a future for its end."""
+        if self._exchange and self._response is None:
+            # An attempt that timed out may be billed, so the next needs money of its own.
+            self._exchange.free_budget(None)
+            self._reserved = False
         self._response = None
         if self._began:
             return None
@@ -91,7 +95,8 @@ class Watch:
     def reserve(self, *, may_wait: bool) -> Future[None] | None:
         """If the attempt must wait for the budget, a future that is done when it may start."""
         with self._harmless():
-            if self._exchange and not self._exchange.attempts:
+            if self._exchange and not self._reserved:
+                self._reserved = True
                 return self._exchange.reserve(may_wait=may_wait)
         return None
 
