@@ -56,11 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     session = config.stash[_SESSION] = _Session()
     session.run = getattr(config, "workerinput", {}).get("evalkit_run", session.run)
-    if config.getoption("evalkit_baseline") == (_option(config, "execution") or "Default"):
-        raise pytest.UsageError(
-            "This session would replace the results that it is to be compared with. Give "
-            "--evalkit-execution a name other than the baseline's."
-        )
+    _refuse_own_baseline(config, _option(config, "execution") or "Default")
 
 
 @pytest.fixture(scope="session")
@@ -156,11 +152,20 @@ def _option(config: pytest.Config, name: str) -> Any:
     return (config.getini(f"evalkit_{name}") or None) if typed is None else typed
 
 
+def _refuse_own_baseline(config: pytest.Config, execution: str) -> None:
+    if config.getoption("evalkit_baseline") == execution:
+        raise pytest.UsageError(
+            "This session would replace the results that it is to be compared with. Give "
+            "--evalkit-execution a name other than the baseline's."
+        )
+
+
 def _execution(config: pytest.Config, ws: "Workspace", settings: dict[str, Any]) -> "Execution":
     """The execution for these settings, which tests share for as long as they stay the same."""
     state = config.stash[_SESSION]
     if state.latest is None or state.latest[0] is not settings or state.latest[1] is not ws:
         name = _option(config, "execution") or settings.get("name", "Default")
+        _refuse_own_baseline(config, name)
         execution = ws.execution(**{**settings, "name": name})
         execution._by_hand.id = state.run
         state.used.add((ws.path, name))

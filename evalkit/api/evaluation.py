@@ -11,14 +11,16 @@ from evalkit.api.dataset import Dataset
 from evalkit.api.named import Named
 from evalkit.api.saved import SavedDatasets
 from evalkit.core.errors import EvalkitError, InputError, NotFoundError, suggest
+from evalkit.core.values import several
 from evalkit.display.formats import units_of
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators import Cost, HumanFeedback, Speed
+from evalkit.models.caller import Caller
 from evalkit.models.model import Model
 from evalkit.runs import evaluation as records
 from evalkit.runs.scoring.records import Interpret
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.scoring.stored import evaluate
+from evalkit.runs.scoring.stored import evaluate, scorer_for
 from evalkit.store import frozen
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -161,25 +163,24 @@ class Evaluating(WorkspaceBase):
             judge: The model for evaluators that need one.
             interpret: As for `Dataset.evaluate`.
             concurrency: As for `Dataset.evaluate`.
-            budget_usd: The most to spend on judges, shared equally among the datasets.
+            budget_usd: The most to spend on judges, for all the datasets together.
         """
         chosen = self._labelled(datasets)
         if evaluators is None:
             evaluators = [Cost(), Speed(), HumanFeedback()]
-        listed = list(evaluators) if isinstance(evaluators, list | tuple) else [evaluators]
+        listed = several(evaluators)
         if not chosen or not listed:
             raise InputError("An evaluation needs at least one dataset and one evaluator.")
         names = [
             each if isinstance(each, str) else getattr(each, "reports", None) for each in listed
         ]
         scoring = [each for each, reported in zip(listed, names, strict=True) if not reported]
-        for rows in chosen.values():
-            Scorer(self._store, scoring, judge=judge, table=rows.stored_table)  # Checks them.
-
-        share = budget_usd and budget_usd / len(chosen)
+        for rows in chosen.values():  # So that a mistake is refused before anything is recorded.
+            Scorer(self._store, scoring, judge, interpret, rows.stored_table, concurrency)
+        caller = Caller(self._store, budget_usd=budget_usd, concurrency=concurrency)
 
         def score(rows: Selection) -> list[str]:
-            return evaluate(rows, scoring, judge, interpret, concurrency, share)
+            return evaluate(rows, scorer_for(rows, scoring, judge, interpret, concurrency), caller)
 
         records.run(
             self._store, name, chosen, list(filter(None, names)), score if scoring else None

@@ -8,6 +8,7 @@ from evalkit.api.dry_run import DryRun
 from evalkit.api.scenario import Scenario
 from evalkit.core.errors import InputError, whole_number
 from evalkit.core.stamps import new_run_id
+from evalkit.core.values import several
 from evalkit.display.tables import Card, Displayable
 from evalkit.importers.cases import CaseSource, read_cases
 from evalkit.models.model import Model
@@ -19,8 +20,7 @@ from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.early_stop import EarlyStop, shuffled
 from evalkit.runs.executions import list_executions
 from evalkit.runs.run import Plan, Run
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY
-from evalkit.runs.settings import Settings, several
+from evalkit.runs.settings import Settings
 from evalkit.runs.variants import Models, Prompts, Variant, variants
 from evalkit.store.selection import Selection
 
@@ -108,7 +108,7 @@ class Execution(Displayable):
         grid = variants(listed, models, prompts, target, label, simulated=user is not None)
         caller = settings.caller(
             budget_usd=budget_usd,
-            concurrency=concurrency or DEFAULT_CONCURRENCY,
+            concurrency=concurrency,
             timeout=timeout,
             retries=whole_number("retries", retries, least=0),
         )
@@ -130,7 +130,8 @@ class Execution(Displayable):
             repeats=repeats,
             concurrency=concurrency,
             append=append,
-            early_stop=EarlyStop(grid, repeats, len(settings.evaluators)) if until_clear else None,
+            early_stop=EarlyStop(grid, repeats, len(runner.scorer.steps)) if until_clear else None,
+            reports=settings.reports,
         )
         if dry_run:
             return DryRun(plan, runner)
@@ -166,7 +167,7 @@ class Execution(Displayable):
             self._by_hand,
             name,
             whole_number("iteration", iteration),
-            Variant(None, label, model, prompt),
+            Variant(None, label, model, prompt, by_hand=True),
             [str(tag) for tag in several(tags)],
             several(caching_keys),
         )
@@ -177,5 +178,8 @@ class Execution(Displayable):
         title = f"Execution {self.name}"
         if found.empty:
             return Card(title, sentences=["No results yet. Add some with run() or scenario()."])
-        facts = {str(name).replace("_", " "): value for name, value in found.iloc[0].items()}
+        known = found.iloc[0].dropna().items()
+        facts = {str(name).replace("_", " "): value for name, value in known}
+        if not facts["not run"]:
+            del facts["not run"]
         return Card(title, facts=facts)

@@ -10,9 +10,10 @@ from evalkit.api.base import WorkspaceBase
 from evalkit.api.execution import Execution
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
+from evalkit.core.values import several
 from evalkit.models.model import Model
 from evalkit.runs.executions import list_executions
-from evalkit.runs.settings import Settings, several
+from evalkit.runs.settings import Settings
 
 
 class Running(WorkspaceBase):
@@ -60,8 +61,9 @@ class Running(WorkspaceBase):
     def executions(self) -> pd.DataFrame:
         """A row for each execution, oldest first.
 
-        The counts and the cost are of its current results. `state` is `completed`, `in_progress`
-        or `partial`, and `not_run` is what its unfinished runs lack, until they are replaced.
+        The counts and the cost are of its current results, and the cost is NULL if that of any
+        answer is unknown. `state` is `completed`, `in_progress` or `partial`, and `not_run` is
+        what its unfinished runs lack, until they are replaced.
         `git_commit` is that of the folder from which the latest run was started.
         """
         return list_executions(self._store)

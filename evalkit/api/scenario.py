@@ -13,6 +13,7 @@ from evalkit.core.errors import CheckError, InputError, NotFoundError, suggest
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id
+from evalkit.core.values import several
 from evalkit.display.tables import Card, Displayable
 from evalkit.runs.by_hand import HandRun
 from evalkit.runs.clients import ScenarioClient
@@ -24,7 +25,6 @@ from evalkit.runs.results import (
     case_columns,
     usage_columns,
 )
-from evalkit.runs.settings import several
 from evalkit.runs.targets import as_output
 from evalkit.runs.variants import Variant
 

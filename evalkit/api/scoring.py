@@ -11,11 +11,10 @@ from evalkit.core.loop import run_sync
 from evalkit.core.stamps import now
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators.pairwise import Pairwise
-from evalkit.models.caller import Caller
+from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scoring import pairs, stored
 from evalkit.runs.scoring.records import Interpret
 from evalkit.runs.scoring.scorer import model_of
@@ -73,12 +72,14 @@ class Scoring(Rows):
             engine: "ray" spreads the rows over the cluster that `ray.init()` connected to.
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
-        if dry_run:
-            return JudgingEstimate(**vars(stored.estimate(self._rows, evaluators, judge, cache)))
-        started = now()
-        names = stored.evaluate(
-            self._rows, evaluators, judge, interpret, concurrency, budget_usd, cache, engine
+        scorer = stored.scorer_for(self._rows, evaluators, judge, interpret, concurrency)
+        caller = Caller(
+            self._rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency
         )
+        if dry_run:
+            return JudgingEstimate(**vars(stored.estimate(self._rows, scorer, caller)))
+        started = now()
+        names = stored.evaluate(self._rows, scorer, caller, engine)
         scored = rescored(self._rows, names, started)
         return self if scored is self._rows else self._derive(scored)
 

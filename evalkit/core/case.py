@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from evalkit.core.errors import InputError
-from evalkit.core.values import is_missing, to_json, to_text
+from evalkit.core.values import is_missing, several, to_json, to_text
 
 CONTENT_FIELDS = ("input", "expected", "context", "expected_tool_calls", "goal")
 
@@ -40,7 +40,7 @@ class Case:
         return cls(
             scenario=to_text(name) or f"case-{_digest(version)}",
             version=version,
-            tags=(tags,) if isinstance(tags, str) else tuple(map(str, tags)),
+            tags=tuple(map(str, several(tags))),
             metadata=metadata,
             **content,
         )

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from queue import SimpleQueue
@@ -16,32 +16,64 @@ from evalkit.core.errors import EvalkitError
 
 T = TypeVar("T")
 _starting = threading.Lock()
+_THREAD = "evalkit-loop"
 _WIND_DOWN_SECONDS = 10
 Errands = SimpleQueue[Callable[[], None] | None]
 _main_errands: ContextVar[Errands | None] = ContextVar("main_errands", default=None)
 
 
+def _background_loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _loop_of(os.getpid())
+
+
 @functools.cache
-def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     # One loop for the life of the process: an async client's connections belong to the loop
     # that opened them, and users keep their client from cell to cell. A fork has no threads.
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="evalkit-loop", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return loop
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine to its end. An interrupt cancels it and lets it clean up first."""
-    with _starting:
-        loop = _background_loop(os.getpid())
-    if threading.current_thread().name == "evalkit-loop":
+    if threading.current_thread().name == _THREAD:
         coroutine.close()
         raise EvalkitError(
             "A blocking evalkit call was made inside an async target or evaluator. "
             "Make that function a plain `def`, or use `await asyncio.to_thread(...)`."
         )
-    if asyncio._get_running_loop() is not None:
-        coroutine = _sharing_clients(coroutine)
+    with outside_callers_loop():
+        return _run(coroutine)
+
+
+@contextlib.contextmanager
+def outside_callers_loop() -> Iterator[None]:
+    """Set aside the event loop of a caller, such as a notebook, that waits for us.
+
+    That loop stands still until the cell ends, but would make `asyncio.run` refuse in the user's
+    functions. And the user may await one client both there and on our loop.
+    """
+    paused = asyncio._get_running_loop()
+    if paused is None or threading.current_thread().name == _THREAD:
+        yield
+        return
+    _free_clients()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(paused)
+        _free_clients()
+
+
+def _free_clients() -> None:
+    closing = asyncio.run_coroutine_threadsafe(close_idle_connections(), _background_loop())
+    wait([closing], timeout=_WIND_DOWN_SECONDS)
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     outcome: Future[T] = Future()
     errands: Errands = SimpleQueue()
     on_main_thread = threading.current_thread() is threading.main_thread()
@@ -55,7 +87,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    task = asyncio.run_coroutine_threadsafe(relay(), loop)
+    task = asyncio.run_coroutine_threadsafe(relay(), _background_loop())
     try:
         for errand in iter(errands.get, None):
             errand()
@@ -65,15 +97,6 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
             task.cancel()
             with contextlib.suppress(KeyboardInterrupt):
                 wait([outcome], timeout=_WIND_DOWN_SECONDS)
-
-
-async def _sharing_clients(coroutine: Coroutine[Any, Any, T]) -> T:
-    # The caller has a loop of its own, and may await the same client there before and after.
-    await close_idle_connections()
-    try:
-        return await coroutine
-    finally:
-        await close_idle_connections()
 
 
 def main_thread_errands() -> Errands | None:

@@ -1,10 +1,10 @@
-"""Users' Python values as text that SQLite, Parquet and DuckDB's JSON functions all accept."""
+"""Users' Python values in plain forms, which SQLite, Parquet and DuckDB's JSON all accept."""
 
 import dataclasses
 import enum
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -35,6 +35,15 @@ def is_missing(value: object) -> bool:
         or value is pd.NaT
         or (isinstance(value, float) and math.isnan(value))
     )
+
+
+def several(given: Any) -> tuple[Any, ...]:
+    """The items of an argument that takes a list, where one item or None will do too."""
+    if isinstance(given, set | frozenset):
+        return tuple(sorted(given, key=repr))  # A set's own order differs between processes.
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+        return tuple(given)
+    return () if given is None else (given,)
 
 
 def plain(value: Any) -> Any:

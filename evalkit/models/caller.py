@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Literal
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, whole_number
+from evalkit.core.values import several
 from evalkit.models.budget import Budget, unpriced
 from evalkit.models.cache import Cache
 from evalkit.models.channel import Channel
@@ -14,6 +15,8 @@ from evalkit.models.exchange import write_logs
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
 from evalkit.store.store import Store
+
+DEFAULT_CONCURRENCY = 16
 
 
 class Caller:
@@ -25,7 +28,7 @@ class Caller:
         cache_ttl: How long a reply may be served; None for ever.
         caching_keys: Values that a cached reply must also match, such as an index's version.
         budget_usd: The most to spend.
-        concurrency: The most calls in flight to one model.
+        concurrency: The most calls in flight to one model; None for the default.
         timeout: The seconds that one attempt may take.
         retries: How often to repeat a call after a 5xx or a timeout. A 429 gets twice as many.
 
@@ -44,14 +47,13 @@ class Caller:
         cache_ttl: timedelta | None = timedelta(days=14),
         caching_keys: Iterable[Any] = (),
         budget_usd: float | None = None,
-        concurrency: int = 16,
+        concurrency: int | None = None,
         timeout: float | None = 600,
         retries: int = 4,
     ) -> None:
         if cache_ttl is not None and not isinstance(cache_ttl, timedelta):
             raise InputError(f"cache_ttl takes a timedelta, or None for ever, not {cache_ttl!r}.")
-        if not isinstance(concurrency, int) or concurrency < 1:
-            raise InputError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
+        concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
         self.store = store
         self.cache = Cache(store.state_dir, cache_ttl) if cache else None
         self.budget = Budget(budget_usd)
@@ -60,8 +62,8 @@ class Caller:
         self.in_flight: dict[bytes, Future[None]] = {}
         self._unwritten_hits: list[tuple[bytes, str, dict[str, Any]]] = []
         self._hits_lock = threading.Lock()
-        self.caching_keys = _as_keys(caching_keys)
-        self.channel_settings = (concurrency, timeout, retries)
+        self.caching_keys = several(caching_keys)
+        self.channel_settings = (whole_number("concurrency", concurrency), timeout, retries)
         self._channels: dict[int | str, Channel] = {}
 
     def check(self, models: Iterable[Model | str]) -> None:
@@ -83,7 +85,7 @@ class Caller:
         metadata: Mapping[str, Any] | None = None,
     ) -> Scope:
         """The calls of one result, which are logged in `table` with `result_id` and `metadata`."""
-        salt = [scenario, iteration or 1, *self.caching_keys, *_as_keys(caching_keys)]
+        salt = [scenario, iteration or 1, *self.caching_keys, *several(caching_keys)]
         return Scope(self, salt, result_id, table, metadata)
 
     def count(self, attempts: int) -> None:
@@ -91,6 +93,13 @@ class Caller:
         self.calls += 1
         self.hits += attempts == 0
         self.retried += max(attempts - 1, 0)
+
+    def spending(self) -> str:
+        """The dollars so far, for a progress bar. Empty if unknown, which is not the same as 0."""
+        spent = self.budget.spent
+        if not spent and self.calls > self.hits:
+            return ""
+        return f"${spent:,.{2 if spent >= 1 else 4}f}"
 
     def join(self, key: bytes) -> tuple[bool, Future[Any] | None]:
         """Whether a call is the first in flight with its key, and what it must wait for."""
@@ -126,9 +135,3 @@ class Caller:
         if key not in self._channels:
             self._channels[key] = Channel(as_model(model), *self.channel_settings)
         return self._channels[key]
-
-
-def _as_keys(keys: Iterable[Any]) -> list[Any]:
-    if isinstance(keys, str | Mapping):
-        return [keys]
-    return sorted(keys, key=repr) if isinstance(keys, set | frozenset) else list(keys)

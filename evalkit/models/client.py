@@ -6,6 +6,11 @@ HTTP client, and so its connections, proxy and certificates.
 """
 
 import asyncio
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,6 +23,8 @@ from evalkit.models.scope import Scope
 from evalkit.models.watch import Settings, Watch
 
 Client = TypeVar("Client", bound=openai.OpenAI | openai.AsyncOpenAI)
+# The environment variables that a client reads as it is made.
+_SETTING = re.compile(r"^OPENAI_|^SSL_|_proxy$", re.IGNORECASE)
 _watch: ContextVar[Watch] = ContextVar("evalkit_watch")
 
 
@@ -35,9 +42,22 @@ def logging_client(client: Client, settings: Settings) -> Client:
 
 def pinned_client(client: Any, scope: Scope) -> Any:
     """A logging client whose calls belong to a scope. One that logs already keeps its settings."""
-    client = openai.OpenAI() if client is None else client
+    client = _default_client() if client is None else client
     settings = getattr(client, "_evalkit_settings", None) or Settings(scope.caller.store)
     return logging_client(client, replace(settings, scope=scope))
+
+
+def _default_client() -> openai.OpenAI:
+    """One `OpenAI()` for all results: a new one would add its setup to each result's duration."""
+    variables = tuple((name, os.environ[name]) for name in os.environ if _SETTING.search(name))
+    if _client_for(os.getpid(), variables).is_closed():
+        _client_for.cache_clear()
+    return _client_for(os.getpid(), variables)
+
+
+@functools.lru_cache(maxsize=1)
+def _client_for(pid: int, variables: object) -> openai.OpenAI:
+    return openai.OpenAI()
 
 
 def _copy(client: Any, settings: Settings, **options: Any) -> Any:
@@ -49,19 +69,25 @@ def _copy(client: Any, settings: Settings, **options: Any) -> Any:
     return copy
 
 
+@contextlib.contextmanager
+def _watching(settings: Settings) -> Iterator[Watch]:
+    watch = Watch(settings)
+    token = _watch.set(watch)
+    try:
+        yield watch
+    except BaseException as error:
+        watch.raised(error)
+        raise
+    finally:
+        _watch.reset(token)
+
+
 def _hook(client: Any, settings: Settings) -> None:
     call, send = client.request, client._send_request
 
     def request(*args: Any, **kwargs: Any) -> Any:
-        watch = Watch(settings)
-        token = _watch.set(watch)
-        try:
+        with _watching(settings) as watch:
             result = call(*args, **kwargs)
-        except BaseException as error:
-            watch.raised(error)
-            raise
-        finally:
-            _watch.reset(token)
         watch.returned(result)
         return result
 
@@ -87,15 +113,8 @@ def _hook_async(client: Any, settings: Settings) -> None:
     call, send = client.request, client._send_request
 
     async def request(*args: Any, **kwargs: Any) -> Any:
-        watch = Watch(settings)
-        token = _watch.set(watch)
-        try:
+        with _watching(settings) as watch:
             result = await call(*args, **kwargs)
-        except BaseException as error:
-            watch.raised(error)
-            raise
-        finally:
-            _watch.reset(token)
         watch.returned(result)
         return result
 

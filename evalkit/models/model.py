@@ -99,6 +99,11 @@ class Model:
         return self._provider or provider_of(self.endpoint)
 
     @property
+    def has_own_provider(self) -> bool:
+        """Whether it was told where it is served, and does not just take the default endpoint."""
+        return bool(self._provider or self.base_url or self.client)
+
+    @property
     def routing(self) -> str:
         """A digest of the headers and query by which a gateway may choose what answers."""
         headers, query = self.extra_headers, {}

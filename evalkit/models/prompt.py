@@ -15,6 +15,7 @@ from evalkit.models.model import as_response_format
 
 Message = dict[str, Any]
 _VARIABLE = re.compile(r"\{([^\W\d]\w*)\}")
+_WORDING = re.compile(rf"{_VARIABLE.pattern}|\n| .*[.?!:]$")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ class Prompt:
             raise InputError(
                 f"Each example of prompt {self.name!r} must be a dict such as "
                 "{'input': 'Great value.', 'output': 'positive'}."
+            )
+        is_bare = self.user == "{input}" and not (self.instructions or self.examples or self.params)
+        if is_bare and _WORDING.search(self.name):
+            raise InputError(
+                f"A prompt's first argument is its name, so {self.name!r:.80} would never reach "
+                "the model. Write ek.Prompt('a-name', system=..., user='... {input}')."
             )
         # Copies, so that changing the caller's lists cannot change a prompt under its version.
         copies = {

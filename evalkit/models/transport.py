@@ -157,7 +157,6 @@ def _session(loop: asyncio.AbstractEventLoop) -> Any:
 
 
 def _through_client(model: Model, timeout: float | None) -> Post:
-
     import openai
 
     # The class's own copy leaves out the logging of a `ws.client`, which would log calls twice.

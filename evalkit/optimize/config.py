@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.values import several
 from evalkit.evaluators.protocol import is_number
 from evalkit.models.model import Model
 from evalkit.optimize.parts import KINDS
 from evalkit.runs.conversation import SimulatedUser
-from evalkit.runs.settings import several
 
 MAX_CANDIDATES = 200
 _MOST_CANDIDATES = 2000  # Ranking them takes cubic time.

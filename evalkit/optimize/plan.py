@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalkit.core.errors import InputError, suggest
-from evalkit.core.values import to_json
+from evalkit.core.values import several, to_json
 from evalkit.evaluators.identity import identify
 from evalkit.evaluators.protocol import as_evaluator, evaluator
 from evalkit.importers.cases import read_cases
+from evalkit.models.caller import DEFAULT_CONCURRENCY
 from evalkit.models.model import Model, as_model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize.config import OptimizerConfig
@@ -18,9 +19,7 @@ from evalkit.optimize.parts import TEXT_KINDS
 from evalkit.optimize.spending import SearchCaller
 from evalkit.optimize.splits import fit, question, split
 from evalkit.runs.case_runner import CaseRunner
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.settings import several
 from evalkit.runs.variants import variants
 from evalkit.stats.differences import paired_padding
 from evalkit.stats.estimate import ALPHA, PASS_FAIL

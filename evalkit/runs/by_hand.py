@@ -1,6 +1,7 @@
 """Storing the results of cases that the user's own code answers."""
 
 import functools
+import json
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ where execution = $execution and run <> $run and run in (
     select run from ours where scenario in (select scenario from ours where run = $run)
 )"""
 _RECORDED = """
-select * exclude (details, created_at) from runs where execution = $execution and run = $run"""
+select * exclude (created_at) from runs where execution = $execution and run = $run"""
 
 
 class HandRun:
@@ -65,7 +66,7 @@ class HandRun:
                 record = RunRecord(
                     settings.store, [variant], run=self.id, execution=settings.name, whole=False
                 )
-                record.write(finished=True, details={})
+                record.write(finished=True, details={"reports": settings.reports})
                 self._recorded.add(key)
 
 
@@ -86,6 +87,10 @@ def make_whole(store: Store, execution: str, run: str, covered: tuple[str, ...])
     left_behind = store.sql(_LEFT_BEHIND, names)["scenario"].to_pylist()
     if not left_behind or not all(name.startswith(covered) for name in left_behind):
         return 0
-    changes = {"whole": True, "started_at": now()}
-    store.append(runs=[row | changes for row in store.sql(_RECORDED, names).to_pylist()])
+    store.append(
+        runs=[
+            row | {"whole": True, "started_at": now(), "details": json.loads(row["details"])}
+            for row in store.sql(_RECORDED, names).to_pylist()
+        ]
+    )
     return len(left_behind)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from evalkit.core.case import Case
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.output import Output
-from evalkit.core.values import plain, to_text
+from evalkit.core.values import plain, several, to_text
 from evalkit.models.calling import Reply
 from evalkit.models.errors import CallError
 from evalkit.models.model import Model
@@ -135,11 +135,11 @@ class Conversation:
         metadata: dict[str, Any] = {}
         for reply in self.replies:
             metadata.update(reply.metadata or {})
-        retrieved = [item for reply in self.replies for item in _items(reply.retrieved)]
+        retrieved = [item for reply in self.replies for item in several(reply.retrieved)]
         return Output(
             self.replies[-1].output if self.replies else None,
             retrieved=retrieved or None,
-            tool_calls=[call for reply in self.replies for call in _items(reply.tool_calls)],
+            tool_calls=[call for reply in self.replies for call in several(reply.tool_calls)],
             messages=self.transcript,
             metadata={**metadata, "turns": len(self.replies), "ended": self.ended},
         )
@@ -179,23 +179,17 @@ class Conversation:
         self._add(steps)
         if reply.tool_calls is None:
             reply = replace(reply, tool_calls=calls)
-        elif not calls and _items(reply.tool_calls):
-            self.transcript[-1] = {**steps[-1], "tool_calls": plain(_items(reply.tool_calls))}
+        elif not calls and several(reply.tool_calls):
+            self.transcript[-1] = {**steps[-1], "tool_calls": plain(several(reply.tool_calls))}
         self.replies.append(reply)
 
     def _new_messages(self, reply: Output) -> list[Message]:
         """This turn's part of what a target returned, whether that was all of it or not."""
-        messages: list[Message] = plain(_items(reply.messages))
+        messages: list[Message] = plain(several(reply.messages))
         if not all(isinstance(message, dict) and "role" in message for message in messages):
             raise InputError("An output's messages must be chat messages, each with a `role`.")
         asked = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
         return messages[asked + 1 :]
-
-
-def _items(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return [given] if isinstance(given, str | dict) else list(given)
 
 
 def _turns(name: str, given: Any) -> int:

@@ -118,7 +118,8 @@ def _combine(summaries: list[pd.DataFrame]) -> Record:
     summary = pd.concat(summaries, ignore_index=True)
     by = list(dict.fromkeys(["dataset", *(key for each in summaries for key in each.attrs["by"])]))
     measures = {key: value for each in summaries for key, value in each.attrs["measures"].items()}
-    summary = summary[[*by, *summary.columns.drop(by)]]
+    widest = max((each.columns for each in summaries), key=len)  # An empty one has no percentiles.
+    summary = summary[list(dict.fromkeys([*by, *widest, *summary.columns]))]
     return {
         "summary": summary.to_dict("list"),
         "dtypes": summary.dtypes.astype(str).to_dict(),

@@ -9,7 +9,7 @@ _VARIANT = "execution, target, model, prompt"
 _RESULTS = """
 select execution, min(created_at) as first_result, count(distinct scenario) as cases,
     count(distinct (target, model, prompt)) as variants, count(*) as results,
-    count(error) as errors, sum(cost) as cost
+    count(error) as errors, if(bool_or(cost is null and error is null), null, sum(cost)) as cost
 from results group by all"""
 # A run that stopped short counts while it has current results, or is its variant's latest. One that
 # stored nothing, as after a misspelt model, counts only until the execution's next run.

@@ -28,7 +28,9 @@ def raised_at(error: BaseException) -> str | None:
     """The last line of the user's own code that an exception passed through."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return f"{own[-1].name}, line {own[-1].lineno}: {own[-1].line}" if own else None
+    if not own:
+        return None
+    return ": ".join(filter(None, (f"{own[-1].name}, line {own[-1].lineno}", own[-1].line)))
 
 
 def _sent_by(error: Any) -> Iterator[tuple[object, object]]:

@@ -67,10 +67,7 @@ class Meter:
         caller = self._caller
         parts = [self._scores(), f"errors {self.errors:,}", f"cached {caller.hits:,}"]
         parts += [f"retries {caller.retried:,}"] * bool(caller.retried)
-        # Nothing spent on real calls means that they are unpriced, which is not the same as free.
-        if caller.budget.spent or caller.calls == caller.hits:
-            parts.append(f"${caller.budget.spent:,.{2 if caller.budget.spent >= 1 else 4}f}")
-        return ", ".join(filter(None, parts))
+        return ", ".join(filter(None, [*parts, caller.spending()]))
 
     def _draw(self, bar: Any) -> None:
         bar.set_postfix_str(self.status(), refresh=False)

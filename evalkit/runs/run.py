@@ -36,6 +36,7 @@ class Plan:
         cases: In the order in which they start.
         append: Whether it replaces only the results that it repeats.
         early_stop: What may end it before its last case.
+        reports: The columns that its summary is to show beside the metrics.
     """
 
     execution: str
@@ -46,6 +47,7 @@ class Plan:
     concurrency: int | None
     append: bool
     early_stop: EarlyStop | None
+    reports: Sequence[str]
 
     @property
     def size(self) -> int:
@@ -140,7 +142,8 @@ class Run:
                 f"{meter.errors:,} of {meter.done:,} results have errors. The first is "
                 f"{meter.first_error}"
             )
-        if error is not None:
+        # With nothing done, an error that is about to be raised says it all.
+        if isinstance(error, BudgetError) or (error is not None and meter.done):
             why = f" {error}" if isinstance(error, BudgetError) else ""
             _warn(f"The run is partial: {meter.done:,} of {plan.size:,} results are done.{why}")
         elif plan.early_stop and stopped:
@@ -155,6 +158,7 @@ class Run:
             "cases": len(plan.cases),
             "repeats": plan.repeats,
             "until_clear": plan.early_stop is not None,
+            "reports": plan.reports,
             "stopped": stopped,
             "message": message,
         }

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
+from evalkit.models.caller import DEFAULT_CONCURRENCY
 from evalkit.models.errors import BudgetError
 from evalkit.runs.variants import Variant
 
-DEFAULT_CONCURRENCY = 16
 Job = TypeVar("Job")
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from evalkit.core.metric import Metric
+from evalkit.evaluators.protocol import as_evaluator
 from evalkit.models.caller import Caller
 from evalkit.models.model import Model
 from evalkit.runs.scoring.scorer import Scorer
@@ -26,6 +27,11 @@ class Settings:
     interpret: Callable[[Metric], Metric | None] | None
     tags: tuple[str, ...]
 
+    @property
+    def reports(self) -> list[str]:
+        """The columns that evaluators such as `Cost` ask a summary to show."""
+        return [name for each in self.evaluators if (name := as_evaluator(each).reports)]
+
     def caller(self, **limits: Any) -> Caller:
         """The model calls of one run, within limits such as `budget_usd`."""
         return Caller(
@@ -40,12 +46,3 @@ class Settings:
         """The evaluators, and any extra ones, ready to score results."""
         evaluators = [*self.evaluators, *extra]
         return Scorer(self.store, evaluators, self.judge, self.interpret, concurrency=concurrency)
-
-
-def several(given: Any) -> tuple[Any, ...]:
-    """The items of an argument that takes a list, where one item or None will do too."""
-    if isinstance(given, set | frozenset):
-        return tuple(sorted(given, key=repr))  # A set's own order differs between processes.
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes | dict):
-        return tuple(given)
-    return () if given is None else (given,)

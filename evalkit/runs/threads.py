@@ -39,7 +39,7 @@ async def in_main_thread(function: Callable[[], Any], timeout: float | None) -> 
         return await in_thread(function, timeout)
 
     def limited() -> Any:
-        with _outside_event_loop(), _alarm(timeout):
+        with _alarm(timeout):
             return function()
 
     return await _ended(_hand_over(limited, errands.put), None)
@@ -149,14 +149,3 @@ def _alarm(seconds: float | None) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, left, interval)
     if time.monotonic() - started >= seconds:  # It caught even this, with a bare `except`.
         raise Overdue
-
-
-@contextlib.contextmanager
-def _outside_event_loop() -> Iterator[None]:
-    # A notebook's own loop stands still until the cell ends, but would make `asyncio.run` refuse.
-    paused = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(paused)

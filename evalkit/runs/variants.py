@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
+from evalkit.core.values import several, to_text
 from evalkit.models.model import Model, as_model
 from evalkit.models.prompt import Message, Prompt, as_messages
 from evalkit.runs.targets import Target
@@ -24,12 +25,14 @@ class Variant:
         target: The user's function. Without one, evalkit calls the model itself.
         label: What the `target` column holds.
         model: A Model or a name, as it was given.
+        by_hand: Whether the user's own code answers, in a scenario.
     """
 
     target: Target | None = None
     label: str | None = None
     model: Model | str | None = None
     prompt: Prompt | None = None
+    by_hand: bool = False
 
     @functools.cached_property
     def columns(self) -> dict[str, Any]:
@@ -37,8 +40,10 @@ class Variant:
         columns: dict[str, Any] = {"target": self.label, "model": None, "prompt": None}
         if self.model is not None:
             model = as_model(self.model)
-            params = model.to_dict()["extra_body"]
-            columns |= {"model": model.label, "provider": model.provider, "params": params or None}
+            columns |= {"model": model.label, "params": model.params or None}
+            # The user's own code may send a bare name to any provider.
+            if model.has_own_provider or not (self.target or self.by_hand):
+                columns["provider"] = model.provider
         if self.prompt is not None:
             columns |= {"prompt": self.prompt.name, "prompt_version": self.prompt.version}
         return columns
@@ -94,6 +99,11 @@ def variants(
         )
     for prompt in prompts:
         prompt.check((replace(case, input="") for case in cases) if simulated else cases)
+        if target is None and not prompt.variables and _inputs_differ(cases):
+            raise InputError(
+                f"Prompt {prompt.name!r} would send the same messages for every case. Put "
+                "{input} in its user=, where the case's input belongs."
+            )
     function = None if target is None else Target(target)
     if function is not None:
         _check_target(function, cases, models, prompts)
@@ -110,10 +120,8 @@ def variants(
 
 
 def _listed(given: Any, name: str) -> list[Any]:
-    if given is None:
-        return []
-    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not items:
+    items = list(given if isinstance(given, dict) else several(given))
+    if given is not None and not items:
         raise InputError(f"{name}= is empty. Give at least one, or leave it out.")
     return items
 
@@ -163,6 +171,10 @@ def _check_target(
             f"The run has {len(prompts)} prompts, but the target {target.name} would not know "
             "which to use. Give it a parameter named `prompt` or `messages`."
         )
+
+
+def _inputs_differ(cases: Sequence[Case]) -> bool:
+    return len({to_text(case.input) for case in cases}) > 1
 
 
 def _require_input(cases: Sequence[Case], in_all: bool = True) -> None:

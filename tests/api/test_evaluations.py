@@ -157,3 +157,10 @@ def test_everything_displays_with_users_text_as_text(ws):
         assert "&lt;script&gt;" in shown._repr_html_()
     assert "rows: 7 · errors: 1 · cost: $1.24" in repr(ws.logs)
     assert "No rows match" in repr(ws.logs.where(model="c"))
+
+
+def test_an_empty_dataset_does_not_change_the_order_of_the_columns(ws):
+    ws.import_logs(pd.DataFrame({"model": ["a", "a"], "cost": [1.0, 2.0]}))
+    alone = ws.evaluation("alone", [ws.logs], [ek.Cost()])
+    both = ws.evaluation("both", [ws.logs.where(model="none"), ws.logs], [ek.Cost()])
+    assert list(both.summary()) == list(alone.summary())

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.models.budget import Budget
-from tests.support.calls import ask, ask_all, new_caller
-from tests.support.openai_server import Answer
+from tests.support.calls import ask, ask_all, chat, new_caller
+from tests.support.openai_server import Answer, Fault
+from tests.support.running import questions, shout
 
 A_CENT_A_TOKEN = ek.Price(0, 10_000)
 
@@ -69,3 +70,36 @@ def test_capped_calls_never_overspend_or_wait_for_ever(limit, caps, random):
         tokens = 0 if hold.granted.exception() else random.randint(1, hold.cap)
         budget.settle(hold, tokens / 100, tokens)
     assert budget.spent <= limit + 1e-9
+
+
+def test_streams_that_report_no_usage_cannot_take_the_spending_over(ws, server, capsys):
+    server.script = lambda _: "x" * 4000  # About a thousand tokens, and so ten dollars.
+    client = ws.client(server.client(), prices={"gpt-4o-mini": A_CENT_A_TOKEN})
+
+    def app(input):
+        return len(list(chat(client, input, stream=True)))
+
+    ws.execution().run(questions(20), target=app, budget_usd=100)
+    assert 1 < len(server.requests) <= 10
+    assert "include_usage" in capsys.readouterr().err
+
+
+def test_each_attempt_of_a_client_that_gets_no_reply_needs_money_of_its_own(ws, server):
+    server.script = lambda _: Fault.DROP
+    client = ws.client(server.client(max_retries=5), prices={"gpt-4o-mini": A_CENT_A_TOKEN})
+    ws.execution().run(questions(1), target=lambda: chat(client, max_tokens=100), budget_usd=1.5)
+    assert len(server.requests) == 1
+    assert ws.executions["state"].tolist() == ["partial"]
+
+
+def test_the_datasets_of_an_evaluation_draw_on_one_budget(ws, server):
+    server.script = lambda _: Answer('{"reason": "Fine.", "score": 5}', tokens_out=100)
+    results = ws.execution().run(questions(6), target=shout)
+    datasets = {"one": results.where(input="q0"), "rest": results.where(input=ek.ne("q0"))}
+    judge = server.model(price=A_CENT_A_TOKEN, max_tokens=100)  # A dollar a verdict.
+
+    done = ws.evaluation("enough", datasets, [ek.Fluency()], judge=judge, budget_usd=6.5)
+    assert done.summary()["n"].tolist() == [1, 5]
+    with pytest.raises(ek.BudgetError):
+        ws.evaluation("short", datasets, [ek.Coherence()], judge=judge, budget_usd=5.5)
+    assert len(server.requests) == 6 + 5

@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 
 import evalkit as ek
+from tests.support.calls import on_disk
 from tests.support.openai_server import Answer, Fault
 from tests.support.running import MODEL, questions, rows, shout
 
@@ -225,3 +226,54 @@ def test_a_dry_run_does_not_call_a_target_or_pass_its_cost_off_as_nothing(build)
     estimate = build.run(questions(2), target=lambda input: pytest.fail("called"), dry_run=True)
     assert (estimate.calls, estimate.cost) == (None, None)
     assert "cannot be known" in repr(estimate)
+
+
+def test_models_that_a_gateway_tells_apart_by_a_header_share_no_reply(build, server):
+    server.script = lambda request: request.headers["x-portkey-provider"]
+
+    def routed(provider, key):
+        headers = {"x-portkey-provider": provider, "x-portkey-api-key": key}
+        return server.model(label=provider, extra_headers=headers)
+
+    for key in ("old", "new"):
+        results = build.run(questions(1), models=[routed("a", key), routed("b", key)])
+        assert [(row["model"], row["output"]) for row in rows(results)] == [("a", "a"), ("b", "b")]
+    assert len(server.requests) == 2
+
+
+def test_credentials_for_a_gateway_are_sent_but_not_stored(ws, build, server):
+    fields = {"aws_secret_access_key": "SECRET", "extra_headers": {"x-own": "SECRET"}, "top_k": 3}
+    [row] = rows(build.run(questions(1), models=server.model(extra_body=fields)))
+    assert fields.items() <= server.requests[0].body.items()
+    assert row["params"] == {"top_k": 3}
+    assert b"SECRET" not in on_disk(ws)
+
+
+def test_an_executions_cost_is_unknown_if_any_answers_is(ws, server):
+    server.script = lambda request: Fault(400) if request.text == "q0" else "ok"
+    priced = server.model(price=ek.Price(0, 0, per_call=2))
+    ws.execution("priced").run(questions(3), models=priced)
+    ws.execution("mixed").run(questions(3), models=[priced, server.model("unheard-of")])
+    assert ws.executions["cost"].fillna(-1).tolist() == [4, -1]
+
+
+@pytest.mark.parametrize("wording", ["In one word: {input}", "Answer in one word.", "Be\nbrief"])
+def test_wording_in_place_of_a_prompts_name_is_refused(wording):
+    with pytest.raises(ek.InputError, match="first argument is its name"):
+        ek.Prompt(wording)
+    assert ek.Prompt(wording, system="Be brief.").name == wording
+
+
+def test_a_prompt_that_leaves_out_the_input_is_refused(build, server):
+    forgetful = ek.Prompt("p", user="Is this positive?")
+    with pytest.raises(ek.InputError, match="same messages for every case"):
+        build.run(questions(2), models=MODEL, prompts=forgetful)
+    assert server.requests == []
+
+
+def test_no_provider_is_guessed_for_a_name_that_the_users_code_calls(ws, build, server):
+    build.run(questions(1), models=["claude-x", server.model()], target=lambda model: "a")
+    build.scenario("by hand", model="gemini-x").evaluate(output="a", expected="a")
+    build.run(questions(1), models="direct")
+    providers = {row["model"]: row["provider"] for row in rows(ws.results)}
+    assert providers == {"claude-x": None, "gemini-x": None, MODEL: "local", "direct": "local"}

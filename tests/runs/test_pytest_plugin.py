@@ -135,6 +135,17 @@ def test_a_gate_that_could_not_fail_is_refused(project, capsys):
     assert (code, "no test used the scenario fixture" in printed) == (1, True)
 
 
+def test_a_session_that_its_settings_name_as_the_baseline_is_refused(ws, project, capsys):
+    project.write_text(
+        "import pytest\n"
+        "@pytest.fixture\n"
+        "def evalkit_settings(): return {'name': 'main'}\n"
+        "def test_a(scenario): scenario.evaluate(output=1)"
+    )
+    code, printed = session(capsys, "--evalkit-baseline=main")
+    assert (code, "would replace the results" in printed, len(ws.history)) == (1, True, 0)
+
+
 def test_xdist_workers_make_one_execution_with_one_verdict(ws, project, monkeypatch):
     main = ws.execution("main", [ek.ExactMatch()])
     for n in range(12):

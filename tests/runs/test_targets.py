@@ -339,3 +339,30 @@ def test_a_target_cannot_swallow_the_budget(ws, build, server):
 
     assert len(build.run(questions(3), target=app, budget_usd=0)) == 0
     assert server.requests == []
+
+
+def test_cases_share_the_default_clients_connections_unless_one_closes_it(build, server):
+    pools = []
+
+    def app(input, client):
+        pools.append(client()._client)
+        answer = ask(client, input)
+        if input == "q1":
+            client.close()
+        return answer
+
+    assert build.run(questions(3), target=app).df()["exact_match"].tolist() == [1, 1, 1]
+    assert pools[0] is pools[1] is not pools[2]
+
+
+def test_an_evaluator_of_stored_rows_may_start_a_loop_inside_a_running_one(build):
+    results = build.run(questions(2), target=shout)
+
+    def same(input, output):
+        return asyncio.run(shout_later(input)) == output
+
+    async def cell():
+        return results.evaluate([same]), asyncio.get_running_loop().is_running()
+
+    scored, still_running = asyncio.run(cell())
+    assert (scored.df()["same"].tolist(), still_running) == ([1, 1], True)

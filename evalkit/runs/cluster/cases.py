@@ -11,11 +11,12 @@ from evalkit.core.case import Case
 from evalkit.core.output import Output
 from evalkit.core.stamps import now
 from evalkit.core.values import plain
+from evalkit.models.caller import DEFAULT_CONCURRENCY
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.cluster.pool import Pool, worker_count
 from evalkit.runs.cluster.readings import COLUMNS, Recorders
 from evalkit.runs.results import Outcome, answer_columns
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY, pace
+from evalkit.runs.schedule import pace
 from evalkit.runs.variants import Variant
 
 # The columns in which a target's own objects may be.

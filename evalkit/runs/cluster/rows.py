@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from evalkit.core.errors import ClusterError
 from evalkit.core.loop import run_sync
-from evalkit.models.caller import Caller
+from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
 from evalkit.models.errors import StopError
 from evalkit.runs.cluster.pool import Pool, worker_count
 from evalkit.runs.cluster.readings import COLUMNS, Recorders
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY, work_through
+from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.batches import Keep, Sheet, score_batch, select_sql
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch
@@ -45,14 +45,12 @@ class _Scored(NamedTuple):
     stopped: StopError | None
 
 
-def score_on_ray(
-    rows: Selection, scorer: Scorer, caller: Caller, keep: Keep, concurrency: int | None
-) -> None:
+def score_on_ray(rows: Selection, scorer: Scorer, caller: Caller, keep: Keep) -> None:
     """Hand `keep` each row's metrics once, a finished job at a time."""
     if not (count := rows.count()):
         return
-    workers = worker_count(count, concurrency)
-    share = concurrency and concurrency // workers
+    workers = worker_count(count, scorer.concurrency)
+    share = scorer.concurrency and scorer.concurrency // workers
     calls = share or DEFAULT_CONCURRENCY
     source = Source.of(rows)
     pool = Pool(

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.core.loop import run_sync
-from evalkit.models.caller import Caller
+from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
 from evalkit.models.scope import Scope
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY, work_through
+from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.expressions import Expression
 from evalkit.runs.scoring.records import Record
 from evalkit.runs.scoring.scorer import Scorer

@@ -8,8 +8,9 @@ from typing import Any
 import duckdb
 
 from evalkit.core.case import CONTENT_FIELDS, Case
-from evalkit.core.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.loop import run_sync
+from evalkit.core.values import several
 from evalkit.evaluators.expression import Sql
 from evalkit.evaluators.identity import identify
 from evalkit.evaluators.judge import Dialect
@@ -21,7 +22,7 @@ from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
 from evalkit.runs.scoring.expressions import Expression, bound, first_line
 from evalkit.runs.scoring.records import Interpret, Record, Recorder
-from evalkit.runs.scoring.steps import CALL_FAILED, Step, call_failed
+from evalkit.runs.scoring.steps import CALL_FAILED, Step
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -57,8 +58,7 @@ class Scorer:
         concurrency: int | None = None,
         rescoring: bool = False,
     ) -> None:
-        if concurrency is not None and not (isinstance(concurrency, int) and concurrency > 0):
-            raise InputError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
+        self.concurrency = None if concurrency is None else whole_number("concurrency", concurrency)
         if interpret is not None and not callable(interpret):
             raise InputError(f"`interpret` is a function of a Metric, not {interpret!r}.")
         self.store = store
@@ -79,7 +79,7 @@ class Scorer:
             recorder = Recorder(evaluator, identity, interpret, claim, stored, rescoring)
             dialect = self._dialects.setdefault(model, Dialect())
             inputs = self._inputs_of(evaluator)
-            self.steps.append(Step(evaluator, recorder, inputs, model, dialect, concurrency))
+            self.steps.append(Step(evaluator, recorder, inputs, model, dialect, self.concurrency))
         for step in self.steps:
             self._bind(step)
 
@@ -129,11 +129,10 @@ class Scorer:
             name = step.evaluator.name
             for group in step.needs:
                 if not any(map(has, group)):
+                    hint = _RANK_HINT if isinstance(step.evaluator, Pairwise) else ""
                     raise InputError(
                         f"{name!r} needs {' or '.join(map(repr, group))}, which no {unit} has. "
-                        f"Add it to the {unit}s, or leave this evaluator out."
-                        + _RANK_HINT
-                        * isinstance(step.evaluator, Pairwise)
+                        f"Add it to the {unit}s, or leave this evaluator out.{hint}"
                     )
             for asked, default in step.inputs.items():
                 if default is REQUIRED and asked not in self.columns and not has(asked):
@@ -145,7 +144,7 @@ class Scorer:
 
     def score(self, row: Mapping[str, Any], scope: Scope | None = None) -> list[dict[str, Any]]:
         """A row's metrics, for `store.append`. Plain functions run on this thread."""
-        if call_failed(row):
+        if row.get("error") is not None:
             return self._not_scored(row)
         waiting = [step for step in self.steps if step.waits]
         with scope or nullcontext():
@@ -163,7 +162,7 @@ class Scorer:
             StopError: The budget is spent, or the judge cannot be reached.
             InputError: An evaluator returned a metric under a name that cannot be used.
         """
-        if call_failed(row):
+        if row.get("error") is not None:
             return self._not_scored(row)
         records: list[Record] = []
         waiting = []
@@ -285,9 +284,7 @@ class Scorer:
 
 def _listed(given: Iterable[Any] | Any) -> list[Evaluator]:
     """The evaluators that store something."""
-    if not isinstance(given, Iterable) or isinstance(given, str):
-        given = [] if given is None else [given]
-    evaluators = [as_evaluator(item) for item in given]
+    evaluators = [as_evaluator(item) for item in several(given)]
     if len(set(map(id, evaluators))) < len(evaluators):
         raise InputError("The same evaluator is in the list twice. Remove one.")
     return [evaluator for evaluator in evaluators if not evaluator.reports]

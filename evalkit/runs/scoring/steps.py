@@ -12,10 +12,10 @@ from evalkit.core.loop import run_sync
 from evalkit.core.values import is_missing
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, is_built_in
+from evalkit.models.caller import DEFAULT_CONCURRENCY
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.models.scope import Scope
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scoring.records import Record, Recorder, error_text
 from evalkit.runs.targets import copied
 from evalkit.runs.threads import in_main_thread, in_thread
@@ -133,11 +133,6 @@ class Step:
         if scope and (stop := scope.stop_cause(error)):
             raise stop
         return self.recorder.failed(row["id"], error_text(error))
-
-
-def call_failed(row: Row) -> bool:
-    """Whether the row's own call failed, so that there is nothing to score."""
-    return row.get("error") is not None
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

@@ -1,8 +1,6 @@
 """Scoring stored rows: reading them in batches, and storing their metrics as they come."""
 
 import time
-import warnings
-from collections import Counter
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -12,17 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.analysis.columns import metadata_keys
-from evalkit.core.loop import run_sync
+from evalkit.core.loop import outside_callers_loop, run_sync
 from evalkit.core.progress import progress
 from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
-from evalkit.runs.schedule import DEFAULT_CONCURRENCY
 from evalkit.runs.scoring.batches import Keep, scope_of, score_batch, select_sql
 from evalkit.runs.scoring.records import Interpret
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.scoring.steps import CALL_FAILED
+from evalkit.runs.scoring.troubles import Troubles
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
@@ -38,14 +35,7 @@ _DRY_RUN_ROWS = 1000
 
 
 def evaluate(
-    rows: Selection,
-    evaluators: Iterable[Any],
-    judge: Model | str | None = None,
-    interpret: Interpret | None = None,
-    concurrency: int | None = None,
-    budget_usd: float | None = None,
-    cache: bool = True,
-    engine: Engine = "local",
+    rows: Selection, scorer: Scorer, caller: Caller, engine: Engine = "local"
 ) -> list[str]:
     """Score rows, store their metrics, and return the metrics' names.
 
@@ -56,52 +46,37 @@ def evaluate(
         from evalkit.runs.cluster.rows import score_on_ray
 
         score_rows = score_on_ray
-    scorer = _checked_scorer(rows, evaluators, judge, interpret, concurrency)
-    caller = Caller(
-        rows.store,
-        cache=cache,
-        budget_usd=budget_usd,
-        concurrency=concurrency or DEFAULT_CONCURRENCY,
-    )
     caller.check(scorer.models)
     if not scorer.steps:
         return []
     with progress("Scoring", rows.count() * len(scorer.steps), "scores") as bar:
-        writer = _Writer(rows.store)
+        publisher, troubles = _Publisher(rows.store), Troubles()
 
         def keep(metrics: pa.Table, done: int) -> None:
-            writer.add(metrics)
+            publisher.add(metrics)
+            troubles.note(metrics)
             if caller.calls:
-                bar.set_postfix_str(f"${caller.budget.spent:.4f}", refresh=False)
+                bar.set_postfix_str(caller.spending(), refresh=False)
             bar.update(done)
 
         try:
-            score_rows(rows, scorer, caller, keep, concurrency)
+            score_rows(rows, scorer, caller, keep)
         finally:
-            writer.close()
-            writer.count_errors(pa.Table.from_pylist(scorer.finish()))
+            publisher.close()
+            troubles.note(pa.Table.from_pylist(scorer.finish()))
             rows.store.flush()
-    writer.warn(scorer)
+    troubles.warn(scorer)
     return scorer.names
 
 
-def _score_here(
-    rows: Selection, scorer: Scorer, caller: Caller, keep: Keep, concurrency: int | None
-) -> None:
-    with closing(_read_batches(rows, scorer)) as batches:
+def _score_here(rows: Selection, scorer: Scorer, caller: Caller, keep: Keep) -> None:
+    with outside_callers_loop(), closing(_read_batches(rows, scorer)) as batches:
         for batch in batches:
-            score_batch(scorer, batch, caller, keep, concurrency)
+            score_batch(scorer, batch, caller, keep, scorer.concurrency)
 
 
-def estimate(
-    rows: Selection,
-    evaluators: Iterable[Any],
-    judge: Model | str | None = None,
-    cache: bool = True,
-) -> Estimate:
+def estimate(rows: Selection, scorer: Scorer, caller: Caller) -> Estimate:
     """The calls that `evaluate` would make, from a sample of the rows if there are many."""
-    scorer = _checked_scorer(rows, evaluators, judge)
-    caller = Caller(rows.store, cache=cache)
     count = rows.count()
     sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)
 
@@ -115,7 +90,7 @@ def estimate(
     return total * max(count / _DRY_RUN_ROWS, 1)
 
 
-def _checked_scorer(
+def scorer_for(
     rows: Selection,
     evaluators: Iterable[Any],
     judge: Model | str | None = None,
@@ -153,8 +128,8 @@ def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
         yield pa.concat_batches(pieces)
 
 
-class _Writer:
-    """Stores metrics every few seconds while scoring goes on, and counts the evaluators' errors."""
+class _Publisher:
+    """Stores metrics every few seconds while scoring goes on."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -162,14 +137,9 @@ class _Writer:
         self._due = time.monotonic() + _PUBLISH_SECONDS
         self._thread = ThreadPoolExecutor(1, "evalkit-writer")
         self._publishing: Future[None] | None = None
-        self._errors: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-        self._reached: set[str] = set()  # The evaluators that ran on some row without an error.
-        self._answered: set[str] = set()  # Those that gave a value, or said why not.
 
     def add(self, metrics: pa.Table) -> None:
         self._tables.append(metrics)
-        self.count_errors(metrics)
         if time.monotonic() > self._due or sum(map(len, self._tables)) >= _PUBLISH_ROWS:
             self._start_publishing()
 
@@ -194,37 +164,3 @@ class _Writer:
         with self._store.staging() as stage:
             stage.write("metrics", pa.concat_tables(tables))
             stage.publish()
-
-    def count_errors(self, metrics: pa.Table) -> None:
-        if len(metrics):
-            self._note_answers(metrics)
-        if len(metrics) and metrics["error"].null_count < len(metrics):
-            failed = metrics.select(["metric", "error"]).drop_null()
-            for name, error in zip(*(c.cast(pa.string()).to_pylist() for c in failed), strict=True):
-                if error != CALL_FAILED:
-                    self._errors[name] += 1
-                    self._examples.setdefault(name, error)
-
-    def _note_answers(self, metrics: pa.Table) -> None:
-        evaluators = metrics["evaluator"]
-        answered = pc.fill_null(
-            pc.not_equal(metrics["error"].cast(pa.string()), CALL_FAILED), False
-        )
-        for name in ("value", "label", "reason"):
-            answered = pc.or_(answered, metrics[name].is_valid())
-        self._answered.update(evaluators.filter(answered).unique().to_pylist())
-        self._reached.update(evaluators.filter(metrics["error"].is_null()).unique().to_pylist())
-
-    def warn(self, scorer: Scorer) -> None:
-        for step in scorer.steps:
-            if step.recorder.identity in self._reached - self._answered:
-                warnings.warn(
-                    f"{step.evaluator.name!r} gave no value on any row. Does it lack a `return`?",
-                    stacklevel=4,
-                )
-        for name, count in self._errors.items():
-            warnings.warn(
-                f"{name!r} has an error in place of a value on {count:,} row{'s' * (count > 1)}. "
-                f"The first: {self._examples[name]}",
-                stacklevel=4,
-            )
