@@ -47,7 +47,7 @@ class Comparison(Displayable, comparison.Comparison):
         """The differences with their intervals, as a plotly Figure."""
         from evalkit.display import charts
 
-        return charts.differences(self.df(), verdicts.units(self), self.baseline)
+        return charts.differences(self.df(), self.baseline)
 
     def explore(self) -> "Explorer[Dataset]":
         """Click through from each difference to its cases, in a notebook."""

@@ -5,11 +5,15 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import EvalkitError
-from evalkit.display.formats import counted, shorten
+from evalkit.display.formats import counted, shorten, unit_of
 from evalkit.display.tables import Card
+from evalkit.display.totals import totals
+from evalkit.display.transcript import last_asked
 from evalkit.store import frames, schema
 from evalkit.store.conditions import Match
+from evalkit.store.encoding import decode_columns
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -20,7 +24,6 @@ _PREVIEW = {
 }
 _TEXTS = ("input", "output", "expected", "error")
 _TEXT_LENGTH = 32
-_FAILED = {"logs": "not success", "results": "error is not null"}
 
 
 def workspace_card(store: Store) -> Card:
@@ -60,24 +63,21 @@ def dataset_card(rows: Selection, name: str | None) -> Card:
     more = facts["rows"] - _FIRST_ROWS
     notes = [f"… and {counted(more, 'more row')}. See them with df() or explore()."] * (more > 0)
     known = {name: value for name, value in facts.items() if value is not None}
-    return Card(title, _preview(rows), facts=known, sentences=words, notes=notes)
+    units = {metric: unit_of(metric) for metric in rows.definitions()}
+    return Card(title, _preview(rows), facts=known, sentences=words, notes=notes, units=units)
 
 
 def _facts(rows: Selection) -> dict[str, Any]:
-    [facts] = rows.query(f"""
-        select count(*) as rows, count(*) filter ({_FAILED[_shape(rows)]}) as errors,
-            sum(cost) as cost, min(created_at) as first, max(created_at) as last
-        from rows""").to_pylist()
-    return dict(facts)
+    facts = totals(rows, "rows", "errors", "cost", "unpriced", "first", "last")
+    return facts | {"unpriced": facts["unpriced"] or None}
 
 
 def _preview(rows: Selection) -> pd.DataFrame:
-    first = frames.as_pandas(rows.page(limit=_FIRST_ROWS))
+    page = rows.page(limit=_FIRST_ROWS)
+    first = frames.as_pandas(page)
+    inputs = decode_columns(page, ["input"])["input"]
+    first["input"] = [last_asked(value) or None for value in inputs]
     for name in set(_TEXTS).intersection(first):
         first[name] = first[name].map(partial(shorten, limit=_TEXT_LENGTH), na_action="ignore")
-    names = [*_PREVIEW[_shape(rows)].split(), *_TEXTS, *rows.definitions()]
-    return first.filter(names).dropna(axis=1, how="all")
-
-
-def _shape(rows: Selection) -> str:
-    return "results" if rows.stored_table == "results" else "logs"
+    own = _PREVIEW["results" if has_cases(rows) else "logs"].split()
+    return first.filter([*own, *_TEXTS, *rows.definitions()]).dropna(axis=1, how="all")

@@ -2,7 +2,7 @@
 
 from evalkit.analysis.agreement import Agreement
 from evalkit.analysis.slices import SMALLEST, Search
-from evalkit.display.formats import Unit, counted, quantity, unit_of, units_of
+from evalkit.display.formats import counted, quantity, units_of
 from evalkit.display.tables import Card
 
 _MEANINGS = {
@@ -27,9 +27,9 @@ def slices_card(search: Search) -> Card:
         return Card("Slices", sentences=[why])
     if table.empty:
         return Card("Slices", sentences=[f"Of {tested} tested, none {what} beyond chance."])
-    units: dict[str, Unit] = units_of(table) | {"q": "p"}
+    units = units_of(table)
     table["rest"] = [
-        quantity(rest, unit_of(metric, units), signed="diff" in table)
+        quantity(rest, units[metric], signed="diff" in table)
         for rest, metric in zip(table["rest"], table["metric"], strict=True)
     ]
     return Card(

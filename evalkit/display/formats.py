@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -16,27 +15,38 @@ Unit = Literal["dollars", "ms", "percent", "tokens", "p", "number"]
 MISSING = "–"
 MINUS = "−"
 
-_UNITS: dict[str, Unit] = {"cost": "dollars", "thumbs_up": "percent", "share": "percent", "p": "p"}
+_MEASURED: dict[str, Unit] = {"cost": "dollars", "thumbs_up": "percent"}
+_STATISTICS: dict[str, Unit] = {
+    **dict.fromkeys(("pass_rate", "error_rate", "win_rate", "share"), "percent"),
+    **dict.fromkeys(("p", "q"), "p"),
+}
 
 
-def unit_of(name: object, units: Mapping[str, Unit] | None = None) -> Unit:
-    """The unit of a column or metric: the one given in `units`, or what its name implies."""
-    name = str(name)
-    if known := (units or {}).get(name) or _UNITS.get(name):
-        return known
+def unit_of(name: str, kind: str | None = None) -> Unit:
+    """The unit of a metric of some kind, or of a column of logs or results.
+
+    No name makes a metric a percentage: `speaking_rate` may well be 140.
+    """
+    if kind == "pass_fail":
+        return "percent"
+    if name in _MEASURED:
+        return _MEASURED[name]
     if name.endswith("_ms"):
         return "ms"
-    if name.endswith("_rate"):
-        return "percent"
     if name.endswith(("_cost", "_usd")):
         return "dollars"
     return "tokens" if name.startswith("tokens_") else "number"
 
 
-def units_of(summary: pd.DataFrame) -> dict[str, Unit]:
-    """The units that a summary knows of: the mean of a pass/fail metric is a percentage."""
-    measures = summary.attrs.get("measures", {})
-    return {name: "percent" for name, measure in measures.items() if measure["kind"] == "pass_fail"}
+def units_of(table: pd.DataFrame) -> dict[str, Unit]:
+    """The unit of each metric of a summary or a comparison."""
+    measures = table.attrs.get("measures", {})
+    return {name: unit_of(name, measure["kind"]) for name, measure in measures.items()}
+
+
+def statistic_unit(name: str) -> Unit:
+    """The unit of a column or a fact that evalkit works out, such as `pass_rate`."""
+    return _STATISTICS.get(name) or unit_of(name)
 
 
 def quantity(value: Any, unit: Unit = "number", *, signed: bool = False) -> str:

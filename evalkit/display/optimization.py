@@ -8,6 +8,7 @@ import pandas as pd
 from evalkit.display.diff import Piece, word_diff
 from evalkit.display.formats import Unit, counted, interval, quantity, shorten
 from evalkit.display.tables import Card
+from evalkit.display.transcript import clipped
 from evalkit.optimize.ledger import BASELINE
 from evalkit.optimize.parts import unified_diff
 from evalkit.optimize.record import Record, candidate_of, finding_of
@@ -186,7 +187,8 @@ def _changed_lines(patch: str) -> str:
 def _diff_html(record: Record) -> str:
     rows = []
     for part, (old, new) in winning_changes(record).items():
-        diff, name = word_diff(_clipped(old), _clipped(new)), html.escape(part)
+        diff = word_diff(clipped(old, _SHOWN_LETTERS), clipped(new, _SHOWN_LETTERS))
+        name = html.escape(part)
         rows.append(
             f"<small>{name}, baseline</small><small>{name}, winner</small>"
             f"<div>{_marked(diff.old, 'ek-bad')}</div><div>{_marked(diff.new, 'ek-good')}</div>"
@@ -197,10 +199,6 @@ def _diff_html(record: Record) -> str:
         f'<div class="ek mathjax_ignore tex2jax_ignore"><style>{_STYLE}</style>'
         f'<div class="ek-title">What changed</div><div class="ek-sides">{"".join(rows)}</div></div>'
     )
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= _SHOWN_LETTERS else f"{text[:_SHOWN_LETTERS]} […]"
 
 
 def _marked(pieces: list[Piece], tone: str) -> str:

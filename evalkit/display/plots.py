@@ -1,6 +1,6 @@
 """The charts of a dataset: each asks DuckDB for an aggregate, and draws that."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,7 +13,7 @@ from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize
 from evalkit.analysis.tradeoffs import tradeoffs
 from evalkit.core.errors import InputError
-from evalkit.display import aggregates, charts, theme, verdicts
+from evalkit.display import aggregates, charts, theme
 from evalkit.display.charts import frames
 from evalkit.display.figure import Figure
 from evalkit.display.tables import Card, Displayable
@@ -35,20 +35,51 @@ class Plots(Displayable):
     def __init__(self, rows: Selection) -> None:
         self._rows = rows
 
-    def __call__(self, by: Names = None, metrics: Names = None, **options: Any) -> Figure:
-        """The same as `scores`."""
-        return self.scores(by, metrics, **options)
+    def scores(
+        self,
+        by: Names = None,
+        metrics: Names = None,
+        *,
+        include_errors: bool = False,
+        cluster: str | None = None,
+        calibrate: Mapping[str, str] | None = None,
+        simultaneous: bool = False,
+    ) -> Figure:
+        """Each variant's mean with its interval, for each metric. `summary` has the arguments."""
+        summary = summarize(
+            self._rows,
+            self._by(by),
+            metrics,
+            include_errors=include_errors,
+            cluster=cluster,
+            calibrate=calibrate,
+            simultaneous=simultaneous,
+        )
+        return charts.scores(summary)
 
-    def scores(self, by: Names = None, metrics: Names = None, **options: Any) -> Figure:
-        """Each variant's mean with its interval, for each metric. Takes `summary`'s options."""
-        return charts.scores(summarize(self._rows, self._by(by), metrics, **options))
+    __call__ = scores
 
     def differences(
-        self, by: Names = None, baseline: Any = None, metrics: Names = None, **options: Any
+        self,
+        by: Names = None,
+        baseline: Any = None,
+        metrics: Names = None,
+        *,
+        candidates: Any = None,
+        include_errors: bool = False,
+        cluster: str | None = None,
     ) -> Figure:
-        """Each variant's difference from the baseline. Takes `compare`'s options."""
-        change = compare(self._rows, by, baseline, metrics, **options)
-        return charts.differences(change.df(), verdicts.units(change), change.baseline)
+        """Each variant's difference from the baseline. `compare` has the arguments."""
+        change = compare(
+            self._rows,
+            by,
+            baseline,
+            metrics,
+            candidates=candidates,
+            include_errors=include_errors,
+            cluster=cluster,
+        )
+        return charts.differences(change.df(), change.baseline)
 
     def grid(
         self, metric: str | None = None, rows: str = "model", columns: str = "prompt"

@@ -11,7 +11,16 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.display.formats import Unit, counted, interval, quantity, shorten, shown, unit_of
+from evalkit.display.formats import (
+    Unit,
+    counted,
+    interval,
+    quantity,
+    shorten,
+    shown,
+    statistic_unit,
+    unit_of,
+)
 
 # In a table with a `metric` column, these are in the unit of the row's metric.
 _IN_METRIC_UNIT = {"mean", "baseline_mean", "low", "high", "diff", "p50", "p95", "p99", "total"}
@@ -74,7 +83,8 @@ class Card:
         facts: Short labelled values, shown under the title.
         sentences: What to read before the table.
         notes: Small print after the table.
-        units: The unit of columns, facts or metrics whose name does not imply it.
+        units: The unit of each metric in the `metric` column or, in a table without one, of
+            columns and facts whose name does not imply it.
         max_rows: The most rows to show.
     """
 
@@ -131,9 +141,12 @@ class Card:
         return self.html()
 
     def _facts(self) -> list[tuple[str, str]]:
-        return [
-            (name, shown(value, unit_of(name, self.units))) for name, value in self.facts.items()
-        ]
+        return [(name, shown(value, self._unit(name))) for name, value in self.facts.items()]
+
+    def _unit(self, name: str) -> Unit:
+        # A pass/fail metric may be called `errors`, which must not make that count a percentage.
+        of_metrics = self.table is not None and "metric" in self.table
+        return (None if of_metrics else self.units.get(name)) or statistic_unit(name)
 
     def _notes(self) -> list[str]:
         hidden = 0 if self.table is None else len(self.table) - self.max_rows
@@ -151,9 +164,9 @@ class Card:
 
     def _column(self, name: str, values: Mapping[str, list[Any]]) -> _Column:
         column = values[name]
-        by_metric = name in _IN_METRIC_UNIT and "metric" in values and name not in self.units
-        measured = values["metric"] if by_metric else [name] * len(column)
-        units = [unit_of(what, self.units) for what in measured]
+        units = [self._unit(name)] * len(column)
+        if name in _IN_METRIC_UNIT and "metric" in values:
+            units = [self.units.get(metric) or unit_of(str(metric)) for metric in values["metric"]]
         if name == "low" and "high" in values:
             ends = zip(column, values["high"], units, strict=True)
             cells = [interval(*end, signed="diff" in values) for end in ends]

@@ -146,7 +146,7 @@ def axis(unit: Unit, title: str | None = None, *, signed: bool = False) -> dict[
     formats = {"percent": f"{sign}.2~%", "dollars": f"{sign}$,~r"}
     settings: dict[str, Any] = {"tickformat": formats.get(unit, f"{sign},~r")}
     if signed:
-        settings["labelalias"] = {"+0": "0", "+0%": "0", "+$0": "0"}
+        settings["labelalias"] = {"+0": "0", "+$0": "0"}
     if title is not None:
         name = "percentage points" if signed and unit == "percent" else _UNIT_NAMES.get(unit)
         words = title.removesuffix("_ms") if name else title

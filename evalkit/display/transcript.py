@@ -1,11 +1,14 @@
 """A log or a result as the conversation that a person would read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.core.values import plain
+from evalkit.core.values import plain, to_text
+from evalkit.display.formats import counted
+
+_NAME_LETTERS = 200
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,56 @@ def readable(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(plain(value), indent=2, ensure_ascii=False)
+
+
+def clipped(value: Any, limit: int) -> str:
+    """A value as text. A long one keeps its start and its end, where the answer tends to be."""
+    text = readable(plain(value))
+    gap = f"\n[… {len(text) - limit:,} characters left out …]\n"
+    if len(text) <= limit + len(gap):
+        return text
+    return text[: limit // 2] + gap + text[len(text) - limit // 2 :]
+
+
+def as_asked(value: Any) -> str:
+    """An input as text, with a line for each turn if it is a conversation."""
+    turns = _input(value)
+    return "\n".join(
+        turn.text if len(turns) == 1 else f"{turn.role}: {turn.text}" for turn in turns
+    )
+
+
+def last_asked(value: Any) -> str:
+    """What tells an input from others at a glance. Conversations tend to begin alike."""
+    asked = [turn.text for turn in _conversation(value) if turn.role == "user"]
+    return asked[-1] if asked else to_text(value) or ""
+
+
+def abridged(turns: Sequence[Turn], most: int) -> list[Turn]:
+    """A conversation that, if it has more than `most` turns, loses its middle."""
+    half = most // 2
+    if len(turns) <= most:
+        return list(turns)
+    gap = Turn("…", f"[{counted(len(turns) - 2 * half, 'turn')} left out]")
+    return [*turns[:half], gap, *turns[-half:]]
+
+
+def turn_records(turns: Sequence[Turn], limit: int) -> list[dict[str, Any]]:
+    """Turns as plain data for a page, with each text clipped to `limit`."""
+    return [
+        {
+            "role": clipped(turn.role, _NAME_LETTERS),
+            "text": clipped(turn.text, limit),
+            "tool_calls": [
+                {
+                    "name": clipped(call.name, _NAME_LETTERS),
+                    "arguments": clipped(call.arguments, limit),
+                }
+                for call in turn.tool_calls
+            ],
+        }
+        for turn in turns
+    ]
 
 
 def transcript(row: Mapping[str, Any]) -> list[Turn]:

@@ -69,11 +69,6 @@ class Node:
         """The last part of the path."""
         return self.path.rpartition(".")[2]
 
-    @property
-    def total(self) -> Outcomes:
-        """The outcomes of all groups together."""
-        return Outcomes.total(self.outcomes.values())
-
 
 def status_sql(rows: Selection, metrics: Sequence[str] | None = None) -> str:
     """SQL for how a row turned out: passed, failed, error or unscored."""

@@ -4,22 +4,27 @@ from evalkit.analysis.checks import why_nothing, why_stale
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.outlook import outlook
-from evalkit.display.formats import Unit, counted, quantity, unit_of
+from evalkit.display.formats import Unit, counted, quantity, unit_of, units_of
 from evalkit.display.tables import Card
 from evalkit.stats.verdicts import Decision
 
-_MOST_SENTENCES = 8
+MOST_SENTENCES = 8
 
 
-def units(comparison: Comparison) -> dict[str, Unit]:
-    """The units that the metrics' names do not tell: a pass/fail metric's is a percentage."""
-    measures = comparison.measures.items()
-    return {name: "percent" for name, measure in measures if measure.scale.kind == "pass_fail"}
+def urgency(verdict: object) -> int:
+    """A key that sorts what got worse first, then what got better, then the rest."""
+    return 0 if verdict == "worse" else 1 if verdict == "better" else 2
 
 
 def sentences(comparison: Comparison) -> list[str]:
     """What each row of the comparison's table says."""
     return [_sentence(comparison, *finding) for finding in comparison.findings]
+
+
+def ranked(comparison: Comparison) -> list[tuple[str, str]]:
+    """Each verdict with its sentence, the most urgent first. A label's share only has a "shift"."""
+    pairs = zip(comparison.df()["verdict"].fillna("shift"), sentences(comparison), strict=True)
+    return sorted(pairs, key=lambda pair: urgency(pair[0]))
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -67,19 +72,18 @@ def comparison_card(comparison: Comparison) -> Card:
             "Comparison", sentences=[why_nothing(comparison.pairing.sides)], notes=notes(comparison)
         )
     table, said = comparison.df(), sentences(comparison)
-    if len(said) > _MOST_SENTENCES:
-        # What got worse matters most, and the table has the rest.
-        rank = table["verdict"].map({"worse": 0, "better": 1}).fillna(2)
-        said = [said[row] for row in rank.sort_values(kind="stable").index[:_MOST_SENTENCES]]
+    if len(said) > MOST_SENTENCES:  # The table has the rest.
+        said = [sentence for _, sentence in ranked(comparison)[:MOST_SENTENCES]]
     columns = ["variant", "metric", "verdict", "n", "baseline_mean", "mean", "diff", "low", "high"]
-    counts = ["wins", "losses", "unpaired", "errors", "not_run"]
-    columns += ["p", *(name for name in counts if name in table and table[name].any())]
+    columns += ["p", "wins", "losses"] if table["paired"].any() else ["p"]
+    counts = ("unpaired", "errors", "not_run")
+    columns += [name for name in counts if name in table and table[name].any()]
     return Card(
         f"Comparison by {', '.join(comparison.by)}, against {comparison.baseline}",
         table[columns],
         sentences=said,
         notes=notes(comparison),
-        units=units(comparison),
+        units=units_of(table),
     )
 
 
@@ -100,7 +104,7 @@ def _sentence(comparison: Comparison, contrast: Contrast, decision: Decision) ->
             f"{name} has {metric} {'more' if decision.diff > 0 else 'less'} often than {baseline}"
         )
 
-    unit = unit_of(contrast.metric, units(comparison))
+    unit = unit_of(contrast.metric, contrast.measure.scale.kind)
     if decision.low is None or decision.high is None:
         spread = "too few differing values for an interval"
     else:

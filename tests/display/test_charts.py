@@ -281,3 +281,25 @@ def test_no_way_of_showing_a_figure_offers_the_cloud(monkeypatch):
     assert [config["showSendToCloud"] for config in configs] == [False] * 3
     assert configs[0]["scrollZoom"]
     assert '"showSendToCloud": false' in figure.to_html(include_plotlyjs=False)
+
+
+def test_stray_answers_share_a_column_of_the_confusion_matrix(ws):
+    said = ["no", "yes", "Yes", "Yes", "Yes", "Maybe", "Maybe", *map(str, range(40)), ERROR]
+    add_results(ws, said, each=lambda n: {"expected": "yes" if n else "no"})
+    figure = ws.results.plot.confusion()
+    assert figure.layout.xaxis.ticktext == ("no", "yes", "Yes", "Maybe", "(other)", "(error)")
+    assert figure.data[0].z[1] == pytest.approx(np.array([0, 1, 3, 2, 40, 1]) / 47)
+
+
+def test_a_difference_of_rates_has_ticks_in_points(ws):
+    add_results(ws, passing(50, 100), prompt="old")
+    add_results(ws, passing(60, 100), prompt="new")
+    axis = ws.results.compare().plot().layout.xaxis
+    assert dict(zip(axis.ticktext, axis.tickvals, strict=True))["+10"] == pytest.approx(0.1)
+
+
+def test_the_frontier_says_that_it_counts_errors_as_failures(ws):
+    add_results(ws, [True, ERROR], model="m", cost=1.0)
+    figure = ws.results.plot.frontier()
+    assert named(figure, "m").y == (0.5,)
+    assert "Errors count as failures" in figure.layout.title.subtitle.text

@@ -102,6 +102,7 @@ def test_a_changed_judge_is_named_and_other_metrics_are_still_compared(ws, read)
             1, 5, evaluator=f"judge-{day}", metric="tone", value=3, row_table="results"
         )
         ws._store.append(metrics=[{"row_id": row_id, **judged} for row_id in ids])
+    add_results(ws, {"of_another_suite": [True]}, execution="other", created_at=START, first=9)
     report = read(ws.results)
     assert [row["metric"] for row in report["comparisons"][0]["rows"]] == ["score"]
     assert "tone is not compared" in report["notes"][0]
@@ -154,10 +155,25 @@ def test_mistakes_are_explained_and_write_nothing(ws, tmp_path):
     (folder := tmp_path / "taken.md").mkdir()
     for path, options, message in [
         (tmp_path / "r.pdf", {}, r"\.html, \.json or \.md"),
-        (tmp_path / "r.md", {"last": 0}, "1 or more"),
+        (tmp_path / "r.md", {"last": 0}, "whole number from 1"),
         (tmp_path / "r.md", {"metrics": ["cots"]}, "Did you mean 'cost'"),
         (folder, {}, "Cannot write"),
     ]:
         with pytest.raises(ek.EvalkitError, match=message):
             ws.results.report(path, **options)
     assert not list(tmp_path.glob("r.*"))
+
+
+def test_a_case_s_metrics_pass_fail_and_break_as_in_the_summary(ws, read):
+    build(ws, 1, [True, False, True], each=lambda n: {"error": "Busy" if n == 2 else None})
+    report = read(ws.results)
+    texts = {case["scenario"]: case["metrics"][0]["text"] for case in report["cases"]}
+    assert texts == {"case-0": "pass", "case-1": "fail", "case-2": "error"}
+    assert report["headline"]["pass_rate"] == pytest.approx(1 / 3)
+    assert report["summary"][0]["pass_rate"] == pytest.approx(1 / 3)
+
+
+def test_a_conversation_is_listed_by_its_last_question(ws, tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where to?"}]
+    add_logs(ws, [{"input": chat, "success": False, "error": "Busy"}])
+    assert "| Where to? | Busy |" in ws.logs.report(tmp_path / "r.md").read_text(encoding="utf-8")

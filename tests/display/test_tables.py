@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from evalkit.display.formats import interval, quantity, shorten, shown
 from evalkit.display.tables import Card, Displayable, escape_markdown
+from tests.support.results import ERROR, add_logs, add_results
 
 MARKUP = st.lists(
     st.sampled_from([*"<>&\"'`*_|\\[]()#$~!-+.=1a \n", "<script>", "&lt;", "](x)", "\x1b[2J"])
@@ -146,3 +147,21 @@ def test_tables_load_no_chart_library():
         "import sys, evalkit.display.tables; sys.exit(bool({'plotly', 'jinja2'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_metric_s_name_makes_no_number_a_percentage(ws):
+    add_results(ws, {"speaking_rate": [140, 150], "errors": [True, False]}, model="a")
+    add_results(ws, {"speaking_rate": [160, ERROR], "errors": [True, ERROR]}, model="b")
+    lines = [line.split() for line in str(ws.results.compare()).splitlines()]
+    rows = {line[1]: line for line in lines if line[:1] == ["b"] and line[1] != "is"}
+
+    assert rows["speaking_rate"][4:7] == ["140", "160", "+20"]
+    assert (rows["errors"][4], rows["errors"][-1]) == ("100.0%", "1")
+    assert "%" not in str(ws.results)
+
+
+def test_a_dataset_s_card_counts_errors_as_a_summary_does_and_what_its_cost_leaves_out(ws):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where to?"}]
+    add_logs(ws, [{"cost": 2, "input": chat}, {}, {"success": None, "error": "Busy"}])
+    assert "rows: 3 · errors: 1 · cost: $2.00 · unpriced: 1" in str(ws.logs)
+    assert "Where to?" in str(ws.logs)

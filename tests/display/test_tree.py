@@ -1,6 +1,6 @@
 import pytest
 
-from evalkit.display.tree import scenario_tree
+from evalkit.display.tree import Outcomes, scenario_tree
 from tests.support.results import ERROR, JUDGE_ERROR, add_results
 
 
@@ -9,17 +9,21 @@ def add(ws, scores, **columns):
     add_results(ws, list(scores.values()), each=lambda n: {"scenario": names[n]}, **columns)
 
 
+def total(node):
+    return Outcomes.total(node.outcomes.values())
+
+
 def test_branches_count_everything_below_them_worst_first(ws):
     add(ws, {"a.x": True, "b.x": False, "b.y.1": ERROR, "b.y.2": JUDGE_ERROR, "b": True, "c": None})
     root = scenario_tree(ws.results._rows)
 
-    assert [(node.name, node.total.pass_rate) for node in root.children] == [
+    assert [(node.name, total(node).pass_rate) for node in root.children] == [
         ("b", 0.25),
         ("a", 1),
         ("c", None),
     ]
-    total = root.total
-    assert (total.passed, total.failed, total.errors, total.unscored) == (2, 1, 2, 1)
+    whole = total(root)
+    assert (whole.passed, whole.failed, whole.errors, whole.unscored) == (2, 1, 2, 1)
     assert [node.path for node in root.children[0].children] == ["b.y", "b.x"]
 
 
@@ -35,13 +39,13 @@ def test_repeats_are_averaged_first_and_executions_kept_apart(ws):
 
 def test_errors_among_results_that_nothing_judges_are_not_a_pass_rate_of_zero(ws):
     add(ws, {"a": 3.5, "b": ERROR})
-    assert scenario_tree(ws.results._rows).total.pass_rate is None
+    assert total(scenario_tree(ws.results._rows)).pass_rate is None
 
 
 def test_what_does_not_fit_is_still_counted(ws):
     add(ws, {f"suite.{n}": n != 7 for n in range(50)})
     [suite] = scenario_tree(ws.results._rows, limit=3).children
-    assert (suite.children[0].name, suite.left_out, suite.total.results) == ("7", 48, 50)
+    assert (suite.children[0].name, suite.left_out, total(suite).results) == ("7", 48, 50)
 
 
 @pytest.mark.parametrize("name", ["", ".", "a..b", ".a", "a.", "a\n.b\n", ".".join("x" * 20)])
@@ -50,5 +54,5 @@ def test_odd_names_have_a_place(ws, name):
     node = scenario_tree(ws.results._rows)
     while node.children:
         [node] = node.children
-    assert node.total.passed == 1
+    assert total(node).passed == 1
     assert name.startswith(node.path)

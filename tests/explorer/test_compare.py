@@ -196,3 +196,12 @@ def test_the_history_of_one_execution_shows_what_an_edit_did(ws):
     assert (case["change"], changed(case["new"])) == ("worse", ["Rome"])
     assert page.show("results").ask("page")["total"] == 2
     assert page.show("history").ask("trend")["single"]
+
+
+def test_the_scores_beside_a_clustered_comparison_are_clustered_too(ws):
+    for prompt in ("old", "new"):
+        add_results(
+            ws, [True] * 3 + [False], prompt=prompt, each=lambda n: {"metadata": {"doc": n // 3}}
+        )
+    found = Page(ws.results.compare(cluster="doc").explore()).ask("overview")
+    assert found["scores"]["data"][0]["x"] == [0.5]

@@ -48,7 +48,7 @@ def test_the_tree_says_what_it_pools(builds):
 
 def test_a_single_execution_gets_a_column_for_each_variant(builds):
     page = Page(builds.results.where(execution="v10").explore("history"))
-    assert page.ask("tree")["columns"] == ["large", "small"]
+    assert page.ask("tree")["columns"] == [["large"], ["small"]]
     assert rates(page)["refunds"] == [1, 0]
 
 

@@ -82,3 +82,15 @@ def test_a_sample_of_unlabelled_rows_holds_still_while_it_is_labelled(ws):
     labelled = {label_next(page, True) for _ in range(2)}
     assert page.ask("current")["labelled"] == 2
     assert set(page.explorer.dataset.df()["id"]) == labelled
+
+
+def test_a_call_that_failed_without_a_message_is_not_offered(ws):
+    add_logs(ws, [{"output": "Hi"}, {"success": False, "status_code": 429}])
+    assert Page(ws.explore("label")).ask("current")["total"] == 1
+
+
+def test_the_end_of_a_long_answer_is_shown(ws):
+    add_logs(ws, [{"output": "Let me think. " * 10_000 + "It is 42."}])
+    [turn] = Page(ws.explore("label")).ask("current")["row"]["turns"]
+    assert turn["text"].endswith("It is 42.")
+    assert "characters left out" in turn["text"]

@@ -92,7 +92,7 @@ def test_headline_figures_leave_out_failed_calls_and_say_what_is_unknown(four, s
     found = Page(four.explore()).show(sql=sql).ask("overview")
     tiles = {one["label"]: (one["value"], one["note"]) for one in found["tiles"]}
     assert tiles["Calls"] == ("4", "1 cached")
-    assert tiles["Errors"] == ("25.0%", "1 failed")
+    assert tiles["Errors"] == ("25.0%", "1 failed call")
     assert tiles["Median duration"] == ("300 ms", "p95 750 ms")
     assert tiles["Cost"] == ("$0.03", "1 of unknown cost")
     assert tiles["Tokens out"] == ("–", "6 in")
@@ -241,3 +241,25 @@ def test_a_typed_value_is_only_ever_a_value(four, text):
     again = {"ws": four, "ek": ek}
     exec(page.ask("code").splitlines()[0], again)
     assert len(again["rows"]) == 4
+
+
+def test_the_results_of_one_case_share_one_thumb(ws):
+    add_results(ws, [[True] * 3, True], each=lambda n: {"feedback": -1 if n else 1})
+    tile = Page(ws.explore()).ask("overview")["tiles"][-1]
+    assert (tile["value"], tile["note"]) == ("50.0%", "of 2 rated cases")
+
+
+def test_a_failed_call_s_score_is_an_error_unless_a_person_gave_it(ws):
+    [row_id] = add_results(ws, [True], error="Busy")
+    ws.label(row_id, "human_ok", False)
+    page = Page(ws.explore()).show(row=row_id)
+    [row] = cells(page)
+    in_pane = {one["name"]: one["text"] for one in page.ask("detail")["scores"]}
+    assert in_pane == {name: row[name]["text"] for name in in_pane}
+    assert in_pane == {"score": "error", "human_ok": "fail"}
+
+
+def test_results_show_their_input_and_only_the_parts_of_a_variant_that_differ(ws):
+    for model in "ab":
+        add_results(ws, [True], model=model, prompt="same", input="Hi")
+    assert list(cells(Page(ws.explore()))[0]) == ["scenario", "model", "input", "score"]

@@ -1,6 +1,6 @@
 """Reading the tables that `analysis` makes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -55,17 +55,20 @@ def by_measure(summary: pd.DataFrame) -> dict[str, list[Row]]:
     return groups
 
 
-def direction(summary: pd.DataFrame, row: Row) -> str:
+def measure_of(table: pd.DataFrame, row: Row) -> Row:
+    """The kind, scale and direction of a row's metric, where the table knows them."""
+    return dict(table.attrs.get("measures", {}).get(row["metric"], {}))
+
+
+def direction(table: pd.DataFrame, row: Row) -> str:
     """A reminder for the metrics on which less is more."""
-    measure = summary.attrs.get("measures", {}).get(row["metric"], {})
-    usual = unit_of(row["metric"]) not in ("dollars", "ms", "tokens")
-    higher = row.get("higher_is_better", measure.get("higher_is_better", usual))
-    return "" if higher else "lower is better"
+    return "lower is better" if measure_of(table, row).get("higher_is_better") is False else ""
 
 
-def row_unit(row: Row, units: Mapping[str, Unit]) -> Unit:
+def row_unit(table: pd.DataFrame, row: Row) -> Unit:
     """The unit of a row's mean. That of a label is its share."""
-    return "percent" if row["is_share"] else unit_of(row["metric"], units)
+    kind = "pass_fail" if row.get("is_share") else measure_of(table, row).get("kind")
+    return unit_of(row["metric"], kind)
 
 
 def described(row: Row, unit: Unit) -> list[str]:

@@ -1,6 +1,7 @@
 """Scores and differences, as bars with their intervals."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
 from evalkit.display.charts.panels import Panel, arrange
 from evalkit.display.figure import Figure
-from evalkit.display.formats import Unit, counted, interval, quantity, unit_of, units_of
+from evalkit.display.formats import Unit, counted, interval, quantity
 
 # A figure takes the width of its page, so room for text is planned for the least that is usual.
 _WIDTH, _NARROW_WIDTH, _LETTER, _LEAST_PANEL, _GUTTER = 900, 500, 6.4, 200, 40
@@ -35,9 +36,7 @@ class _Bar:
         return [0, *(value for value in values if value is not None)]
 
 
-def scores(
-    summary: pd.DataFrame, units: Mapping[str, Unit] | None = None, *, narrow: bool = False
-) -> Figure:
+def scores(summary: pd.DataFrame, *, narrow: bool = False) -> Figure:
     """Each variant's mean and interval, in a panel for each metric.
 
     A bar's `customdata` is its variant, its metric, and then the values of the `by` columns.
@@ -45,7 +44,6 @@ def scores(
     """
     if summary.empty:
         return theme.empty("Scores", frames.NO_ROWS)
-    units = units_of(summary) | dict(units or {})
     by = frames.by_columns(summary)
     summary, names, cut = frames.first_variants(summary, by)
     colours = theme.colours(names)
@@ -58,9 +56,9 @@ def scores(
         return _Bar(row, "mean", name, colours[name], text, frames.described(row, unit), keys)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
-        unit = frames.row_unit(rows[0], units)
+        unit = frames.row_unit(summary, rows[0])
         bars = [bar(row, unit) for row in rows]
-        top = summary.attrs.get("measures", {}).get(rows[0]["metric"], {}).get("high") or 0
+        top = frames.measure_of(summary, rows[0]).get("high") or 0
         x = theme.axis(unit, "mean") | _reach(bars, width, 1.05 * (1 if unit == "percent" else top))
         if unit == "percent":
             x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if width > 2 * _LEAST_PANEL else [0, 0.5, 1]
@@ -77,13 +75,7 @@ def scores(
     )
 
 
-def differences(
-    comparison: pd.DataFrame,
-    units: Mapping[str, Unit] | None = None,
-    baseline: str | None = None,
-    *,
-    narrow: bool = False,
-) -> Figure:
+def differences(comparison: pd.DataFrame, baseline: str | None, *, narrow: bool = False) -> Figure:
     """Each variant's difference from the baseline, coloured and labelled by its verdict.
 
     A bar's `customdata` is its variant and its metric. `narrow` lays it out for half a page.
@@ -91,7 +83,6 @@ def differences(
     title = "Difference from " + ("the baseline" if baseline is None else baseline)
     if comparison.empty:
         return theme.empty(title, "Nothing was compared. It takes two variants with one metric.")
-    units = units_of(comparison) | dict(units or {})
     comparison, names, cut = frames.first_variants(comparison, ["variant"])
     measures = frames.by_measure(comparison)
     columns, width = _fit(len(measures), names, most=2, narrow=narrow)
@@ -105,9 +96,12 @@ def differences(
         return _Bar(row, "diff", row["variant"], colour, text, _compared(row, unit), keys)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
-        unit = unit_of(rows[0]["metric"], units)
+        unit = frames.row_unit(comparison, rows[0])
         bars = [bar(row, unit) for row in rows]
         x = theme.axis(unit, "difference", signed=True) | _reach(bars, width)
+        if unit == "percent":
+            low, high = x["range"]
+            x |= _in_points(low, high, most=x["nticks"] + 2)
         aside = frames.direction(comparison, rows[0])
         return Panel(heading, aside, _traces(bars, names), x, theme.rows_axis(names))
 
@@ -181,6 +175,19 @@ def _traces(bars: Sequence[_Bar], names: Sequence[str]) -> list[dict[str, Any]]:
         "cliponaxis": False,
     }
     return [*shapes, figures]
+
+
+def _in_points(low: float, high: float, most: int) -> dict[str, Any]:
+    """Round ticks in percentage points. Plotly would write +10%, which reads as a tenth more."""
+    least = 100 * (high - low) / most
+    decade = 10.0 ** math.floor(math.log10(least))
+    step = next(size * decade for size in (1, 2, 5, 10) if size * decade >= least)
+    ticks = [n * step for n in range(math.ceil(100 * low / step), int(100 * high / step) + 1)]
+    ticks = [tick for tick in ticks if abs(tick) <= 100]
+    return {
+        "tickvals": [tick / 100 for tick in ticks],
+        "ticktext": [quantity(tick, signed=True) for tick in ticks],
+    }
 
 
 def _reach(bars: Sequence[_Bar], width: float, top: float = 0) -> dict[str, Any]:

@@ -5,13 +5,15 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.analysis.labels import ERROR
+from evalkit.analysis.measures import OTHER_LABELS
 from evalkit.display import theme
 from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
 from evalkit.display.figure import Figure
-from evalkit.display.formats import Unit, interval, quantity, units_of
+from evalkit.display.formats import counted, interval, quantity
 
-_MAX_LABELS, _MAX_CELLS = 30, 900
+_MAX_LABELS, _MAX_UNEXPECTED, _MAX_CELLS = 30, 2, 900
 # More columns than this leave no room for a cell's figures, which stay in its tooltip.
 _MAX_WRITTEN, _MAX_DETAILED = 14, 6
 # Each shade is opaque and comes with its own text colour, so cells read the same on any page.
@@ -29,7 +31,6 @@ def grid(
     summary: pd.DataFrame,
     rows: str = "model",
     columns: str = "prompt",
-    units: Mapping[str, Unit] | None = None,
     *,
     narrow: bool = False,
 ) -> Figure:
@@ -41,10 +42,11 @@ def grid(
     if summary.empty:
         return theme.empty(f"{rows} by {columns}", frames.NO_ROWS)
     by = frames.by_columns(summary)
-    heading, records = next(iter(frames.by_measure(summary).items()))
+    (heading, records), *others = frames.by_measure(summary).items()
     remark = f" The first {_MAX_CELLS:,} of {len(records):,} cells." * (len(records) > _MAX_CELLS)
+    remark += f" Not shown: {len(others)} more of its labels or judges." * bool(others)
     records = records[:_MAX_CELLS]
-    unit = frames.row_unit(records[0], units_of(summary) | dict(units or {}))
+    unit = frames.row_unit(summary, records[0])
     across = [name for name in by if name in (columns, f"{columns}_version")]
     down = [name for name in by if name not in across]
     # Shades span the intervals, so that a difference within the noise is a faint one.
@@ -83,10 +85,15 @@ def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
     if counts.empty:
         return theme.empty(title, "Nothing to draw. It takes rows with an expected label.")
     totals = counts.sum(axis="columns")
-    kept = counts.loc[
-        counts.index.isin(totals[totals > 0].nlargest(_MAX_LABELS).index),
-        counts.columns.isin(counts.sum().nlargest(_MAX_LABELS).index),
-    ]
+    labels = counts.index[counts.index.isin(totals[totals > 0].nlargest(_MAX_LABELS).index)]
+    # A model's stray answers can be many, and would leave no room for the diagonal.
+    strays = counts.loc[labels].drop(columns=[*labels, ERROR], errors="ignore").sum()
+    strays = strays[strays > 0].sort_values(ascending=False, kind="stable")
+    kept = counts.loc[labels, [*labels, *strays.index[:_MAX_UNEXPECTED]]]
+    if len(strays) > _MAX_UNEXPECTED:
+        kept[OTHER_LABELS] = counts[strays.index[_MAX_UNEXPECTED:]].sum(axis="columns")
+    if ERROR in counts:
+        kept[ERROR] = counts[ERROR]
     cells, sizes = {}, totals.to_dict()
     for expected, row in kept.to_dict("index").items():
         for predicted, count in row.items():
@@ -103,7 +110,7 @@ def confusion(counts: pd.DataFrame, title: str = "Confusion matrix") -> Figure:
             }
     subtitle = "Counts, shaded by their share of each row."
     if left_out := counts.sum().sum() - kept.sum().sum():
-        subtitle += f" The commonest {_MAX_LABELS} labels; {left_out:,} rows have others."
+        subtitle += f" The commonest {_MAX_LABELS} labels, without {counted(left_out, 'result')}."
     return _matrix(cells, title, subtitle, "expected", "predicted")
 
 

@@ -10,7 +10,7 @@ from evalkit.display import theme
 from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
 from evalkit.display.figure import Figure
-from evalkit.display.formats import counted, quantity, unit_of, units_of
+from evalkit.display.formats import counted, quantity, unit_of
 
 _MOST_NAMED = 8
 
@@ -26,7 +26,7 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     drawn = [row for row in rows if None not in (known(row[x]), known(row["mean"]))]
     if not drawn:
         return theme.empty(title, f"No variant has both {metric} and a known {x}.")
-    unit = unit_of(metric, units_of(tradeoffs))
+    unit = frames.row_unit(tradeoffs, drawn[0])
     names = [frames.variant_name(row, by) for row in drawn]
     strokes = theme.strokes(names)
 
@@ -66,6 +66,8 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     elif least == most:
         across["range"] = [-most / 10, 2 * most] if most else [-0.001, 0.01]
     subtitle = "The line joins the best buys. A hollow point loses on quality, cost and speed."
+    if unit == "percent" and metric != "thumbs_up" and any(row["errors"] for row in drawn):
+        subtitle += " Errors count as failures."
     if unknown := len(rows) - len(drawn):
         subtitle += f" No data for {counted(unknown, 'variant')}."
     for row, legend in zip(drawn, theme.labels(names, lines=1), strict=True):

@@ -12,17 +12,12 @@ from evalkit.display.charts import frames
 from evalkit.display.charts.frames import Row, known
 from evalkit.display.charts.panels import Panel, arrange
 from evalkit.display.figure import Figure
-from evalkit.display.formats import Unit, units_of
+from evalkit.display.formats import Unit
 
 _MAX_TICKS, _LEGEND_ROW = 12, 20
 
 
-def trend(
-    summary: pd.DataFrame,
-    order: Sequence[Any],
-    over: str = "execution",
-    units: Mapping[str, Unit] | None = None,
-) -> Figure:
+def trend(summary: pd.DataFrame, order: Sequence[Any], over: str = "execution") -> Figure:
     """A line for each variant through the values of `over`, in a panel for each metric.
 
     A point's `customdata` is its value of `over`, its metric and its variant.
@@ -31,12 +26,10 @@ def trend(
         summary: A summary that is grouped by `over`, and by whatever tells the lines apart.
         order: The values of `over`, oldest first.
         over: The column along the horizontal axis.
-        units: The unit of metrics whose name does not imply it.
     """
     title = f"Trend by {over}"
     if summary.empty:
         return theme.empty(title, frames.NO_ROWS)
-    units = units_of(summary) | dict(units or {})
     by = [name for name in frames.by_columns(summary) if name != over]
     summary, names, cut = frames.first_variants(summary, by)
     strokes = theme.strokes(names)
@@ -80,7 +73,7 @@ def trend(
     x = _steps_axis(order, slanted)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
-        unit = frames.row_unit(rows[0], units)
+        unit = frames.row_unit(summary, rows[0])
         lines: dict[str, list[Row]] = {}
         for row in rows:
             lines.setdefault(frames.variant_name(row, by), []).append(row)

@@ -13,10 +13,11 @@ from evalkit.analysis.measures import Measure
 from evalkit.core.values import is_missing
 from evalkit.display.diff import Piece, word_diff
 from evalkit.display.explorer import detail, payload
-from evalkit.display.explorer.payload import Payload, clip
+from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.prompts import prompt_diff
-from evalkit.display.formats import Unit, quantity, unit_of
-from evalkit.display.transcript import transcript
+from evalkit.display.formats import quantity, unit_of
+from evalkit.display.scores import compared_score
+from evalkit.display.transcript import as_asked, clipped, transcript
 from evalkit.store.selection import Selection
 
 Row = Mapping[Any, Any]
@@ -104,7 +105,7 @@ def _pair(case: Row, scored: Mapping[str, _Scored], measure: Measure, mixed: lis
     diff = word_diff(_output(old), _output(new))
     means = (case["baseline_value"], case["value"])
     averaged = means != (old.value, new.value) and not any(map(is_missing, means))
-    before, after = (quantity(mean, _unit(measure)) for mean in means)
+    before, after = (quantity(mean, unit_of(measure.name, measure.scale.kind)) for mean in means)
     return _question(new.row) | {
         "change": _words(measure)[case["change"]],
         "tone": _TONES[case["change"]] if measure.label is None else "plain",
@@ -115,17 +116,15 @@ def _pair(case: Row, scored: Mapping[str, _Scored], measure: Measure, mixed: lis
 
 
 def _question(row: Row) -> Payload:
-    turns = transcript({"input": row["input"]})
-    said = [turn.text if len(turns) == 1 else f"{turn.role}: {turn.text}" for turn in turns]
     return {
-        "scenario": clip(row.get("scenario") or row["id"], 300),
-        "input": clip("\n".join(said), _OTHER_LETTERS),
-        "expected": clip(row.get("expected"), _OTHER_LETTERS),
+        "scenario": clipped(row.get("scenario") or row["id"], 300),
+        "input": clipped(as_asked(row["input"]), _OTHER_LETTERS),
+        "expected": clipped(row.get("expected"), _OTHER_LETTERS),
     }
 
 
 def _output(one: _Scored) -> str:
-    return clip(one.row["output"], _OUTPUT_LETTERS)
+    return clipped(one.row["output"], _OUTPUT_LETTERS)
 
 
 def _side(one: _Scored, measure: Measure, mixed: Sequence[str]) -> Payload:
@@ -133,30 +132,15 @@ def _side(one: _Scored, measure: Measure, mixed: Sequence[str]) -> Payload:
     replies = [turn for turn in turns if turn.role == "assistant"]
     more_to_see = len(replies) > 1 or any(turn.tool_calls for turn in replies)
     return {
-        "score": _score(one, measure),
+        "score": payload.pill(compared_score(measure, one.value, one.passed)),
         "from": " · ".join(str(one.row[name]) for name in mixed if one.row[name] is not None),
-        "reason": clip(one.reason, _OTHER_LETTERS),
+        "reason": clipped(one.reason, _OTHER_LETTERS),
         "failed": one.value is None,
         "turns": payload.turns(turns, _OUTPUT_LETTERS) if more_to_see else [],
     }
-
-
-def _score(one: _Scored, measure: Measure) -> Payload:
-    if one.value is None:
-        return {"text": "error", "tone": "bad"}
-    if measure.label is not None:
-        return {"text": measure.label if one.value else f"not {measure.label}", "tone": "plain"}
-    if measure.scale.kind == "pass_fail":
-        return payload.score(one.value, one.value == measure.higher_is_better, pass_fail=True)
-    score = payload.score(one.value, one.passed, pass_fail=False)
-    return score | {"text": quantity(one.value, _unit(measure))}
 
 
 def _words(measure: Measure) -> dict[str, str]:
     """The name of each change. To gain or lose a label is neither better nor worse."""
     words: dict[str, str] = {change: change for change in CHANGES}
     return words if measure.label is None else words | {"worse": "lost it", "better": "gained it"}
-
-
-def _unit(measure: Measure) -> Unit:
-    return "percent" if measure.scale.kind == "pass_fail" else unit_of(measure.name)

@@ -21,7 +21,6 @@ from evalkit.stats.verdicts import Decision
 from evalkit.store.selection import Selection
 
 _GRID = ("model", "prompt")
-_URGENCY = {"worse": 0, "better": 1}
 # With more variants or longer names than this, a chart needs the whole width.
 _FEW_VARIANTS, _SHORT_NAME = 8, 26
 
@@ -64,16 +63,13 @@ def overview(scope: Scope, state: State) -> Payload:
     place, table = comparison.contrasts.index(contrast), comparison.df()
     names = list(comparison.keys)
     narrow = len(names) <= _FEW_VARIANTS and max(map(len, names)) <= _SHORT_NAME
-    units = verdicts.units(comparison)
     return {
         "controls": offer,
         "verdict": table["verdict"][place],
         "sentence": verdicts.sentences(comparison)[place],
         "notes": verdicts.notes(comparison),
         "focus": [contrast.side.label, contrast.metric],
-        "differences": payload.chart(
-            charts.differences(table, units, setup.baseline, narrow=narrow)
-        ),
+        "differences": payload.chart(charts.differences(table, setup.baseline, narrow=narrow)),
         "narrow": narrow,
         **_means(scope, state, contrast, narrow),
     }
@@ -131,7 +127,7 @@ def _focus(comparison: Comparison, state: State) -> Contrast:
         return (
             contrast.metric != state.metric,
             contrast.side.label != state.variant,
-            _URGENCY.get(decision.verdict, 2),
+            verdicts.urgency(decision.verdict),
             1 if decision.p is None else decision.p,
         )
 
@@ -146,11 +142,19 @@ def _has_grid(scope: Scope, rows: Selection) -> bool:
 def _means(scope: Scope, state: State, contrast: Contrast, narrow: bool) -> Payload:
     """The model by prompt grid of the metric in focus or, where there is no grid, its scores."""
     setup, comparison = setup_of(scope, state), _comparison(scope, state)
-    metric, errors = contrast.measure.name, comparison.include_errors
+    metrics, errors, cluster = (
+        [contrast.measure.name],
+        comparison.include_errors,
+        comparison.cluster,
+    )
 
     def summary(rows: Selection, by: list[str]) -> pd.DataFrame:
-        key = ("means", rows.dump(), by, metric, errors)
-        return scope.remember(key, lambda: summarize(rows, by, [metric], include_errors=errors))
+        made = scope.remember(
+            ("means", rows.dump(), by, metrics, errors, cluster),
+            lambda: summarize(rows, by, metrics, include_errors=errors, cluster=cluster),
+        )
+        label = contrast.measure.label
+        return made[made["label"] == label] if label is not None and "label" in made else made
 
     # Every column that has one value in the cases on show. The grid keeps its own two open.
     fixed = {name: chosen[0] for name, chosen in setup.within.items() if chosen}

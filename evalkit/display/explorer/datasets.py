@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import EvalkitError
-from evalkit.display.explorer.payload import Payload, clip
+from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.scope import Scope
 from evalkit.display.formats import MISSING
+from evalkit.display.transcript import clipped
 from evalkit.store.selection import Selection
 
 
@@ -49,7 +50,7 @@ def _entry(name: str, rows: Selection) -> Payload:
         count = rows.count()
     except EvalkitError as error:  # One filter that no longer works must not hide the others.
         return entry | {"filter": str(error), "rows": MISSING, "broken": True}
-    return entry | {"filter": clip(rows.describe(), 1000) or "every row", "rows": f"{count:,}"}
+    return entry | {"filter": clipped(rows.describe(), 1000) or "every row", "rows": f"{count:,}"}
 
 
 ACTIONS = (listing, rename, delete)

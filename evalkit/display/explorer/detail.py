@@ -6,9 +6,10 @@ from typing import Any
 from evalkit.core.errors import NotFoundError
 from evalkit.display.explorer import payload, table
 from evalkit.display.explorer.fields import label_of
-from evalkit.display.explorer.payload import Payload, clip
+from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import shown, unit_of
-from evalkit.display.transcript import transcript
+from evalkit.display.scores import stored_score
+from evalkit.display.transcript import clipped, transcript
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
@@ -38,7 +39,7 @@ def reading(row: Mapping[str, Any]) -> Payload:
         "id": row["id"],
         "turns": payload.turns(transcript(row), _CONVERSATION_LETTERS),
         "references": [
-            {"role": name.replace("_", " "), "text": clip(row[name], _TEXT_LETTERS)}
+            {"role": name.replace("_", " "), "text": clipped(row[name], _TEXT_LETTERS)}
             for name in _REFERENCES
             if row.get(name) is not None
         ],
@@ -48,29 +49,32 @@ def reading(row: Mapping[str, Any]) -> Payload:
 def detail(rows: Selection, row_id: str) -> Payload:
     """A row's conversation, metrics, metadata and other columns."""
     row = load(rows, [row_id])[row_id]
-    measured = table.measurements(rows, [row_id], list(rows.definitions()))[row_id]
+    measured = table.measurements(rows, [row_id])[row_id]
     metadata = row["metadata"] or {}
     entries = metadata.items() if isinstance(metadata, dict) else [("metadata", metadata)]
     return reading(row) | {
-        "title": clip(row.get("scenario") or row["model"] or row_id, _VALUE_LETTERS),
+        "title": clipped(row.get("scenario") or row["model"] or row_id, _VALUE_LETTERS),
         "feedback": row["feedback"],
         "scores": [
-            table.metric_cell(one)
-            | {"name": name, "reason": clip(one["error"] or one["reason"], _TEXT_LETTERS // 4)}
+            payload.pill(stored_score(row, name, one))
+            | {"name": name, "reason": clipped(one["error"] or one["reason"], _TEXT_LETTERS // 4)}
             for name, one in sorted(measured.items())[:_MOST_ENTRIES]
         ],
         "metadata": [
-            [clip(key, _VALUE_LETTERS), clip(value, _VALUE_LETTERS)]
+            [clipped(key, _VALUE_LETTERS), clipped(value, _VALUE_LETTERS)]
             for key, value in list(entries)[:_MOST_ENTRIES]
         ],
         "facts": [
-            [label_of(rows, name).partition(" (")[0], clip(_fact(name, row[name]), _VALUE_LETTERS)]
+            [
+                label_of(rows, name).partition(" (")[0],
+                clipped(_fact(name, row[name]), _VALUE_LETTERS),
+            ]
             for name in schema.shown_columns(rows.stored_table)
             if row[name] not in (None, [], {})
             and name not in (*_SHOWN_ELSEWHERE, *_REFERENCES, *_BODIES)
         ],
         "bodies": [
-            [f"Raw {name}", clip(row[name], _TEXT_LETTERS)] for name in _BODIES if row.get(name)
+            [f"Raw {name}", clipped(row[name], _TEXT_LETTERS)] for name in _BODIES if row.get(name)
         ],
     }
 

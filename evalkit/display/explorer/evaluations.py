@@ -18,7 +18,7 @@ from evalkit.display.charts import frames
 from evalkit.display.explorer import payload
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.scope import Scope
-from evalkit.display.formats import MISSING, Unit, counted, interval, quantity, shown, units_of
+from evalkit.display.formats import MISSING, Unit, counted, interval, quantity, shown
 from evalkit.evaluators import Evaluator
 from evalkit.runs import evaluation as records
 from evalkit.store.selection import Selection
@@ -145,11 +145,11 @@ def outcome(scope: Scope, state: State) -> Payload | None:
 
 
 def _side_by_side(summary: pd.DataFrame, sizes: Mapping[str, int]) -> Payload:
-    by, units = frames.by_columns(summary), units_of(summary)
+    by = frames.by_columns(summary)
     columns = {frames.variant_name(row, by): row["dataset"] for row in summary.to_dict("records")}
     lines = []
     for heading, rows in frames.by_measure(summary).items():
-        cells = {frames.variant_name(r, by): _cell(r, frames.row_unit(r, units)) for r in rows}
+        cells = {frames.variant_name(r, by): _cell(r, frames.row_unit(summary, r)) for r in rows}
         absent = {"value": MISSING, "notes": []}
         lines.append({"metric": heading, "cells": [cells.get(name, absent) for name in columns]})
     return {

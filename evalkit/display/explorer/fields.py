@@ -69,6 +69,7 @@ _NAMES: dict[str, list[tuple[Any, str]]] = {
 _CHOICES = ("provider", "model", "request_type", "execution", "target", "prompt", "run", *_ENTRIES)
 _QUICK_FOR_LOGS = ("success", "provider", "model", "feedback", "created_at")
 _QUICK_FOR_RESULTS = ("execution", "model", "prompt", "scenario", "tags")
+_QUICK_METRICS = 3
 _LEFT_TO_SQL = ("params", "retrieved", "tool_calls", "messages", "expected_tool_calls")
 
 
@@ -80,8 +81,9 @@ def label_of(rows: Selection, name: str) -> str:
 
 def fields(rows: Selection) -> dict[str, Field]:
     """Every filter that these rows offer, the commonest first."""
-    quick = _QUICK_FOR_RESULTS if has_cases(rows) else _QUICK_FOR_LOGS
     metrics = rows.definitions()
+    usual = _QUICK_FOR_RESULTS if has_cases(rows) else _QUICK_FOR_LOGS
+    quick = [*usual, *list(metrics)[:_QUICK_METRICS]]
     types = rows.columns() | dict.fromkeys(["metadata_key", "metadata_value"], schema.TEXT)
     order = dict.fromkeys([*quick, *metrics, "metadata", "metadata_key", "metadata_value", *types])
 

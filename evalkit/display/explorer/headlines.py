@@ -1,16 +1,15 @@
 """The headline figures and the chart above a table of rows."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.measures import failed
+from evalkit.analysis.measures import measure_of
+from evalkit.analysis.tallies import tally
 from evalkit.core.errors import InputError
 from evalkit.display import theme
 from evalkit.display.explorer import payload
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import MISSING, counted, quantity
 from evalkit.display.plots import Plots
+from evalkit.display.totals import totals
 from evalkit.store.selection import Selection
 
 OVER_TIME = ("traffic", "errors", "cost")
@@ -34,39 +33,33 @@ def chart(rows: Selection, name: str) -> Payload:
 
 
 def tiles(rows: Selection) -> list[Payload]:
-    """The headline figures. Failed calls count in what was spent, but not in the durations."""
-    bad = failed(rows)
-    counts = "count(distinct scenario)" if has_cases(rows) else "count_if(cached)"
-    [totals] = rows.query(f"""select count(*) as rows, {counts} as part, count_if({bad}) as errors,
-            quantile_cont(if({bad}, null, duration_ms), [0.5, 0.95]) as durations,
-            sum(cost) as cost, count_if(cost is null and not {bad}) as unpriced,
-            sum(tokens_in) as tokens_in, sum(tokens_out) as tokens_out,
-            count_if(feedback > 0) as up, count(feedback) as rated
-        from rows""").to_pylist()
-    return _tiles(totals, has_cases(rows)) if totals["rows"] else []
-
-
-def _tiles(totals: Mapping[str, Any], results: bool) -> list[Payload]:
-    count, part, errors, unpriced, up, rated = (
-        int(totals[name] or 0) for name in ("rows", "part", "errors", "unpriced", "up", "rated")
-    )
-    median, p95 = totals["durations"] or (None, None)
-    tokens_in, tokens_out = (_compact(totals[name]) for name in ("tokens_in", "tokens_out"))
+    """The headline figures of rows, of which there must be some."""
+    names = ("rows", "errors", "median_and_p95_ms", "cost", "unpriced", "tokens_in", "tokens_out")
+    found = totals(rows, *names, "thumbs_up", "rated", "cases" if has_cases(rows) else "cached")
+    count, errors, cost = found["rows"], found["errors"], found["cost"]
+    median, p95 = found["median_and_p95_ms"] or (None, None)
+    priced = f"{found['unpriced']:,} of unknown cost" if found["unpriced"] else "in all"
     figures = [
-        ("Results", f"{count:,}", f"on {counted(part, 'case')}")
-        if results
-        else ("Calls", f"{count:,}", f"{part:,} cached"),
-        ("Errors", quantity(errors / count, "percent"), f"{errors:,} failed"),
+        ("Results", f"{count:,}", f"on {counted(found['cases'], 'case')}")
+        if has_cases(rows)
+        else ("Calls", f"{count:,}", f"{found['cached']:,} cached"),
+        ("Errors", quantity(errors / count, "percent"), counted(errors, "failed call")),
         ("Median duration", quantity(median, "ms"), f"p95 {quantity(p95, 'ms')}"),
-        (
-            "Cost",
-            quantity(totals["cost"], "dollars"),
-            f"{unpriced:,} of unknown cost" if unpriced else "in all",
-        ),
-        ("Tokens out", tokens_out, f"{tokens_in} in"),
-        ("Thumbs up", quantity(up / rated if rated else None, "percent"), f"of {rated:,} rated"),
+        ("Cost", quantity(cost, "dollars"), "not known" if cost is None else priced),
+        ("Tokens out", _compact(found["tokens_out"]), f"{_compact(found['tokens_in'])} in"),
+        ("Thumbs up", *_thumbs(rows, found["thumbs_up"], found["rated"])),
     ]
     return [{"label": label, "value": value, "note": note} for label, value, note in figures]
+
+
+def _thumbs(rows: Selection, share: float | None, rated: int) -> tuple[str, str]:
+    if not rated:
+        return MISSING, "none rated yet"
+    if not has_cases(rows):
+        return quantity(share, "percent"), f"of {rated:,} rated"
+    # As in a summary, the results of one case share one vote.
+    [[cases]] = tally(rows, [], [measure_of(rows, "thumbs_up")]).values()
+    return quantity(cases.sample.mean, "percent"), f"of {counted(cases.sample.n, 'rated case')}"
 
 
 def _compact(count: int | None) -> str:

@@ -11,6 +11,7 @@ from evalkit.display.explorer.payload import Payload
 from evalkit.display.explorer.scope import Scope
 from evalkit.display.formats import quantity
 from evalkit.display.plots import Plots
+from evalkit.display.transcript import clipped
 from evalkit.display.tree import Node, Outcomes, scenario_tree
 from evalkit.store.selection import Selection
 
@@ -90,7 +91,7 @@ def tree(scope: Scope, state: State) -> Payload | None:
     passing = f"Passes on {state.metric}." if metrics else "A result passes if no metric fails."
     return {
         "note": note + passing,
-        "columns": [" / ".join(str(part) for part in key if part is not None) for key in columns],
+        "columns": [[str(part) for part in key if part is not None] for key in columns],
         "nodes": [_node(root, 0, columns, ()), *_below(root, 0, columns, state.expanded)],
     }
 
@@ -141,7 +142,7 @@ def _node(node: Node, depth: int, columns: Sequence[Key], expanded: Sequence[str
     outcomes = [node.outcomes.get(key, Outcomes()) for key in columns]
     is_root = not node.path and bool(node.children)
     return {
-        "name": "All scenarios" if is_root else payload.clip(node.name, 200) or "(unnamed)",
+        "name": "All scenarios" if is_root else clipped(node.name, 200) or "(unnamed)",
         "path": node.path,
         "kind": "root" if is_root else "branch" if node.children or node.left_out else "case",
         "depth": depth,

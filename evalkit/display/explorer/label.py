@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.analysis.agreement import agreement
-from evalkit.analysis.measures import HUMAN
+from evalkit.analysis.measures import HUMAN, failed
 from evalkit.core.errors import InputError
 from evalkit.display.explorer import detail, table
 from evalkit.display.explorer.payload import Payload
@@ -82,7 +82,7 @@ def current(scope: Scope, state: State) -> Payload:
     if not ids:
         return {"advice": ("Nothing to label", "Choose a dataset that has successful calls.")}
     _check_name(rows, state)
-    measured = table.measurements(rows, ids, [state.name])
+    measured = table.measurements(rows, ids)
     given = [measured[row_id].get(state.name, {}).get("value") for row_id in ids]
     position = [*given, None].index(None) if state.position is None else state.position
     position = min(position, len(ids))
@@ -110,8 +110,8 @@ def _source(scope: Scope, state: State) -> str:
 
 
 def _population(scope: Scope, state: State) -> Selection:
-    # A failed call has no answer to judge.
-    return scope.sources()[_source(scope, state)][1].matching({"error": None})
+    _, rows = scope.sources()[_source(scope, state)]
+    return rows.where(f"not {failed(rows)}")  # A failed call has no answer to judge.
 
 
 def _sample(scope: Scope, state: State) -> list[str]:

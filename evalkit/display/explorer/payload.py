@@ -1,48 +1,26 @@
 """The pieces that replies are made of, cut to a size that is quick to send."""
 
 import html
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from evalkit.core.values import is_missing
+from evalkit.analysis.sides import UNNAMED
 from evalkit.display import theme
 from evalkit.display.figure import CONFIG, Figure
-from evalkit.display.formats import MISSING, shown
-from evalkit.display.transcript import Turn, readable
+from evalkit.display.scores import Score
+from evalkit.display.transcript import Turn, abridged, turn_records
 
 Payload = dict[str, Any]
 
-_MARGIN_ABOVE = 8
-
-
-def clip(value: Any, limit: int) -> str:
-    """A value as text, which says so if it had to be cut short."""
-    text = "" if is_missing(value) else readable(value)
-    if len(text) <= limit:
-        return text
-    return f"{text[:limit]}\n… and {len(text) - limit:,} more characters"
+_MARGIN_ABOVE, _LEAST_TURN_LETTERS = 8, 300
 
 
 def turns(conversation: Sequence[Turn], budget: int) -> list[Payload]:
-    """A conversation in about `budget` characters. A very long one loses its middle."""
-    most = budget // 300
-    if len(conversation) > most:
-        gap = Turn("…", f"{len(conversation) - most:,} turns are left out here.")
-        conversation = [*conversation[: most // 2], gap, *conversation[-(most // 2) :]]
-    texts = [turn.text for turn in conversation]
-    texts += [call.arguments for turn in conversation for call in turn.tool_calls]
-    limit = _fair_share(list(map(len, texts)), budget)
-    return [
-        {
-            "role": clip(turn.role, 100),
-            "text": clip(turn.text, limit),
-            "tool_calls": [
-                {"name": clip(call.name, 200), "arguments": clip(call.arguments, limit)}
-                for call in turn.tool_calls
-            ],
-        }
-        for turn in conversation
-    ]
+    """A conversation in about `budget` characters."""
+    kept = abridged(conversation, budget // _LEAST_TURN_LETTERS)
+    texts = [turn.text for turn in kept]
+    texts += [call.arguments for turn in kept for call in turn.tool_calls]
+    return turn_records(kept, _fair_share(list(map(len, texts)), budget))
 
 
 def _fair_share(lengths: list[int], budget: int) -> int:
@@ -61,24 +39,16 @@ def page_within(page: int, total: int, size: int) -> int:
 
 def options(values: Iterable[Any]) -> list[Payload]:
     """Values as the entries of a drop-down."""
-    return [
-        {"value": value, "label": "(none)" if value is None else str(value)} for value in values
-    ]
+    return [{"value": value, "label": UNNAMED if value is None else str(value)} for value in values]
 
 
-def score(value: Any, passed: bool | None, *, pass_fail: bool, error: bool = False) -> Payload:
-    """One row's value of a metric, as text and a tone."""
-    if error:
-        return {"text": "error", "tone": "bad"}
-    if is_missing(value):
-        return {"text": MISSING}
-    text = ("pass" if passed else "fail") if pass_fail and passed is not None else shown(value)
-    return {"text": clip(text, 200), "tone": {True: "good", False: "bad", None: None}[passed]}
+def pill(score: Score) -> Payload:
+    """A score as text and a tone."""
+    tones = {True: "good", False: "bad", None: None}
+    return {"text": score.text, "tone": "bad" if score.error else tones[score.passed]}
 
 
-def chart(
-    figure: Figure,
-) -> Payload:
+def chart(figure: Figure) -> Payload:
     """A figure for a panel, whose own header shows the title and the subtitle."""
     drawn = figure.to_dict()
     layout = drawn["layout"]
@@ -97,6 +67,6 @@ def chart(
 
 def call(function: str, *arguments: object, **keywords: Any) -> str:
     """Python that calls a function. Keywords that are None, False or empty are left out."""
-    given: Mapping[str, Any] = {name: value for name, value in keywords.items() if value}
+    given = {name: value for name, value in keywords.items() if value}
     parts = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in given.items())]
     return f"{function}({', '.join(parts)})"

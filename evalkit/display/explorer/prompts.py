@@ -5,8 +5,8 @@ from typing import Any
 from evalkit.analysis.grouping import grouped
 from evalkit.analysis.sides import Side
 from evalkit.display.diff import shared_start, word_diff
-from evalkit.display.explorer.payload import Payload, clip
-from evalkit.display.transcript import readable
+from evalkit.display.explorer.payload import Payload
+from evalkit.display.transcript import clipped, readable
 from evalkit.runs.record import PROMPT_VERSIONS
 from evalkit.store.store import Store
 
@@ -50,5 +50,5 @@ def _part(name: str, old: str, new: str) -> Payload:
     shared = shared_start(old, new)
     if max(len(old), len(new)) > _LETTERS and (start := shared - _LETTERS // 10) > 0:
         old, new = f"…{old[start:]}", f"…{new[start:]}"
-    diff = word_diff(clip(old, _LETTERS), clip(new, _LETTERS))
+    diff = word_diff(clipped(old, _LETTERS), clipped(new, _LETTERS))
     return {"name": name, "old": {"pieces": diff.old}, "new": {"pieces": diff.new}}

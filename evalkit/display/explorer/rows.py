@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from evalkit.analysis.columns import has_cases
+from evalkit.analysis.grouping import VARIANT
 from evalkit.core.errors import NotFoundError
 from evalkit.display.explorer import detail as details
 from evalkit.display.explorer import fields, headlines, table, within
@@ -118,9 +119,10 @@ def page(scope: Scope, state: State) -> Payload:
         advice = _NO_MATCH if rows.conditions else nothing
         return {"total": 0, "page": 0, "rows": [], "advice": advice}
     number = page_within(state.page, total, table.PAGE_SIZE)
+    alike = _alike(scope, rows)
     if since and (state.sort, state.descending, number) == ("created_at", True, 0):
         rows = rows.matching({"created_at": ge(since)})  # DuckDB then skips the older files.
-    cells = table.read(rows, state.sort, state.descending, number)
+    cells = table.read(rows, state.sort, state.descending, number, alike)
     return cells | {"total": total, "page": number, "size": table.PAGE_SIZE}
 
 
@@ -159,6 +161,14 @@ def _extent(scope: Scope, rows: Selection, *, afresh: bool = False) -> _Extent:
 
     # A filter in SQL may ask for the time, and then its rows change though no file does.
     return scope.remember(("extent", rows.dump()), measure, afresh=afresh)
+
+
+def _alike(scope: Scope, rows: Selection) -> list[str]:
+    """The parts of a variant that all the results share, and that need no column."""
+    if not has_cases(rows):
+        return []
+    cells = within.cells_of(scope, rows)
+    return [name for name in VARIANT if len(within.values_of(cells, name)) == 1]
 
 
 def _chart_names(scope: Scope, state: State) -> list[str]:

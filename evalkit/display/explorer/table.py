@@ -1,16 +1,18 @@
 """One page of logs or results, as the cells of a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
+from evalkit.analysis.grouping import VARIANT
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_text
 from evalkit.display.explorer import payload
 from evalkit.display.explorer.fields import label_of
 from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import MISSING, shorten, shown, unit_of
-from evalkit.display.transcript import transcript
+from evalkit.display.scores import FIELDS, call_failed, stored_score
+from evalkit.display.transcript import last_asked
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
@@ -30,21 +32,22 @@ _MARKS = {1: "up", -1: "down"}
 Row = dict[str, Any]
 
 
-def read(rows: Selection, sort: str, descending: bool, page: int) -> Payload:
-    """The columns and the cells of a page."""
+def read(
+    rows: Selection, sort: str, descending: bool, page: int, alike: Collection[str]
+) -> Payload:
+    """The columns and the cells of a page, without the columns in which all rows are `alike`."""
     # Nearly all of a page's time goes into decompressing text, so the unused is not read.
     unread = [name for name in _NEVER_SHOWN if name in rows.columns() and name != sort]
     found = decode(rows.page(sort, descending, PAGE_SIZE, page * PAGE_SIZE, blank=unread))
     metrics = dict(list(rows.definitions().items())[:_MOST_METRICS])
-    measured = measurements(rows, [row["id"] for row in found], list(metrics))
+    measured = measurements(rows, [row["id"] for row in found])
     types = rows.columns()
-    names = _columns(rows, list(metrics), found, measured, sort)
+    filled = _filled(found, measured) - set(alike)
+    names = [name for name in _columns(rows, list(metrics)) if name in filled or name == sort]
 
     def cell(row: Row, name: str) -> Payload:
         if name in metrics:
-            # As in a summary, a result whose call failed is an error, whatever is stored.
-            failure = {"error": row["error"]} if has_cases(rows) and row["error"] else {}
-            return metric_cell(measured[row["id"]].get(name, {}) | failure)
+            return payload.pill(stored_score(row, name, measured[row["id"]].get(name, {})))
         return _cell(row, name)
 
     return {
@@ -53,14 +56,12 @@ def read(rows: Selection, sort: str, descending: bool, page: int) -> Payload:
     }
 
 
-def measurements(
-    rows: Selection, ids: Sequence[str], metrics: Sequence[str]
-) -> dict[str, dict[str, Row]]:
-    """For each id, the newest value, reason and error of each metric that it has."""
+def measurements(rows: Selection, ids: Sequence[str]) -> dict[str, dict[str, Row]]:
+    """For each id, the newest measurement of each metric that it has."""
     measured: dict[str, dict[str, Row]] = {row_id: {} for row_id in ids}
-    if ids and metrics:
+    if ids and rows.definitions():
         found = rows.store.sql(
-            """select row_id, metric, value, label, passed, reason, error, kind from metrics
+            f"""select row_id, metric, {", ".join(FIELDS)} from metrics
             where row_id in (select unnest($ids)) order by created_at""",
             {"ids": list(ids)},
         )
@@ -69,34 +70,27 @@ def measurements(
     return measured
 
 
-def metric_cell(measurement: Mapping[str, Any]) -> Payload:
-    """A stored metric as text and a tone."""
-    kind = measurement.get("kind")
-    return payload.score(
-        measurement.get("label" if kind == "label" else "value"),
-        measurement.get("passed"),
-        pass_fail=kind == "pass_fail",
-        error=measurement.get("error") is not None,
-    )
-
-
-def _columns(
-    rows: Selection,
-    metrics: list[str],
-    found: Sequence[Row],
-    measured: Mapping[str, Mapping[str, Row]],
-    sort: str,
-) -> list[str]:
+def _columns(rows: Selection, metrics: list[str]) -> list[str]:
     if has_cases(rows):
-        names = ["scenario", "execution", "target", "model", "prompt", "output", *metrics]
-        names += ["duration_ms", "cost", "feedback"]
-    else:
-        names = ["created_at", "success", "model", "input", "output", *metrics]
-        names += ["duration_ms", "tokens_total", "cost", "feedback"]
+        return [
+            "scenario",
+            *VARIANT,
+            "input",
+            "output",
+            *metrics,
+            "duration_ms",
+            "cost",
+            "feedback",
+        ]
+    usage = ["duration_ms", "tokens_total", "cost"]
+    return ["created_at", "success", "model", "input", "output", *metrics, *usage, "feedback"]
+
+
+def _filled(found: Sequence[Row], measured: Mapping[str, Mapping[str, Row]]) -> set[str]:
+    """The columns in which some row of the page has something to show."""
     filled = {name for row in found for name, value in row.items() if value is not None}
     filled |= {name for one in measured.values() for name in one}
-    filled |= {"output"} if "error" in filled else set()
-    return [name for name in names if name in filled or name == sort]
+    return filled | ({"output", "success"} if "error" in filled else set())
 
 
 def _header(
@@ -119,17 +113,13 @@ def _cell(row: Row, name: str) -> Payload:
         return {"text": f"thumbs {_MARKS[value]}", "mark": _MARKS[value]} if value in _MARKS else {}
     if name == "output" and row["error"] is not None:
         return {"text": shorten(row["error"], _CELL_LETTERS), "tone": "bad"}
-    if name == "input" and isinstance(value, list):
-        # Conversations tend to begin alike. What tells them apart is the last thing asked.
-        asked = [turn.text for turn in transcript({"input": value}) if turn.role == "user"]
-        value = asked[-1] if asked else value
-    if name in schema.ANY_VALUE:
-        value = to_text(value)
+    if name in schema.ANY_VALUE and value is not None:
+        value = last_asked(value) if name == "input" else to_text(value)
     return {"text": shorten(shown(value, unit_of(name)), _CELL_LETTERS)}
 
 
 def _status(row: Row) -> Payload:
-    if row["success"] is False or (row["success"] is None and row["error"] is not None):
+    if call_failed(row):
         code = row["status_code"]
         return {"text": str(code) if code and code >= 400 else "error", "tone": "bad"}
     if row["cached"]:

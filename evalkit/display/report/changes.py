@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
-from evalkit.display import verdicts
 from evalkit.display.formats import quantity, unit_of
-from evalkit.display.report.records import Record, clipped
+from evalkit.display.report.records import MOST_LETTERS, Record
+from evalkit.display.scores import compared_score
+from evalkit.display.transcript import clipped
 
 # Each pair of a variant and a metric costs a query.
 _MOST_CONTRASTS, _MOST_SAMPLED, _MOST_IMPROVEMENTS = 24, 3, 200
@@ -37,7 +38,10 @@ def changes_by_result(comparisons: Sequence[Comparison], most: int) -> dict[str,
         for case in cases[cases["change"].isin(["worse", "better"])].to_dict("records"):
             changes[case["id"]].append(
                 {name: case[name] for name in ("variant", "metric", "change", "baseline_value")}
-                | {name: clipped(case[name]) for name in ("baseline_output", "baseline_reason")}
+                | {
+                    name: clipped(case[name], MOST_LETTERS)
+                    for name in ("baseline_output", "baseline_reason")
+                }
                 | {"comparison": index, "baseline": comparison.baseline}
                 | {"text": _movement(comparison, case)}
             )
@@ -70,7 +74,6 @@ def _movement(comparison: Comparison, case: Record) -> str:
     """How a case's value moved, such as `pass → fail` or `4 → 2`."""
     measure = comparison.measures[case["metric"]]
     ends = (case["baseline_value"], case["value"])
-    if measure.scale.kind == "pass_fail" and set(ends) <= {0, 1}:
-        return " → ".join("pass" if end == measure.higher_is_better else "fail" for end in ends)
-    unit = unit_of(case["metric"], verdicts.units(comparison))
-    return " → ".join(quantity(end, unit) for end in ends)
+    if not set(ends) <= {0, 1}:  # They may be means of repeats.
+        return " → ".join(quantity(end, unit_of(measure.name, measure.scale.kind)) for end in ends)
+    return " → ".join(compared_score(measure, end).text for end in ends)

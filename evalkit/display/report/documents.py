@@ -10,14 +10,15 @@ from evalkit.core import values
 from evalkit.display import verdicts
 from evalkit.display.report.cases import MOST_BYTES, collect
 from evalkit.display.report.changes import count_regressions, some_regressions
-from evalkit.display.report.content import Report, heading, ranked_verdicts, without_blanks
-from evalkit.display.report.records import clipped
+from evalkit.display.report.comparisons import heading
+from evalkit.display.report.content import Report, without_blanks
 from evalkit.display.tables import Card, escape_markdown
+from evalkit.display.transcript import readable
 
 JSON_VERSION = 1
 # GitHub refuses a comment of more than 65,536 characters.
 MOST_MARKDOWN = 60_000
-_MOST_ROWS, _MOST_SENTENCES, _MOST_CASES = 30, 8, 10
+_MOST_ROWS, _MOST_CASES = 30, 10
 _SIGNS = {"worse": "🔻", "better": "✅"}
 
 
@@ -79,7 +80,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
 def _comparison_blocks(comparison: Comparison) -> list[str]:
     lines = [
         f"- {_SIGNS.get(verdict, '➖')} {escape_markdown(sentence)}"
-        for verdict, sentence in ranked_verdicts(comparison)[:_MOST_SENTENCES]
+        for verdict, sentence in verdicts.ranked(comparison)[: verdicts.MOST_SENTENCES]
     ]
     card = verdicts.comparison_card(comparison)
     table = dataclasses.replace(card, title="", sentences=(), max_rows=_MOST_ROWS)
@@ -88,8 +89,8 @@ def _comparison_blocks(comparison: Comparison) -> list[str]:
     if cases := some_regressions(comparison, _MOST_CASES):
         rows = pd.DataFrame(
             {name: case[name] for name in ("variant", "scenario", "change")}
-            | {"before": clipped(case["baseline_output"]), "after": clipped(case["output"])}
-            | {"reason": clipped(case["reason"]) or None}
+            | {"before": readable(case["baseline_output"]), "after": readable(case["output"])}
+            | {"reason": case["reason"]}
             for case in cases
         )
         summary = f"Regressions: {len(cases)} of {count_regressions([comparison]):,}"
@@ -107,7 +108,8 @@ def _failures(report: Report) -> str:
     if not bad:
         return ""
     table = pd.DataFrame(
-        {name: case.get(name) for name in ("variant", "scenario", "input", "output")}
+        {name: case.get(name) for name in ("variant", "scenario")}
+        | {"input": case.get("asked") or case.get("input"), "output": case.get("output")}
         | {"why": case.get("error") or _why(case)}
         for case in bad
     )

@@ -21,12 +21,14 @@ from evalkit.display.figure import CONFIG, Figure
 from evalkit.display.plots import Plots
 from evalkit.display.report.cases import MOST_BYTES, Cases, collect, script_json
 from evalkit.display.report.changes import some_regressions
-from evalkit.display.report.content import Report, heading, ranked_verdicts
-from evalkit.display.report.records import Record, clipped
+from evalkit.display.report.comparisons import heading
+from evalkit.display.report.content import Report
+from evalkit.display.report.records import MOST_LETTERS, Record
+from evalkit.display.transcript import clipped, last_asked
 from evalkit.display.tree import Node
 from evalkit.store.selection import Selection
 
-_MOST_ROWS, _MOST_SENTENCES, _MOST_REGRESSIONS, _MOST_TAGS = 200, 8, 6, 500
+_MOST_ROWS, _MOST_REGRESSIONS, _MOST_TAGS = 200, 6, 500
 
 
 def to_html(report: Report) -> str:
@@ -122,16 +124,16 @@ def _history(report: Report) -> list[Figure]:
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
-    ranked = ranked_verdicts(comparison)
+    ranked = verdicts.ranked(comparison)
     tally = Counter(verdict for verdict, _ in ranked)
     card = verdicts.comparison_card(comparison)
     return {
         "title": heading(comparison),
         "baseline": comparison.baseline,
-        "verdicts": ranked[:_MOST_SENTENCES],
+        "verdicts": ranked[: verdicts.MOST_SENTENCES],
         "tally": ", ".join(f"{count} {verdict}" for verdict, count in tally.items()),
         "notes": card.notes,
-        "figure": charts.differences(comparison.df(), card.units, comparison.baseline),
+        "figure": charts.differences(comparison.df(), comparison.baseline),
         "paired": any(contrast.paired for contrast in comparison.contrasts),
         "table": dataclasses.replace(card, title="", sentences=(), notes=(), max_rows=_MOST_ROWS),
         "regressions": list(map(_side_by_side, some_regressions(comparison, _MOST_REGRESSIONS))),
@@ -139,9 +141,10 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
 
 
 def _side_by_side(case: Record) -> Record:
-    texts = ("input", "expected", "reason", "baseline_reason")
-    diff = word_diff(clipped(case["baseline_output"]), clipped(case["output"]))
-    return case | {name: clipped(case[name], 600) for name in texts} | {"diff": diff}
+    texts = {name: case[name] for name in ("expected", "reason", "baseline_reason")}
+    texts["input"] = last_asked(case["input"])
+    diff = word_diff(*(clipped(case[name], MOST_LETTERS) for name in ("baseline_output", "output")))
+    return case | {name: clipped(text, 600) for name, text in texts.items()} | {"diff": diff}
 
 
 def _groups(report: Report) -> dict[tuple[Any, ...], dict[str, Any]]:

@@ -201,12 +201,12 @@ function caseRow(row) {
   const status = regressed ? "regressed" : row.status;
   const repeat = row.iteration > 1 && element("span", "soft", ` repeat ${row.iteration}`);
   const where = [byId("execution") && row.execution, row.variant].filter(Boolean).join(" · ");
-  const preview = [row.input, row.error ?? row.output].filter(Boolean).map((text) => (text.length > 90 ? `${text.slice(0, 89)}…` : text));
+  const preview = [row.asked ?? row.input, row.error ?? row.output].filter(Boolean).map((text) => (text.length > 90 ? `${text.slice(0, 89)}…` : text));
   const summary = element(
     "summary",
     "",
-    element("span", `badge ${status}`, status),
-    element("span", "line", element("b", "", row.scenario ?? row.id), repeat),
+    element("span", `badge ${status}`, status === "unscored" && !data.tree ? "ok" : status),
+    element("span", "line", element("b", "", row.scenario ?? (row.facts || row.id)), repeat),
     element("span", "line soft", where),
     element("span", "line soft preview", preview.join("  →  ")),
   );

@@ -79,7 +79,8 @@ export function historyView(view) {
         h("td.ex-node", { style: `--depth: ${node.depth}` }, nodeName(node)),
         node.rates.map(rate),
       );
-    const headers = ["Scenario", ...found.columns].map((name) => h("th.ex-wraps", name));
+    const lines = (parts) => parts.map((part) => h("div", part));
+    const headers = [["Scenario"], ...found.columns].map((parts) => h("th.ex-wraps", lines(parts)));
     const title = ["Pass rate by scenario", h("small", found.note)];
     fill(tree, panel(title, table(headers, found.nodes.map(row))));
   }

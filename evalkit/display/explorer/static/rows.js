@@ -91,24 +91,25 @@ export function rowsView(view) {
     state.page = page.page;
     ids = page.rows.map(({ id }) => id);
     if (!page.total) return fill(list, empty(...page.advice));
+    const column = ({ name, kind }) => ({
+      "data-kind": kind,
+      "data-column": name,
+      "data-sorted": state.sort === name,
+    });
     const header = ({ name, label, kind }) => {
       const sorted = state.sort === name;
       const descending = sorted ? !state.descending : kind !== "text";
       const direction = state.descending ? "descending" : "ascending";
       return h(
         "th",
-        { "data-kind": kind, "data-column": name, "aria-sort": sorted ? direction : null },
+        { ...column({ name, kind }), "aria-sort": sorted ? direction : null },
         h("button", { onclick: () => turnTo({ sort: name, descending, page: 0 }) }, label),
       );
     };
     const cell = ({ text, tone, mark }, place) =>
       h(
         "td",
-        {
-          "data-kind": page.columns[place].kind,
-          "data-column": page.columns[place].name,
-          title: text,
-        },
+        { ...column(page.columns[place]), title: text },
         mark ? icon(mark) : tone ? pill(text, tone) : text,
       );
     const row = ({ id, cells }) => h("tr", { onclick: () => choose(id) }, cells.map(cell));
