@@ -1,6 +1,7 @@
 """The `evalkit` command. It exits with 1 when a check fails, and with 2 when it could not run."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,16 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
     return dict(pair.split("=", 1) for pair in given)
 
 
+_pairs_option = partial(click.option, multiple=True, callback=_pairs)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="evalkit")
+@click.version_option(ek.__version__)
 def main() -> None:
-    """Evaluate LLM applications. WORKSPACE is a folder or an s3:// address, by default `evals`."""
+    """Evaluate LLM applications. Start with `evalkit demo`.
+
+    A command's WORKSPACE is a folder or an s3:// address. Where it is optional, it is `evals`.
+    """
 
 
 @main.command()
@@ -45,9 +52,10 @@ def demo(folder: Path) -> None:
     comparison = ws.results.where(model="smollm2-135m").compare(by="prompt", baseline="one-word")
     ws.results.report(folder / "report.html")
     click.echo(
-        "Two small local models told the sentiment of customer messages, under three prompts.\n"
+        "Two small local models labelled 150 messages positive or negative, under three prompts.\n"
         "The calls are real; the prices are assumed and the thumbs generated.\n\n"
-        f"{ws.evaluations['models']}\n\nWhich prompt suits smollm2-135m?\n\n{comparison}\n\n"
+        f"Which model is cheaper, faster and better liked?\n\n{ws.evaluations['models']}\n\n"
+        f"Which prompt suits smollm2-135m?\n\n{comparison}\n\n"
         f"Charts and cases: {folder / 'report.html'}\n"
         f"In Python:        ws = evalkit.open({str(folder / 'evals')!r})"
     )
@@ -56,9 +64,12 @@ def demo(folder: Path) -> None:
 @main.command()
 @click.argument("workspace")
 @click.argument("query")
-@click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
-def sql(workspace: str, query: str, form: str) -> None:
-    """Run SQL over logs, results, history, metrics, evaluator_logs and runs."""
+@click.option("--format", "form", type=click.Choice(["table", "json"]), help="By default, a table.")
+def sql(workspace: str, query: str, form: str | None) -> None:
+    """Run a SQL query.
+
+    The tables are logs, results, history, metrics, evaluator_logs and runs.
+    """
     from evalkit.core.values import to_json
 
     rows = ek.open(workspace, create=False).sql(query)
@@ -67,20 +78,22 @@ def sql(workspace: str, query: str, form: str) -> None:
             click.echo(to_json(row))
     else:
         shown = rows.astype(object).where(rows.notna(), "NULL")
-        click.echo(shown.to_string(index=False) if len(rows) else "No rows.")
+        # By default pandas keeps six decimals, which prints the cost of a small call as 0.0.
+        table = shown.to_string(index=False, float_format="{:.12g}".format)
+        click.echo(table if len(rows) else "No rows.")
 
 
 @main.command(name="import")
 @click.argument("workspace")
 @click.argument("sources", nargs=-1, required=True)
-@click.option("--as", "table", type=click.Choice(["logs", "results"]), help="If it cannot tell.")
-@click.option("--column", "columns", metavar="OURS=THEIRS", multiple=True, callback=_pairs)
-@click.option("--default", "defaults", metavar="COLUMN=VALUE", multiple=True, callback=_pairs)
+@click.option("--as", "table", type=click.Choice(["logs", "results"]), help="What the files hold.")
+@_pairs_option("--column", "columns", metavar="OURS=THEIRS", help="Their column, or SQL over them.")
+@_pairs_option("--default", "defaults", metavar="COLUMN=VALUE", help="For rows that have none.")
 @click.option("--metric", "metrics", multiple=True, help="A column that holds scores.")
 @click.option("--skip-bad-rows", is_flag=True, help="Import the rest, and list these.")
 @click.option("--encoding", help="If it is not UTF-8.")
-@click.option("--delimiter")
-@click.option("--decimal", type=click.Choice([".", ","]))
+@click.option("--delimiter", help="What separates the fields of a line.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
 @click.option("--day-first/--month-first", default=None, help="How to read 01/02/2026.")
 @click.option("--sheet", help="Of a workbook.")
 def import_(workspace: str, sources: tuple[str, ...], table: str | None, **options: Any) -> None:
@@ -98,7 +111,7 @@ def import_(workspace: str, sources: tuple[str, ...], table: str | None, **optio
 @click.option("--baseline", help="By default, the oldest variant.")
 @click.option("--candidate", "candidates", multiple=True, help="By default, every other variant.")
 @click.option("--metric", "metrics", multiple=True, help="By default, every metric.")
-@click.option("--tolerance", type=float, help="Also demand proof that no more than this is lost.")
+@click.option("--tolerance", type=float, help="Demand proof of no greater loss: 0.02 is 2 points.")
 @_where
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 def compare(
@@ -111,7 +124,10 @@ def compare(
     where: tuple[str, ...],
     markdown: bool,
 ) -> None:
-    """Compare results with a baseline, and exit with 1 if the check fails."""
+    """Compare results with a baseline, to gate a build.
+
+    It exits with 1 if a candidate is worse, has errors or lacks cases, or if nothing was compared.
+    """
     results = ek.open(workspace, create=False).results.where(*where)
     if not by and baseline and len(results.where(execution=baseline)):
         by = ("execution",)
@@ -170,7 +186,7 @@ def clean(workspace: str, dry_run: bool, yes: bool, **what: Any) -> None:
 @main.command()
 @_workspace
 def check(workspace: str) -> None:
-    """Verify every file of a workspace, and exit with 1 if any is damaged."""
+    """Verify every file of a workspace. It exits with 1 if any is damaged."""
     ws = ek.open(workspace, create=False)
     try:
         ws.check()

@@ -33,6 +33,13 @@ def test_the_demo_prints_a_decision_writes_a_report_and_can_be_repeated(evalkit)
     assert len(ek.open("evalkit-demo/evals").results) == 150 * 3 * 2
 
 
+def test_the_demo_keeps_out_of_a_workspace_in_use(evalkit, ws):
+    add_build(ws, "main", 35)
+    refused = evalkit("demo", ".")
+    assert (refused.exit_code, "rows of your own" in refused.stderr) == (2, True)
+    assert (len(ws.logs), len(ws.results)) == (0, 40)
+
+
 def test_import_then_sql(evalkit):
     Path("calls.csv").write_text("model,secs\n007,1.5\n007,2.5\n")
     done = evalkit(
@@ -42,7 +49,9 @@ def test_import_then_sql(evalkit):
     query = (
         "select provider, model, avg(duration_ms) as ms, avg(cost) as cost from logs group by all"
     )
-    assert evalkit("sql", "evals", query).stdout.split()[4:] == ["a", "007", "2000.0", "NULL"]
+    assert evalkit("sql", "evals", query).stdout.split()[4:] == ["a", "007", "2000", "NULL"]
+    numbers = evalkit("sql", "evals", "select 3e-7::double as a, 1234567.25::double as b, 1 as c")
+    assert [float(word) for word in numbers.stdout.split()[3:]] == [3e-7, 1234567.25, 1]
     printed = json.loads(evalkit("sql", "evals", query, "--format=json").stdout)
     assert printed == {"provider": "a", "model": "007", "ms": 2000, "cost": None}
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from evalkit.api.workspace import Workspace, open
-from evalkit.core.errors import NotFoundError, suggest
+from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.models.prompt import Prompt
 from evalkit.runs.record import PROMPT_VERSIONS
 
@@ -32,15 +32,28 @@ def demo(path: str | os.PathLike[str] | None = None) -> Workspace:
 
     Args:
         path: Where to keep it. By default, a temporary folder that goes when Python exits.
+
+    Raises:
+        InputError: If `path` is a workspace of your own, whose numbers these rows would change.
     """
     if path is None:
         temporary = tempfile.mkdtemp(prefix="evalkit-")
         atexit.register(shutil.rmtree, temporary, ignore_errors=True)
         path = Path(temporary, "demo")
     ws = open(path)
+    if _holds_only_other_rows(ws):
+        raise InputError(
+            f"The workspace at {ws.path} holds rows of your own, and the demo's would be counted "
+            "with them. Give the demo another folder."
+        )
     ws.import_logs(demo_file("logs.jsonl"))
     ws.import_results(demo_file("results.jsonl"), metrics=["exact_match", "right_label"])
     for fields in json.loads(demo_file("prompts.json").read_bytes()):
         prompt = Prompt(**fields)  # Kept as a run keeps them, so that their texts can be compared.
         ws._store.documents.put(PROMPT_VERSIONS, prompt.version, prompt.to_dict())
     return ws
+
+
+def _holds_only_other_rows(ws: Workspace) -> bool:
+    first_log = json.loads(demo_file("logs.jsonl").read_bytes().splitlines()[0])
+    return bool(len(ws.logs) or len(ws.history)) and not len(ws.logs.where(id=first_log["id"]))
