@@ -3,8 +3,8 @@
     python scripts/notebooks.py                   # run them all, and fail on any error
     python scripts/notebooks.py --save 01-tour    # run one, and store its outputs
 
-Stored outputs are for readers who have no kernel: charts become pictures, and widgets, progress
-bars and this machine's paths are left out.
+Stored outputs are for readers who have no kernel: charts become pictures, and widgets and progress
+bars are left out. Outputs that show a path of this machine are not stored.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def execute(path: Path, folder: Path) -> NotebookNode:
     return notebook
 
 
-def for_readers(notebook: NotebookNode, folder: Path) -> str:
+def for_readers(notebook: NotebookNode) -> str:
     """The text of a notebook that shows everything without a kernel."""
     notebook.metadata.pop("widgets", None)
     outputs = []
@@ -55,11 +55,7 @@ def for_readers(notebook: NotebookNode, folder: Path) -> str:
             cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]
             outputs += cell.outputs
     replace_charts([output for output in outputs if CHART in output.get("data", {})])
-    text = nbformat.writes(notebook) + "\n"
-    places = {folder: ".", sys.prefix: ".venv", ROOT: ".", tempfile.gettempdir() + "/": "./"}
-    for place, stand_in in places.items():
-        text = text.replace(str(place), stand_in)
-    return text
+    return str(nbformat.writes(notebook)) + "\n"
 
 
 def replace_charts(outputs: list[NotebookNode]) -> None:
@@ -83,14 +79,17 @@ def replace_charts(outputs: list[NotebookNode]) -> None:
 
 def run(path: Path, *, save: bool) -> str | None:
     """Run one notebook, and say what is wrong with it, if anything."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name).resolve()
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            notebook = execute(path, folder)
+            notebook = execute(path, Path(folder))
         except CellExecutionError as error:
             return str(error)
     if save:
-        path.write_text(for_readers(notebook, folder), encoding="utf-8")
+        text = for_readers(notebook)
+        places = (ROOT, sys.prefix, tempfile.gettempdir())
+        if shown := [place for place in places if f"{place}/" in text]:
+            return f"An output shows a path in {shown[0]}, so nothing was stored."
+        path.write_text(text, encoding="utf-8")
     size = path.stat().st_size
     return f"It has {size:,} bytes; the limit is {MAX_BYTES:,}." if size > MAX_BYTES else None
 

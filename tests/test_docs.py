@@ -1,5 +1,6 @@
 """The manual's examples run, a page at a time, and its links lead somewhere."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 from tests.support.openai_server import OpenAIServer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("data/*.md")]
+README = ROOT / "README.md"
+MANUAL = [*sorted(ROOT.glob("docs/*.md")), *ROOT.glob("data/*.md")]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 EXAMPLE = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```python\n(.*?)^```", re.M | re.S)
 
 
@@ -23,7 +26,7 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
+@pytest.mark.parametrize("page", list(filter(examples, MANUAL)), ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with OpenAIServer() as server:
@@ -34,20 +37,38 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(example, page, "exec"), namespace)
 
 
+def test_the_readme_needs_no_key_and_quotes_what_its_example_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
+    [example] = examples(README)
+    setup, last_line = example.rstrip().rsplit("\n", 1)
+    namespace = {}
+    exec(setup, namespace)
+    [quoted] = re.findall(r"^> (.+)$", README.read_text(), re.M)
+    assert quoted in " ".join(str(eval(last_line, namespace)).split())
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.+)$", page.read_text(), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def markdown(page):
+    if page.suffix == ".md":
+        return page.read_text()
+    cells = json.loads(page.read_bytes())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+
+
+@pytest.mark.parametrize("page", [README, *MANUAL, *NOTEBOOKS], ids=name_of)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", markdown(page), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+def test_the_readme_lists_every_page_and_notebook():
+    readme = README.read_text()
+    assert [name for name in map(name_of, MANUAL + NOTEBOOKS) if name not in readme] == []
