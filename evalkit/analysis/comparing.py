@@ -138,7 +138,10 @@ def _measures(pairing: Pairing, name: str, include_errors: bool) -> list[Measure
     rows = pairing.rows
     if len(pairing.sides) < 2:
         return measures_of(rows, name, include_errors)
-    measure = _across_runs(pairing, name) or measure_of(rows, name, include_errors)
+    # Whichever rows were scored, no variant may lead by failing on the others.
+    measure = _across_runs(pairing, name) or measure_of(
+        rows, name, include_errors, every_failure=True
+    )
     if measure.scale.kind != "label":
         return [measure]
     right = f"{measure.value} = expected" if has_cases(rows) else "false"
@@ -153,7 +156,7 @@ def _measures(pairing: Pairing, name: str, include_errors: bool) -> list[Measure
 def _across_runs(pairing: Pairing, name: str) -> Measure | None:
     """A metric whose evaluator was edited between runs, when the runs are what is compared."""
     by = list(pairing.sides[0].values)
-    if "run" not in by or len(ways := measures_of(pairing.rows, name)) == 1:
+    if "run" not in by or len(ways := measures_of(pairing.rows, name, every_failure=True)) == 1:
         return None
     if len({(way.scale, way.higher_is_better) for way in ways}) > 1:
         raise InputError(

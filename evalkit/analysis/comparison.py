@@ -16,7 +16,7 @@ from evalkit.analysis.pairing import Pairing
 from evalkit.analysis.provenance import Provenance
 from evalkit.analysis.sides import find
 from evalkit.analysis.summary import describe_measures
-from evalkit.core.errors import CheckError, InputError, suggest
+from evalkit.core.errors import CheckError, InputError, suggest, whole_number
 from evalkit.stats.verdicts import Decision, decide_together
 from evalkit.store.selection import Selection
 
@@ -140,9 +140,8 @@ class Comparison:
         """
         if change is not None and change not in changes.CHANGES:
             raise InputError(f"There is no change {change!r}. {suggest(change, changes.CHANGES)}")
-        if min(limit or 0, offset) < 0:
-            raise InputError("limit and offset count rows, so they cannot be negative.")
-        end = None if limit is None else offset + limit
+        offset = whole_number("offset", offset, least=0)
+        end = None if limit is None else offset + whole_number("limit", limit, least=0)
         frames: list[pd.DataFrame] = []
         for contrast in self.select(variant, metric):
             left = None if end is None else end - sum(map(len, frames))

@@ -102,6 +102,25 @@ def model_with_two_settings(cells: Iterable[Cell]) -> str | None:
     return next((str(label) for label, count in labels.items() if count > 1), None)
 
 
+def two_meanings(cells: Sequence[Cell]) -> tuple[str, str] | None:
+    """What these results hold under one name, in words, and the column that tells it apart."""
+    if prompt := prompt_with_two_texts(cells):
+        return f"two different texts of the prompt {prompt!r}", "prompt_version"
+    if model := model_with_two_settings(cells):
+        return f"the model {model!r} with two different sets of parameters", "params"
+    return None
+
+
+def require_poolable(rows: Selection) -> None:
+    """Raise if the rows, which are to be read as one group, hold two things under one name."""
+    if has_cases(rows) and (unlike := two_meanings(survey(rows))):
+        held, column = unlike
+        raise InputError(
+            f"These results hold {held}, which cannot be pooled. Keep one, as with "
+            f"where(execution=...) or where({column}=...)."
+        )
+
+
 def mix(cells: Sequence[Cell], columns: Sequence[str]) -> dict[Key, float]:
     """The share of the rows that has each combination of values."""
     total = sum(cell.rows for cell in cells)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases, key_columns
-from evalkit.analysis.grouping import grouping
+from evalkit.analysis.grouping import grouping, require_poolable
 from evalkit.analysis.measures import main_metric, measure_of
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
@@ -25,6 +25,7 @@ _COLUMNS = (
 
 def confusion(rows: Selection, metric: str | None = None) -> pd.DataFrame:
     """How many results have each expected label (down) and predicted label (across)."""
+    require_poolable(rows)
     found = _counts(rows, metric, [])[1]
     labels = sorted({*found["expected"], *found["predicted"]} - {ERROR})
     across = [*labels, ERROR] if ERROR in set(found["predicted"]) else labels
@@ -64,7 +65,7 @@ def _counts(
         raise InputError("Logs have no `expected` to check labels against. Use results.")
     columns, cells = grouping(rows, by)
     keys = key_columns(rows, columns)
-    values = {"wanted": "expected", "said": _predicted(rows, metric)}
+    values = {"wanted": _trimmed("expected"), "said": _trimmed(_predicted(rows, metric))}
     case = ", ".join([*keys, "scenario", "content"])
     found = rows.query(f"""
         select {"".join(f"{key}, " for key in keys)} wanted as expected, said as predicted,
@@ -82,6 +83,11 @@ def _counts(
             "Reduce the outputs to classes with an evaluator that returns a string."
         )
     return columns, found
+
+
+def _trimmed(text: str) -> str:
+    """As for `ExactMatch`, a line break after an answer does not make it another class."""
+    return rf"regexp_replace({text}, '^\s+|\s+$', '', 'g')"
 
 
 def _predicted(rows: Selection, metric: str | None) -> str:

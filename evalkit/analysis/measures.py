@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from evalkit.analysis.columns import require_name
+from evalkit.analysis.columns import has_cases, require_name
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.stats.estimate import PASS_FAIL, Scale
@@ -89,8 +89,17 @@ def choices(rows: Selection, metrics: str | Sequence[str] | None) -> list[list[s
     return [names for names in (list(rows.definitions()), *usage) if names]
 
 
-def measures_of(rows: Selection, name: str, include_errors: bool = False) -> list[Measure]:
-    """The measures behind a name: several if these rows were measured in unlike ways."""
+def measures_of(
+    rows: Selection, name: str, include_errors: bool = False, *, every_failure: bool = False
+) -> list[Measure]:
+    """The measures behind a name: several if these rows were measured in unlike ways.
+
+    Args:
+        rows: The rows.
+        name: A metric or a numeric column.
+        include_errors: Whether failed calls keep their cost, duration and tokens.
+        every_failure: Whether a failed result is an error even outside the sample that was scored.
+    """
     require_name(name)
     stored = rows.definitions()
     if name not in stored:
@@ -99,13 +108,20 @@ def measures_of(rows: Selection, name: str, include_errors: bool = False) -> lis
     if len(definitions) > 1:
         definitions = _definitions_in_use(rows, name) or definitions[:1]
     if common := _common(definitions or [Definition(name, "pass_fail")]):
-        return [_stored(rows, common)]
-    return [_one_of_several(rows, definition, definitions) for definition in definitions]
+        measures = [_stored(rows, common)]
+    else:
+        measures = [_one_of_several(rows, definition, definitions) for definition in definitions]
+    can_fail = any(measure.error != NEVER for measure in measures)
+    if can_fail and not every_failure and (outside := _outside_sample(rows, name)):
+        return [replace(m, error=f"({m.error} and not {outside})") for m in measures]
+    return measures
 
 
-def measure_of(rows: Selection, name: str, include_errors: bool = False) -> Measure:
+def measure_of(
+    rows: Selection, name: str, include_errors: bool = False, *, every_failure: bool = False
+) -> Measure:
     """The one measure behind a name. Raises if the rows were measured in unlike ways."""
-    first, *others = measures_of(rows, name, include_errors)
+    first, *others = measures_of(rows, name, include_errors, every_failure=every_failure)
     if others:
         ways = " and by ".join(str(measure.evaluator) for measure in (first, *others))
         raise InputError(
@@ -221,6 +237,25 @@ def _stored(rows: Selection, definition: Definition, ours: str | None = None) ->
         expected=not by_person,
         sampled=by_person,
     )
+
+
+def _outside_sample(rows: Selection, name: str) -> str | None:
+    """SQL for the results that a metric passed over along with some that worked, if any failed.
+
+    Set against only a sample of the answers, all the failures would sink a pass rate.
+    """
+    if not has_cases(rows):
+        return None
+    if not len(rows.query(f"select 1 from rows where {failed(rows)} limit 1")):
+        return None
+    variant = "hash(run, execution, target, model, prompt)"
+    seen = f"({field(name, 'created_at')} is not null)"
+    # An import's empty cells leave no record, so there only a variant with no score at all tells.
+    found = rows.query(f"""select {variant} from rows group by 1
+        having bool_or({failed(rows)} and not {seen}) and bool_or(not {failed(rows)} and not {seen})
+            and (count({field(name, "evaluator")}) > 0 or not bool_or({seen}))""")[0].to_pylist()
+    listing = ", ".join(f"{key}::ubigint" for key in sorted(found))
+    return f"(not {seen} and {variant} in ({listing}))" if found else None
 
 
 def _definitions_in_use(rows: Selection, name: str) -> list[Definition]:

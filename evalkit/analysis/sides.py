@@ -15,6 +15,7 @@ from evalkit.analysis.grouping import (
     mix_gap,
     model_with_two_settings,
     prompt_with_two_texts,
+    two_meanings,
 )
 from evalkit.analysis.provenance import Provenance
 from evalkit.core.errors import InputError, NotFoundError, suggest
@@ -137,16 +138,12 @@ def require_same_mix(baseline: Side, candidate: Side, columns: Sequence[str]) ->
 
 
 def _require_one_meaning(side: Side) -> None:
-    if prompt := prompt_with_two_texts(side.cells):
-        held, column = f"two different texts of the prompt {prompt!r}", "prompt_version"
-    elif model := model_with_two_settings(side.cells):
-        held, column = f"the model {model!r} with two different sets of parameters", "params"
-    else:
-        return
-    raise InputError(
-        f"{side.label!r} holds {held}, which cannot be pooled. Compare with "
-        f"by={[*side.values, column]}, or keep one, as with where(execution=...)."
-    )
+    if unlike := two_meanings(side.cells):
+        held, column = unlike
+        raise InputError(
+            f"{side.label!r} holds {held}, which cannot be pooled. Compare with "
+            f"by={[*side.values, column]}, or keep one, as with where(execution=...)."
+        )
 
 
 def _other_differences(

@@ -10,6 +10,7 @@ from evalkit.analysis.columns import has_cases, select_list, struct
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.facets import Facet, facets_of
+from evalkit.analysis.grouping import require_poolable
 from evalkit.analysis.measures import main_metric, measure_of
 from evalkit.analysis.pairing import change_sql
 from evalkit.analysis.summary import describe_measures
@@ -72,6 +73,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
     measure = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
     if measure.scale.kind == "label":
         raise InputError(f"{measure.name!r} holds labels, and no label is worse than another.")
+    require_poolable(rows)
     facets = facets_of(rows)
     unit = "hash(scenario, split_part(case_version, '-', 1))" if has_cases(rows) else "hash(id)"
     values = {"unit": unit, "score": measure.with_errors_as_failures().value}
@@ -142,7 +144,8 @@ def _changes(comparison: Comparison, contrast: Contrast, facets: Sequence[Facet]
         "after": "avg(if(old, null, score))",
         "found": "min(if(old, null, traits))",
     }
-    scored = f"""select hash(scenario, content) as unit, {change_sql("before", "after")} as score,
+    unit = "cluster" if pairing.units.cluster else "scenario, content"
+    scored = f"""select hash({unit}) as unit, {change_sql("before", "after")} as score,
         found as traits from ({pairing.select(values, aggregates)})"""
     return _splits(pairing.rows, scored, pairing.params, facets, _change_scale(contrast))
 

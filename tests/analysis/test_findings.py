@@ -168,3 +168,56 @@ def test_the_frontier_holds_the_variants_that_no_other_beats(ws):
     table = ws.results.tradeoffs().set_index("model")
     assert set(table.index[table["frontier"]]) == {"best", "cheap", "fast"}
     assert table.loc["crashes", ["score", "errors"]].tolist() == [0.2, 8]
+
+
+def answers_nine_in_ten(input):
+    if input % 10 == 0:
+        raise TimeoutError
+    return "yes"
+
+
+def test_failures_outside_the_scored_sample_do_not_sink_a_pass_rate(ws):
+    cases = [{"scenario": f"q{i:02}", "input": i, "expected": "yes"} for i in range(100)]
+    for name in ("sampled", "unscored", "answered"):
+        ws.execution(name).run(cases, target=answers_nine_in_ten)
+    ws.results.where("scenario < 'q20'", execution="sampled").evaluate([ek.ExactMatch()])
+    ws.results.where(execution="answered", error=None).evaluate([ek.ExactMatch()])
+
+    table = ws.results.summary().set_index("execution")[["n", "missing", "errors", "pass_rate"]]
+    assert table.loc["sampled"].tolist() == approx([18, 80, 2, 0.9])
+    assert table.loc["answered"].tolist() == approx([90, 0, 10, 0.9])
+    assert table.loc["unscored"].tolist() == approx([0, 100, 0, np.nan], nan_ok=True)
+    assert ws.results.reliability()["pass_at_k"].tolist() == approx([0.9, 0.9])
+    assert ws.results.tradeoffs()["exact_match"].tolist() == approx([0.9, 0.9, np.nan], nan_ok=True)
+    assert ws.results.compare(baseline="answered", candidates="sampled").df()["errors"][0] == 10
+
+
+def test_an_import_without_a_metric_has_no_pass_rate_on_it(ws):
+    add_results(ws, [True, None, ERROR], execution="scored")
+    add_results(ws, [None, None, ERROR], execution="unscored")
+    assert ws.results.summary()["pass_rate"].tolist() == approx([0.5, np.nan], nan_ok=True)
+
+
+def test_one_bad_cluster_is_no_finding_about_its_topic(ws):
+    def traits(i):
+        return {"metadata": {"document": i // 20, "topic": i // 40}}
+
+    add_results(ws, [True] * 200, each=traits, execution="old")
+    add_results(ws, [i >= 20 for i in range(200)], each=traits, execution="new")
+    assert "topic = 0" in ws.results.compare(baseline="old").slices().names
+    assert ws.results.compare(baseline="old", cluster="document").slices().names == []
+
+
+def test_white_space_around_an_answer_makes_no_new_class(ws):
+    add_results(
+        ws, [True] * 4, each=lambda i: {"expected": "ab"[i % 2], "output": "aaab"[i] + "\n"}
+    )
+    assert ws.results.confusion().to_numpy().tolist() == [[2, 0], [1, 1]]
+
+
+def test_slices_and_confusion_do_not_pool_two_texts_of_a_prompt(ws):
+    for text in "12":
+        add_results(ws, [True], execution=text, prompt="p", prompt_version=text, expected="a")
+    for read in (ws.results.slices, ws.results.confusion):
+        with pytest.raises(ek.InputError, match="two different texts of the prompt 'p'"):
+            read()
