@@ -20,6 +20,8 @@ class Sql(Evaluator):
         **options: `scale`, `threshold` and `higher_is_better`, as for `Evaluator`.
     """
 
+    takes_scale = True
+
     def __init__(self, name: str, expression: str, **options: Any) -> None:
         super().__init__(name=name, **options)
         self.expression = expression

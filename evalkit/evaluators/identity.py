@@ -14,11 +14,12 @@ import hashlib
 import inspect
 import linecache
 import re
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date, timedelta
 from decimal import Decimal
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def identify(
         settings = {
             name: value
             for name, value in _settings(settings, _changed_attributes(cls)).items()
-            if isinstance(value, int | float)
+            if isinstance(value, int | float) and not _CREDENTIAL.search(name)
         }
     shown = [f"{name}={_shown(value)}" for name, value in settings.items()]
     shown += [f"judge={judge.label}"] if judge else []
@@ -186,7 +187,8 @@ def _settings(values: Mapping[str, Any], changed: set[str]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
-        if name not in changed and not name.startswith("__") and not _CREDENTIAL.search(name)
+        if name not in changed and not name.startswith("__")
+        if not (_CREDENTIAL.search(name) and isinstance(value, str | bytes | None))
     }
 
 
@@ -201,12 +203,12 @@ def _function_parts(function: FunctionType) -> list[Any]:
             outside[name] = cell.cell_contents
         except ValueError:  # Not assigned yet.
             continue
+    used = {step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     for name, value in list(outside.items()):
         if isinstance(value, ModuleType) and _is_users_module(value):
-            used = {
-                step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            }
             outside[name] = {key: item for key, item in vars(value).items() if key in used}
+        elif attributes := _attributes(value, used):
+            outside[name] = [value, attributes]
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     outside |= {each.name: each.default for each in parameters if each.default is not each.empty}
     stores = ("STORE_GLOBAL", "STORE_DEREF")
@@ -218,6 +220,23 @@ def _function_parts(function: FunctionType) -> list[Any]:
         body = [[part.co_code, part.co_names, part.co_consts] for part in _nested(code)]
         read = {name: value for name, value in read.items() if not _is_mutable(value)}
     return [body, read]
+
+
+def _attributes(value: Any, names: set[str]) -> dict[str, Any]:
+    """The named settings and methods of a user's class or object, such as `config.limit`."""
+    cls = value if isinstance(value, type) else type(value)
+    module = sys.modules.get(cls.__module__)
+    # A notebook's module has no file, and a script that was run from a path has no module.
+    is_users = module is None or module.__name__ == "__main__" or _is_users_module(module)
+    if not (is_users or cls is SimpleNamespace):
+        return {}
+    found = {name: inspect.getattr_static(value, name, None) for name in names}
+    unwrapped = {
+        name: item.__func__ if isinstance(item, staticmethod | classmethod) else item
+        for name, item in found.items()
+        if item is not None
+    }
+    return _settings(unwrapped, _changed_attributes(cls))
 
 
 def _is_mutable(value: Any) -> bool:

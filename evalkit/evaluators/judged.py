@@ -10,6 +10,7 @@ from evalkit.core.metric import Kind, Metric
 from evalkit.evaluators.judge import Judge
 from evalkit.evaluators.protocol import Evaluator, checked_scale
 from evalkit.evaluators.text import as_text
+from evalkit.evaluators.tools import new_calls
 from evalkit.models.model import Model
 
 EVERYTHING = ("input", "messages", "context", "retrieved", "tool_calls", "output", "expected")
@@ -58,9 +59,10 @@ def material(row: Mapping[str, Any]) -> dict[str, Any]:
     """The fields to show a judge: those with a value, each thing once, and always the answer."""
     shown = {name: value for name, value in row.items() if value is not None or name == "output"}
     if shown.get("messages"):
-        if shown.get("input") in [turn.get("content") for turn in _turns(shown["messages"])]:
+        turns = [turn for turn in shown["messages"] if isinstance(turn, Mapping)]
+        if shown.get("input") in [turn.get("content") for turn in turns]:
             shown.pop("input", None)
-        if any(turn.get("tool_calls") for turn in _turns(shown["messages"])):
+        if new_calls(turns, row.get("input")):
             shown.pop("tool_calls", None)
     return shown
 
@@ -95,6 +97,8 @@ class Rubric(Judged):
     _: KW_ONLY
     fields: Sequence[str] | None = None
     scale: tuple[float, float] | None = (1, 5)
+
+    takes_scale = True
 
     def __post_init__(self) -> None:
         check_criteria(self.criteria)
@@ -167,7 +171,3 @@ class Classify(Judged):
 
 def _listed(names: Sequence[str] | Mapping[str, str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _turns(messages: Any) -> list[Mapping[str, Any]]:
-    return [turn for turn in messages if isinstance(turn, Mapping)]

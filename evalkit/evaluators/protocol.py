@@ -43,6 +43,8 @@ class Evaluator:
     fault: ClassVar[str | None] = None
     # Whether it gives a label beside its score, so that `threshold` is for the score alone.
     adds_label: ClassVar[bool] = False
+    # Whether it is a built-in whose values follow `scale`, as those of most do not.
+    takes_scale: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -50,6 +52,11 @@ class Evaluator:
         self.name = self.name or snake_case(type(self).__name__)
         if self.scale is not None:
             self.scale = checked_scale(self.scale)
+        if is_built_in(self) and not self.takes_scale and self.scale != type(self).scale:
+            raise InputError(
+                f"{type(self).__name__} has a scale of its own, so leave out scale=. To choose "
+                "one, use ek.Rubric(criteria, scale=...) or a function."
+            )
         if self.threshold is not None:
             low, high = self.scale or (-math.inf, math.inf)
             if not (is_number(self.threshold) and low <= self.threshold <= high):

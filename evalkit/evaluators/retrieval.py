@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import whole_number
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import Score
 from evalkit.evaluators.text import as_text, parse_cell
@@ -23,8 +23,8 @@ class _AtK(Score):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.k is not None and not (isinstance(self.k, int) and self.k > 0):
-            raise InputError(f"k counts documents, so it is 1 or more, not {self.k!r}.")
+        if self.k is not None:
+            self.k = whole_number("k", self.k)
 
     def needs(self) -> list[tuple[str, ...]]:
         return [("retrieved",), ("relevant", "expected")]
@@ -98,7 +98,7 @@ def _as_list(documents: Any) -> list[Any]:
 def _names(document: Any) -> list[str]:
     if not isinstance(document, Mapping):
         return [as_text(document)]
-    names = [as_text(document[key]) for key in _KEYS if key in document]
+    names = [as_text(document[key]) for key in _KEYS if document.get(key) is not None]
     if not names:
         raise ValueError(f"A document needs `id` or `text`, but one has only {list(document)}.")
     return names

@@ -28,7 +28,8 @@ class ToolCalls(Score):
     """The share of `expected_tool_calls` that were made. It passes at 1.
 
     A call is in OpenAI's form, or `{"name": ..., "arguments": ...}`, or just a name; an expected
-    call without arguments accepts any. Calls are read from `tool_calls`, or else from `messages`.
+    call without arguments accepts any. Calls are read from `tool_calls`, or else from the
+    turns of `messages` that `input` did not already hold.
 
     Attributes:
         ordered: Whether the calls must come in the expected order.
@@ -54,11 +55,14 @@ class ToolCalls(Score):
         preload("scipy.optimize")
 
     def __call__(
-        self, expected_tool_calls: Any, tool_calls: Any = None, messages: Any = None
+        self,
+        expected_tool_calls: Any,
+        tool_calls: Any = None,
+        messages: Any = None,
+        input: Any = None,
     ) -> Metric:
         if tool_calls is None:
-            turns = plain(messages or [])
-            tool_calls = [call for turn in turns for call in turn.get("tool_calls") or []]
+            tool_calls = new_calls(messages, input)
         wanted, made = _calls(expected_tool_calls), _calls(tool_calls)
         fits = [[self._fits(call, want) for call in made] for want in wanted]
         pairs = self._pairs(fits) if wanted and made else {}
@@ -86,6 +90,17 @@ class ToolCalls(Score):
         if self.arguments == "subset" and isinstance(given, dict):
             given = {key: value for key, value in given.items() if key in want.arguments}
         return same_json(given, want.arguments)
+
+
+def new_calls(messages: Any, input: Any) -> list[Any]:
+    """The tool calls in a conversation, less those of the turns that the case began with."""
+    calls = [call for turn in plain(messages or []) for call in turn.get("tool_calls") or []]
+    given = plain(input) if isinstance(input, list | tuple) else []
+    for turn in (turn for turn in given if isinstance(turn, dict)):
+        for earlier in turn.get("tool_calls") or []:
+            with suppress(ValueError):
+                calls.remove(earlier)
+    return calls
 
 
 def _calls(calls: Any) -> list[_Call]:

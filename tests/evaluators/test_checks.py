@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalkit as ek
+from evalkit.evaluators.judged import material
 from evalkit.evaluators.overlap import tokens
 from tests.support.scoring import column, results_of, scored
 
@@ -407,3 +408,24 @@ def test_tool_calls_reproduce_tau_bench(ws, shared):
         "44/1": (2, 1, 1),
         "46/3": (4, 4, 3),
     }
+
+
+def test_documents_without_an_id_are_told_apart_by_their_text():
+    a, b, c = ({"id": None, "page_content": text} for text in "abc")
+    assert (ek.Precision()([c], [a, b]), ek.Recall()([b, c], [a, b])) == (0, 1 / 2)
+
+
+def test_calls_that_the_case_began_with_are_not_the_agents():
+    looking = {"role": "assistant", "tool_calls": [call("weather")]}
+    given = [{"role": "user", "content": "Today?"}, looking, {"role": "user", "content": "Next?"}]
+    idle = [*given, {"role": "assistant", "content": "No idea."}]
+    assert ek.ToolCalls()(["weather"], messages=idle, input=given).value == 0
+    assert ek.ToolCalls()(["weather"], messages=[*given, looking], input=given).value == 1
+    row = {"input": given, "messages": idle, "tool_calls": [call("forecast")]}
+    assert material(row)["tool_calls"] == [call("forecast")]
+
+
+@pytest.mark.parametrize("built_in", [ek.Relevance, ek.Bleu, ek.ExactMatch, ek.ContentHarm])
+def test_a_scale_that_the_values_would_not_follow_is_refused(built_in):
+    with pytest.raises(ek.InputError, match="has a scale of its own"):
+        built_in(scale=(0, 10))

@@ -69,6 +69,52 @@ def test_code_constants_and_helpers_count(define, old, new):
     assert define(SOURCE.replace(old, new)) != define(SOURCE)
 
 
+OBJECTS = """
+import types
+API_KEY = "sk-1"
+SECRET_WORDS = ["hunter2"]
+
+class Rules:
+    margin = 5
+    def __init__(self):
+        self.limit, self.unread, self.calls = 200, "a", 0
+    def count(self):
+        self.calls += 1
+    @staticmethod
+    def size(text):
+        return len(text)
+
+rules, style = Rules(), types.SimpleNamespace(end=".")
+
+def has_password(text):
+    return "pwd" in text
+
+def brief(output):
+    rules.count()
+    leaks = API_KEY in output or output in SECRET_WORDS or has_password(output)
+    fits = Rules.size(output) < rules.limit + rules.margin
+    return rules.calls and fits and output.endswith(style.end) and not leaks
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("hunter2", "hunter3", True),
+        ('"pwd"', '"pass"', True),
+        ("200", "100", True),
+        ("margin = 5", "margin = 6", True),
+        ("len(text)", "len(text.split())", True),
+        ('end="."', 'end="!"', True),
+        ("sk-1", "sk-2", False),
+        ('"a", 0', '"b", 7', False),
+    ],
+)
+def test_what_is_read_of_objects_counts_and_a_key_does_not(define, old, new, counts):
+    assert old in OBJECTS
+    assert (define(OBJECTS.replace(old, new)) != define(OBJECTS)) == counts
+
+
 def test_it_is_the_same_in_another_process_and_python(define, tmp_path):
     (tmp_path / "checks.py").write_text(SOURCE)
     script = (

@@ -298,11 +298,13 @@ def test_async_functions_overlap_and_plain_ones_only_when_told(ws):
         note("async", output)
         await asyncio.sleep(0.01)
         active.remove(output)
+        return True
 
     def plain(output, kind):
         note(kind, output)
         time.sleep(0.02)
         active.remove(output)
+        return True
 
     rows = numbered(ws, 6)
     rows.evaluate([waiting], concurrency=4)
