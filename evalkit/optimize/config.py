@@ -1,12 +1,11 @@
 """The settings of an optimization, as one object that can be used again."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from evalkit.core.errors import InputError, suggest
+from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.values import several
 from evalkit.evaluators.protocol import is_number
 from evalkit.models.model import Model
@@ -74,13 +73,8 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         for name in ("evaluators", "guards"):
             object.__setattr__(self, name, several(getattr(self, name)))
-        for name in ("max_calls", "max_candidates", "seed"):
-            value, least = getattr(self, name), 0 if name == "seed" else 1
-            if not (
-                isinstance(value, numbers.Integral) and is_number(value) and int(value) >= least
-            ):
-                raise InputError(f"{name} must be a whole number from {least}, not {value!r}.")
-            object.__setattr__(self, name, int(value))
+        for name, least in {"max_calls": 1, "max_candidates": 1, "seed": 0}.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
         if self.max_candidates > _MOST_CANDIDATES:
             raise InputError(
                 f"max_candidates can be at most {_MOST_CANDIDATES:,}. To go further, start "

@@ -1,7 +1,7 @@
 """One score from many metrics, and the limits that no score makes up for."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from evalkit.core.metric import Definition
@@ -11,6 +11,8 @@ from evalkit.stats.estimate import Sample
 
 # What every run measures of itself. Less is better.
 USAGE = ("cost", "duration_ms")
+
+Pairs = Mapping[str, tuple[float, float]]
 
 
 class Objective:
@@ -73,18 +75,13 @@ class Objective:
         share = (value - low) / (high - low)
         return share if definition.higher_is_better else 1 - share
 
-    def pairs(
-        self, metric: str, candidate: int, scenarios: Iterable[str]
-    ) -> dict[str, tuple[float, float]]:
+    def pairs(self, metric: str, candidate: int, scenarios: Iterable[str]) -> Pairs:
         """The baseline's value and the candidate's, on each case for which both have one."""
-        old, new = self._ledger.trials[BASELINE], self._ledger.trials[candidate]
-        found = {}
-        for name in scenarios:
-            if name in old and name in new:
-                before, after = self._value(metric, old[name]), self._value(metric, new[name])
-                if before is not None and after is not None:
-                    found[name] = before, after
-        return found
+        return self._paired(lambda trial: self._value(metric, trial), candidate, scenarios)
+
+    def score_pairs(self, candidate: int, scenarios: Iterable[str]) -> Pairs:
+        """Like `pairs`, for the score."""
+        return self._paired(self.score, candidate, scenarios)
 
     def breach(self, candidate: int, scenarios: Sequence[str]) -> str | None:
         """The guard or cap that a candidate breaks on these cases, in words."""
@@ -106,10 +103,23 @@ class Objective:
                 return f"{metric} averages {mean:.3g}, over its cap of {cap:g}"
         return None
 
+    def _paired(
+        self, read: Callable[[Trial], float | None], candidate: int, scenarios: Iterable[str]
+    ) -> Pairs:
+        old, new = self._ledger.trials[BASELINE], self._ledger.trials[candidate]
+        found = {}
+        for name in scenarios:
+            if name in old and name in new:
+                before, after = read(old[name]), read(new[name])
+                if before is not None and after is not None:
+                    found[name] = before, after
+        return found
+
     def _value(self, metric: str, trial: Trial) -> float | None:
         """An error takes the worst value, so that no guard is kept by crashing."""
         definition = self.definition(metric)
-        if metric in trial.failed and definition.kind != "unbounded":
+        # A number with no scale can be weighed only if it lies from 0 to 1.
+        if metric in trial.failed and (definition.kind != "unbounded" or self.weight(metric)):
             return _ends(definition)[not definition.higher_is_better]
         return trial.values.get(metric)
 

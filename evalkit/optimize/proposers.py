@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.values import clean_text, to_json, to_text
@@ -23,7 +24,7 @@ from evalkit.optimize.sources import Attempt, Brief, Source, UnusableProposalErr
 
 ScopeOf = Callable[[Brief], Scope]
 
-_CASE_FIELDS = ("scenario", "input", "expected", "context", "expected_tool_calls", "goal")
+_CASE_FIELDS = ("scenario", *CONTENT_FIELDS)
 _ANSWER_FIELDS = ("output", "tool_calls", "retrieved", "messages", "reason")
 # A function is cheap to ask again, and may pick from a list at random. A model is neither.
 FUNCTION_PATIENCE, _MODEL_PATIENCE = 50, 6
@@ -149,7 +150,10 @@ def _clipped(value: Any) -> Any:
 
 
 def _read(reply: Reply) -> tuple[dict[str, str], str | None]:
-    text = (reply.text or "").rpartition("</think>")[2].strip()
+    text = (reply.text or "").strip()
+    # Thoughts come first. A later tag may be part of the prompt that is proposed.
+    if not text.startswith(("{", "```")):
+        text = text.split("</think>", 1)[-1].strip()
     try:
         answer = json.loads(unfenced(text), strict=False)
     except (ValueError, RecursionError):

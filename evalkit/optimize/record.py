@@ -11,7 +11,7 @@ from evalkit.optimize.objective import USAGE, Objective, mean_of
 from evalkit.optimize.plan import Plan
 from evalkit.optimize.search import DUPLICATE
 from evalkit.optimize.standings import Standings
-from evalkit.optimize.verdict import Finding, Gain, find, score_pairs
+from evalkit.optimize.verdict import Finding, Gain, find
 from evalkit.store.store import Store
 
 KIND = "optimizations"
@@ -97,7 +97,7 @@ def describe_test(plan: Plan, ledger: Ledger, objective: Objective) -> Record:
                 "baseline_error": sides[0][name].error,
                 "error": sides[1][name].error,
             }
-            for name, (before, after) in score_pairs(ledger, objective, names).items()
+            for name, (before, after) in objective.score_pairs(ledger.leader, names).items()
         ],
     }
 

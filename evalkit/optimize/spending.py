@@ -1,16 +1,16 @@
 """An optimization's model calls, kept apart from the application's and marked by stage."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.columns import column_sql
+from evalkit.analysis.columns import metadata_sql
 from evalkit.models.caller import Caller
 from evalkit.models.scope import Scope
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
+from evalkit.store.views import failed_sql
 
 
 class SearchCaller(Caller):
@@ -25,26 +25,14 @@ class SearchCaller(Caller):
         self.labels: dict[str, str] = {}
         self._scopes: dict[str, list[Scope]] = defaultdict(list)
 
-    def scope(
-        self,
-        scenario: str | None = None,
-        iteration: int | None = 1,
-        result_id: str | None = None,
-        table: Literal["logs", "evaluator_logs"] = "logs",
-        caching_keys: Iterable[Any] = (),
-        metadata: Mapping[str, Any] | None = None,
-    ) -> Scope:
+    def scope(self, *args: Any, **options: Any) -> Scope:
         """As `Caller.scope`. What a run would log as the application's is the agent's."""
-        labels = {
-            **self.labels,
-            "role": "agent" if table == "logs" else "judge",
-            **(metadata or {}),
-        }
-        scope = super().scope(
-            scenario, iteration, result_id, "evaluator_logs", caching_keys, labels
-        )
-        if result_id is not None:
-            self._scopes[result_id].append(scope)
+        scope = super().scope(*args, **options)
+        role = "agent" if scope.table == "logs" else "judge"
+        scope.table = "evaluator_logs"
+        scope.metadata = {**self.labels, "role": role, **(scope.metadata or {})}
+        if scope.result_id is not None:
+            self._scopes[scope.result_id].append(scope)
         return scope
 
     def take_cost(self, result_id: str) -> float:
@@ -54,15 +42,14 @@ class SearchCaller(Caller):
 
 def usage(store: Store, job: str) -> pd.DataFrame:
     """The calls of an optimization, by stage, role and model."""
-    rows = Selection(store, "evaluator_logs").where(metadata={"optimization_id": job})
-    stage, role = (column_sql(rows, f"metadata.{key}") for key in ("stage", "role"))
-    table = rows.query(f"""
+    stage, role, failed = metadata_sql("stage"), metadata_sql("role"), failed_sql("evaluator_logs")
+    table = _calls(store, job).query(f"""
         select {stage} as stage, {role} as role, model, count(*) as calls,
-            count(*) filter (cached) as cached, count(*) filter (not success) as errors,
+            count(*) filter (cached) as cached, count(*) filter ({failed}) as errors,
             (sum(tokens_in) filter (not cached))::bigint as tokens_in,
             (sum(tokens_out) filter (not cached))::bigint as tokens_out,
-            avg(duration_ms) filter (success) as duration_ms,
-            if(bool_or(success and cost is null), null, sum(cost)) as cost
+            avg(duration_ms) filter (not {failed}) as duration_ms,
+            if(bool_or(not {failed} and cost is null), null, sum(cost)) as cost
         from rows group by all order by all""")
     frame: pd.DataFrame = table.to_pandas()
     return frame
@@ -70,5 +57,8 @@ def usage(store: Store, job: str) -> pd.DataFrame:
 
 def spent(store: Store, job: str) -> float:
     """The known cost of an optimization's calls, in whichever process they were made."""
-    rows = Selection(store, "evaluator_logs").where(metadata={"optimization_id": job})
-    return float(rows.query("select coalesce(sum(cost), 0) from rows")[0][0].as_py())
+    return float(_calls(store, job).query("select coalesce(sum(cost), 0) from rows")[0][0].as_py())
+
+
+def _calls(store: Store, job: str) -> Selection:
+    return Selection(store, "evaluator_logs").where(metadata={"optimization_id": job})

@@ -7,13 +7,11 @@ from statistics import fmean
 
 from evalkit.core.case import Case
 from evalkit.optimize.ledger import BASELINE, Ledger
-from evalkit.optimize.objective import USAGE, Objective
+from evalkit.optimize.objective import USAGE, Objective, Pairs
 from evalkit.optimize.splits import Splits, question
 from evalkit.stats.differences import paired_difference
 from evalkit.stats.estimate import ALPHA, PASS_FAIL, Sample, Scale
 from evalkit.stats.verdicts import Verdict, decide
-
-Pairs = Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def find(ledger: Ledger, objective: Objective, splits: Splits) -> Finding:
     alpha = ALPHA if splits.test else ALPHA / (len(ledger.candidates) - 1)
     kinds = [objective.definition(name).kind for name in objective.scored]
     scale = PASS_FAIL if set(kinds) == {"pass_fail"} else Scale("bounded", 0.0, 1.0)
-    gain = _gain(score_pairs(ledger, objective, names), cases, scale, True, alpha, len(kinds) > 1)
+    gain = _gain(objective.score_pairs(winner, names), cases, scale, True, alpha, len(kinds) > 1)
     metrics = {}
     for metric in (*ledger.definitions, *USAGE):
         definition = objective.definition(metric)
@@ -84,18 +82,6 @@ def find(ledger: Ledger, objective: Objective, splits: Splits) -> Finding:
     elif breaches and gain.verdict == "better":
         gain = replace(gain, verdict="unclear")
     return Finding(gain, metrics, breaches)
-
-
-def score_pairs(ledger: Ledger, objective: Objective, names: Sequence[str]) -> Pairs:
-    """The baseline's score and the leader's, on each of these cases for which both have one."""
-    old, new = ledger.trials[BASELINE], ledger.trials[ledger.leader]
-    pairs = {}
-    for name in names:
-        if name in old and name in new:
-            before, after = objective.score(old[name]), objective.score(new[name])
-            if before is not None and after is not None:
-                pairs[name] = before, after
-    return pairs
 
 
 def _gain(

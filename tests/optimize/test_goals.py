@@ -159,3 +159,26 @@ def test_a_candidate_does_not_win_by_crashing_on_hard_cases(ws, crashing):
     crasher = found.candidates.iloc[1]
     assert (found.status, found.best) == ("completed", baseline)
     assert crasher["right"] == 1 and crasher["errors"] > 0 and crasher["observed"] < 0.5
+
+
+def test_a_guard_with_no_scale_is_not_kept_by_crashing(ws):
+    def target(input, prompt):
+        if "cats" in prompt.system and input.startswith("easy"):
+            raise ValueError("confused")
+        return quiz.answer(input, prompt)
+
+    def style(output) -> float:
+        return 0.9
+
+    found = quiz.optimize(
+        ws,
+        target=target,
+        evaluators=[ek.ExactMatch(), style],
+        weights={"style": 0.01},
+        guards=["style"],
+        proposer=offering("bees cats dogs"),
+        **SETS,
+    )
+
+    assert found.candidates["breach"][1] == "style is worse than the baseline's"
+    assert found.best == quiz.BASELINE

@@ -249,3 +249,11 @@ def test_settings_that_cannot_work_are_refused_at_once(ws, settings, message):
     with pytest.raises(ek.InputError, match=message):
         quiz.optimize(ws, **settings)
     assert not ws.optimizations
+
+
+@pytest.mark.parametrize("thoughts", ["", "<think>Say {more}.</think>\n"])
+def test_a_proposal_may_speak_of_thinking_tags(ws, server, thoughts):
+    system = "Reason within <think></think> about bees, cats and dogs."
+    reply = thoughts + json.dumps({"changes": {"system": system}})
+    found = quiz.optimize(ws, max_candidates=1, **with_proposer(server, lambda task: reply))
+    assert found.best.system == system
