@@ -148,7 +148,7 @@ def refuse_clashes_with(work: Work, parts: Sequence[Part], now: Snapshot, table:
         return
     stored = now.stored(table)
     if len(found) < _FEW_REPEATS:
-        stored = f"({now.at_positions(table, [position for (position,) in found], '*')})"
+        stored = now.at_positions(table, [position for (position,) in found]).stored(table)
     shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
     both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"
     _refuse_clashes(work, parts, both, "a log in the workspace")

@@ -28,6 +28,8 @@ class Column:
     name: str
     definitions: list[Definition] = field(default_factory=list)  # Newest first.
     absent: set[str] = field(default_factory=lambda: set(_SPARSE_FIELDS))  # NULL in every row.
+    files: list[str] = field(default_factory=list)  # The metrics files that hold it, by name.
+    size: int = 0  # How many values and errors they hold, replaced ones too.
 
     @property
     def is_label(self) -> bool:
@@ -43,7 +45,7 @@ class CatalogReader:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._entries: dict[str, list[dict[str, Any]]] = {}
-        self._catalog = _combine([])
+        self._catalog = _combine({})
 
     def read(self, files: Files) -> Catalog:
         """The catalog of these live files. The caller holds the workspace's lock."""
@@ -52,7 +54,7 @@ class CatalogReader:
                 name: self._entries.get(name) or self._describe(name, size)
                 for name, size in files.items()
             }
-            self._catalog = _combine(entry for file in self._entries.values() for entry in file)
+            self._catalog = _combine(self._entries)
         return self._catalog
 
     def _describe(self, name: str, size: int) -> list[dict[str, Any]]:
@@ -79,12 +81,15 @@ class CatalogReader:
         return entries
 
 
-def _combine(entries: Iterable[Mapping[str, Any]]) -> Catalog:
+def _combine(files: Mapping[str, list[dict[str, Any]]]) -> Catalog:
+    entries = [(file, entry) for file in files for entry in files[file]]
     catalog: dict[str, dict[str, Column]] = {table: {} for table in schema.SOURCES.values()}
-    for entry in sorted(entries, key=lambda entry: -entry["newest"]):
+    for file, entry in sorted(entries, key=lambda pair: -pair[1]["newest"]):
         name = entry["metric"]
         column = catalog[entry["row_table"]].setdefault(name, Column(name))
         column.absent -= {sparse for sparse in _SPARSE_FIELDS if entry[sparse]}
+        column.files = sorted({*column.files, file})
+        column.size += entry["value"] + entry["label"] + entry["error"]
         if entry["value"] or entry["label"]:
             definition = Definition(**{key: entry[key] for key in Definition.__annotations__})
             if definition not in column.definitions:

@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -16,21 +17,24 @@ Connection = duckdb.DuckDBPyConnection
 Params = Mapping[str, Any]
 
 
-def new_database(spill_folder: str | None = None, memory_limit: str | None = None) -> Connection:
-    """A DuckDB of its own, for work that needs its own limit on memory."""
+def new_database(**settings: Any) -> Connection:
+    """A DuckDB of its own, whose tables and settings reach no other query."""
     config: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         # Otherwise a misspelt table name could read a Python variable of that name.
         "python_enable_replacements": False,
-        "temp_directory": spill_folder or f"{tempfile.gettempdir()}/evalkit-{os.urandom(8).hex()}",
+        "temp_directory": f"{tempfile.gettempdir()}/evalkit-{os.urandom(8).hex()}",
     }
-    if memory_limit:
-        config["memory_limit"] = memory_limit
-    db = duckdb.connect(config=config)
+    db = duckdb.connect(config=config | settings)
     # A plain SET would not reach cursors. Our files never change, so their footers can be kept.
     db.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
     return _quiet(db)
+
+
+def bounded_database(scratch: Path) -> Connection:
+    """A DuckDB for bulk work, which spills to a folder what does not fit in a gigabyte."""
+    return new_database(temp_directory=f"{scratch}/spill", memory_limit="1GB")
 
 
 @functools.cache

@@ -46,9 +46,7 @@ def _refuse_too_many(rows: Selection, columns: list[str] | None) -> None:
     ]
     # A probe of the stored rows, since one of the selection could need its joins.
     probe = f"select avg(size) from (select {' + '.join(sizes) or 0} as size from rows limit 5000)"
-    text_bytes = Selection(rows.store, "history" if rows.table == "results" else rows.table).query(
-        probe
-    )
+    text_bytes = rows.everything().query(probe)
     needed = count * (text_bytes[0][0].as_py() + 32 * len(columns or rows.columns()))
     if needed > (free := free_memory()):
         raise InputError(

@@ -38,6 +38,4 @@ def with_own_lists(rows: Selection, kind: str, name: str) -> Selection:
 
 def thaw(store: Store, table: str, path: str, description: str) -> Selection:
     """The rows whose ids `freeze` wrote, even results that have since been replaced."""
-    return Selection(
-        store, "history" if table == "results" else table, (Listed(path, description),)
-    )
+    return Selection(store, table).everything().narrow(Listed(path, description))

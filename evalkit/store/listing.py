@@ -113,7 +113,7 @@ class Listing:
         """Raise if a file's content does not match the checksum in its name."""
         path = f"{self._table}/{name}"
         with self._folder.open(path) as file:
-            if not name.endswith(f"-{parts.checksum(file)}.parquet"):
+            if not parts.is_intact(name, file):
                 raise damaged(self._folder, path)
 
     def worth_merging(self) -> list[str]:

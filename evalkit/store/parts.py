@@ -25,6 +25,7 @@ from evalkit.store.sql import literal
 
 # A glob over an empty folder fails, so each table has a file with all its columns and no rows.
 EMPTY = "part-0.parquet"
+GROUP_ROWS = 122_880  # As in DuckDB's own files. It reads one row group on each thread.
 NAME = re.compile(
     r"(?P<stem>part-(?P<time>[0-9a-f]{14})-[0-9a-f]{12}(?P<merged>-merged)?)"
     r"-(?P<crc>[0-9a-f]{8})\.parquet"
@@ -39,8 +40,7 @@ def new_stem(replacing: Collection[str] = ()) -> str:
     return f"part-{time.time_ns() // 1000:014x}-{random}"
 
 
-def checksum(file: BinaryIO) -> str:
-    """The checksum that ends a file's name."""
+def _checksum(file: BinaryIO) -> str:
     crc = 0
     while chunk := file.read(1 << 20):
         crc = zlib.crc32(chunk, crc)
@@ -50,7 +50,12 @@ def checksum(file: BinaryIO) -> str:
 def final_name(stem: str, draft: Path) -> str:
     """The name under which a finished draft is published."""
     with draft.open("rb") as file:
-        return f"{stem}-{checksum(file)}.parquet"
+        return f"{stem}-{_checksum(file)}.parquet"
+
+
+def is_intact(name: str, file: BinaryIO) -> bool:
+    """Whether a file's content matches the checksum that ends its name."""
+    return name.endswith(f"-{_checksum(file)}.parquet")
 
 
 def scan(patterns: Iterable[str]) -> str:
@@ -84,7 +89,7 @@ def write_metrics(metrics: pa.Table, draft: Path) -> None:
     pq.write_table(
         pa.table(columns),
         draft,
-        row_group_size=122_880,  # As DuckDB's, which reads one row group on each thread.
+        row_group_size=GROUP_ROWS,
         use_dictionary=[name for name in columns if name != "row_id"],
         compression="zstd",
         store_schema=False,

@@ -4,16 +4,13 @@ One join would hold every row's metrics at once: gigabytes at ten million rows.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import pyarrow as pa
 
-from evalkit.store import parts
 from evalkit.store.engine import relation
 from evalkit.store.selection import IN_ORDER, Selection
-from evalkit.store.snapshot import ROW_BITS, Snapshot
+from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
-from evalkit.store.views import POSITION
 
 _PIECE_ROWS = 300_000
 _PIECE_BYTES = 150 << 20
@@ -23,19 +20,16 @@ def in_pieces(rows: Selection, select: str, size: int = 10_000) -> Iterator[pa.R
     """Some columns of the rows: in order of time within a piece, and pieces as they were added."""
     sql = f"select {select} from rows order by {IN_ORDER}"
     with rows.held(sql) as now:
-        pieces = _pieces(now, rows.stored_table)
-        for source in pieces:
-            part = now if len(pieces) == 1 else _Piece.of(now, rows.stored_table, source)
-            yield from relation(now.db, *rows.compile(part, sql)).to_arrow_reader(size)
+        for piece in _pieces(now, rows.stored_table):
+            yield from relation(now.db, *rows.compile(piece, sql)).to_arrow_reader(size)
 
 
-def _pieces(now: Snapshot, table: str) -> list[str]:
-    """SQL for the rows of each piece, which is a run of row groups of one file or of several."""
-    pieces: list[dict[str, range]] = [{}]
+def _pieces(now: Snapshot, table: str) -> list[Snapshot]:
+    """Runs of row groups, of one file or of several."""
+    pieces: list[dict[int, range]] = [{}]
     count = size = 0
-    for name in now.files[table]:
-        path = f"{table}/{name}"
-        pattern, start = now.copies.get(path) or now.folder.pattern(path), 0
+    for index, pattern in enumerate(now.patterns(table)):
+        start = 0
         groups = now.db.execute(f"""
             select any_value(row_group_num_rows), sum(total_uncompressed_size)
             from parquet_metadata({literal(pattern)})
@@ -44,43 +38,10 @@ def _pieces(now: Snapshot, table: str) -> list[str]:
             if count and (count + group_rows > _PIECE_ROWS or size + group_bytes > _PIECE_BYTES):
                 pieces.append({})
                 count = size = 0
-            first = pieces[-1][pattern].start if pattern in pieces[-1] else start
+            first = pieces[-1][index].start if index in pieces[-1] else start
             start, count, size = start + group_rows, count + group_rows, size + group_bytes
-            pieces[-1][pattern] = range(first, start)
-    return [
-        " union all ".join(
-            f"""select *, {index << ROW_BITS} + file_row_number as {POSITION}
-            from {parts.scan([pattern])}
-            where file_row_number >= {span.start} and file_row_number < {span.stop}"""
-            for index, (pattern, span) in enumerate(piece.items())
-        )
-        for piece in pieces
-    ]
-
-
-@dataclass(kw_only=True)
-class _Piece(Snapshot):
-    """A snapshot in which a selection sees only some rows. Its SQL conditions still see all."""
-
-    whole: Snapshot
-    table: str
-    source: str
-
-    @classmethod
-    def of(cls, whole: Snapshot, table: str, source: str) -> "_Piece":
-        return cls(**vars(whole), whole=whole, table=table, source=f"({source})")
-
-    def stored(self, table: str) -> str:
-        if table == self.table:
-            return self.source
-        ours = f"row_id in (select id from {self.source})"
-        return f"(select * from {self.whole.stored(table)} where {ours})"
-
-    def with_positions(self, table: str) -> str:
-        return self.source
-
-    def replaced(self) -> str | None:
-        return self.whole.replaced()
-
-    def create_views(self, sql: str) -> None:
-        self.whole.create_views(sql)
+            pieces[-1][index] = range(first, start)
+    if len(pieces) == 1:
+        return [now]
+    between = "file_row_number >= {0.start} and file_row_number < {0.stop}".format
+    return [now.part(table, {i: between(span) for i, span in piece.items()}) for piece in pieces]

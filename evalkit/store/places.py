@@ -72,7 +72,7 @@ def places(rows: Selection, columns: Iterable[str]) -> Generator[Place]:
 def relocated(rows: Selection, place: Place) -> list[Place]:
     """Where the rows of a place are now, less any that have been deleted."""
     ids = Match("id", place.rows["id"].to_pylist())
-    same = Selection(rows.store, "history" if rows.table == "results" else rows.table, (ids,))
+    same = rows.everything().narrow(ids)
     return list(places(same, place.rows.drop_columns(POSITION).column_names))
 
 

@@ -115,6 +115,12 @@ TABLES: dict[str, dict[str, str]] = {
 # These hold text as it is and any other value as JSON; `json_fields` lists which were not text.
 ANY_VALUE = ("input", "output", "expected", "context", "goal")
 HIDDEN = ("json_fields", "stored_at", "row_table")
+# What is known of one value of a metric.
+METRIC_FIELDS = tuple(
+    name
+    for name in TABLES["metrics"]
+    if name not in ("row_id", "row_table", "metric", "created_at")
+)
 
 # The tables that a dataset can filter, and the stored table behind each.
 SOURCES = {

@@ -4,17 +4,24 @@ from collections.abc import Callable
 
 from evalkit.store import current, schema
 from evalkit.store.catalog import Catalog
-from evalkit.store.views import Needs, wide
+from evalkit.store.views import Needs, Stored, wide
 
 VIEWS = (*schema.SOURCES, "metrics", "runs")
 
 
-def view(name: str, stored: Callable[[str], str], replaced: str | None, catalog: Catalog) -> str:
+def view(
+    name: str,
+    stored: Callable[[str], str],
+    rows: Callable[[str], Stored],
+    replaced: str | None,
+    catalog: Catalog,
+) -> str:
     """The query behind a view.
 
     Args:
         name: One of VIEWS.
         stored: Gives SQL for a stored table's rows.
+        rows: Gives the rows of logs or results, with any metrics that need no join.
         replaced: The name of a table of replaced results' ids, or None if there are none.
         catalog: The metrics to show as columns.
     """
@@ -24,17 +31,14 @@ def view(name: str, stored: Callable[[str], str], replaced: str | None, catalog:
         return f"""select {", ".join(schema.shown_columns("metrics"))} from {stored("metrics")}
 qualify row_number() over (partition by row_table, row_id, metric order by created_at desc) = 1"""
     table = schema.SOURCES[name]
-    rows = stored(table)
-    if name == "results" and replaced:
-        rows = f"(select * from {rows} anti join {replaced} using (id))"
     return wide(
         table,
-        rows,
+        rows(table).without(replaced if name == "results" else None),
         Needs(tuple(catalog[table]), feedback=True),
         catalog[table],
         metrics=stored("metrics"),
         feedback=stored("feedback"),
-        narrow=None,
+        narrow=False,
     )
 
 
@@ -42,8 +46,9 @@ def script(catalog: Catalog) -> str:
     """The text of `views.sql`."""
     views = {f"stored_{table}": _live_files(table) for table in schema.TABLES}
     views["replaced_results"] = current.replaced("stored_results", "stored_runs")
+    stored = "stored_{}".format
     for name in VIEWS:
-        views[name] = view(name, "stored_{}".format, "replaced_results", catalog)
+        views[name] = view(name, stored, lambda t: Stored(stored(t)), "replaced_results", catalog)
     header = """-- This workspace's tables, for plain DuckDB. In this folder: duckdb -init views.sql
 -- From another folder, first: SET file_search_path = '<this folder>';
 -- evalkit rewrites this file when a metric is added.

@@ -62,6 +62,10 @@ class Selection:
         """Narrow by conditions that are known to be sound."""
         return replace(self, conditions=(*self.conditions, *conditions))
 
+    def everything(self) -> "Selection":
+        """Every row of the stored table, replaced results too."""
+        return Selection(self.store, "history" if self.table == "results" else self.table)
+
     def sample(self, n: int, seed: int = 0) -> "Selection":
         """Up to `n` random rows. They stay the same when rows or metrics are added later."""
         return self.narrow(Match("id", self.shuffled_ids(n, seed)))
@@ -113,6 +117,8 @@ class Selection:
     @contextmanager
     def held(self, sql: str) -> Iterator[Snapshot]:
         """A snapshot on which a query over `rows` may take its time, whatever is merged."""
+        # First without the lock, since bringing the cache of metrics up to date can take seconds.
+        self.store.read(lambda now: self.compile(now, sql))
         with self.store.scratch() as scratch, ExitStack() as stack:
             with self.store.still():
                 now = stack.enter_context(self.store.snapshot())
@@ -139,21 +145,17 @@ class Selection:
             raise InputError(f"There is no column {order_by!r}. {suggest(order_by, columns)}")
         direction = "desc" if descending else "asc"
         order = f"{identifier(order_by)} {direction} nulls last, {POSITION} {direction}"
-        stored = ", ".join(
-            f"null::varchar as {name}" if name in blank and name != order_by else name
-            for name in schema.shown_columns(self.stored_table)
+        shown = ", ".join(
+            f"null::varchar as {name}" if name in blank and name != order_by else identifier(name)
+            for name in columns
         )
         first = f"select {POSITION} from rows order by {order} limit {limit:d} offset {offset:d}"
+        whole_rows = f"select {shown}, json_fields from rows order by {order}"
 
         def read(now: Snapshot) -> pa.Table:
             positions = [row[0] for row in execute(now.db, *self.compile(now, first)).fetchall()]
-            metrics = now.catalog[self.stored_table]
-            rows = now.at_positions(self.stored_table, positions, f"{stored}, json_fields")
-            needs = Needs(tuple(metrics), feedback=True, hidden=("json_fields", POSITION))
-            joined = self._wide(now, "page", needs, "row_id in (select id from page)")
-            sql = f"""with page as materialized ({rows})
-                select * exclude ({POSITION}) from ({joined}) order by {order}"""
-            return now.db.sql(sql).to_arrow_table()
+            page = now.at_positions(self.stored_table, positions)
+            return relation(now.db, *self.everything().compile(page, whole_rows)).to_arrow_table()
 
         return self.store.read(read)
 
@@ -168,14 +170,18 @@ class Selection:
 
         tests = [self._test(now, condition, bind) for condition in self.conditions]
         where = " and ".join(f"({test}\n)" for test in tests) or "true"
-        rows = now.stored(self.stored_table)
-        needs = Needs.of(f"{sql}\n{where}", self.stored_table, now.catalog[self.stored_table])
-        if POSITION in needs.hidden:
-            rows = now.with_positions(self.stored_table)
-        if self.table == "results" and (replaced := now.replaced()):
-            rows = f"(select * from {rows} anti join {replaced} using (id))"
-        selected = f"select * from ({self._wide(now, rows, needs)}) where {where}"
-        definition = f"rows as not materialized ({selected})"
+        table = self.stored_table
+        needs = Needs.of(f"{sql}\n{where}", table, now.catalog[table])
+        replaced = now.replaced() if self.table == "results" else None
+        joined = wide(
+            table,
+            now.with_metrics(table, needs).without(replaced),
+            needs,
+            now.catalog[table],
+            metrics=now.stored("metrics"),
+            feedback=now.stored("feedback") if now.files["feedback"] else None,
+        )
+        definition = f"rows as not materialized (select * from ({joined}) where {where})"
         if leading := _LEADING_WITH.match(sql):
             return f"{leading[0]}{definition}, {sql[leading.end() :]}", bound
         return f"with {definition} {sql}", bound
@@ -214,17 +220,6 @@ class Selection:
                 return sql
             case Listed(path):
                 return f"id in (select id from {parts.scan([now.folder.pattern(path)])})"
-
-    def _wide(self, now: Snapshot, rows: str, needs: Needs, narrow: str = "true") -> str:
-        return wide(
-            self.stored_table,
-            rows,
-            needs,
-            now.catalog[self.stored_table],
-            metrics=now.stored("metrics"),
-            feedback=now.stored("feedback") if now.files["feedback"] else None,
-            narrow=narrow,
-        )
 
     def _tables_read(self, now: Snapshot, sql: str) -> list[str]:
         compiled, _ = self.compile(now, sql)

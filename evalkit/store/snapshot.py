@@ -1,20 +1,22 @@
 """A workspace's files at one moment, and a cursor for querying them."""
 
 import glob
+import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
-from evalkit.store import current, parts, script
+from evalkit.store import current, parts, schema, script, views
+from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.folder import Folder
 from evalkit.store.listing import SMALL_BYTES, Files
-from evalkit.store.views import POSITION, mentions
+from evalkit.store.views import POSITION, Needs, Stored, mentions
 
 ROW_BITS = 40
 
@@ -31,33 +33,62 @@ class Snapshot:
     catalog: Catalog
     db: Connection
     replaced_cache: ReplacedCache
+    aligned_cache: AlignedMetrics
     copies: dict[str, str] = field(default_factory=dict)
+    aligned_files: dict[tuple[str, str], list[Path]] = field(default_factory=dict)
+
+    def patterns(self, table: str) -> list[str]:
+        """What DuckDB must be given to read each of a table's files."""
+        paths = [f"{table}/{name}" for name in self.files[table] or [parts.EMPTY]]
+        return [self.copies.get(path) or self.folder.pattern(path) for path in paths]
 
     def stored(self, table: str) -> str:
         """SQL for every stored row of a table."""
-        paths = [f"{table}/{name}" for name in self.files[table] or [parts.EMPTY]]
-        return parts.scan(self.copies.get(path) or self.folder.pattern(path) for path in paths)
+        return parts.scan(self.patterns(table))
 
     def with_positions(self, table: str) -> str:
         """Like `stored`, with each row's position."""
-        position = f"(file_index::bigint << {ROW_BITS}) + file_row_number"
-        return f"(select *, {position} as {POSITION} from {self.stored(table)})"
+        return self._positioned(self.patterns(table))
 
-    def at_positions(self, table: str, positions: list[int], columns: str) -> str:
-        """SQL for the rows at some positions, which reads only the row groups that hold them."""
-        names = list(self.files[table])
+    def with_metrics(self, table: str, needs: Needs) -> Stored:
+        """A table's rows, with those of the needed metrics that are large enough to be cached."""
+        found = {metric: files for metric in needs.named if (files := self._aligned(table, metric))}
+        zipped = self._can_zip(needs)
+        with_positions = POSITION in needs.hidden or (found and not zipped)
+        rows = self.with_positions(table) if with_positions else self.stored(table)
+        if not found:
+            return Stored(rows)
+        columns, joins = "", ""
+        for number, (metric, patterns) in enumerate(found.items()):
+            a = f"a{number}"
+            columns += "".join(
+                f"{a}.{name} as {views.field(metric, name)}, " for name in schema.METRIC_FIELDS
+            )
+            joins += (
+                f" positional join {parts.scan(patterns)} as {a}"
+                if zipped
+                else f" left join {self._positioned(patterns)} as {a} using ({POSITION})"
+            )
+        if zipped:
+            # DuckDB takes a positional join for empty, and would hash all its rows in a later join.
+            # This adds no row, but lends it the table's size.
+            joins += f" union all by name from {self.stored(table)} where file_row_number < 0"
+        # The ids come late, as a query that needs no column of a union reads its first.
+        return Stored(f"(select {columns} r.* from {rows} as r{joins})", found.keys())
+
+    def part(self, table: str, rows: Mapping[int, str]) -> "Snapshot":
+        """Some rows of a table: for the index of a file, a condition on `file_row_number`."""
+        return _Part(**vars(self), whole=self, table=table, rows=rows)
+
+    def at_positions(self, table: str, positions: Iterable[int]) -> "Snapshot":
+        """The part that has these rows, for which only the row groups that hold them are read."""
         by_file = defaultdict(list)
         for position in positions:
             index, row = divmod(position, 1 << ROW_BITS)
-            by_file[index].append(row)
-        selects = [
-            f"""select {columns}, {index << ROW_BITS} + file_row_number as {POSITION}
-            from {parts.scan([self.folder.pattern(f"{table}/{names[index]}")])}
-            where file_row_number in ({", ".join(map(str, rows))})"""
-            for index, rows in by_file.items()
-        ]
-        nothing = f"select {columns}, {POSITION} from {self.with_positions(table)} where false"
-        return " union all ".join(selects) or nothing
+            by_file[index].append(str(row))
+        return self.part(
+            table, {i: f"file_row_number in ({', '.join(rows)})" for i, rows in by_file.items()}
+        )
 
     def replaced(self) -> str | None:
         """The name of a table of replaced results' ids, or None if there are none."""
@@ -75,11 +106,15 @@ class Snapshot:
 
     def create_views(self, sql: str) -> None:
         """Give the cursor those of the workspace's views that a query names."""
+
+        def rows(table: str) -> Stored:
+            return self.with_metrics(table, Needs.of(sql, table, self.catalog[table]))
+
         lists_tables = any(mentions(sql, word) for word in ("show", "information_schema"))
         for name in script.VIEWS:
             if lists_tables or mentions(sql, name):
                 replaced = self.replaced() if name == "results" else None
-                query = script.view(name, self.stored, replaced, self.catalog)
+                query = script.view(name, self.stored, rows, replaced, self.catalog)
                 self.db.execute(f"create or replace temp view {name} as {query}")
 
     def sql(self, sql: str, params: Params | None = None) -> duckdb.DuckDBPyRelation:
@@ -88,10 +123,70 @@ class Snapshot:
         return relation(self.db, sql, params)
 
     def keep(self, tables: list[str], scratch: Path) -> None:
-        """Copy the files that a merge might remove, for a reader that cannot start again."""
+        """Copy the files that others might remove, for a reader that cannot start again."""
         for table in tables:
             for name, size in self.files[table].items():
                 if size < SMALL_BYTES:
                     copy = scratch / f"{table}-{name}"
                     self.folder.download(f"{table}/{name}", copy)
                     self.copies[f"{table}/{name}"] = glob.escape(str(copy))
+        for key, paths in self.aligned_files.items():
+            try:
+                self.aligned_files[key] = [Path(shutil.copy(path, scratch)) for path in paths]
+            except OSError:  # Updated meanwhile, or the disk is full.
+                self.aligned_files[key] = []
+
+    def has_lost_cache(self) -> bool:
+        """Whether another reader has updated the cache from under this one."""
+        return not all(path.exists() for paths in self.aligned_files.values() for path in paths)
+
+    def _aligned(self, table: str, metric: str) -> list[str]:
+        if (column := self.catalog[table].get(metric)) is None:
+            return []
+        if (table, metric) not in self.aligned_files:
+            names = list(self.files[table])
+            self.aligned_files[table, metric] = self.aligned_cache.files(
+                table, names, metric, column
+            )
+        return [glob.escape(str(path)) for path in self.aligned_files[table, metric]]
+
+    def _can_zip(self, needs: Needs) -> bool:
+        # Reading files side by side is five times as fast as a join on numbers, but it runs on one
+        # thread and filters last, so it would unpack the text of every row.
+        return not needs.text
+
+    def _positioned(self, patterns: list[str]) -> str:
+        position = f"(file_index::bigint << {ROW_BITS}) + file_row_number"
+        return f"(select *, {position} as {POSITION} from {parts.scan(patterns)})"
+
+
+@dataclass(kw_only=True)
+class _Part(Snapshot):
+    """A snapshot in which a selection sees only some rows. Its SQL conditions still see all."""
+
+    whole: Snapshot
+    table: str
+    rows: Mapping[int, str]
+
+    def stored(self, table: str) -> str:
+        source = self.with_positions(self.table)
+        if table == self.table:
+            return source
+        return f"(from {self.whole.stored(table)} where row_id in (select id from {source}))"
+
+    def replaced(self) -> str | None:
+        return self.whole.replaced()
+
+    def create_views(self, sql: str) -> None:
+        self.whole.create_views(sql)
+
+    def _can_zip(self, needs: Needs) -> bool:
+        return False
+
+    def _positioned(self, patterns: list[str]) -> str:
+        selects = (
+            f"""select *, {index << ROW_BITS} + file_row_number as {POSITION}
+            from {parts.scan([patterns[index]])} where {condition}"""
+            for index, condition in (self.rows or {0: "false"}).items()
+        )
+        return f"({' union all '.join(selects)})"

@@ -18,19 +18,20 @@ from filelock import FileLock
 
 from evalkit.core.errors import InputError, WorkspaceError
 from evalkit.store import catalog, layout, parts, schema, staging
+from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer, Rows
 from evalkit.store.documents import Documents, file_stem
 from evalkit.store.encoding import encode
-from evalkit.store.engine import Connection, Params, connect, new_database
+from evalkit.store.engine import Connection, Params, bounded_database, connect
 from evalkit.store.explain import explain
 from evalkit.store.flusher import flush_soon
 from evalkit.store.jobs import Jobs
 from evalkit.store.listing import Files, Listing, live_files
 from evalkit.store.script import script
 from evalkit.store.snapshot import ReplacedCache, Snapshot
+from evalkit.store.views import Needs
 
 T = TypeVar("T")
-_STAGING_MEMORY = "1GB"
 
 
 @functools.cache
@@ -60,6 +61,7 @@ class Store:
         self._catalog = self._catalog_reader.read({})
         self._scripted: catalog.Catalog | None = None
         self._replaced: ReplacedCache = {}
+        self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.scratch)
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
         with self._disk_errors():
             self._open(create)
@@ -121,7 +123,7 @@ class Store:
     def staging(self) -> Iterator[staging.Stage]:
         """A stage for a bulk write. What is not published is thrown away."""
         self._refuse_read_only()
-        with self.scratch() as scratch, new_database(f"{scratch}/spill", _STAGING_MEMORY) as db:
+        with self.scratch() as scratch, bounded_database(scratch) as db:
             self.folder.attach(db)
             try:
                 yield staging.Stage(self, db, scratch)
@@ -163,6 +165,7 @@ class Store:
         with self.writing():
             self.flush()
             self.buffer.database.scrub()
+            self._aligned.clear()
             self._jobs.sweep()
             (self.state_dir / "draft").unlink(missing_ok=True)
             shutil.rmtree(self.state_dir / "merging", ignore_errors=True)
@@ -179,7 +182,7 @@ class Store:
             files, metrics = self.flush(), self._catalog
         with nullcontext(cursor) if cursor else connect() as db:
             self.folder.attach(db)
-            yield Snapshot(self.folder, files, metrics, db, self._replaced)
+            yield Snapshot(self.folder, files, metrics, db, self._replaced, self._aligned)
 
     def read(self, query: Callable[[Snapshot], T], cursor: Connection | None = None) -> T:
         """Call a function that queries a snapshot, again if a merge took files from under it."""
@@ -187,11 +190,16 @@ class Store:
             try:
                 return query(snapshot)
             except duckdb.Error as error:
-                if self.flush() == snapshot.files:
+                if self.flush() == snapshot.files and not snapshot.has_lost_cache():
                     raise self.diagnose(error, snapshot) from None
         # Holding the lock this time: a slow reader could lose every race against a busy writer.
         with self.still():
             return self.read(query, cursor)
+
+    def prepare(self, table: str, metrics: Iterable[str]) -> None:
+        """Do now the work that the first query of these metrics would do, if they are large."""
+        needs = Needs(tuple(metrics), feedback=False)
+        self.read(lambda now: now.with_metrics(schema.SOURCES[table], needs))
 
     def sql(self, sql: str, params: Params | None = None) -> pa.Table:
         """Run a query over the workspace's views."""

@@ -1,8 +1,9 @@
 """The SQL that shows a table wide: its own columns, its feedback, and a column for each metric."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from evalkit.store import schema
 from evalkit.store.catalog import Column
@@ -12,6 +13,7 @@ from evalkit.store.sql import identifier, literal
 POSITION = "_position"
 
 _FIELD = re.compile(r'"(\w+):([0-9a-f]+)"')
+_TEXTS = (*schema.ANY_VALUE, "request", "response", "metadata", "messages", "retrieved")
 _STAR = re.compile(r"(\bselect|\bdistinct|,|\.)\s*\*|\bcolumns\s*\(", re.IGNORECASE)
 
 
@@ -42,6 +44,7 @@ class Needs:
     feedback: bool
     fields: tuple[tuple[str, str], ...] = ()
     hidden: tuple[str, ...] = ()
+    text: bool = True  # Whether it reads a column of long texts.
 
     @classmethod
     def of(cls, sql: str, table: str, columns: Mapping[str, Column]) -> "Needs":
@@ -54,29 +57,47 @@ class Needs:
             feedback=star or mentions(sql, "feedback"),
             fields=tuple(dict.fromkeys(fields)),
             hidden=tuple(name for name in (*hidden, POSITION) if mentions(sql, name)),
+            text=star or any(mentions(sql, name) for name in _TEXTS),
         )
+
+    @property
+    def named(self) -> list[str]:
+        """The metrics of which anything is needed."""
+        return sorted({*self.metrics, *(metric for metric, _ in self.fields)})
+
+
+class Stored(NamedTuple):
+    """SQL for a table's stored rows, and the metrics whose every `field` they have already."""
+
+    sql: str
+    metrics: Collection[str] = ()
+
+    def without(self, ids: str | None) -> "Stored":
+        """These rows, less those in a table of ids."""
+        rest = f"(select * from {self.sql} anti join {ids} using (id))"
+        return self._replace(sql=rest) if ids else self
 
 
 def wide(
     table: str,
-    rows: str,
+    rows: Stored,
     needs: Needs,
     columns: Mapping[str, Column],
     *,
     metrics: str,
     feedback: str | None,
-    narrow: str | None = "true",
+    narrow: bool = True,
 ) -> str:
     """Join stored rows to the newest of their metrics and feedback, through one pivot.
 
     Args:
         table: The stored table's name.
-        rows: SQL for its rows.
+        rows: Its rows.
         needs: What to join.
         columns: The table's metrics.
         metrics: SQL for the rows of the metrics table.
         feedback: SQL for the rows of the feedback table, or None if it has none.
-        narrow: A condition on `row_id` that the pivot may assume. A view passes None: DuckDB
+        narrow: Whether the pivot reads only the metrics that are needed. A view's must not: DuckDB
             drops a join that a query does not use only if there is one, and it has no WHERE.
     """
     ours = f"row_table = '{table}'"
@@ -85,6 +106,8 @@ def wide(
     def newest(metric: str, name: str) -> str:
         if metric not in columns or name in columns[metric].absent:
             return f"null::{schema.TABLES['metrics'][name]}"
+        if metric in rows.metrics:
+            return f"r.{field(metric, name)}"
         chosen = f"metric = {literal(metric)}" + ("" if narrow else f" and {ours}")
         # Plain arg_max skips NULL, so a score that failed when redone would show its old value.
         alias = field(metric, name) if narrow else identifier(columns[metric].name)
@@ -100,25 +123,25 @@ def wide(
 
     sources = []
     if pivot:
-        named = {*needs.metrics, *(metric for metric, _ in needs.fields)}
-        only = f"{ours} and metric in ({', '.join(map(literal, sorted(named)))}) and {narrow}"
+        joined = (literal(metric) for metric in needs.named if metric not in rows.metrics)
+        only = f"{ours} and metric in ({', '.join(joined)})"
         sources.append(f"select * from {metrics}" + (f" where {only}" if narrow else ""))
     if needs.feedback and feedback:
         # Cleared feedback is stored as 0, so that it too overrides what was imported.
         chosen = "feedback is not null" + ("" if narrow else f" and {ours}")
         pivot["feedback"] = f"arg_max(feedback, created_at) filter ({chosen})"
         shown["feedback"] = "nullif(coalesce(m.feedback, r.feedback), 0)"
-        where = f" where {ours} and {narrow}" if narrow else ""
+        where = f" where {ours}" if narrow else ""
         sources.append(f"select * from {feedback}{where}")
 
     select = ", ".join(
         sql if sql == f"r.{name}" else f"{sql} as {name}" for name, sql in shown.items()
     )
     if not pivot:
-        return f"select {select}\nfrom {rows} as r"
+        return f"select {select}\nfrom {rows.sql} as r"
     aggregates = ",\n        ".join(f"{sql} as {name}" for name, sql in pivot.items())
     return f"""select {select}
-from {rows} as r left join (
+from {rows.sql} as r left join (
     select row_id,
         {aggregates}
     from ({" union all by name ".join(sources)})

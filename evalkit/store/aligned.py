@@ -1,0 +1,116 @@
+"""A cache that spares large metrics their join by id, which takes seconds at ten million rows.
+
+For each file of a table it keeps a file with the newest value of one metric, row for row. It is
+made from the Parquet alone, so it can be thrown away at any time.
+"""
+
+import functools
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+import pyarrow as pa
+from filelock import FileLock
+
+from evalkit.store import parts
+from evalkit.store.aligning import Aligner
+from evalkit.store.catalog import Column
+from evalkit.store.documents import file_stem
+from evalkit.store.engine import bounded_database
+from evalkit.store.folder import Folder
+from evalkit.store.listing import Listing
+
+# Below this many values, the join takes a tenth of a second.
+LEAST_VALUES = 500_000
+_INDEX = "index.json"
+
+
+class _Index(NamedTuple):
+    """The metrics files that were read, and for each file of the table, its file of values."""
+
+    sources: Sequence[str] = ()
+    files: Mapping[str, str] = {}
+
+
+class AlignedMetrics:
+    """One workspace's cache, which this machine's processes share."""
+
+    def __init__(
+        self, folder: Folder, metrics: Listing, scratch: Callable[[], AbstractContextManager[Path]]
+    ) -> None:
+        self._folder = folder
+        self._metrics = metrics
+        self._scratch = scratch
+        self._root = folder.state_dir / "aligned"
+
+    def files(self, table: str, names: Sequence[str], metric: str, column: Column) -> list[Path]:
+        """A metric's file for each of a table's files, or none if it must be joined by id."""
+        if column.size < LEAST_VALUES:
+            return []
+        home = self._root / f"{table}-{file_stem(metric)}"
+        try:
+            index = _read(home)
+            if index.sources != column.files or not index.files.keys() >= set(names):
+                with self._lock():
+                    index = self._update(home, table, metric, names, column)
+        except (OSError, duckdb.Error, pa.ArrowException):
+            # The join by id needs no room on disk, and names a damaged file if that was the cause.
+            return []
+        return [home / index.files[name] for name in names]
+
+    def clear(self) -> None:
+        """Remove everything, once any update that is under way has ended."""
+        with self._lock():
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    def _lock(self) -> FileLock:
+        return FileLock(self._root.with_suffix(".lock"))
+
+    def _update(
+        self, home: Path, table: str, metric: str, names: Sequence[str], column: Column
+    ) -> _Index:
+        old = _read(home)
+        # Values only ever arrive. If a file has gone without a successor, no copy can be trusted.
+        accounted_for = set[str]().union(*map(self._metrics.replaces, column.files))
+        trusted = old.files if accounted_for.issuperset(old.sources) else {}
+        files = {name: trusted[name] for name in names if name in trusted}
+        home.mkdir(parents=True, exist_ok=True)
+        with self._scratch() as scratch, bounded_database(scratch) as db:
+            self._folder.attach(db)
+            aligner, draft = Aligner(db, self._folder, table, metric), scratch / "draft"
+            if files and (arrived := [name for name in column.files if name not in old.sources]):
+                for name in aligner.touched(list(files), arrived):
+                    del files[name]
+            if stale := [name for name in names if name not in files]:
+                for name in aligner.write(stale, column.files, draft):
+                    files[name] = parts.final_name(parts.new_stem(), draft)
+                    draft.replace(home / files[name])
+            index = _Index(column.files, files)
+            (scratch / _INDEX).write_text(json.dumps(index))
+            (scratch / _INDEX).replace(home / _INDEX)
+        for path in set(home.glob("*.parquet")) - {home / name for name in files.values()}:
+            path.unlink()
+        return index
+
+
+def _read(home: Path) -> _Index:
+    """What the cache holds, less whatever is damaged."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        sources, files = json.loads((home / _INDEX).read_bytes())
+        sound = {
+            name: file
+            for name, file in files.items()
+            if (home / file).exists() and _is_sound(home / file, (home / file).stat().st_mtime_ns)
+        }
+        return _Index(list(sources), sound)
+    return _Index()
+
+
+@functools.lru_cache(maxsize=10_000)
+def _is_sound(path: Path, modified: int) -> bool:
+    with path.open("rb") as file:
+        return parts.is_intact(path.name, file)
