@@ -49,6 +49,7 @@ class Bucket(Folder):
         "AWS_REGION), and the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
         "AWS_PROFILE)."
     )
+    is_shared = True
 
     def __init__(self, root: str, state_dir: Path, settings: Mapping[str, Any]) -> None:
         super().__init__(root, state_dir)

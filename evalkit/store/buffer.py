@@ -21,6 +21,7 @@ _CLAIM_BYTES = 4 << 20
 _SCHEMA = """
     create table if not exists pending (seq integer primary key autoincrement, rows blob not null);
     create table if not exists claim (stem text not null, last_seq integer not null);
+    create table if not exists searched (one integer primary key, paths text not null);
 """
 
 
@@ -50,6 +51,17 @@ class Buffer:
             stem, last_seq = self._claim()
             write(stem, self._read(last_seq))
             self._release(last_seq)
+
+    def searched_files(self) -> set[str]:
+        """The files known to double no row. A restored buffer takes this list back in time too."""
+        with self.database.connection() as db:
+            found = db.execute("select paths from searched").fetchall()
+        return set(json.loads(found[0][0]) if found else ())
+
+    def set_searched_files(self, paths: set[str]) -> None:
+        """Replace that list."""
+        with self.database.connection() as db:
+            db.execute("replace into searched values (1, ?)", (json.dumps(sorted(paths)),))
 
     def _newest(self) -> int:
         with self.database.connection() as db:

@@ -43,8 +43,9 @@ def _check_rows(store: Store) -> None:
             query = f"select id from {now.stored(table)} group by id having count(*) > 1 limit 1"
             for (row_id,) in now.db.execute(query).fetchall():
                 raise EvalkitError(
-                    f"Some {table} are stored twice, such as {row_id!r}. That happens when files "
-                    "are copied between workspaces by hand: take those out, and use ws.merge()."
+                    f"Some unlike {table} share an id, such as {row_id!r}, so they share metrics. "
+                    "That happens when files are copied between workspaces by hand: take those "
+                    "out, and import their rows with ids of their own."
                 )
             notes = " union all ".join(
                 f"select row_id from {now.stored(kind)} where row_table = '{table}'"

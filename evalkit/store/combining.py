@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from evalkit.core.errors import InputError
-from evalkit.store import parts
+from evalkit.store import parts, schema
 from evalkit.store.staging import Published, Stage
 from evalkit.store.store import Store
 
@@ -19,10 +19,6 @@ _IDENTITY = {
 # An imported score's time is that of the import. Importing one file on both sides is not news,
 # and must not displace a label that was given in between.
 _IMPORTED = ("row_id", "row_table", "metric", "value", "label", "error")
-_CONTENT = {
-    "logs": "created_at, model, input, output, tokens_in, tokens_out, duration_ms",
-    "results": "execution, scenario, iteration, target, model, prompt, input, output",
-}
 DOCUMENT_KINDS = ("datasets", "evaluations", "optimizations", "prompts", "prompt_versions")
 
 
@@ -49,7 +45,7 @@ def combine(store: Store, other: Store) -> Combined:
                 table: stage.write(table, source, unique=_IDENTITY[table])
                 for table, source in sources.items()
             }
-        for table in _CONTENT:
+        for table in schema.CONTENT:
             _refuse_clashes(stage, table, parts.scan_local(staged[table]), other)
         rows = stage.publish()
     return Combined(
@@ -58,7 +54,7 @@ def combine(store: Store, other: Store) -> Combined:
 
 
 def _refuse_clashes(stage: Stage, table: str, theirs: str, other: Store) -> None:
-    digests = f"select id, hash({_CONTENT[table]}) as content from"
+    digests = f"select id, hash({schema.CONTENT[table]}) as content from"
     with stage.stored() as ours:
         clashes = stage.db.execute(f"""
             select id from ({digests} {theirs}) as a join ({digests} {ours.stored(table)}) as b

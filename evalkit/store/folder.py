@@ -20,12 +20,14 @@ class Folder:
     """The few things that the store does with files. `Bucket` does the same on S3."""
 
     advice = "Check the path, its permissions and the free space."
+    is_shared = False  # Whether other machines write to it.
 
     def __init__(self, root: str, state_dir: Path) -> None:
         self.root = root
         self.state_dir = state_dir
         self.read_only = False
         self.options: Mapping[str, Any] = {}  # What another process needs to open it too.
+        self.written: set[str] = set()  # What `put` has added, until the store takes note.
 
     def sizes(self, directory: str) -> Sizes:
         """The files directly in a directory."""
@@ -65,6 +67,7 @@ class Folder:
         target.parent.mkdir(parents=True, exist_ok=True)
         _sync(finished)
         finished.replace(target)
+        self.written.add(path)
         _sync(target.parent)
 
     def remove(self, path: str) -> None:

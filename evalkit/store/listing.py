@@ -29,43 +29,33 @@ def damaged(folder: Folder, path: str) -> WorkspaceError:
     )
 
 
-def live_files(folder: Folder, listings: Mapping[str, "Listing"]) -> dict[str, Files]:
-    """The files that hold each table's rows, each row once. On the way, tidy them up."""
-    _update(folder, listings)
-    if any(listing.overlapping for listing in listings.values()):
-        if folder.read_only:
-            raise WorkspaceError(
-                f"{folder.root} combines copies of one workspace whose files overlap. "
-                "Open it once with permission to write, and evalkit will mend that."
-            )
-        _merge(folder, listings)
-    elif not folder.read_only and any(listing.worth_merging() for listing in listings.values()):
+def update(folder: Folder, listings: Mapping[str, "Listing"]) -> None:
+    """Take in what the folder holds now."""
+    for table, sizes in folder.survey().items():
+        listings[table].update(sizes)
+
+
+def merge_small_files(folder: Folder, listings: Mapping[str, "Listing"]) -> None:
+    """Merge what is worth merging, if anything is."""
+    if not folder.read_only and any(listing.worth_merging() for listing in listings.values()):
         # Merging is a courtesy: a full disk or a damaged file must not fail other work here.
         with suppress(OSError, duckdb.Error, WorkspaceError):
             _merge(folder, listings)
-        _update(folder, listings)
-    return {table: listing.live for table, listing in listings.items()}
-
-
-def _update(folder: Folder, listings: Mapping[str, "Listing"]) -> None:
-    for table, sizes in folder.survey().items():
-        listings[table].update(sizes)
+        update(folder, listings)
 
 
 def _merge(folder: Folder, listings: Mapping[str, "Listing"]) -> None:
     batch = folder.state_dir / "merging"
     with folder.exclusive():
-        _update(folder, listings)  # Another machine may have been here first.
+        update(folder, listings)  # Another machine may have been here first.
         shutil.rmtree(batch, ignore_errors=True)
         batch.mkdir()
         try:
-            repairs = [listing for listing in listings.values() if listing.overlapping]
-            for listing in repairs or listings.values():
+            for listing in listings.values():
                 listing.merge_into(batch)
             folder.publish(batch)
         finally:
             shutil.rmtree(batch, ignore_errors=True)
-        _update(folder, listings)
 
 
 class Listing:
@@ -73,8 +63,7 @@ class Listing:
 
     Attributes:
         live: The files that no other replaces.
-        overlapping: Live files that hold some of the same rows, because two copies of the
-            workspace merged the same files and were then combined.
+        overlapping: Live files that took over the rows of one same file.
     """
 
     def __init__(self, folder: Folder, table: str) -> None:
@@ -127,21 +116,20 @@ class Listing:
         return sorted(name for _, name in small)
 
     def merge_into(self, batch: Path) -> None:
-        """Write one file in place of those that overlap or are worth merging, if any are."""
-        if not (names := self.overlapping or self.worth_merging()):
+        """Write one file in place of those that are worth merging, if any are."""
+        if not (names := self.worth_merging()):
             return
         for name in names:
             self.verify(name)  # A merge would give damaged rows a new, valid checksum.
         source = parts.scan(self._folder.pattern(f"{self._table}/{name}") for name in names)
-        select = f"select {'distinct' if self.overlapping else ''} * from {source}"
         replaces = frozenset[str]().union(*map(self.replaces, names))
         draft = batch / "draft"
         # A database of its own, on one thread, so that little memory is taken and none is kept.
         with new_database() as db:
             db.execute("set threads = 1").complete()
             self._folder.attach(db)
-            parts.write_query(db, select, draft, replaces=replaces, row_group_mb=16)
-        draft.rename(batch / f"{self._table}.{parts.final_name(parts.new_stem(names), draft)}")
+            parts.write_query(db, f"from {source}", draft, replaces=replaces, row_group_mb=16)
+        parts.add_to_batch(draft, batch, self._table, replaces)
 
     def _footer(self, name: str) -> frozenset[str]:
         if name in self._footers:

@@ -53,6 +53,12 @@ def final_name(stem: str, draft: Path) -> str:
         return f"{stem}-{_checksum(file)}.parquet"
 
 
+def add_to_batch(draft: Path, batch: Path, table: str, replaces: Collection[str]) -> None:
+    """Move a finished draft into a folder of files that are to be published together."""
+    batch.mkdir(exist_ok=True)
+    draft.rename(batch / f"{table}.{final_name(new_stem(replaces), draft)}")
+
+
 def is_intact(name: str, file: BinaryIO) -> bool:
     """Whether a file's content matches the checksum that ends its name."""
     return name.endswith(f"-{_checksum(file)}.parquet")

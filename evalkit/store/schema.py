@@ -115,6 +115,13 @@ TABLES: dict[str, dict[str, str]] = {
 # These hold text as it is and any other value as JSON; `json_fields` lists which were not text.
 ANY_VALUE = ("input", "output", "expected", "context", "goal")
 HIDDEN = ("json_fields", "stored_at", "row_table")
+# What tells a copy of a row from another row that has the same id.
+_CALL = "created_at, model, input, output, tokens_in, tokens_out, duration_ms"
+CONTENT = {
+    "logs": _CALL,
+    "evaluator_logs": _CALL,
+    "results": "execution, scenario, iteration, target, model, prompt, input, output",
+}
 # What is known of one value of a metric.
 METRIC_FIELDS = tuple(
     name

@@ -110,9 +110,7 @@ class Stage:
                 if added and draft.table == "metrics" and not draft.replaces:
                     self._check_metric_names(draft)
                 if added or draft.replaces:
-                    name = parts.final_name(parts.new_stem(draft.replaces), draft.path)
-                    batch.mkdir(exist_ok=True)
-                    draft.path.rename(batch / f"{draft.table}.{name}")
+                    parts.add_to_batch(draft.path, batch, draft.table, draft.replaces)
             self._drafts = []
             if batch.exists():
                 self._store.folder.publish(batch)

@@ -21,12 +21,13 @@ from evalkit.store import catalog, layout, parts, schema, staging
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer, Rows
 from evalkit.store.documents import Documents, file_stem
+from evalkit.store.doubles import Doubles
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, Params, bounded_database, connect
 from evalkit.store.explain import explain
 from evalkit.store.flusher import flush_soon
 from evalkit.store.jobs import Jobs
-from evalkit.store.listing import Files, Listing, live_files
+from evalkit.store.listing import Files, Listing, merge_small_files, update
 from evalkit.store.script import script
 from evalkit.store.snapshot import ReplacedCache, Snapshot
 from evalkit.store.views import Needs
@@ -73,6 +74,7 @@ class Store:
         self.state_dir.mkdir(parents=True, exist_ok=True)
         self._jobs = Jobs(self.state_dir / "jobs")
         self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
+        self._doubles = Doubles(self.folder, self.listings, self.buffer, self.scratch)
         if not (self.state_dir / ".gitignore").exists():
             (self.state_dir / ".gitignore").write_text("*\n")
         if not exists:
@@ -157,7 +159,8 @@ class Store:
             except (FileNotFoundError, duckdb.Error):
                 # Another machine's merge took a file from under us, or one is damaged.
                 with self.folder.exclusive():
-                    self.verify({"metrics": live_files(self.folder, self.listings)["metrics"]})
+                    update(self.folder, self.listings)
+                    self.verify({"metrics": self.listings["metrics"].live})
                     return self._list()
 
     def scrub(self) -> None:
@@ -224,7 +227,11 @@ class Store:
                     self.listings[table].verify(name)
 
     def _list(self) -> dict[str, Files]:
-        files = live_files(self.folder, self.listings)
+        update(self.folder, self.listings)
+        self._doubles.remove()  # First: a merge would hide doubles inside a file of our own.
+        merge_small_files(self.folder, self.listings)
+        self._doubles.remember()
+        files = {table: listing.live for table, listing in self.listings.items()}
         self._catalog = self._catalog_reader.read(files["metrics"])
         if self._catalog is not self._scripted and not self.read_only:
             text = script(self._catalog).encode()

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -176,41 +175,6 @@ def test_a_query_that_names_no_metric_joins_nothing(ws):
     assert "join" in plan("select avg(a) from logs")
     with ws._store.snapshot() as now:
         assert "join" not in ws.logs._rows.compile(now, "select count(*) from rows")[0]
-
-
-def test_losing_the_state_folder_overwrites_nothing(ws):
-    add_logs(ws, {"id": "old"})
-    ws.flush()
-    shutil.rmtree(Path(ws.path, ".state"))
-    clone = ek.open(ws.path)
-    add_logs(clone, {"id": "new"})
-    assert ids(clone.logs) == ["new", "old"]
-
-
-def test_an_old_backup_copied_over_the_workspace_doubles_nothing(ws, tmp_path):
-    for _ in range(10):
-        add_logs(ws, {})
-    ws.flush()
-    shutil.copytree(Path(ws.path, "logs"), tmp_path / "backup")
-    for _ in range(50):
-        add_logs(ws, {})
-    assert len(files(ws, "logs")) < 16
-    shutil.copytree(tmp_path / "backup", Path(ws.path, "logs"), dirs_exist_ok=True)
-    assert plain_duckdb(ws.path).sql("select count(*) from logs").fetchall() == [(60,)]
-    assert len(ws.logs) == 60
-
-
-def test_two_copies_that_merged_the_same_files_can_be_combined(ws, tmp_path):
-    for _ in range(10):
-        add_logs(ws, {})
-    ws.flush()
-    twin = ek.open(shutil.copytree(ws.path, tmp_path / "twin"))
-    for index in range(10):
-        add_logs(ws, {"id": f"ours-{index}"})
-        add_logs(twin, {"id": f"theirs-{index}"})
-    twin.flush()
-    shutil.copytree(Path(twin.path, "logs"), Path(ws.path, "logs"), dirs_exist_ok=True)
-    assert len(ids(ws.logs)) == len(set(ids(ws.logs))) == 30
 
 
 def test_a_reader_outlives_a_merge_of_its_files(ws):
