@@ -17,7 +17,7 @@ from evalkit.importers.mapping import FIELDS, map_columns
 from evalkit.importers.options import Columns, Options, Spelling, checked
 from evalkit.importers.problems import Problems
 from evalkit.importers.tables.any_file import read_table
-from evalkit.importers.tables.table import Table, Work
+from evalkit.importers.tables.table import Reading, Table, Work
 from evalkit.importers.tables.typed import read_frame
 from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
@@ -76,7 +76,7 @@ def _table(work: Work, source: Path | pd.DataFrame) -> Table:
         return read_frame(work, source, placed=True)
     if is_gzip(source):
         check_gzip(source)
-    return read_table(work, source, placed=True)
+    return read_table(work, source, Reading.PLACED)
 
 
 def _case(record: object, number: int) -> Case:

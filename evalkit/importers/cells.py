@@ -7,12 +7,10 @@ from evalkit.importers import numbers, times
 from evalkit.importers.expressions import Check, complaint
 from evalkit.importers.mapping import Source
 from evalkit.importers.options import MAX_NESTING
-from evalkit.importers.secrets import without_secrets
 from evalkit.importers.tables.table import Cell
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-_MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
 _NO_ERROR = "('0', '0.0', 'false', 'no', 'no error', 'nil', 'ok', 'success', '{}', '[]')"
 _THUMBS = {
     1: "1 +1 1.0 true up thumbs_up thumbsup like positive good 👍",
@@ -67,16 +65,14 @@ def value(name: str, kind: str, source: Source, habits: Habits) -> str:
 
 
 def tidied(name: str, kind: str, read: str, habits: Habits) -> str:
-    """SQL for a value as it is stored: numbers finite, names trimmed, and keys removed."""
+    """SQL for a value as it is stored: numbers finite, and names trimmed."""
     if kind in (schema.NUMBER, schema.COUNT):
         return f"CASE WHEN isfinite({read}) THEN {read} END"
     if habits.verbatim:
         return read
-    if name in _MAY_HOLD_KEYS:
-        return without_secrets(read)
-    if kind != schema.TEXT or name in (*schema.ANY_VALUE, "error"):
+    if kind != schema.TEXT or name in (*schema.ANY_VALUE, "request", "response", "error"):
         return read
-    padded = f"starts_with({read}, ' ') OR ends_with({read}, ' ') OR {read} = ''"
+    padded = f"{read} < '!' OR ends_with({read}, ' ')"  # Testing is far cheaper than trimming.
     trimmed = f"if({padded}, nullif(trim({read}), ''), {read})"
     return f"nfc_normalize({trimmed})" if name in ("model", "prompt", "target") else trimmed
 

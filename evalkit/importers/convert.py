@@ -1,6 +1,5 @@
 """One query that turns a mapped table into our columns, and finds its bad rows."""
 
-import re
 from collections.abc import Collection
 
 from evalkit.core.errors import InputError
@@ -16,6 +15,8 @@ from evalkit.importers.tables.table import Cell, Work
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
+_MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
+
 
 def convert(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's good rows: our columns, `json_fields` and `scores`, beside its own cells.
@@ -26,7 +27,7 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
     table, ours = mapping.table, FIELDS[mapping.kind]
     habits = _habits(work, mapping)
     spare = _spare_values(work, mapping)
-    texts, read, tidied = {}, {}, {}
+    texts, read, lowered, tidied = {}, {}, {}, {}
     checks = [
         *stray_row_checks(mapping),
         *mapping.checks,
@@ -39,6 +40,9 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
             source = source._replace(cell=Cell(cell.sql, cell.type, f"__text_{name}"))
         read[f"__read_{name}"] = cells.value(name, kind, source, habits)
         tidied[f"__{name}"] = cells.tidied(name, kind, f"__read_{name}", habits)
+        if name in _MAY_HOLD_KEYS and not habits.verbatim:
+            lowered[f"__lower_{name}"] = f"lower(__read_{name})"
+            tidied[f"__{name}"] = without_secrets(f"__read_{name}", f"__lower_{name}")
         checks += filter(None, [cells.check(name, kind, source, f"__read_{name}", habits)])
     for name, source in mapping.cache.items():
         count = cells.value(name, schema.COUNT, source, habits)
@@ -55,14 +59,17 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
             f"__spare_{number}",
         ]
     read["__entries"] = f"concat({', '.join(entries) or 'NULL'})"
-    tidied["__spare"] = f"nullif({without_secrets('__entries')}, '')[2:]"
-    scored, score_checks = scores.read_scores(work, mapping, habits)
+    lowered["__lower"] = "lower(__entries)"
+    blanked = without_secrets("__entries", "__lower")
+    tidied["__spare"] = f"if(__entries <> '', substr({blanked}, 2), NULL)"
+    values, scored, score_checks = scores.read_scores(work, mapping, habits)
+    read |= values
     checks += score_checks
 
     any_value = " OR ".join(f"{cell.sql} IS NOT NULL" for cell in table.columns.values())
     rows = f"SELECT * FROM ({table.sql}) WHERE {any_value or 'false'}"
     # Each step is a query of its own, so that what the next uses twice is computed once.
-    for step in (texts, read, tidied):
+    for step in (texts, read, lowered, tidied):
         rows = _extended(rows, step)
     columns = _columns(work, mapping) | {"metadata": _metadata(mapping, spare), "scores": scored}
     failed = " OR ".join(f"({check.failed})" for check in checks) or "false"
@@ -161,11 +168,15 @@ def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
         return spare
     own = """if(starts_with(__metadata, '{'), __metadata, '{"metadata":' || __metadata || '}')"""
     # Joining text is far cheaper than merging JSON, which is needed only if a key may repeat.
-    keys = "|".join([r"\\u", *map(re.escape, spare_keys)])
+    # Without its first quote, a key is found much faster.
+    repeats = "".join(
+        f" OR (__spare_{number} IS NOT NULL AND contains(__metadata, {literal(key[1:])}))"
+        for number, key in enumerate(spare_keys)
+    )
     return f"""CASE WHEN __metadata IS NULL THEN {spare} WHEN __spare IS NULL THEN {own}
-        WHEN regexp_matches(__metadata, {literal(keys)}) OR NOT starts_with(__metadata, '{{"')
+        WHEN NOT starts_with(__metadata, '{{"') OR contains(__metadata, '\\u'){repeats}
         THEN json_merge_patch({spare}, {own})::VARCHAR
-        ELSE concat('{{', __spare, ',', __metadata[2:]) END"""
+        ELSE concat('{{', __spare, ',', substr(__metadata, 2)) END"""
 
 
 def _report(work: Work, rows: str, checks: list[Check]) -> None:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
+from evalkit.importers import run_details
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
 from evalkit.importers.scores import DETAILS
@@ -76,7 +77,7 @@ def _details(rows: Selection) -> list[str]:
 
 
 def _parquet(rows: Selection, path: Path) -> None:
-    extra = _details(rows)
+    extra = [*_details(rows), *run_details.exported_column(rows)]
     if rows.query("select 1 from rows where json_fields is not null limit 1"):
         extra.append("json_fields")
     schema = rows.query(f"select {_select(rows, *extra)} from rows limit 0").schema
@@ -87,10 +88,12 @@ def _parquet(rows: Selection, path: Path) -> None:
 
 def _json_lines(rows: Selection, path: Path) -> None:
     with _open(path, "utf-8") as file:
-        for batch in _batches(rows, *_details(rows), "json_fields"):
+        extra = [*_details(rows), *run_details.exported_column(rows), "json_fields"]
+        for batch in _batches(rows, *extra):
             for row in decode(batch):
-                if "metric_details" in row:
-                    row["metric_details"] = json.loads(row["metric_details"])
+                for name in ("metric_details", "run_details"):
+                    if row.get(name):
+                        row[name] = json.loads(row[name])
                 file.write(json.dumps(row, ensure_ascii=False, default=datetime.isoformat) + "\n")
 
 
@@ -151,8 +154,9 @@ def _refuse_too_much_for_excel(rows: Selection) -> None:
 
 def _grid(rows: Selection) -> Iterator[list[Any]]:
     """The header, then each row, with what is not a plain value as JSON."""
-    yield list(rows.columns())
-    for batch in _batches(rows):
+    extra = run_details.exported_column(rows)
+    yield [*rows.columns(), *["run_details"] * len(extra)]
+    for batch in _batches(rows, *extra):
         for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
             yield [to_json(value) if isinstance(value, list) else value for value in row]
 

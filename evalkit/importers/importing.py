@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -21,7 +22,7 @@ from evalkit.importers.options import Options
 from evalkit.importers.problems import Problems
 from evalkit.importers.tables.any_file import read_table
 from evalkit.importers.tables.objects import Spool
-from evalkit.importers.tables.table import Table, Work
+from evalkit.importers.tables.table import Reading, Table, Work
 from evalkit.importers.tables.typed import read_frame
 from evalkit.store.store import Store
 
@@ -41,8 +42,7 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
         store.check_metric_names(metrics, table)
         job = Job(store, stage, table, options)
         by_format = defaultdict(list)
-        with progress("Importing", len(items), "files") as bar:
-            bar.disable |= len(items) == 1
+        with _counting(len(items)) as count:
             for item, format in zip(items, formats, strict=True):
                 if format:
                     by_format[format].append(Path(_name(item)))
@@ -50,10 +50,10 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
                 with job.work.naming(_name(item)):
                     read = job.add(functools.partial(_read, job.work, table, item))
                 job.outcome.sources[read.name] = read.format
-                bar.update()
+                count(1)
             for format, paths in by_format.items():
                 _add_format(job, format, paths)
-                bar.update(len(paths))
+                count(len(paths))
             with job.work.naming(_name(items[0])):
                 return job.publish()
 
@@ -81,6 +81,16 @@ def add_rows(job: Job, name: str, format: Format, rows: Iterable[Row]) -> None:
         work.problems.note(f"{name} holds no {'results' if asked == 'results' else 'model calls'}.")
 
 
+@contextmanager
+def _counting(files: int) -> Iterator[Callable[[int], object]]:
+    """A function that reports files as done. One file needs no bar, which takes time to load."""
+    if files == 1:
+        yield lambda _: None
+        return
+    with progress("Importing", files, "files") as bar:
+        yield bar.update
+
+
 def _add_format(job: Job, format: Format, paths: list[Path]) -> None:
     name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     if job.outcome.table == "results" and format.table != "results":
@@ -98,10 +108,10 @@ def _recognize(item: Path | pd.DataFrame, options: Options) -> Format | None:
     return recognize_file(item, options.encoding)
 
 
-def _read(work: Work, into: str | None, item: Path | pd.DataFrame, placed: bool) -> Table:
+def _read(work: Work, into: str | None, item: Path | pd.DataFrame, reading: Reading) -> Table:
     if isinstance(item, pd.DataFrame):
-        return recognize_table(read_frame(work, item, placed=placed), into)
-    return recognize_table(read_table(work, item, placed=placed), into)
+        return recognize_table(read_frame(work, item, placed=reading is Reading.PLACED), into)
+    return recognize_table(read_table(work, item, reading), into)
 
 
 def _table_for(work: Work, item: Path | pd.DataFrame, format: Format | None) -> str:
@@ -110,9 +120,9 @@ def _table_for(work: Work, item: Path | pd.DataFrame, format: Format | None) -> 
     work.folder.mkdir()
     with work.naming(_name(item)):
         try:
-            table = _read(work, None, item, False)
+            table = _read(work, None, item, Reading.QUICK)
         except duckdb.Error:
-            table = _read(work, None, item, True)
+            table = _read(work, None, item, Reading.PLACED)
     names = [*table.columns, *work.options.columns, *work.options.defaults]
     scored = table.known is None and bool(work.options.metrics)
     return "results" if scored or looks_like_results(names) else "logs"

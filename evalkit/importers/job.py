@@ -3,27 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from evalkit.importers import logs, results, scores
+from evalkit.importers import logs, results, run_details, scores
 from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
 from evalkit.importers.mapping import ColumnMapping, map_columns
 from evalkit.importers.options import Options
 from evalkit.importers.parts import Part
 from evalkit.importers.problems import Problems
-from evalkit.importers.tables.table import Table, Work, scan
+from evalkit.importers.tables.table import Reading, Table, Work, scan
 from evalkit.store.selection import Selection
 from evalkit.store.staging import Stage
 from evalkit.store.store import Store
-
-# A score is stored again only if its value or its definition has changed.
-_SAME_SCORE = (
-    *("row_id", "metric", "value", "label", "passed", "error", "kind"),
-    *("scale_low", "scale_high", "higher_is_better"),
-)
 
 
 @dataclass
@@ -71,22 +66,25 @@ class Job:
         self._stage = stage
         self._parts: dict[str, list[Part]] = defaultdict(list)
 
-    def add(self, read: Callable[[bool], Table]) -> Table:
-        """Convert a source, given a function that reads it with or without its rows' places.
+    def add(self, read: Callable[[Reading], Table], reading: Reading = Reading.QUICK) -> Table:
+        """Convert a source, given a function that reads it.
 
         The reading without places is several times as fast. If it meets anything that it cannot
         take, the other reading either copes or names the place.
         """
         table = None
         try:
-            table = read(False)
+            table = read(reading)
             self.add_table(table, self.outcome.table, self.work)
+        except duckdb.InterruptException:
+            raise
         except (duckdb.Error, UnknownColumnError) as error:
-            sampled = table is not None and table.sampled
-            if (table and table.placed) or not (sampled or isinstance(error, duckdb.Error)):
+            unknown = isinstance(error, UnknownColumnError)
+            if table and table.sampled and (unknown or "has unknown key" in str(error)):
+                return self.add(read, Reading.ALL_KEYS)
+            if unknown or reading is Reading.PLACED or (table and table.placed):
                 raise
-            table = read(True)
-            self.add_table(table, self.outcome.table, self.work)
+            return self.add(read, Reading.PLACED)
         return table
 
     def add_table(self, table: Table, into: str, work: Work) -> None:
@@ -133,6 +131,8 @@ class Job:
         rows = results.settle_results(self.work, parts, "earlier")
         self._stage.write("results", rows, unique=["id"])
         self._stage_metrics("results", parts, rows)
+        if any(part.has_runs for part in parts):
+            self._stage.write("runs", run_details.run_rows(rows), unique=run_details.SAME_RECORD)
         return rows
 
     def _stage_logs(self, table: str, parts: list[Part], linked: str | None) -> None:
@@ -154,11 +154,17 @@ class Job:
             return
         stored = Selection(self._store, table).definitions()
         if long := scores.metric_rows(self.work, rows, table, stored):
-            path = self._stage.write("metrics", long, unique=_SAME_SCORE)
+            path = self._stage.write("metrics", long, unique=scores.SAME_SCORE)
+            self._restore_definitions(path)
             names = self.work.row(
                 f"SELECT list(DISTINCT metric ORDER BY metric) FROM {scan([path])}"
             )
             self.outcome.metrics += names[0]
+
+    def _restore_definitions(self, staged: Path) -> None:
+        with self._stage.stored() as now:
+            if again := scores.defined_back(self.work, staged, now.stored("metrics")):
+                self._stage.write("metrics", again)
 
     def _count_replaced(self, rows: str) -> int:
         same = " AND ".join(

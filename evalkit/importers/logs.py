@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
 from evalkit.importers import numbers
@@ -24,8 +26,8 @@ _FAILED = (
     "|forbidden|expired|incomplete|pending|queued|running|in[ _-]progress"
 )
 _LEADING_CODE = r"^(?:http )?([1-5]\d\d)\b"
-# What two records of one call cannot disagree about.
 _FEW_REPEATS = 5000
+# What two records of one call cannot disagree about.
 _IDENTITY = {
     "created_at": "epoch_ms(created_at) // 1000",
     **{name: name for name in ("model", "tokens_in", "tokens_out")},
@@ -103,7 +105,7 @@ def settle_logs(work: Work, parts: Sequence[Part]) -> str | None:
     ones. An id that is still repeated is one call, which is kept once.
     """
     files = scan([part.path for part in parts])
-    [repeats] = work.row(f"SELECT count(DISTINCT hash(id)) < count(*) FROM {files}")
+    repeats = _may_repeat_an_id(work, files)
     rows = f"SELECT *, file_index, file_row_number, id AS new_id, true AS keep FROM {files}"
     if repeats:
         _refuse_clashes_within(work, parts)
@@ -123,6 +125,12 @@ def settle_logs(work: Work, parts: Sequence[Part]) -> str | None:
         return None
     new = {"id": "new_id"} | ({"cost": "new_cost", "cost_source": "new_source"} if priced else {})
     return amended([part.path for part in parts], priced or rows, new)
+
+
+def _may_repeat_an_id(work: Work, files: str) -> bool:
+    # Sorting takes half the time of count(DISTINCT), and eight bytes a row.
+    hashes = np.sort(work.db.sql(f"SELECT hash(id) AS id FROM {files}").to_arrow_table()["id"])
+    return bool((hashes[1:] == hashes[:-1]).any())
 
 
 def _given_ids(parts: Sequence[Part]) -> str | None:

@@ -24,7 +24,7 @@ FIELDS = {
 # In a table of the user's own, columns with these names mean something else.
 _OURS_ALONE = ("id", "run", "case_version")
 # What exports and the readers of known formats say about a row, beside its columns.
-SIDE_COLUMNS = ("metric_details", "json_fields", "usual_execution", "source_id")
+SIDE_COLUMNS = ("metric_details", "run_details", "json_fields", "usual_execution", "source_id")
 _TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
 
 

@@ -18,6 +18,7 @@ class Part:
         name: The source, as messages call it.
         path: The Parquet file.
         scored: Whether the rows have metrics.
+        has_runs: Whether the rows may have `run_details`.
         exported: Whether evalkit wrote the source, so that nothing is to be filled in.
         unsure_ids: Whether the ids come from a column that nothing vouches for.
         unsure_target: Whether `target` was taken by its name from a table with no `expected`.
@@ -26,6 +27,7 @@ class Part:
     name: str
     path: Path
     scored: bool
+    has_runs: bool
     exported: bool
     unsure_ids: bool
     unsure_target: bool
@@ -39,6 +41,7 @@ class Part:
             table.name,
             path,
             mapping.scored,
+            "run_details" in mapping.side,
             table.exported,
             unsure_ids=table.known is None and "id" in fields,
             unsure_target=table.known is None and guessed_target and "expected" not in fields,

@@ -24,13 +24,16 @@ _SPELLED_APART = r"\\u00[01]|[\[:,]-?(NaN|Inf|0\.0000|\d{16}|[\d.]+[eE])"
 
 
 def result_rows(work: Work, mapping: ColumnMapping) -> str:
-    """SQL for a table's results, with their `scores`, a `digest` and a `source_id`."""
+    """SQL for a table's results, with `scores`, `digest`, `source_id` and `run_details`."""
     if mapping.table.known is None:
         find_usage(work, mapping)
     rows = convert(work, mapping)
-    usual = mapping.side.get("usual_execution", Cell("NULL", TEXT)).text
+
+    def side(name: str) -> str:
+        return mapping.side.get(name, Cell("NULL", TEXT)).text
+
     filled = {
-        "execution": f"coalesce(execution, {usual}, 'Default')",
+        "execution": f"coalesce(execution, {side('usual_execution')}, 'Default')",
         "cost_source": "CASE WHEN cost IS NOT NULL THEN coalesce(cost_source, 'reported') END",
     }
     if mapping.table.exported:
@@ -39,7 +42,7 @@ def result_rows(work: Work, mapping: ColumnMapping) -> str:
         filled["case_version"] = f"coalesce(case_version, {_version(work)})"
     names = [*FIELDS["results"], "json_fields", "scores"]
     columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
-    source_id = mapping.side.get("source_id", Cell("NULL", TEXT)).text
+    beside = ", ".join(f"{side(name)} AS {name}" for name in ("source_id", "run_details"))
     content = [name for name in FIELDS["results"] if name not in ("metadata", "iteration")]
     values = "list_sort([(s.metric, s.value, s.label, s.error) FOR s IN scores])"
     digest = f"md5(json_array({', '.join(content)}, json_normalize(metadata), {values}))"
@@ -47,7 +50,7 @@ def result_rows(work: Work, mapping: ColumnMapping) -> str:
     named = """CASE WHEN coalesce(input, goal, context) IS NOT NULL
         THEN 'case-' || left(md5(case_version), 16) END"""
     return f"""SELECT * REPLACE (coalesce(scenario, {named}) AS scenario), {digest} AS digest
-        FROM (SELECT {columns}, {source_id} AS source_id FROM ({rows}))"""
+        FROM (SELECT {columns}, {beside} FROM ({rows}))"""
 
 
 def _version(work: Work) -> str:

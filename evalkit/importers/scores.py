@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from evalkit.core.errors import InputError, suggest
@@ -12,7 +13,7 @@ from evalkit.importers import cells, numbers
 from evalkit.importers.expressions import Check, complaint
 from evalkit.importers.mapping import ColumnMapping, Source
 from evalkit.importers.options import Metrics
-from evalkit.importers.tables.table import Work
+from evalkit.importers.tables.table import Work, scan
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
@@ -23,6 +24,10 @@ DETAILS = {
     if name not in ("row_id", "row_table", "created_at")
 }
 _LIST = f"STRUCT({', '.join(f'{name} {kind}' for name, kind in DETAILS.items())})[]"
+_OUTCOME = ("value", "label", "error")
+_DEFINITION = ("passed", "kind", "scale_low", "scale_high", "higher_is_better")
+# A score that was stored before is not stored again, so a later correction of it stands.
+SAME_SCORE = ("row_id", "metric", *_OUTCOME, *_DEFINITION)
 _KINDS = ("pass_fail", "bounded", "unbounded", "label")
 
 
@@ -76,9 +81,10 @@ def _declared(name: str, given: Any) -> Declared:
 
 def read_scores(
     work: Work, mapping: ColumnMapping, habits: cells.Habits
-) -> tuple[str, list[Check]]:
-    """SQL for the list of a row's scores, and the checks on them."""
+) -> tuple[dict[str, str], str, list[Check]]:
+    """SQL for the columns that hold a row's scores, for their list, and for the checks on them."""
     said = declared(work.options.metrics)
+    values: dict[str, str] = {}
     entries, checks = [], []
     for name, source in mapping.scores.items():
         options, value, label = said.get(name, Declared()), "NULL", "NULL"
@@ -86,14 +92,19 @@ def read_scores(
             label = f"nullif(trim({source.cell.text}), '')"
         else:
             number = numbers.number(source.cell, habits.decimal, semicolons=habits.semicolons)
-            value = f"coalesce({number}, ({numbers.flag(source.cell)})::DOUBLE)"
+            # A cast that fails is slow, so the usual words come first.
+            value = f"__score_{len(values)}"
+            values[value] = f"""CASE {source.cell.sql}::VARCHAR
+                WHEN 'true' THEN 1 WHEN 'True' THEN 1 WHEN 'false' THEN 0 WHEN 'False' THEN 0
+                ELSE coalesce({number}, ({numbers.flag(source.cell)})::DOUBLE) END"""
             checks += _checks(name, source, value, options)
         given = {"metric": literal(name), "value": value, "label": label}
         entries.append("{" + ", ".join(f"{n}: {given.get(n, 'NULL')}" for n in DETAILS) + "}")
     lists = [f"[{', '.join(entries)}]::{_LIST}"] if entries else []
     if details := mapping.side.get("metric_details"):
         lists.append(f"json_transform({details.text}, {literal(to_json([DETAILS]))})")
-    return f"list_concat({', '.join(lists)}, [])" if lists else f"NULL::{_LIST}", checks
+    listed = f"list_concat({', '.join(lists)}, [])" if lists else f"NULL::{_LIST}"
+    return values, listed, checks
 
 
 def _holds_labels(work: Work, mapping: ColumnMapping, source: Source, options: Declared) -> bool:
@@ -103,10 +114,8 @@ def _holds_labels(work: Work, mapping: ColumnMapping, source: Source, options: D
     cell = source.cell
     scored = f"regexp_full_match({numbers.word(cell)}, '[-+]?[0-9.,]*[0-9](e.*|%)?|true|false')"
     other = f"{numbers.is_known(cell)} AND ({numbers.flag(cell)}) IS NULL"
-    [labels] = work.row(
-        f"SELECT bool_or({other}) AND NOT bool_or({scored}) FROM ({mapping.table.sql})"
-    )
-    return bool(labels)
+    where = f"SELECT 1 FROM ({mapping.table.sql}) WHERE"
+    return not work.row(f"{where} {scored} LIMIT 1") and bool(work.row(f"{where} {other} LIMIT 1"))
 
 
 def _checks(name: str, source: Source, value: str, options: Declared) -> list[Check]:
@@ -161,6 +170,23 @@ def metric_rows(
             f"SELECT * REPLACE ({_overrides(options)}) FROM {long} WHERE metric = {literal(name)}"
         )
     return " UNION ALL ".join(selects) or None
+
+
+def defined_back(work: Work, staged: Path, stored: str) -> str | None:
+    """SQL for the staged scores that `metrics=` gives a definition they had before, but not now."""
+    said = declared(work.options.metrics)
+    names = [literal(name) for name, options in said.items() if options != Declared()]
+    if not names:
+        return None
+    outcome, definition = (
+        " AND ".join(f"new.{name} IS NOT DISTINCT FROM old.{name}" for name in columns)
+        for columns in (_OUTCOME, _DEFINITION)
+    )
+    found = f"""SELECT new.file_row_number FROM {scan([staged])} AS new
+        JOIN {stored} AS old USING (row_id, metric) WHERE metric IN ({", ".join(names)})
+        GROUP BY new.file_row_number HAVING bool_or({outcome} AND {definition})
+            AND arg_max({outcome} AND NOT ({definition}), old.created_at)"""
+    return f"SELECT * FROM {scan([staged])} WHERE file_row_number IN ({found})"
 
 
 def _completed(

@@ -5,7 +5,7 @@ from evalkit.importers.mapping import ColumnMapping
 from evalkit.store.sql import literal
 
 TEXT_FORMATS = ("CSV", "TSV", "Excel")
-_TOTALS = "((grand |sub-?)?totals?|sum|average|avg|mean):?"
+_TOTALS = r"(?i)\pZ*((grand |sub-?)?totals?|sum|average|avg|mean):?\pZ*"
 _NUMBER = "[-+$€£%.,0-9eE ]*"
 
 
@@ -22,18 +22,20 @@ def stray_row_checks(mapping: ColumnMapping) -> list[Check]:
 
 def _repeated_header(mapping: ColumnMapping) -> Check:
     """Files that were joined end to end bring their headers and byte-order marks along."""
-    *others, last = (
+    same = (
         f"coalesce(nullif(trim({cell.sql}, ' \ufeff'), ''), 'column {number}') = {literal(name)}"
         for number, (name, cell) in enumerate(mapping.table.columns.items(), 1)
     )
-    failed = f"CASE WHEN {last} THEN {' AND '.join(others)} END"
+    name, last = [*mapping.table.columns.items()][-1]
+    suspect = f"coalesce(contains({last.sql}, {literal(name)}), true)"
+    failed = f"CASE WHEN {suspect} THEN {' AND '.join(same)} END"
     return Check(failed, "'it repeats the header. Delete it.'")
 
 
 def _totals(mapping: ColumnMapping) -> Check:
     """A label in the first column, or in the second after an empty cell, and then only numbers."""
     first, second, *rest = mapping.table.columns.values()
-    label = f"lower(trim(coalesce({first.sql}, {second.sql})))"
+    label = f"coalesce({first.sql}, {second.sql})"
     figures = [f"if({first.sql} IS NULL, NULL, {second.sql})", *(cell.sql for cell in rest)]
     only_numbers = " AND ".join(
         f"coalesce(regexp_full_match({sql}, '{_NUMBER}'), true)" for sql in figures

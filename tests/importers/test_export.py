@@ -1,3 +1,4 @@
+import contextlib
 import csv
 
 import openpyxl
@@ -95,3 +96,38 @@ def test_an_empty_dataset_and_what_cannot_be_written(ws, tmp_path):
         ws.logs.export(tmp_path / "new/a.xlsx")
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["a.parquet", "a.xlsx"]
     assert (tmp_path / "new/a.xlsx").read_text() == "old"
+
+
+@pytest.fixture(scope="module")
+def cut_short(tmp_path_factory):
+    ws = ek.open(tmp_path_factory.mktemp("cut_short"))
+    cases = [{"input": n, "expected": "yes"} for n in range(200)]
+
+    def app(input, model):
+        return "yes" if input % (10 if model == "good" else 2) else "no"
+
+    def interrupted(input):
+        if input == 5:
+            raise KeyboardInterrupt
+        return "yes"
+
+    early = ws.execution("early", evaluators=[ek.ExactMatch()])
+    early.run(cases, target=app, models=["poor", "good"], until_clear=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        ws.execution("partial", evaluators=[ek.ExactMatch()]).run(cases, target=interrupted)
+    return ws
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv", "a.xlsx"])
+def test_a_run_that_was_cut_short_is_still_read_as_one(cut_short, ws, tmp_path, name):
+    path = cut_short.results.export(tmp_path / name)
+    ws.import_results(path)
+    here, there = (
+        side.results.where(execution="early").compare(by="model", baseline="poor").df()
+        for side in (ws, cut_short)
+    )
+    assert here.n[0] < 200
+    pd.testing.assert_frame_equal(here, there)
+    assert ws.executions.set_index("execution").not_run.to_dict() == {"early": 0, "partial": 195}
+    assert ws.import_results(path)._outcome.beside == {}
+    assert "runs" not in cut_short.import_results(path)._outcome.beside

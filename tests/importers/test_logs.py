@@ -105,10 +105,23 @@ def test_success_follows_error_and_status_unless_it_is_given(ws, write, values):
     assert values("select tokens_in, feedback from logs where id = '6'") == [(7, -1)]
 
 
-def test_a_key_that_first_appears_late_is_not_lost(ws, write):
-    lines = [{"model": "m", "tokens_in": n} for n in range(9000)]
+@pytest.mark.parametrize("before", [1, 4200])
+def test_keys_that_differ_only_in_case_keep_their_names(ws, write, before):
+    lines = [{"model": "m", "tokens_in": n} for n in range(before)]
     ws.import_logs(write("a.jsonl", [*lines, {"model": "m", "error": "late", "Model": "x"}]))
     assert ws.logs.where(success=False).df().metadata.tolist() == [{"Model": "x"}]
+
+
+def test_a_late_key_is_kept_though_a_column_is_unused_and_needs_no_slow_reader(
+    ws, write, values, monkeypatch
+):
+    monkeypatch.delattr(objects, "Spool")
+    lines = [{"id": n, "model": "m", "api_key": "sk"} for n in range(4200)]
+    path = write("a.jsonl", [*lines, {"id": "last", "cost": 1.5, "it's": [1], "good": True}])
+    found = "select count(*), sum(cost), max(metadata) from logs"
+    ws.import_logs(path)
+    assert values(found) == [(4201, 1.5, '{"it\'s":[1],"good":true}')]
+    assert ws.import_logs(path, metrics=["good"]).metrics == ["good"]
 
 
 def test_values_keep_their_types(ws):

@@ -1,5 +1,7 @@
 """Files written by real tools, with totals that were worked out from the files themselves."""
 
+import json
+
 import pytest
 from pytest import approx
 
@@ -49,6 +51,42 @@ def test_http_exchanges(load, values):
     ]
 
 
+def test_http_exchanges_line_by_line(ws, shared):
+    path = shared / "formats/openai-http/pairs.jsonl"
+    records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    numbers = {record["source"]: number for number, record in enumerate(records, 1)}
+    ws.import_logs(path, prices={"gpt-5.6-sol": ek.Price(1, 0, cached=0.25, cache_write=2)})
+    logs = ws.logs.df()
+    logs.index = [numbers[metadata["source"]] for metadata in logs.metadata]
+    logs = logs.sort_index()
+
+    def lines(chosen):
+        return logs.index[chosen].tolist()
+
+    assert set(range(1, 43)) - set(logs.index) == {21, 22}  # The polls of line 20.
+    assert logs.tokens_in[20] == 15
+    failed = {5: 400, 6: 400, 16: 400, 25: 404, 27: 404, 28: 400, 30: 200, 35: 429, 36: 200}
+    assert logs.status_code[~logs.success].to_dict() == failed
+    assert lines(logs.error.notna()) == [*failed]
+    assert lines(logs.tokens_in.isna()) == [5, 6, 16, 25, 27, 28, 30, 35, 42]
+    assert logs.cost[logs.cost_source == "reported"].to_dict() == {36: 0, 37: 0.000669}
+    assert sum("server_ms" in metadata for metadata in logs.metadata) == 25 - 2
+    whole_streams = [7, 8, 9, 17, 18, 19, 31, 33, 37, 42]
+    assert (logs.output[whole_streams].str.len() > 0).all()
+    assert logs.output[8] == "The capital of the UK is London."
+    counts = logs[["tokens_in", "tokens_out"]]
+    assert counts.loc[[9, 31, 37]].to_numpy().tolist() == [[13, 11], [304, 49], [43, 36]]
+    assert (logs.tokens_out[36], logs.tokens_reasoning[36]) == (10, 11)
+    assert (logs.tokens_in[32], logs.tokens_cached[32]) == (563, 512)
+    assert logs.tokens_cached[[10, 11]].tolist() == [0, 4012]
+    assert logs.cost[[10, 11]].tolist() == approx([(8 + 4012 * 2) / 1e6, (8 + 4012 / 4) / 1e6])
+    assert logs.model[[32, 38]].tolist() == ["deepseek-v4-flash", "x-ai/grok-4"]
+    calls = logs.response.str.contains(r'"tool_calls":\[\{|"type":"function_call"', na=False)
+    assert lines(calls) == [2, 3, 7, 13, 17, 19, 31, 32, 39, 41]
+    assert lines(logs.tokens_in.notna() & logs.tokens_out.isna()) == [23, 24]
+    assert logs.output[[23, 24]].isna().all()
+
+
 def test_saved_streams(load, values):
     load("openai-http/*.sse")
     assert values(
@@ -60,6 +98,16 @@ def test_saved_streams(load, values):
         (79, 42, "stop", True),
         (149, 60, "tool_calls", True),
     ]
+    [(refusal,), (first,), (calls,)] = values(
+        "select output from logs where tokens_out > 1 order by tokens_out"
+    )
+    assert refusal.startswith("I'm sorry, I can't assist")
+    assert len(json.loads(calls)) == 2
+    [(answers,)] = values(
+        "select response ->> '$.choices[*].message.content' from logs where tokens_out = 42"
+    )
+    assert [json.loads(answer)["city"] for answer in answers] == ["San Francisco"] * 3
+    assert first == answers[0]
 
 
 def test_batches(ws, load, values, shared):
@@ -81,6 +129,8 @@ def test_batches(ws, load, values, shared):
         ("responses", 243, 114),
     ]
     assert values("select bool_and(success), count(duration_ms) from logs") == [(True, 0)]
+    assert values("select distinct cost_source from logs where cost is not null") == [("computed",)]
+    assert ws.import_logs(shared / "formats/openai-batch").added == 0
 
 
 @pytest.mark.parametrize(
@@ -96,6 +146,7 @@ def test_traces_give_one_log_for_each_call(ws, load, values, name, tokens, durat
     load(f"otel/{name}.json")
     logs = ws.logs.df()
     assert sorted(logs.duration_ms.round(1)) == sorted(durations)
+    assert logs.event_id.nunique() == 1
     assert values("select sum(tokens_in), sum(tokens_out), sum(tokens_cached) from logs") == [
         tokens
     ]
@@ -115,6 +166,9 @@ def test_inspect(load, values):
         (1, 52, 61, 1, None, None, 0, "openai/gpt-4o-mini"),
         (3, 192, 6, 0.6667, 0.3333, ["popularity.3"], 3, "openai/gpt-4o-mini"),
         (10, 620, 20, 0.8, 0.1333, ["popularity.3", "popularity.7"], 0, "openai/gpt-4o-mini"),
+    ]
+    assert values("select count(expected), count(output), max(cost_source) from results") == [
+        (13, 14, "computed")
     ]
     linked = "join results on result_id = results.id where log.input not like '%attachment://%'"
     calls = "select count(*), sum(log.tokens_in), sum(log.tokens_out) from"
@@ -164,6 +218,10 @@ def test_langfuse(load, values):
         (1, 62, 85, 0.0009275, 0, 0, None, True),
         (2, 140, 44, 0.000632, 0.8, 0, None, True),
         (2, 293, 106, 0.00028525, 0, 0.9, 1, True),
+    ]
+    # From the timestamps, which are to the millisecond.
+    assert values("select list(duration_ms order by duration_ms) from logs") == [
+        ([1036, 1065, 1150, 3043, 3289],)
     ]
     assert values("select distinct metric from metrics where higher_is_better") == [
         ("correctness",)

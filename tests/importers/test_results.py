@@ -116,8 +116,18 @@ def test_metrics_get_their_kinds_and_keep_them_in_later_imports(ws, write, value
 def test_importing_again_with_another_direction_corrects_it(ws, write):
     path = write("a.csv", "case,prompt,toxic\n" + "".join(f"{n},a,0\n{n},b,1\n" for n in range(12)))
     ws.import_results(path, metrics=["toxic"])
-    assert ws.import_results(path, metrics={"toxic": {"higher_is_better": False}}).added == 0
-    assert ws.results.compare(by="prompt", baseline="a").df().verdict.tolist() == ["worse"]
+    for higher, verdict in ((False, "worse"), (True, "better"), (False, "worse")):
+        done = ws.import_results(path, metrics={"toxic": {"higher_is_better": higher}})
+        assert (done.added, done._outcome.beside) == (0, {"metrics": 24})
+        assert ws.results.compare(by="prompt", baseline="a").df().verdict.tolist() == [verdict]
+
+
+def test_importing_again_leaves_a_corrected_score_as_it_is(ws, write, values):
+    path, metrics = write("a.csv", "case,stars\na,1\n"), {"stars": {"scale": (1, 5)}}
+    ws.import_results(path, metrics=metrics)
+    ws.label(ws.results.df().id[0], "stars", 4, scale=(1, 5))
+    assert ws.import_results(path, metrics=metrics)._outcome.beside == {}
+    assert values("select stars from results") == [(4,)]
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from evalkit.core.values import to_text
+from evalkit.core.values import to_json, to_text
 from evalkit.importers.formats.format import Format, Json, Row, parsed, read_documents
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.tables.documents import Document
 from evalkit.importers.tables.table import Cell, Table, Work
 from evalkit.models.bodies import read_call
-from evalkit.store.schema import JSON
+from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import literal
 
 NAME = "Cloudflare AI Gateway"
@@ -36,17 +36,24 @@ def recognize(table: Table) -> Table | None:
     """The table with its columns known, if its rows are logs as the API lists them."""
     if not _is_log(table.columns):
         return None
-    columns = {name: _unless_usual(name, cell) for name, cell in table.columns.items()}
-    known = {"duration_ms": "duration", "request": "request_head", "response": "response_head"}
-    return dataclasses.replace(table, format=f"{NAME} {table.format}", columns=columns, known=known)
+    unusual = ", ".join(
+        f"{_unless_usual(cell, USUAL[name])} AS {cell.sql}"
+        for name, cell in table.columns.items()
+        if name in USUAL
+    )
+    return dataclasses.replace(
+        table,
+        format=f"{NAME} {table.format}",
+        sql=f"SELECT * REPLACE ({unusual}) FROM ({table.sql})",
+        known={"duration_ms": "duration", "request": "request_head", "response": "response_head"},
+    )
 
 
-def _unless_usual(name: str, cell: Cell) -> Cell:
-    if name not in USUAL:
-        return cell
-    usual = literal(to_text(USUAL[name]) or "")
-    compared = cell.text if cell.type == JSON else cell.sql
-    return Cell(f"CASE WHEN {compared} <> {usual} THEN {cell.sql} END", cell.type)
+def _unless_usual(cell: Cell, usual: object) -> str:
+    # A spreadsheet saves false as FALSE.
+    compared = {JSON: f"{cell.sql}::VARCHAR", TEXT: f"lower({cell.sql})"}.get(cell.type, cell.sql)
+    spelled = to_json(usual) if cell.type == JSON else to_text(usual) or ""
+    return f"CASE WHEN {compared} <> {literal(spelled)} THEN {cell.sql} END"
 
 
 def _recognizes(first: Json) -> bool:

@@ -98,9 +98,9 @@ def _result(spec: Json, sample: Json, calls: list[Json]) -> Json:
     provider, model = _provider_and_model(spec["model"])
     messages = chat(_attached(sample.get("messages") or [], sample))
     started = instant(spec["created"])
-    if not sample.get("events"):  # Then the judges' tokens cannot be told from the solver's.
-        usages = map(_usage, (sample.get("model_usage") or {}).values())
-        calls = [{"tokens_in": u.tokens_in, "tokens_out": u.tokens_out} for u in usages]
+    if not sample.get("events"):  # Then only a judge of another model can be told from the solver.
+        usage = _usage((sample.get("model_usage") or {}).get(spec["model"]) or {})
+        calls = [{"tokens_in": usage.tokens_in, "tokens_out": usage.tokens_out}]
     costs = [call.get("cost") for call in calls if call.get("tokens_in") is not None]
     computed = any(call.get("cost_source") for call in calls)
     return {

@@ -7,24 +7,18 @@ from evalkit.importers.files import is_gzip, kind_of
 from evalkit.importers.tables.delimited import read_delimited
 from evalkit.importers.tables.excel import read_excel
 from evalkit.importers.tables.objects import read_objects
-from evalkit.importers.tables.table import Table, Work
+from evalkit.importers.tables.table import Reading, Table, Work
 from evalkit.importers.tables.typed import read_parquet
 
 
-def read_table(work: Work, path: Path, *, placed: bool) -> Table:
-    """A file's rows.
-
-    Args:
-        work: The import.
-        path: The file.
-        placed: Whether each row must say where it is. That takes a slower reader, which also
-            accepts untidy files and reports bad rows one by one.
-    """
+def read_table(work: Work, path: Path, reading: Reading) -> Table:
+    """A file's rows."""
+    placed = reading is Reading.PLACED
     match kind_of(path, work.options.encoding):
         case "text":
             return read_delimited(work, path, placed=placed)
         case "json":
-            return read_objects(work, path, placed=placed)
+            return read_objects(work, path, reading)
         case "parquet" if not is_gzip(path):
             return read_parquet(work, path, placed=placed)
         case "excel" if not is_gzip(path):

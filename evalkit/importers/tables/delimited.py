@@ -44,7 +44,9 @@ def read_delimited(work: Work, path: Path, *, placed: bool) -> Table:
         rows = f"""read_csv({path_sql(path)}, columns = {{{types}}}, delim = {literal(delimiter)},
             header = true, auto_detect = false, quote = '"', escape = '"', comment = '',
             hive_partitioning = false, compression = '{"gzip" if is_gzip(path) else "none"}')"""
-        any_value = " OR ".join(f"trim({cell.sql}) <> ''" for cell in columns.values())
+        trimmed = " OR ".join(f"trim({cell.sql}) <> ''" for cell in columns.values())
+        # Trimming is slow, and most rows start with a plain character.
+        any_value = f"if(__0 BETWEEN '!' AND '~', true, {trimmed})"
         table = Table(file, format, f"SELECT * FROM {rows} WHERE {any_value}", columns)
     return dataclasses.replace(table, semicolons=delimiter == ";")
 

@@ -10,7 +10,7 @@ from evalkit.importers.files import is_gzip, path_sql
 from evalkit.importers.options import MAX_COLUMNS, MAX_ROW_BYTES
 from evalkit.importers.problems import TOO_DEEP, Place
 from evalkit.importers.tables.documents import Document, documents, first_object, layout
-from evalkit.importers.tables.table import Table, Work, cells
+from evalkit.importers.tables.table import Reading, Table, Work, cells
 from evalkit.store.schema import JSON
 from evalkit.store.sql import identifier, literal
 
@@ -61,29 +61,48 @@ class Spool:
         self._lines, self._size = [], 0
 
 
-def read_objects(work: Work, path: Path, *, placed: bool) -> Table:
+def read_objects(work: Work, path: Path, reading: Reading) -> Table:
     """A JSON file: through DuckDB if it is tidy, and object by object if places are asked for."""
     shape, first = layout(path, work.options.encoding), first_object(path, work.options.encoding)
     format = "JSON Lines" if shape == "lines" else "JSON"
+    placed = reading is Reading.PLACED
     if placed or work.options.encoding or shape == "documents" or _rows_key(first) or not first:
         spool = Spool(work)
         for document in documents(path, work.options.encoding, work.problems):
             for value, place in _unwrapped(document):
                 spool.add(value, place)
         return spool.table(str(path), format)
-    # DuckDB takes the keys from a sample, and fails on meeting another, so none is ever dropped.
-    # Given their types it would be quicker, but would drop other keys and round fractions.
-    rows = f"""read_json({path_sql(path)}, records = true, hive_partitioning = false,
+    file = f"""{path_sql(path)}, hive_partitioning = false,
         format = {literal("array" if shape == "array" else "newline_delimited")},
-        compression = '{"gzip" if is_gzip(path) else "uncompressed"}',
-        maximum_depth = 1, sample_size = {_SAMPLE_ROWS}, geojson = false,
-        field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
+        compression = '{"gzip" if is_gzip(path) else "uncompressed"}'"""
+    # DuckDB fails on meeting a key that its sample lacks, provided that the query reads every
+    # column, as `convert` does. With types it is quicker, but drops such keys or rounds fractions.
+    rows = f"""read_json({file}, records = true, maximum_depth = 1, sample_size = {_SAMPLE_ROWS},
+        geojson = false, field_appearance_threshold = 0, map_inference_threshold = {MAX_COLUMNS})"""
     names = list(work.types(f"FROM {rows}"))
+    sampled = reading is Reading.QUICK and not _may_be_renamed(names)
+    if not sampled:
+        names = _all_keys(work, file)
+        types = ", ".join(f"{identifier(name)}: 'JSON'" for name in names)
+        rows = f"read_json({file}, records = true, columns = {{{types}}})"
     columns = cells(str(path), names, [JSON] * len(names))
     values = (f"{identifier(name)}::{cell.type} AS {cell.sql}" for name, cell in columns.items())
-    return Table(
-        str(path), format, f"SELECT {', '.join(values)} FROM {rows}", columns, sampled=True
-    )
+    sql = f"SELECT {', '.join(values)} FROM {rows}"
+    return Table(str(path), format, sql, columns, sampled=sampled)
+
+
+def _may_be_renamed(names: list[str]) -> bool:
+    """Whether a name may be DuckDB's own: beside `model`, it calls the key `Model` `Model_1`."""
+    lowered = {name.lower() for name in names}
+    return any(name.endswith("_1") and name.removesuffix("_1") in lowered for name in lowered)
+
+
+def _all_keys(work: Work, file: str) -> list[str]:
+    orders = f"SELECT DISTINCT json_keys(json) AS keys FROM read_json_objects({file})"
+    keys = f"SELECT unnest(keys) AS key, generate_subscripts(keys, 1) AS place FROM ({orders})"
+    [found] = work.row(f"""SELECT list(key ORDER BY place, key)
+        FROM (SELECT key, min(place) AS place FROM ({keys}) GROUP BY key)""")
+    return list(found)
 
 
 _ROW_KEYS = ("data", "rows", "records", "items", "results", "logs", "cases", "examples", "outputs")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,14 @@ from evalkit.importers.options import MAX_COLUMNS, Options
 from evalkit.importers.problems import Problems
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import literal
+
+
+class Reading(Enum):
+    """The ways to read a file, from the quickest to the one that copes with most."""
+
+    QUICK = auto()
+    ALL_KEYS = auto()  # The keys of JSON objects are taken from every row, not from the first.
+    PLACED = auto()  # Each row says where it is, and bad ones are reported one by one.
 
 
 @dataclass(frozen=True)
