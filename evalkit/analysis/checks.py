@@ -8,6 +8,7 @@ from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.provenance import Provenance
 from evalkit.analysis.sides import Side
 from evalkit.core.errors import InputError, suggest
+from evalkit.stats.estimate import Scale
 from evalkit.stats.verdicts import Decision
 
 Finding = tuple[Contrast, Decision]
@@ -41,7 +42,7 @@ def problems(
     """A sentence for each fault, in the order of the candidates."""
     if not findings:
         return [why_nothing(sides)]
-    tolerances = _tolerances(tolerance, [contrast.metric for contrast, _ in findings])
+    tolerances = _tolerances(tolerance, {c.metric: c.measure.scale for c, _ in findings})
     baseline = sides[0].label
     found: list[str] = []
     for side in sides[1:]:
@@ -96,18 +97,23 @@ def _of_verdict(
             )
         return
     seen = f"{decision.diff:+.3g} (95% interval {decision.low:+.3g} to {decision.high:+.3g})"
+    is_rate = contrast.measure.scale.kind == "pass_fail"
+    if is_rate and decision.diff is not None:
+        diff, low, high = (100 * each for each in (decision.diff, decision.low, decision.high))
+        seen = f"{diff:+.3g} points (95% interval {low:+.3g} to {high:+.3g})"
     loss = -decision.low if contrast.measure.higher_is_better else decision.high
     if decision.verdict == "worse":
         yield f"{name} is worse than {baseline} on {metric}: {seen}."
     elif tolerance is not None and loss > tolerance:
+        size = f"{100 * tolerance:g} points" if is_rate else f"{tolerance:g}"
         yield (
-            f"A loss of more than {tolerance:g} in {metric} is not ruled out for {name}: {seen}. "
+            f"A loss of more than {size} in {metric} is not ruled out for {name}: {seen}. "
             "More cases would narrow the interval."
         )
 
 
 def _tolerances(
-    tolerance: float | Mapping[str, float] | None, metrics: Sequence[str]
+    tolerance: float | Mapping[str, float] | None, metrics: Mapping[str, Scale]
 ) -> Mapping[str, float]:
     if tolerance is None:
         return {}
@@ -117,4 +123,10 @@ def _tolerances(
             raise InputError(f"{metric!r} was not compared. {suggest(metric, set(metrics))}")
         if not isinstance(size, Real) or not 0 <= size < math.inf:
             raise InputError(f"A tolerance is the size of a loss, such as 0.02, not {size!r}.")
+        if size >= (span := metrics[metric].span):
+            raise InputError(
+                f"A tolerance of {size:g} proves nothing of {metric!r}, which cannot lose more "
+                f"than {span:g}. It is in the metric's own units: 2 points of a rate is 0.02. A "
+                "dict gives each metric its own."
+            )
     return tolerances

@@ -1,6 +1,7 @@
 """The names that users group by, as SQL."""
 
 from collections.abc import Mapping, Sequence
+from textwrap import shorten
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.store import schema
@@ -16,7 +17,8 @@ def has_cases(rows: Selection) -> bool:
 def require_name(name: object) -> None:
     """Refuse anything but one name."""
     if not isinstance(name, str):
-        raise InputError(f"Give one column or metric by its name, as text, and not {name!r}.")
+        given = shorten(repr(name), 60, placeholder="…")
+        raise InputError(f"Give one column or metric by its name, as text, and not {given}.")
 
 
 def column_sql(rows: Selection, name: str) -> str:

@@ -10,6 +10,7 @@ from evalkit.analysis.columns import has_cases, key_columns, select_list
 from evalkit.analysis.measures import failed, listed
 from evalkit.core.errors import InputError
 from evalkit.store.selection import Selection
+from evalkit.store.views import POSITION
 
 VARIANT = ("execution", "target", "model", "prompt")
 SETUP = ("target", "model", "prompt")
@@ -27,7 +28,8 @@ class Cell:
         values: Those columns' values, and `params` where all the rows have the same.
         rows: How many rows there are.
         failures: How many of them failed.
-        since: The time of the first.
+        since: The time of the first; for results without one, when they were stored.
+        place: For results, where the first stands in the order in which they were added.
         version_forms: A bit each for unknown case versions, bare ones and those with metadata.
     """
 
@@ -35,6 +37,7 @@ class Cell:
     rows: int
     failures: int
     since: datetime | None
+    place: int
     version_forms: int
 
     def key(self, columns: Iterable[str]) -> Key:
@@ -47,14 +50,21 @@ def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
     names = listed([*by, *(IDENTITY if has_cases(rows) else ("provider", "model"))])
     keys = key_columns(rows, names)
     form = "if(case_version is null, 1, if(contains(case_version, '-'), 4, 2))"
-    facts = {"bad": failed(rows), "since": "created_at", "form": "0", "settings": "null"}
+    facts = {
+        "bad": failed(rows),
+        "since": "created_at",
+        "place": "0",
+        "form": "0",
+        "settings": "null",
+    }
     if has_cases(rows):
+        facts |= {"since": "coalesce(created_at, stored_at)", "place": POSITION}
         facts |= {"form": form, "settings": "params"}
     # An import's parameters may differ in every row, so they cannot make cells of their own.
     constant = "if(min(settings) = max(settings), min(settings), null)"
     found = rows.query(f"""
         select {constant}, {", ".join(keys)},
-            count(*), count_if(bad)::bigint, min(since), bit_or(form)
+            count(*), count_if(bad)::bigint, min(since), min(place), bit_or(form)
         from (select {select_list(keys | facts)} from rows) group by all limit {MOST_GROUPS + 1}""")
     refuse_too_many(len(found), by)
     names.insert(0, "params")

@@ -69,9 +69,11 @@ def sides_of(cells: Sequence[Cell], by: Sequence[str], runs: Provenance) -> list
     for cell in cells:
         started[batch(cell)] = min(since(cell), started.get(batch(cell), math.inf))
 
-    def age(side: Side) -> tuple[float, int, float, str]:
+    def age(side: Side) -> tuple[float, int, float, int, str]:
         # Within a run, which variant answered first is chance.
-        return min((started[batch(c)], runs.position(c), since(c), side.label) for c in side.cells)
+        return min(
+            (started[batch(c)], runs.position(c), since(c), c.place, side.label) for c in side.cells
+        )
 
     sides = [
         Side(label, dict(zip(by, key, strict=True)), group)

@@ -24,6 +24,13 @@ Opened = TypeVar("Opened")
 class Comparison(Displayable, comparison.Comparison):
     """Each candidate against the baseline, on each metric. `dataset.compare()` makes one."""
 
+    def __dir__(self) -> list[str]:
+        # Tab completion is the menu. The other names serve the explorer and the report.
+        return [
+            *("baseline", "variants", "metrics", "df", "sentences", "markdown", "plot", "explore"),
+            *("regressions", "improvements", "cases", "slices", "check", "problems"),
+        ]
+
     def sentences(self) -> list[str]:
         """What each row of `df()` says, in words."""
         return verdicts.sentences(self)

@@ -8,7 +8,7 @@ from evalkit.analysis.comparison import Comparison
 from evalkit.api.base import WorkspaceBase
 from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError, suggest
-from evalkit.evaluators import as_evaluator
+from evalkit.evaluators.protocol import as_evaluator
 from evalkit.models.model import Model
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store

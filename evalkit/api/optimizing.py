@@ -10,7 +10,7 @@ from evalkit.api.base import WorkspaceBase
 from evalkit.api.optimization import Optimization, Optimizations
 from evalkit.api.prompts import Prompts
 from evalkit.api.rows import Rows
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.loop import run_sync
 from evalkit.display.tables import Card, Displayable
 from evalkit.models.estimate import Estimate
@@ -59,6 +59,8 @@ class Forecast(Displayable):
         ]
         if config.target is not None:
             notes.append("The target's own calls cannot be known without running it.")
+        if unused := sum(map(len, vars(self._plan.all_cases).values())) - sum(self.cases.values()):
+            notes.append(f"max_calls leaves {unused:,} of the validation and test cases unused.")
         if config.budget_usd is not None and (self.cost or 0) > config.budget_usd:
             notes.append("budget_usd would stop the search before max_calls does.")
         sets = {f"{name} cases": size for name, size in self.cases.items()}
@@ -133,6 +135,11 @@ class Optimizing(WorkspaceBase):
             value = arguments[field.name]
             value = getattr(config or OptimizerConfig(), field.name) if value is None else value
             settings[field.name] = value.to_cases() if isinstance(value, Rows) else value
+        if isinstance(prompt, str) and prompt not in self.prompts:
+            raise NotFoundError(
+                f"There is no saved prompt {prompt!r:.80}. {suggest(prompt, self.prompts)} "
+                "To start from a text, pass ek.Prompt('name', system=...)."
+            )
         baseline = self.prompts[prompt] if isinstance(prompt, str) else prompt
         plan = Plan(self._store, name, baseline, OptimizerConfig(**settings), dry_run)
         if dry_run:

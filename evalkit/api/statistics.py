@@ -12,8 +12,14 @@ from evalkit.analysis.summary import summarize
 from evalkit.analysis.tradeoffs import tradeoffs
 from evalkit.api.comparison import Agreement, Comparison, Slices
 from evalkit.api.rows import Rows
+from evalkit.core.errors import InputError
+from evalkit.core.values import several
+from evalkit.evaluators.protocol import Evaluator
+from evalkit.models.model import Model
+from evalkit.models.prompt import Prompt
 
 Names = str | Sequence[str] | None
+Metrics = str | Evaluator | Sequence[str | Evaluator] | None
 
 
 class Statistics(Rows):
@@ -22,7 +28,7 @@ class Statistics(Rows):
     def summary(
         self,
         by: Names = None,
-        metrics: Names = None,
+        metrics: Metrics = None,
         *,
         include_errors: bool = False,
         cluster: str | None = None,
@@ -38,8 +44,8 @@ class Statistics(Rows):
         Args:
             by: Columns or metadata keys. By default, whichever of execution, target, model and
                 prompt vary.
-            metrics: Metrics or numeric columns. By default, every metric present or, if there is
-                none, `cost`, `duration_ms` and `thumbs_up`.
+            metrics: Metrics, their evaluators, or numeric columns. By default, every metric present
+                or, if there is none, `cost`, `duration_ms` and `thumbs_up`.
             include_errors: Whether the cost, duration and tokens of failed calls count too.
             cluster: A column or metadata key whose rows are not independent, such as a document's
                 id. Each cluster is averaged into one unit, and `n` counts those.
@@ -52,7 +58,7 @@ class Statistics(Rows):
         return summarize(
             self._rows,
             by,
-            metrics,
+            _metric_names(metrics),
             include_errors=include_errors,
             cluster=cluster,
             calibrate=calibrate,
@@ -64,7 +70,7 @@ class Statistics(Rows):
         self,
         by: Names = None,
         baseline: Any = None,
-        metrics: Names = None,
+        metrics: Metrics = None,
         *,
         candidates: Any = None,
         include_errors: bool = False,
@@ -76,8 +82,8 @@ class Statistics(Rows):
 
         Args:
             by: The columns or metadata keys that tell variants apart, as for `summary`.
-            baseline: A value of `by` or, for several columns, a tuple or dict of values. By
-                default, the oldest variant.
+            baseline: A value of `by`, a Prompt or a Model or, for several columns, a tuple or dict
+                of those. By default, the oldest variant.
             metrics: As for `summary`.
             candidates: The variant, or a list of those, to compare with it. By default, all.
             include_errors: As for `summary`.
@@ -87,12 +93,17 @@ class Statistics(Rows):
             InputError: If something else could explain a difference, such as another judge or
                 another mix of models.
         """
+        if isinstance(by, Rows):
+            raise InputError(
+                "compare() sets variants within one dataset against each other. Take one that "
+                'holds both, as in ws.results.compare(by="prompt", baseline="terse").'
+            )
         made = compare(
             self._rows,
             by,
-            baseline,
-            metrics,
-            candidates=candidates,
+            _variant_name(baseline),
+            _metric_names(metrics),
+            candidates=_variant_name(candidates),
             include_errors=include_errors,
             cluster=cluster,
         )
@@ -147,3 +158,23 @@ class Statistics(Rows):
         metric, errors count as failures.
         """
         return tradeoffs(self._rows, metric, by)
+
+
+def _metric_names(metrics: Metrics) -> list[str] | None:
+    def names(given: Any) -> list[str]:
+        if not isinstance(given, Evaluator):
+            return [given]
+        return [given.reports] if given.reports else given.metric_names() or [given.name]
+
+    return None if metrics is None else [name for each in several(metrics) for name in names(each)]
+
+
+def _variant_name(given: Any) -> Any:
+    """What names variants, with each Prompt and Model in it as its column holds it."""
+    if isinstance(given, list | tuple):
+        return (list if isinstance(given, list) else tuple)(map(_variant_name, given))
+    if isinstance(given, Mapping):
+        return {column: _variant_name(value) for column, value in given.items()}
+    if isinstance(given, Prompt):
+        return given.name
+    return given.label if isinstance(given, Model) else given

@@ -1,13 +1,12 @@
 """The evaluator protocol, and the built-in evaluators by family."""
 
 from evalkit.evaluators.expression import Sql
-from evalkit.evaluators.judge import Judge
 from evalkit.evaluators.judged import Classify, Rubric
 from evalkit.evaluators.limits import Cost, HumanFeedback, MaxCost, MaxDuration, MaxLength, Speed
 from evalkit.evaluators.matching import Contains, EditSimilarity, ExactMatch, NumericMatch, Regex
 from evalkit.evaluators.overlap import F1, Bleu, Chrf, Gleu, Rouge
 from evalkit.evaluators.pairwise import Pairwise
-from evalkit.evaluators.protocol import Evaluator, as_evaluator, evaluator
+from evalkit.evaluators.protocol import Evaluator, evaluator
 from evalkit.evaluators.quality import (
     Coherence,
     Completeness,
@@ -58,7 +57,6 @@ __all__ = [
     "IntentResolution",
     "JsonMatch",
     "JsonSchema",
-    "Judge",
     "MaxCost",
     "MaxDuration",
     "MaxLength",
@@ -83,6 +81,5 @@ __all__ = [
     "Truth",
     "UngroundedAttributes",
     "ValidJson",
-    "as_evaluator",
     "evaluator",
 ]

@@ -72,14 +72,20 @@ class MaxCost(_Limit):
         return self._sql_within("cost")
 
 
+@dataclass(kw_only=True, eq=False)
 class Cost(Evaluator):
     """Has an evaluation report `cost`. It stores nothing per row."""
+
+    higher_is_better: bool = False
 
     reports = "cost"
 
 
+@dataclass(kw_only=True, eq=False)
 class Speed(Evaluator):
     """Has an evaluation report `duration_ms`, with percentiles. It stores nothing per row."""
+
+    higher_is_better: bool = False
 
     reports = "duration_ms"
 

@@ -36,6 +36,13 @@ class Gain:
     wins: int = 0
     losses: int = 0
 
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value!r}"
+            for name, value in vars(self).items()
+        )
+        return f"Gain({', '.join(shown)})"
+
 
 @dataclass(frozen=True)
 class Finding:

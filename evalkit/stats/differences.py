@@ -3,10 +3,11 @@
 import math
 
 from evalkit.stats.critical import around, critical
-from evalkit.stats.estimate import ROUNDING, Estimate, Sample, Scale
+from evalkit.stats.estimate import ROUNDING, Estimate, Limits, Sample, Scale
 from evalkit.stats.means import padded, padded_at_ends, wilson
 
 _FEWEST_STEADY = 6  # With fewer, a sign test cannot reach 5%.
+_FAR_TAIL = 0.001  # Below this error rate, a normal approximation promises too much.
 
 
 def paired_difference(differences: Sample, scale: Scale, anytime: bool = False) -> Estimate:
@@ -29,7 +30,11 @@ def paired_difference(differences: Sample, scale: Scale, anytime: bool = False) 
     else:
         return _steady(differences.mean, n, anytime)
     reach = critical(n, df, anytime)
-    return Estimate(differences.mean, around(centre, se, reach, -scale.span, scale.span))
+    limits = around(centre, se, reach, -scale.span, scale.span)
+    if scale.kind == "pass_fail" and not differences.averaged:
+        changed = round(n * (differences.variance + differences.mean**2))
+        limits = _no_surer_than_signs(limits, changed)
+    return Estimate(differences.mean, limits)
 
 
 def paired_padding(scale: Scale) -> float:
@@ -57,6 +62,17 @@ def unpaired_difference(
     df = 1 / ((old_se / se) ** 4 / old_df + (new_se / se) ** 4 / new_df)
     reach = critical(smaller, df, anytime)
     return Estimate(value, around(new - old, se, reach, -scale.span, scale.span))
+
+
+def _no_surer_than_signs(limits: Limits, changed: int) -> Limits:
+    """Reach zero at error rates below the chance that all the changed cases go one way."""
+    least = min(2.0 ** (1 - changed), _FAR_TAIL)
+
+    def widened(alpha: float) -> tuple[float, float]:
+        low, high = limits(alpha)
+        return (low, high) if alpha >= least else (min(low, 0.0), max(high, 0.0))
+
+    return widened
 
 
 def _steady(difference: float, n: int, anytime: bool) -> Estimate:

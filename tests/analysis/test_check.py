@@ -66,9 +66,9 @@ def test_a_tolerance_demands_proof(ws):
     change = builds(ws, GOOD, GOOD)  # The interval is 1.96 * sqrt(2) / 32 = 0.087 each way.
     change.check(tolerance=0.09)
     for tolerance in (0.08, {"score": 0.08}):
-        with pytest.raises(AssertionError, match=r"more than 0\.08 in score is not ruled out"):
+        with pytest.raises(AssertionError, match=r"8 points in score .* -8\.66 to \+8\.66"):
             change.check(tolerance=tolerance)
-    for mistake in (-1, "2%", {"scroe": 0.1}):
+    for mistake in (-1, 1, 2, "2%", {"scroe": 0.1}):
         with pytest.raises(ek.InputError):
             change.check(tolerance=mistake)
 

@@ -326,3 +326,28 @@ def test_the_same_loss_on_every_case_is_worse(ws):
     assert (row.verdict, row.diff) == ("worse", approx(-2))
     assert row.p == approx(stats.binomtest(0, 10).pvalue)
     assert row.low < -2 < row.high < 0
+
+
+def test_p_is_no_smaller_than_the_changed_cases_allow(ws):
+    add_results(ws, [False] * 50, execution="old")
+    add_results(ws, [i < 45 for i in range(50)], execution="new")
+    assert ws.results.compare().df()["p"][0] == approx(
+        stats.binomtest(45, 45).pvalue, abs=0, rel=1e-6
+    )
+
+
+def test_imports_without_times_are_ordered_as_they_were_added(ws):
+    table = pd.DataFrame({"execution": ["v9", "v10", "final"], "scenario": "a", "ok": True})
+    ws.import_results(table, metrics=["ok"])
+    ws.execution("later").run([{"scenario": "a", "input": 1}], target=lambda input: input)
+    change = ws.results.compare(by="execution")
+    assert [change.baseline, *change.variants] == ["v9", "v10", "final", "later"]
+
+
+def test_prompts_and_evaluators_stand_for_their_names(ws):
+    for prompt in "ab":
+        add_results(ws, {"exact_match": [True], "other": [True]}, prompt=prompt, cost=1.0)
+    change = ws.results.compare("prompt", ek.Prompt("b"), [ek.ExactMatch(), ek.Cost()])
+    assert (change.baseline, change.metrics) == ("b", ["exact_match", "cost"])
+    with pytest.raises(ek.InputError, match="within one dataset"):
+        ws.results.where(prompt="a").compare(ws.results.where(prompt="b"))

@@ -10,6 +10,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.evaluators.identity import identify
+from evalkit.evaluators.protocol import as_evaluator
 from tests.support.scoring import results_of
 
 SOURCE = """
@@ -29,7 +30,7 @@ _numbers = itertools.count()
 
 
 def identity_of(evaluator, judge=None):
-    return identify(ek.as_evaluator(evaluator), judge, None)
+    return identify(as_evaluator(evaluator), judge, None)
 
 
 @pytest.fixture
