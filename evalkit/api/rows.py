@@ -1,7 +1,7 @@
 """What every dataset can do: filter its rows, read them and be saved."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import pandas as pd
 import pyarrow as pa
@@ -15,6 +15,9 @@ from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
     from evalkit.api.workspace import Workspace
+
+# Not `Self`, which tab completion reads as this class, without the methods that others add.
+_Same = TypeVar("_Same", bound="Rows")
 
 
 class Rows:
@@ -48,22 +51,22 @@ class Rows:
         """The filter in words; empty if there is none."""
         return self._rows.describe()
 
-    def where(self, /, *sql: str, **matches: Any) -> Self:
+    def where(self: _Same, /, *sql: str, **matches: Any) -> _Same:
         """Keep the rows that meet every condition.
 
         Args:
             *sql: Conditions in DuckDB's SQL, such as `"tokens_out > 2 * tokens_in"`.
-            **matches: For any column or metric: a value, a list (any of), None (missing), or a
-                filter such as `ek.gt(2000)`. `metadata={...}` matches pairs, and `metadata_key=`
-                and `metadata_value=` match either alone.
+            **matches: For any column, metric or metadata key: a value, a list (any of), None
+                (missing), or a filter such as `ek.gt(2000)`. `metadata={...}` matches pairs, and
+                `metadata_key=` and `metadata_value=` match either alone.
         """
         return self._derive(self._rows.where(*sql, **matches))
 
-    def sample(self, n: int, seed: int = 0) -> Self:
+    def sample(self: _Same, n: int, seed: int = 0) -> _Same:
         """Up to `n` random rows, the same ones for the same seed. Later rows do not join them."""
         return self._derive(self._rows.sample(n, seed))
 
-    def save(self, name: str, *, replace: bool = True) -> Self:
+    def save(self: _Same, name: str, *, replace: bool = True) -> _Same:
         """Keep this filter in `ws.datasets`. It is live: rows that arrive later join it.
 
         Args:
@@ -77,6 +80,18 @@ class Rows:
 
     def __len__(self) -> int:
         return self._rows.count()
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise InputError(
+            "A dataset is a lazy filter. Narrow it with .where(...), or take its rows as a "
+            "DataFrame with .df() or .head()."
+        )
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = "" if name.startswith("_") else " For columns and pandas' methods, call .df()."
+            raise AttributeError(f"A dataset has no {name!r}.{hint}", name=name, obj=self)
 
     def df(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The rows in order of time, with values as they were given: metadata is a dict."""

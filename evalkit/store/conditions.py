@@ -22,6 +22,7 @@ class Match:
 
     column: str
     wanted: Any
+    description: str | None = None  # For people, where the values would tell them nothing.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def expression(sql: object) -> Expression:
         duckdb.SQLExpression(clean_text(sql))
     except duckdb.Error as error:
         raise InputError(
-            f"{sql!r} is not a SQL condition, such as \"model = 'small' and cost > 1\". {error}"
+            f"{sql!r} is not a SQL condition, such as \"model = 'small' and cost > 1\". Text goes "
+            f"in single quotes. {str(error).splitlines()[0]}"
         ) from None
     return Expression(clean_text(sql))
 
@@ -85,8 +87,9 @@ def normalize(wanted: Any, depth: int = 0) -> Any:
 def dump(condition: Condition) -> dict[str, Any]:
     """A condition as JSON data."""
     match condition:
-        case Match(column, wanted):
-            return {"column": column, "wanted": _dump_value(wanted)}
+        case Match(column, wanted, description):
+            described = {"description": description} if description else {}
+            return {"column": column, "wanted": _dump_value(wanted), **described}
         case Expression(sql):
             return {"sql": sql}
         case Listed(path, description):
@@ -96,7 +99,7 @@ def dump(condition: Condition) -> dict[str, Any]:
 def load(data: Mapping[str, Any]) -> Condition:
     """The condition that `dump` wrote."""
     if "column" in data:
-        return Match(data["column"], _load_value(data["wanted"]))
+        return Match(data["column"], _load_value(data["wanted"]), data.get("description"))
     return expression(data["sql"]) if "sql" in data else Listed(**data)
 
 
@@ -120,8 +123,8 @@ def _load_value(data: Any) -> Any:
 def in_words(condition: Condition) -> str:
     """A condition as people read it."""
     match condition:
-        case Match(column, wanted):
-            return _match_in_words(column, wanted)
+        case Match(column, wanted, description):
+            return description or _match_in_words(column, wanted)
         case Expression(sql):
             return f"({sql})"
         case Listed(_, description):

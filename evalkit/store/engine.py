@@ -34,7 +34,10 @@ def new_database(**settings: Any) -> Connection:
 
 def bounded_database(scratch: Path) -> Connection:
     """A DuckDB for bulk work, which spills to a folder what does not fit in a gigabyte."""
-    return new_database(temp_directory=f"{scratch}/spill", memory_limit="1GB")
+    db = new_database(temp_directory=f"{scratch}/spill", memory_limit="1GB")
+    # Each thread needs about 125 MB that it cannot spill.
+    db.execute("set threads = least(current_setting('threads'), 8)").complete()
+    return db
 
 
 @functools.cache

@@ -21,10 +21,15 @@ def explain(error: duckdb.Error, catalog: Catalog) -> InputError:
             for name in (*schema.shown_columns(table), *metrics)
             if name != column[1]
         }
+        hint = f"{suggest(column[1], known)} " if known else ""
         return InputError(
-            f"There is no column {column[1]!r} here. {suggest(column[1], known)} "
-            "In SQL, text goes in single quotes."
+            f"There is no column {column[1]!r} here. {hint}In SQL, text goes in single quotes."
         )
     if table := re.search(r'Table with name "?(.+?)"? does not exist', message):
         return InputError(f"There is no table {table[1]!r}. {suggest(table[1], VIEWS)}")
+    if re.search("Can only (delete from|update) base table|is not an? table", message):
+        return InputError(
+            "SQL only reads a workspace. To change it, use dataset.delete(), ws.label(), "
+            "ws.feedback() or ws.import_logs()."
+        )
     return InputError(f"The query failed. {message}")

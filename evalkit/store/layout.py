@@ -5,16 +5,21 @@ import os
 import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from shutil import rmtree
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from evalkit.core.errors import InputError, WorkspaceError
-from evalkit.store import parts, schema
+from evalkit.store import parts, schema, script
 from evalkit.store.documents import file_stem
 from evalkit.store.folder import Folder
 
 MARKER = "evalkit.json"
+_OPENING = script.OPENING.encode()
 
 
 def locate(path: str | os.PathLike[str], read_only: bool, options: Mapping[str, Any]) -> Folder:
@@ -25,6 +30,11 @@ def locate(path: str | os.PathLike[str], read_only: bool, options: Mapping[str, 
         folder = _bucket(str(path).rstrip("/"), options)
     else:
         root = Path(path).expanduser().resolve()
+        if root.is_file():
+            raise WorkspaceError(
+                f"{root} is a file, and a workspace is a folder. To read the file into one: "
+                f'ek.open("evals").import_logs({str(path)!r}), or import_results.'
+            )
         folder = Folder(str(root), root / ".state")
         writable = folder.state_dir if folder.state_dir.exists() else root
         read_only |= (root / MARKER).exists() and not os.access(writable, os.W_OK)
@@ -66,6 +76,33 @@ def exists(folder: Folder) -> bool:
             f"format {schema.FORMAT_VERSION}. Upgrade evalkit to open it."
         )
     return True
+
+
+def refuse_foreign_files(folder: Folder) -> None:
+    """Keep a new workspace from overwriting someone's files, or taking them for its tables."""
+    foreign = [
+        f"{table}/{name}"
+        for table in schema.TABLES
+        for name in folder.sizes(table)
+        if name.endswith(".parquet") and not _is_ours(folder, table, name)
+    ]
+    if not (folder.read("views.sql") or _OPENING).startswith(_OPENING):
+        foreign.append("views.sql")
+    if foreign:
+        raise WorkspaceError(
+            f"{folder.root} is not a workspace, and has {foreign[0]}, which a workspace would "
+            f"overwrite or misread. Open a folder of its own, such as {folder.root}/evals, and "
+            "import into that."
+        )
+
+
+def _is_ours(folder: Folder, table: str, name: str) -> bool:
+    if name != parts.EMPTY:
+        return name.startswith(".") or parts.NAME.fullmatch(name) is not None
+    # Ours is left by a creation that was cut short. pyarrow gives its first file that name too.
+    with suppress(pa.ArrowException), folder.open(f"{table}/{name}") as file:
+        return bool(pq.read_metadata(file).num_rows == 0)
+    return False
 
 
 def create(folder: Folder) -> None:

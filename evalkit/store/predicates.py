@@ -14,7 +14,7 @@ from evalkit.store.sql import identifier
 Bind = Callable[[Any], str]
 
 _SIGNS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
-_ENTRIES = {"metadata_key": "json_keys(metadata)", "metadata_value": "(metadata ->> '$.*')"}
+ENTRIES = {"metadata_key": "json_keys(metadata)", "metadata_value": "(metadata ->> '$.*')"}
 _THUMBS = {"up": 1, "down": -1, "none": None}
 # The text of a JSON value, which compares as a number wherever it is given one.
 _LOOSE = "loose"
@@ -29,10 +29,10 @@ _EXPECTED = {
 def predicate(match: Match, columns: Mapping[str, str], bind: Bind) -> str:
     """SQL for a match on one of `columns`, which maps names to types."""
     name, wanted = match.column, match.wanted
-    if name in _ENTRIES:
-        return _Compiler(name, bind).any_entry(_ENTRIES[name], _LOOSE, wanted)
+    if name in ENTRIES:
+        return _Compiler(name, bind).any_entry(ENTRIES[name], _LOOSE, wanted)
     if name not in columns:
-        raise InputError(f"There is no column {name!r}. {suggest(name, [*columns, *_ENTRIES])}")
+        raise InputError(f"There is no column {name!r}. {suggest(name, [*columns, *ENTRIES])}")
     compiler = _Compiler(name, bind)
     if columns[name] == schema.TAGS:
         return compiler.any_entry(name, schema.TAGS, wanted)

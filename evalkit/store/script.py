@@ -7,6 +7,7 @@ from evalkit.store.catalog import Catalog
 from evalkit.store.views import Needs, Stored, wide
 
 VIEWS = (*schema.SOURCES, "metrics", "runs")
+OPENING = "-- This workspace's tables, for plain DuckDB."
 
 
 def view(
@@ -49,7 +50,7 @@ def script(catalog: Catalog) -> str:
     stored = "stored_{}".format
     for name in VIEWS:
         views[name] = view(name, stored, lambda t: Stored(stored(t)), "replaced_results", catalog)
-    header = """-- This workspace's tables, for plain DuckDB. In this folder: duckdb -init views.sql
+    header = f"""{OPENING} In this folder: duckdb -init views.sql
 -- From another folder, first: SET file_search_path = '<this folder>';
 -- evalkit rewrites this file when a metric is added.
 

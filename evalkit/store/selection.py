@@ -16,7 +16,7 @@ from evalkit.store import parts, schema
 from evalkit.store.catalog import Catalog
 from evalkit.store.conditions import Condition, Expression, Listed, Match
 from evalkit.store.engine import Connection, Params, connect, execute, relation
-from evalkit.store.predicates import Bind, predicate
+from evalkit.store.predicates import ENTRIES, Bind, predicate
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
@@ -49,11 +49,12 @@ class Selection:
         return narrowed.matching(matches)
 
     def matching(self, matches: Mapping[str, Any]) -> "Selection":
-        """Narrow by the values of columns, whatever their names."""
+        """Narrow by the values of columns or metadata keys, whatever their names."""
         added = [Match(name, conditions_.normalize(wanted)) for name, wanted in matches.items()]
         columns = schema.shown_columns(self.stored_table)
         if not matches.keys() <= columns.keys():
             columns = self.columns()
+            added = [m if m.column in columns else self._in_metadata(m) for m in added]
         for match in added:
             predicate(match, columns, repr)  # So that a mistake is reported now.
         return self.narrow(*added)
@@ -68,7 +69,8 @@ class Selection:
 
     def sample(self, n: int, seed: int = 0) -> "Selection":
         """Up to `n` random rows. They stay the same when rows or metrics are added later."""
-        return self.narrow(Match("id", self.shuffled_ids(n, seed)))
+        ids = self.shuffled_ids(n, seed)
+        return self.narrow(Match("id", ids, f"the row is in a random sample of {len(ids):,}"))
 
     def shuffled_ids(self, n: int, seed: int = 0) -> list[str]:
         """The first `n` ids in a random order that depends only on the ids and the seed."""
@@ -210,6 +212,15 @@ class Selection:
             metric.name: schema.TEXT if metric.is_label else schema.NUMBER for metric in metrics
         }
         return schema.shown_columns(self.stored_table) | types
+
+    def _in_metadata(self, match: Match) -> Match:
+        """A match on a name that is no column, as one on metadata if any row has such a key."""
+        key = match.column.removeprefix("metadata.")
+        if key not in ENTRIES:
+            having = self.everything().narrow(Match("metadata_key", key))
+            if key != match.column or having.query("select 1 from rows limit 1"):
+                return Match("metadata", {key: match.wanted})
+        return match
 
     def _test(self, now: Snapshot, condition: Condition, bind: Bind) -> str:
         match condition:

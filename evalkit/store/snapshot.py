@@ -36,6 +36,7 @@ class Snapshot:
     aligned_cache: AlignedMetrics
     copies: dict[str, str] = field(default_factory=dict)
     aligned_files: dict[tuple[str, str], list[Path]] = field(default_factory=dict)
+    tables_named: set[str] = field(default_factory=set)  # For the hints of an error.
 
     def patterns(self, table: str) -> list[str]:
         """What DuckDB must be given to read each of a table's files."""
@@ -52,6 +53,7 @@ class Snapshot:
 
     def with_metrics(self, table: str, needs: Needs) -> Stored:
         """A table's rows, with those of the needed metrics that are large enough to be cached."""
+        self.tables_named.add(table)
         found = {metric: files for metric in needs.named if (files := self._aligned(table, metric))}
         zipped = self._can_zip(needs)
         with_positions = POSITION in needs.hidden or (found and not zipped)

@@ -70,7 +70,9 @@ class Store:
     def _open(self, create: bool) -> None:
         exists = layout.exists(self.folder)
         if not exists and (self.read_only or not create):
-            raise WorkspaceError(f"There is no workspace at {self.path}. {self.folder.advice}")
+            raise WorkspaceError(f"There is no workspace at {self.path}. Check the path.")
+        if not exists:
+            layout.refuse_foreign_files(self.folder)
         self.state_dir.mkdir(parents=True, exist_ok=True)
         self._jobs = Jobs(self.state_dir / "jobs")
         self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
@@ -217,7 +219,7 @@ class Store:
             if not layout.exists(self.folder):
                 raise WorkspaceError(f"{self.path} has been moved or removed. Open it again.")
             self.verify(snapshot.files)
-        return explain(error, snapshot.catalog)
+        return explain(error, {table: snapshot.catalog[table] for table in snapshot.tables_named})
 
     def verify(self, files: Mapping[str, Files]) -> None:
         """Raise an error that names the first damaged one of these files."""

@@ -35,13 +35,58 @@ def test_a_newer_format_is_refused_untouched(ws):
 
 def test_paths_that_cannot_be_a_workspace(tmp_path):
     (tmp_path / "file.csv").write_text("a,b")
-    with pytest.raises(ek.WorkspaceError, match="Check the path"):
+    with pytest.raises(ek.WorkspaceError, match=r"is a file.*import_logs"):
         ek.open(tmp_path / "file.csv")
     with pytest.raises(ek.WorkspaceError, match="no workspace"):
         ek.open(tmp_path / "typo", create=False)
     assert not (tmp_path / "typo").exists()
     with pytest.raises(ek.InputError, match="s3://"):
         ek.open("gs://bucket/evals")
+
+
+@pytest.mark.parametrize("name", ["logs/part-0.parquet", "results/mine.parquet", "views.sql"])
+def test_a_project_s_own_files_are_not_taken_over(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    pd.DataFrame({"mine": [1]}).to_parquet(tmp_path / name)
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(ek.WorkspaceError, match=f"has {name}.*folder of its own"):
+        ek.open(tmp_path)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_workspace_that_lost_its_marker_opens_whole(ws):
+    add_logs(ws, {})
+    ws.flush()
+    Path(ws.path, "evalkit.json").unlink()
+    assert len(ek.open(ws.path).logs) == 1
+
+
+def test_habits_from_pandas_and_sql_get_a_pointer(ws):
+    with pytest.raises(ek.InputError, match=r"\.df\(\)"):
+        ws.logs["model"]
+    with pytest.raises(AttributeError, match=r"'groupby'.*\.df\(\)"):
+        ws.logs.groupby("model")
+    for statement in ("delete from logs", "update logs set cost = 0", "insert into logs from logs"):
+        with pytest.raises(ek.InputError, match=r"only reads.*delete\(\)"):
+            ws.sql(statement)
+    with pytest.raises(ek.InputError, match=r"'scenario'.*single quotes") as raised:
+        ws.results.where("model = smollm")
+    assert "ttft_ms" not in str(raised.value)
+
+
+def test_a_metadata_key_filters_as_a_column_does(ws):
+    add_logs(ws, {"metadata": {"topic": "app"}}, {"metadata": {"topic": "web"}}, {})
+    assert ids(ws.logs.where(topic="app")) == ["log-0"]
+    assert ids(ws.logs.where(**{"metadata.topic": ek.ne("app")})) == ["log-1", "log-2"]
+    with pytest.raises(ek.InputError, match="no column 'topics'"):
+        ws.logs.where(topics="app")
+
+
+def test_a_sample_says_what_it_is_when_saved_too(ws):
+    add_logs(ws, {}, {}, {})
+    ws.logs.sample(2).save("two")
+    assert ws.datasets["two"].filter == "the row is in a random sample of 2"
+    assert ids(ws.datasets["two"]) == ids(ws.logs.sample(2))
 
 
 def test_a_change_of_directory_does_not_lose_the_workspace(tmp_path, monkeypatch):
