@@ -168,7 +168,7 @@ class Scenario:
                 f"with a new name, or with iteration={self.iteration + 1}."
             )
         self._case = Case.of({**case, "scenario": self.name, "input": input})
-        answer = output if isinstance(output, Output) else Output(output)
+        answer = as_output(output)
         given = {"retrieved": retrieved, "tool_calls": tool_calls, "messages": messages}
         fields: Row = {**given, "metadata": metadata}
         changes = {name: value for name, value in fields.items() if value is not None}

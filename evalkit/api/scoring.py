@@ -80,6 +80,7 @@ class Scoring(Rows):
             return JudgingEstimate(**vars(stored.estimate(self._rows, scorer, caller)))
         started = now()
         names = stored.evaluate(self._rows, scorer, caller, engine)
+        self._rows.store.prepare(self._rows.table, names)  # So that the first summary is quick.
         scored = rescored(self._rows, names, started)
         return self if scored is self._rows else self._derive(scored)
 

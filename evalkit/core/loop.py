@@ -92,6 +92,8 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
         for errand in iter(errands.get, None):
             errand()
         return outcome.result()
+    except EvalkitError as error:
+        raise error.with_traceback(None)  # noqa: B904  # Our frames would bury its message.
     finally:
         if not outcome.done():
             task.cancel()

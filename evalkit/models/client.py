@@ -57,7 +57,9 @@ def _default_client() -> openai.OpenAI:
 
 @functools.lru_cache(maxsize=1)
 def _client_for(pid: int, variables: object) -> openai.OpenAI:
-    return openai.OpenAI()
+    client = openai.OpenAI()
+    client.chat.completions  # noqa: B018  # The SDK imports these on first use, which is slow.
+    return client
 
 
 def _copy(client: Any, settings: Settings, **options: Any) -> Any:

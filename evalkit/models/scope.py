@@ -66,9 +66,13 @@ class Scope(Totals):
 
     def client(self, client: Any = None) -> Any:
         """A logging copy of a client (by default `OpenAI()`) that belongs here in any thread."""
-        from evalkit.models.client import pinned_client
+        self.call_started(0.0)
+        try:
+            from evalkit.models.client import pinned_client
 
-        return pinned_client(client, self)
+            return pinned_client(client, self)
+        finally:  # Loading the SDK and the prices is our time, not the answer's.
+            self.extra_ms -= self.call_ended()
 
     async def chat(
         self,

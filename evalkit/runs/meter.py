@@ -23,10 +23,11 @@ class Meter:
         done: How many results there are.
         errors: How many of them failed, or could not be scored.
         first_error: What went wrong with the first of those.
+        unanswered: How many have neither an answer of any kind nor an error.
     """
 
     def __init__(self, variants: Sequence[Variant], caller: Caller) -> None:
-        self.done = self.errors = 0
+        self.done = self.errors = self.unanswered = 0
         self.first_error: str | None = None
         self._variants = variants
         self._caller = caller
@@ -37,6 +38,8 @@ class Meter:
     def add(self, variant: Variant, outcome: Outcome) -> None:
         """Count a result. The running score is that of the first metric with a number."""
         self.done += 1
+        said = (outcome.result[name] for name in ("output", "tool_calls", "retrieved", "error"))
+        self.unanswered += all(part is None for part in said)
         rows = (outcome.result, *outcome.metrics)
         if error := next((row["error"] for row in rows if row.get("error")), None):
             self.errors += 1

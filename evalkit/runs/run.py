@@ -142,6 +142,8 @@ class Run:
                 f"{meter.errors:,} of {meter.done:,} results have errors. The first is "
                 f"{meter.first_error}"
             )
+        if 0 < meter.unanswered == meter.done:
+            _warn("The target gave None for every case. Does it lack a `return`?")
         # With nothing done, an error that is about to be raised says it all.
         if isinstance(error, BudgetError) or (error is not None and meter.done):
             why = f" {error}" if isinstance(error, BudgetError) else ""

@@ -10,6 +10,8 @@ from evalkit.core.case import Case
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.output import Output
 from evalkit.core.values import to_json
+from evalkit.models.bodies import read_call
+from evalkit.models.errors import CallError
 from evalkit.runs.threads import in_main_thread, in_task, in_thread
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
@@ -149,11 +151,28 @@ def as_output(returned: Any) -> Output:
     """What a target returned, as it is now, and known to be storable."""
     if isinstance(returned, str):
         return Output(returned)
-    given = returned if isinstance(returned, Output) else Output(returned)
+    given = returned if isinstance(returned, Output) else _read_reply(returned) or Output(returned)
     if not isinstance(given.metadata, Mapping | None):
         raise InputError(f"An output's metadata must be a dict, not {given.metadata!r:.80}.")
     to_json(vars(given))
     return Output(**copied(vars(given)))
+
+
+def _read_reply(returned: Any) -> Output | None:
+    """The answer in a whole reply of the OpenAI SDK, or in the chunks of its chat stream."""
+
+    def is_sdks(value: Any, *kinds: str) -> bool:
+        return type(value).__module__.startswith("openai.") and getattr(value, "object", 0) in kinds
+
+    if is_sdks(returned, "chat.completion", "response"):
+        call = read_call(None, returned.model_dump(warnings=False))
+    elif type(returned) is list and returned and is_sdks(returned[-1], "chat.completion.chunk"):
+        call = read_call(None, "".join(f"data: {to_json(chunk)}\n" for chunk in returned))
+    else:
+        return None
+    if call.error:
+        raise CallError(call.error)
+    return Output(call.text or call.refusal or "", tool_calls=call.tool_calls)
 
 
 def copied(value: Any) -> Any:

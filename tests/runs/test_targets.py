@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import evalkit as ek
+from tests.support.calls import chat
 from tests.support.openai_server import Answer, Fault
 from tests.support.running import MODEL, ask, questions, rows, shout
 
@@ -366,3 +367,30 @@ def test_an_evaluator_of_stored_rows_may_start_a_loop_inside_a_running_one(build
 
     scored, still_running = asyncio.run(cell())
     assert (scored.df()["same"].tolist(), still_running) == ([1, 1], True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client, input: chat(client, input),
+        lambda client, input: chat(client, input, stream=True),
+        lambda client, input: client.responses.create(model=MODEL, input=input),
+    ],
+)
+def test_a_whole_reply_of_the_sdk_is_scored_by_its_text(build, server, call):
+    client = server.client()
+    [row] = rows(build.run(questions(1), target=lambda input: call(client, input)))
+    assert (row["output"], row["exact_match"]) == ("Q0", 1)
+
+
+def test_a_target_that_never_returns_anything_is_pointed_out(build, capsys):
+    build.run(questions(2), target=lambda input: None if input == "q0" else "a")
+    assert "return" not in capsys.readouterr().err
+    build.run(questions(2), target=lambda: None)
+    assert "lack a `return`" in capsys.readouterr().err
+
+
+def test_making_a_client_is_no_part_of_a_duration(build, server, monkeypatch):
+    monkeypatch.setattr("evalkit.models.client.price_list", lambda: time.sleep(0.5))
+    [row] = rows(build.run(questions(1), target=lambda client: client.base_url.host))
+    assert (row["output"], row["duration_ms"] < 500) == ("127.0.0.1", True)

@@ -63,7 +63,7 @@ class Scorer:
             raise InputError(f"`interpret` is a function of a Metric, not {interpret!r}.")
         self.store = store
         self.table = schema.SOURCES[table]
-        self._everything = Selection(store, "history" if self.table == "results" else table)
+        self._everything = Selection(store, table).everything()
         self.columns = self._everything.columns() if rescoring else schema.shown_columns(self.table)
         self._owners: dict[str, Evaluator] = {}
         self._dialects: dict[Model | None, Dialect] = {}
