@@ -58,7 +58,7 @@ def compare(
     pairing = Pairing(rows, sides, Units.of(rows, cells, cluster))
 
     found: list[Contrast] = []
-    for names in choices(rows, metrics):
+    for names in choices(rows, metrics, columns):
         measures = [m for name in names for m in _measures(pairing, name, include_errors)]
         if len(sides) < 2 or not measures:
             break

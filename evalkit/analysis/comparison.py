@@ -11,11 +11,10 @@ from evalkit.analysis import changes, checks
 from evalkit.analysis.changes import Change
 from evalkit.analysis.columns import require_name
 from evalkit.analysis.contrasts import Contrast
-from evalkit.analysis.measures import Measure
+from evalkit.analysis.measures import Measure, describe_measures
 from evalkit.analysis.pairing import Pairing
 from evalkit.analysis.provenance import Provenance
 from evalkit.analysis.sides import find
-from evalkit.analysis.summary import describe_measures
 from evalkit.core.errors import CheckError, InputError, suggest, whole_number
 from evalkit.stats.verdicts import Decision, decide_together
 from evalkit.store.selection import Selection
@@ -109,7 +108,7 @@ class Comparison:
         if any(not_run.values()):
             frame["not_run"] = frame["variant"].map(not_run)
             frame["baseline_not_run"] = not_run[str(self.baseline)]
-        frame.attrs = {"measures": describe_measures(self.measures), "level": self.level}
+        frame.attrs = {"measures": describe_measures(self.measures.items()), "level": self.level}
         return frame
 
     def regressions(self, limit: int | None = None) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from evalkit.analysis.columns import has_cases, require_name
 from evalkit.core.errors import InputError, suggest
@@ -81,12 +82,43 @@ def failed(rows: Selection) -> str:
     return failed_sql(rows.stored_table)
 
 
-def choices(rows: Selection, metrics: str | Sequence[str] | None) -> list[list[str]]:
-    """The metrics asked for or, without any, the lists to try until one has values."""
+def choices(
+    rows: Selection,
+    metrics: str | Sequence[str] | None,
+    by: Sequence[str],
+    reported: Sequence[str] = (),
+) -> list[list[str]]:
+    """The metrics asked for or, without any, the lists to try until one has values.
+
+    Args:
+        rows: The rows.
+        metrics: Those that were asked for.
+        by: The grouping columns. A metric says nothing of groups that it defines.
+        reported: Columns to show beside the stored metrics.
+    """
     if metrics is not None:
         return [listed(metrics)]
     usage = [["cost", "duration_ms", "thumbs_up"], ["tokens_in", "tokens_out"]]
-    return [names for names in (list(rows.definitions()), *usage) if names]
+    stored = [name for name in rows.definitions() if name not in by]
+    return [names for names in ([*stored, *reported], *usage) if names]
+
+
+def describe_measures(measures: Iterable[tuple[str, Measure]]) -> dict[str, dict[str, Any]]:
+    """What a table's reader needs to know of its metrics, as plain data.
+
+    Of unlike measures under one name, it says only what holds for all.
+    """
+    described: dict[str, dict[str, Any]] = {}
+    for name, measure in measures:
+        scale = measure.scale
+        low, high = (scale.low, scale.high) if scale.bounded else (None, None)
+        values = {"kind": scale.kind, "low": low, "high": high}
+        known = described.setdefault(name, values | {"higher_is_better": measure.higher_is_better})
+        if not values.items() <= known.items():
+            known |= {"kind": "unbounded", "low": None, "high": None}
+        if known["higher_is_better"] != measure.higher_is_better:
+            known["higher_is_better"] = None
+    return described
 
 
 def measures_of(

@@ -29,6 +29,11 @@ class Provenance:
     abandoned: Mapping[Key, datetime]
     started: Mapping[Key, datetime]
 
+    @property
+    def reported(self) -> list[str]:
+        """The columns that the runs were asked to report, as by `Cost()` and `Speed()`."""
+        return sorted({name for run in self.details.values() for name in run.get("reports", ())})
+
     def not_run(self, cells: Iterable[Cell]) -> int:
         """How many results the runs of these cells planned for their variants, and lack."""
         return sum(self.unfinished.get(run, 0) for run in self._runs(cells))

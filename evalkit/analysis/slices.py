@@ -11,9 +11,8 @@ from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.facets import Facet, facets_of
 from evalkit.analysis.grouping import require_poolable
-from evalkit.analysis.measures import main_metric, measure_of
+from evalkit.analysis.measures import describe_measures, main_metric, measure_of
 from evalkit.analysis.pairing import change_sql
-from evalkit.analysis.summary import describe_measures
 from evalkit.analysis.tallies import moments, sample_of
 from evalkit.core.errors import InputError
 from evalkit.stats.differences import paired_difference
@@ -92,7 +91,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
             found.append(_slice(rows, split, numbers))
     found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["mean"] - one.numbers["rest"])))
     columns = ["slice", "metric", "n", "mean", "low", "high", "rest", "q"]
-    return Search(found, len(splits), columns, describe_measures({measure.name: measure}))
+    return Search(found, len(splits), columns, describe_measures([(measure.name, measure)]))
 
 
 def find_regressed_slices(
@@ -128,7 +127,7 @@ def find_regressed_slices(
             )
     found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["diff"])))
     columns = ["slice", "variant", "metric", "n", "diff", "low", "high", "rest", "q"]
-    return Search(found, len(tests), columns, describe_measures(comparison.measures))
+    return Search(found, len(tests), columns, describe_measures(comparison.measures.items()))
 
 
 def _change_scale(contrast: Contrast) -> Scale:

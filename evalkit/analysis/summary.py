@@ -11,6 +11,7 @@ from evalkit.analysis.grouping import Cell, Key, grouped, grouping
 from evalkit.analysis.measures import (
     Measure,
     choices,
+    describe_measures,
     label_shares,
     listed,
     measure_of,
@@ -61,10 +62,12 @@ def summarize(
     else:
         columns = listed(["model"] if by is None else by)
     humans = _human_measures(rows, calibrate)
+    runs = provenance(rows, cells)
+    reported = runs.reported if metrics is None else []
 
     measures: list[Measure] = []
     tallies: dict[Key, list[Tally]] = {}
-    for names in choices(rows, metrics):
+    for names in choices(rows, metrics, columns, reported):
         measures = _expand(rows, listed([*names, *humans]), include_errors)
         if errors_fail:
             measures = [measure.with_errors_as_failures() for measure in measures]
@@ -74,13 +77,14 @@ def summarize(
     if by is None and len(tallies) <= 1:
         columns, tallies = [], {(): next(iter(tallies.values()))} if tallies else {}
 
-    runs, groups = provenance(rows, cells), grouped(cells, columns)
+    groups = grouped(cells, columns)
     alpha = ALPHA / max(1, len(tallies)) if simultaneous else ALPHA
     records: dict[Key, list[Record]] = {key: [] for key in tallies}
-    shown = {}
+    shown: list[tuple[str, Measure]] = []
     for index, measure in enumerate(measures):
         column = {key: group[index] for key, group in tallies.items()}
-        if metrics is None and not any(one.present for one in column.values()):
+        asked = metrics is not None or measure.name in reported
+        if not asked and not any(one.present for one in column.values()):
             continue
         found = _records(measure, column, groups, runs, alpha)
         if human := humans.get(measure.name):
@@ -90,21 +94,8 @@ def summarize(
                 found[key] |= _calibrated(column[key], corrected[key], human, alpha)
         for key, record in found.items():
             records[key].append(record)
-        shown[measure.name] = human or measure
-    return _frame(columns, records, shown)
-
-
-def describe_measures(measures: Mapping[str, Measure]) -> dict[str, Record]:
-    """What a table's reader needs to know of its metrics, as plain data."""
-    return {
-        name: {
-            "kind": measure.scale.kind,
-            "low": measure.scale.low if measure.scale.bounded else None,
-            "high": measure.scale.high if measure.scale.bounded else None,
-            "higher_is_better": measure.higher_is_better,
-        }
-        for name, measure in measures.items()
-    }
+        shown.append((measure.name, human or measure))
+    return _frame(columns, records, describe_measures(shown))
 
 
 def _expand(rows: Selection, names: Sequence[str], include_errors: bool) -> list[Measure]:
@@ -188,7 +179,7 @@ def _with_interval(estimate: Estimate, alpha: float) -> Record:
 
 
 def _frame(
-    by: Sequence[str], records: Mapping[Key, Sequence[Record]], measures: Mapping[str, Measure]
+    by: Sequence[str], records: Mapping[Key, Sequence[Record]], measures: Mapping[str, Record]
 ) -> pd.DataFrame:
     flat = [record for group in records.values() for record in group]
     used = {*_ALWAYS, *(name for record in flat for name in record)}
@@ -200,5 +191,5 @@ def _frame(
     frame = frame.rename(columns={name: f"metric_{name}" for name in by})
     for place, name in enumerate(by):
         frame.insert(place, name, [key[place] for key, group in records.items() for _ in group])
-    frame.attrs = {"by": list(by), "measures": describe_measures(measures)}
+    frame.attrs = {"by": list(by), "measures": measures}
     return frame

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from decimal import Decimal
@@ -19,6 +20,8 @@ class BadValueError(ValueError):
 
 def split(returned: Any, name: str) -> dict[str, Metric]:
     """The metrics in a return value, by name."""
+    if isinstance(returned, Mapping) and returned.keys() == {"score", "reason"}:
+        returned = Metric(returned["score"], reason=returned["reason"])  # A judge's reply.
     if isinstance(returned, Mapping):
         return {str(key): _as_metric(item) for key, item in returned.items()}
     if not isinstance(returned, list | tuple | Iterator):
@@ -114,8 +117,9 @@ def _plain_value(value: Any) -> bool | float | str | None:
     if isinstance(value, str):  # Such as a member of an enum.
         return str(getattr(value, "value", value))
     if not isinstance(value, float | int | Decimal | numbers.Real):
+        hint = " For pass or fail, wrap it in bool()." if isinstance(value, re.Match) else ""
         raise BadValueError(
-            f"A value is a bool, a number, a label or None, not {type(value).__name__}."
+            f"A value is a bool, a number, a label or None, not {type(value).__name__}.{hint}"
         )
     return float(value)
 

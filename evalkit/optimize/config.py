@@ -36,7 +36,7 @@ class OptimizerConfig:
             new Prompt. Examples and the model are tuned without one.
         notes: Guidance for the proposer, in plain words.
         tune: Any of `system`, `user`, `tools`, `skills`, `examples` and `model`. The default is
-            `system`, or `examples` if there is no proposer.
+            `system` or, with no proposer and one model, `examples`.
         model: The model. Of a list, the first is the baseline's, and the others are tried.
         target: Your application, if it is more than one call. It takes `prompt` or `messages`.
         user: An `ek.SimulatedUser`, which makes each case a conversation.

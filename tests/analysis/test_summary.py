@@ -231,3 +231,29 @@ def test_mistakes_are_named(ws, options, message):
     add_results(ws, [True], metadata={"topic": "tax"})
     with pytest.raises(ek.EvalkitError, match=message):
         ws.results.summary(**options)
+
+
+def test_a_run_reports_what_its_evaluators_asked_for(ws):
+    build = ws.execution(evaluators=[ek.ExactMatch(), ek.Speed(), ek.Cost()])
+    results = build.run([{"input": 1, "expected": 1}], target=lambda input: input)
+    table = results.summary()
+    assert dict(zip(table["metric"], table["n"], strict=True)) == {
+        "exact_match": 1,
+        "cost": 0,
+        "duration_ms": 1,
+    }
+    assert only(results.summary(metrics="exact_match"))["mean"] == 1
+
+
+def test_a_metric_is_not_summarized_by_itself(ws):
+    add_results(ws, {"right": [True, False], "brief": [True, True]})
+    assert ws.results.summary("right")["metric"].tolist() == ["brief", "brief"]
+    assert ws.results.compare("right").metrics == ["brief"]
+
+
+def test_two_scales_under_one_name_are_described_as_neither(ws):
+    add_results(ws, [4.5], execution="a", definition=on_scale(1, 5, higher_is_better=False))
+    add_results(ws, [True], execution="b")
+    assert ws.results.summary().attrs["measures"] == {
+        "score": {"kind": "unbounded", "low": None, "high": None, "higher_is_better": None}
+    }

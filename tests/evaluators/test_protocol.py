@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import re
 import sqlite3
 import time
 from dataclasses import dataclass, replace
@@ -75,6 +76,7 @@ def test_an_evaluator_cannot_change_the_result_or_what_others_see(ws):
         ({"scale": (1, 5)}, 4, {"kind": "bounded", "scale_low": 1, "rating": "good"}),
         ({"scale": (0, 1)}, 0.6, {"rating": "average"}),
         ({"scale": (0, 10), "higher_is_better": False}, 1, {"rating": "exceptional"}),
+        ({}, {"score": 1, "reason": "ok"}, {"metric": "m", "value": 1, "reason": "ok"}),
         ({}, "spam", {"kind": "label", "label": "spam", "value": None}),
         (
             {},
@@ -100,6 +102,7 @@ def test_return_values(shared_ws, options, returned, expected):
         ({}, ek.Metric(1, rating="great"), "A rating is one of"),
         ({}, (True, "because"), "need a name each"),
         ({}, object(), "not object"),
+        ({}, re.match("a", "a"), "wrap it in bool()"),
     ],
 )
 def test_a_bad_value_is_an_error_and_never_a_score(shared_ws, options, returned, words):
