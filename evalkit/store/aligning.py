@@ -15,8 +15,8 @@ from evalkit.store.engine import Connection
 from evalkit.store.folder import Folder
 from evalkit.store.sql import literal
 
-_FIELDS = list(schema.METRIC_FIELDS)
-_TEXTS = [name for name in _FIELDS if schema.TABLES["metrics"][name] == schema.TEXT]
+FIELDS = [*schema.METRIC_FIELDS, "created_at"]
+_TEXTS = [name for name in FIELDS if schema.TABLES["metrics"][name] == schema.TEXT]
 _CHUNK_ROWS = 2 * parts.GROUP_ROWS
 _NO_VALUE = -1
 _WRITING = {"compression": "zstd", "store_schema": False, "write_statistics": False}
@@ -85,7 +85,7 @@ class _Values:
             for group in range(reader.num_row_groups):
                 self._groups.append((reader, group))
                 self._starts.append(self._starts[-1] + reader.metadata.row_group(group).num_rows)
-        fields = map(reader.schema_arrow.field, _FIELDS)
+        fields = map(reader.schema_arrow.field, FIELDS)
         self.nothing = pa.Table.from_pylist([{}], pa.schema(fields))
 
     def take(self, numbers: NDArray[np.int64]) -> pa.Table:
@@ -95,7 +95,7 @@ class _Values:
         for group in np.flatnonzero(np.bincount(groups[groups >= 0])):
             wanted = np.flatnonzero(groups == group)
             reader, index = self._groups[group]
-            rows = reader.read_row_group(index, _FIELDS, use_threads=False)
+            rows = reader.read_row_group(index, FIELDS, use_threads=False)
             found.append(rows.take(numbers[wanted] - self._starts[group]))
             places[wanted] = np.arange(size, size := size + len(wanted))
         return pa.concat_tables(found).take(places)

@@ -10,8 +10,9 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from evalkit.store import current, parts, schema, script, views
+from evalkit.store import current, parts, script, views
 from evalkit.store.aligned import AlignedMetrics
+from evalkit.store.aligning import FIELDS
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.folder import Folder
@@ -63,9 +64,7 @@ class Snapshot:
         columns, joins = "", ""
         for number, (metric, patterns) in enumerate(found.items()):
             a = f"a{number}"
-            columns += "".join(
-                f"{a}.{name} as {views.field(metric, name)}, " for name in schema.METRIC_FIELDS
-            )
+            columns += "".join(f"{a}.{name} as {views.field(metric, name)}, " for name in FIELDS)
             joins += (
                 f" positional join {parts.scan(patterns)} as {a}"
                 if zipped

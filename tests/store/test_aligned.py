@@ -1,13 +1,15 @@
 """The cache of large metrics must give just what the files hold, whatever happens to either."""
 
 import random
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.store import aligned, aligning, pieces
+from evalkit.store import aligned, aligning, pieces, schema
+from evalkit.store.views import field
 from tests.support.rows import add_logs, files, ids, score
 
 
@@ -62,6 +64,18 @@ def test_rows_stay_aligned_across_row_groups_and_files(ws, monkeypatch):
     for text in ("true", "input is null"):
         assert len(ws.logs.where(text, "grade = tokens_in")) == 173_333
         assert len(ws.logs.where(text, "grade is null and tokens_in % 3 = 0")) == 86_667
+
+
+def test_every_field_of_a_value_comes_through(ws):
+    given = {"passed": True, "rating": "good", "reason": "why", "error": "oops", "label": "x"}
+    given |= {"scale_low": 1, "scale_high": 5, "higher_is_better": False, "evaluator": "judge"}
+    given = score("a", "grade", 4, **given, created_at=datetime(2026, 3, 1, tzinfo=UTC))
+    ws._store.append(logs=[{"id": "a"}], metrics=[given])
+    names = sorted(schema.TABLES["metrics"].keys() - {"row_id", "row_table", "metric"})
+    select = ", ".join(f"{field('grade', name)} as {name}" for name in names)
+    found = ws.logs._rows.query(f"select {select} from rows").to_pylist()
+    assert cached(ws)
+    assert found == [{name: given[name] for name in names}]
 
 
 def test_new_rows_leave_the_rest_of_the_cache_alone(ws):
