@@ -36,8 +36,8 @@ def conclude(
             return "\n\n".join(blocks), False
         both = ws.results.where(execution=[baseline, execution], run=[*runs["run"], run])
         comparison = both.compare(by="execution", baseline=baseline)
+        problems = comparison.problems(tolerance)
     except EvalkitError as error:
         return f"{'Check failed' if baseline else 'No summary'}: {error}", baseline is None
-    problems = comparison.problems(tolerance)
     verdict = "\n  ".join(["Check failed:", *problems]) if problems else "Check passed."
     return "\n\n".join([*blocks, str(comparison), verdict]), not problems

@@ -89,6 +89,8 @@ def test_the_baseline_gates_the_session(project, capsys, monkeypatch):
     code, printed = verdict()
     assert (code, "Check passed." in printed) == (0, True)
     assert verdict("--evalkit-tolerance=0.01")[0] == 1
+    code, printed = verdict("--evalkit-tolerance=2")  # No rate can lose so much.
+    assert (code, "Check failed" in printed) == (1, True)
     # The results that the last session left behind must not stand in for the missing tests.
     assert verdict("-k", "1")[0] == 1
     monkeypatch.setenv("BUG", "1")

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import evalkit as ek
+from tests.support.calls import chat
 from tests.support.running import ask, questions, rows, shout
 
 
@@ -81,3 +82,12 @@ def test_a_second_answer_is_refused(build):
     scenario.evaluate(output="x", expected="x")
     with pytest.raises(ek.InputError, match="iteration=2"):
         scenario.evaluate(output="y", expected="x")
+
+
+def test_cost_and_speed_show_in_the_summary_of_scenarios(ws, server):
+    build = ws.execution("build", [ek.ExactMatch(), ek.Cost(), ek.Speed()])
+    client = ws.client(server.client(), prices={"gpt-4o-mini": ek.Price(0, per_call=2)})
+    with build.scenario("a") as scenario:
+        scenario.evaluate(output=chat(client, "a"), expected="A")
+    means = build.results.summary().set_index("metric")["mean"]
+    assert (means["exact_match"], means["cost"], means["duration_ms"] > 0) == (1, 2, True)
