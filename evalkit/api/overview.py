@@ -28,10 +28,13 @@ _TEXT_LENGTH = 32
 
 def workspace_card(store: Store) -> Card:
     """The size of each table, and the names of what is saved."""
+    facts = {name: _facts(Selection(store, name)) for name in schema.SOURCES}
+    if facts["history"]["rows"] == facts["results"]["rows"]:
+        del facts["history"]  # Nothing has been replaced, so it would only repeat the results.
     tables = pd.DataFrame(
-        {"table": name, **facts, "metrics": ", ".join(rows.definitions()) or None}
-        for name in schema.SOURCES
-        if (facts := _facts(rows := Selection(store, name)))["rows"]
+        {"table": name, **known, "metrics": ", ".join(Selection(store, name).definitions()) or None}
+        for name, known in facts.items()
+        if known["rows"]
     )
     saved = [
         f"{kind.capitalize()}: {', '.join(names)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.analysis.columns import key_columns, select_list
-from evalkit.analysis.measures import failed, measures_of
+from evalkit.analysis.measures import Measure, failed, measures_of
 from evalkit.store.selection import Selection
 
 MOST_LEVELS = 8
@@ -20,7 +20,7 @@ class Outcomes:
         failed: Those on which a metric failed.
         errors: Those whose call failed, or on which an evaluator broke and nothing failed.
         unscored: Those of which no metric says whether it passed.
-        cases: The cases that have a result of the first three kinds.
+        cases: The cases that have a result that counts in the pass rate.
         cases_passed: The sum of each such case's share of passes.
     """
 
@@ -39,8 +39,7 @@ class Outcomes:
     @property
     def pass_rate(self) -> float | None:
         """The share that passed. Repeats are averaged first, and an error is not a pass."""
-        only_errors_judged = self.unscored and not (self.passed or self.failed)
-        return self.cases_passed / self.cases if self.cases and not only_errors_judged else None
+        return self.cases_passed / self.cases if self.cases else None
 
     @classmethod
     def total(cls, parts: Iterable["Outcomes"]) -> "Outcomes":
@@ -72,20 +71,40 @@ class Node:
 
 def status_sql(rows: Selection, metrics: Sequence[str] | None = None) -> str:
     """SQL for how a row turned out: passed, failed, error or unscored."""
+    return _status(rows, _measures(rows, metrics))
+
+
+def _measures(rows: Selection, metrics: Sequence[str] | None) -> list[Measure]:
     stored = rows.definitions()
     names = [name for name in (stored if metrics is None else metrics) if name in stored]
-    measures = [measure for name in names for measure in measures_of(rows, name)]
-    failures = (f"not {m.passed} and not {m.error}" for m in measures if m.passed)
+    return [measure for name in names for measure in measures_of(rows, name)]
 
-    def any_of(tests: Iterable[str]) -> str:
-        return " or ".join(tests) or "false"
 
+def _status(rows: Selection, measures: Sequence[Measure]) -> str:
     return f"""case
         when {failed(rows)} then 'error'
-        when {any_of(failures)} then 'failed'
-        when {any_of(m.error for m in measures)} then 'error'
-        when {any_of(m.passed for m in measures if m.passed)} then 'passed'
+        when {_any_of(f"not {m.passed}" for m in measures)} then 'failed'
+        when {_any_of(m.error for m in measures)} then 'error'
+        when {_any_of(f"{m.passed}" for m in measures)} then 'passed'
         else 'unscored' end"""
+
+
+def _judged(rows: Selection, measures: Sequence[Measure]) -> str:
+    """SQL for whether a result counts in the pass rate, as it does in that of some metric.
+
+    A failed call does not if it lies outside the sample that was scored: set against only a
+    sample of the answers, all the failures would sink the rate.
+    """
+    columns = rows.store.catalog()[rows.stored_table]
+    return _any_of(
+        f"{m.passed} is not null or {m.error}"
+        for m in measures
+        if m.scale.kind == "pass_fail" or "passed" not in columns[m.name].absent
+    )
+
+
+def _any_of(tests: Iterable[str]) -> str:
+    return " or ".join(tests) or "false"
 
 
 def scenario_tree(
@@ -104,29 +123,31 @@ def scenario_tree(
         limit: The most nodes. Upper levels are kept first, then the nodes that fail most. What is
             left out still counts in the nodes above it.
     """
-    keys = key_columns(rows, by)
+    keys, measures = key_columns(rows, by), _measures(rows, metrics)
     facts = {
         "name": "coalesce(scenario, '')",
         "setup": "hash(execution, target, model, prompt)",
-        "status": status_sql(rows, metrics),
+        "status": _status(rows, measures),
+        "counts": _judged(rows, measures),
     }
     groups = "".join(f"{key}, " for key in keys)
     found = rows.query(f"""
         with cases as (
             select {groups} name, setup, count_if(status = 'passed') as passed,
                 count_if(status = 'failed') as failed, count_if(status = 'error') as errors,
-                count_if(status = 'unscored') as unscored
+                count_if(status = 'unscored') as unscored, count_if(counts) as judged
             from (select {select_list(keys | facts)} from rows) group by all
         ), branches as (
-            select {groups} passed, failed, errors, unscored, string_split(name, '.') as parts,
+            select {groups} passed, failed, errors, unscored, judged,
+                string_split(name, '.') as parts,
                 unnest(range(least(len(parts), {MOST_LEVELS}) + 1)) as depth
             from cases
         ), nodes as materialized (
             select {groups} depth, coalesce(array_to_string(parts[:depth], '.'), '') as path,
                 sum(passed)::bigint as passed, sum(failed)::bigint as failed,
                 sum(errors)::bigint as errors, sum(unscored)::bigint as unscored,
-                count_if(passed + failed + errors > 0)::bigint as cases,
-                coalesce(sum(passed / nullif(passed + failed + errors, 0)), 0) as cases_passed
+                count_if(judged > 0)::bigint as cases,
+                coalesce(sum(passed / nullif(judged, 0)), 0) as cases_passed
             from branches group by all
         ), kept as (
             select depth, path, sum(failed + errors) as bad,

@@ -144,8 +144,9 @@ def _what_it_would_take(comparison: Comparison, contrast: Contrast, unit: Unit) 
         return ""
     detectable, goal = (_amount(size, unit).lstrip("+") for size in (plan.detectable, plan.goal))
     needed = counted(round(plan.needed, 2 - len(str(plan.needed))), comparison.pairing.units.noun)
+    smaller = "half that" if plan.goal == plan.detectable / 2 else f"one of {goal}"
     return (
-        f" It could have detected a difference of about {detectable}; one of {goal} would take "
+        f" It could have detected a difference of about {detectable}; {smaller} would take "
         f"about {needed}{'' if contrast.paired else ' on each side'}."
     )
 

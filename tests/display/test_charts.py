@@ -303,3 +303,9 @@ def test_the_frontier_says_that_it_counts_errors_as_failures(ws):
     figure = ws.results.plot.frontier()
     assert named(figure, "m").y == (0.5,)
     assert "Errors count as failures" in figure.layout.title.subtitle.text
+
+
+def test_a_score_is_no_percentage_though_a_later_judge_gave_pass_or_fail(ws):
+    add_results(ws, [4, 5], model="a", definition=on_scale(1, 5, evaluator="first"))
+    add_results(ws, [True, True], model="b", definition={"evaluator": "second"})
+    assert traces(ws.results.plot.scores(), "scatter")[0].text[0].strip() == "4.5"

@@ -90,6 +90,9 @@ def test_a_click_on_a_bar_leads_to_its_regressions(page, report, expect):
 def test_cases_are_narrowed_by_tree_search_tag_and_failure(page, report, expect):
     page.goto(f"{report}#cases")
     count = page.locator("#count")
+    expect(count).to_contain_text("40 of 80")
+    expect(page.locator(".node.chosen .rate")).to_have_text("73%")
+    page.get_by_label("execution", exact=True).select_option(label="All executions")
     expect(page.locator(".case")).to_have_count(50)
     page.get_by_role("button", name="Show more").click()
     expect(page.locator(".case")).to_have_count(80)
@@ -210,24 +213,25 @@ def test_a_saved_notebook_has_pictures_and_no_widgets_or_paths(tmp_path):
     pytest.importorskip("kaleido")
     pytest.importorskip("PIL")
     cells = [
-        "import os, ipywidgets\nprint(os.getcwd())\nipywidgets.Button()",
+        "import ipywidgets\nprint(42)\nipywidgets.Button()",
         "from evalkit.display import theme\ntheme.empty('A chart', 'of nothing')",
     ]
-    good, bad = tmp_path / "good.ipynb", tmp_path / "bad.ipynb"
-    for path, sources in [(good, cells), (bad, ["1 / 0"])]:
+    good, bad, leaky = (tmp_path / f"{name}.ipynb" for name in ("good", "bad", "leaky"))
+    for path, sources in [(good, cells), (bad, ["1 / 0"]), (leaky, ["%pwd"])]:
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
         nbformat.write(notebook, path)
     script = Path(__file__).parents[2] / "scripts" / "notebooks.py"
     done = subprocess.run(
-        [sys.executable, script, "--save", good, bad], capture_output=True, text=True
+        [sys.executable, script, "--save", good, bad, leaky], capture_output=True, text=True
     )
 
     assert done.returncode == 1
     assert "good.ipynb: ok" in done.stdout
     assert "ZeroDivisionError" in done.stdout
+    assert "leaky.ipynb: FAILED\nAn output shows a path" in done.stdout
     saved = json.loads(good.read_text(encoding="utf-8"))
     first, second = (cell["outputs"] for cell in saved["cells"])
-    assert [output["text"] for output in first] == [[".\n"]]
+    assert [output["text"] for output in first] == [["42\n"]]
     assert set(second[0]["data"]) == {"image/png", "text/plain"}
     assert "widgets" not in saved["metadata"]
 

@@ -56,3 +56,18 @@ def test_odd_names_have_a_place(ws, name):
         [node] = node.children
     assert total(node).passed == 1
     assert name.startswith(node.path)
+
+
+def test_failed_calls_outside_a_scored_sample_do_not_sink_its_pass_rate(ws):
+    def app(input):
+        return 1 / (int(input) % 10)
+
+    def fine(output) -> bool:
+        return True
+
+    cases = [{"scenario": f"{n:02}", "input": str(n)} for n in range(40)]
+    ws.execution().run(cases, target=app)
+    ws.results.where("scenario < '10'").evaluate([fine])
+    whole = total(scenario_tree(ws.results._rows))
+    assert (whole.errors, whole.pass_rate) == (4, pytest.approx(0.9))
+    assert ws.results.summary()["pass_rate"][0] == pytest.approx(0.9)

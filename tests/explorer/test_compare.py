@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 import evalkit as ek
@@ -205,3 +206,9 @@ def test_the_scores_beside_a_clustered_comparison_are_clustered_too(ws):
         )
     found = Page(ws.results.compare(cluster="doc").explore()).ask("overview")
     assert found["scores"]["data"][0]["x"] == [0.5]
+
+
+def test_executions_imported_without_times_are_compared_in_the_order_of_their_file(ws):
+    table = pd.DataFrame({"execution": ["v9", "v10", "final"], "scenario": "a", "ok": True})
+    ws.import_results(table, metrics=["ok"])
+    assert Page(ws.explore("compare")).ask("cases")["labels"] == ["v10", "final"]

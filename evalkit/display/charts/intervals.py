@@ -62,6 +62,8 @@ def scores(summary: pd.DataFrame, *, narrow: bool = False) -> Figure:
         x = theme.axis(unit, "mean") | _reach(bars, width, 1.05 * (1 if unit == "percent" else top))
         if unit == "percent":
             x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if width > 2 * _LEAST_PANEL else [0, 0.5, 1]
+        elif top in range(2, 11) and x["range"][0] >= 0:
+            x["tickvals"] = list(range(int(top) + 1))
         aside = frames.direction(summary, rows[0])
         return Panel(heading, aside, _traces(bars, names), x, theme.rows_axis(names))
 

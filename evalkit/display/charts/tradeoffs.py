@@ -65,6 +65,8 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
         across |= theme.logarithmic(least, most)
     elif least == most:
         across["range"] = [-most / 10, 2 * most] if most else [-0.001, 0.01]
+    else:  # From zero, or a difference of 1% would span the whole chart.
+        across["rangemode"] = "tozero"
     subtitle = "The line joins the best buys. A hollow point loses on quality, cost and speed."
     if unit == "percent" and metric != "thumbs_up" and any(row["errors"] for row in drawn):
         subtitle += " Errors count as failures."

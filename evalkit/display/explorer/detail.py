@@ -25,8 +25,7 @@ _SHOWN_ELSEWHERE = ("input", "output", "messages", "tool_calls", "metadata", "fe
 
 def load(rows: Selection, ids: Sequence[str]) -> dict[str, Row]:
     """Whole rows by id, whether or not they still pass the filter or are still current."""
-    source = "history" if rows.table == "results" else rows.table
-    wanted = Selection(rows.store, source).matching({"id": list(ids)})
+    wanted = rows.everything().matching({"id": list(ids)})
     found = {row["id"]: row for row in decode(wanted.page(limit=len(ids)))}
     if gone := set(ids) - found.keys():
         raise NotFoundError(f"The row {min(gone)!r} has been deleted. Press Refresh.")

@@ -36,7 +36,7 @@ def tiles(rows: Selection) -> list[Payload]:
     """The headline figures of rows, of which there must be some."""
     names = ("rows", "errors", "median_and_p95_ms", "cost", "unpriced", "tokens_in", "tokens_out")
     found = totals(rows, *names, "thumbs_up", "rated", "cases" if has_cases(rows) else "cached")
-    count, errors, cost = found["rows"], found["errors"], found["cost"]
+    count, errors, cost, read = (found[name] for name in ("rows", "errors", "cost", "tokens_in"))
     median, p95 = found["median_and_p95_ms"] or (None, None)
     priced = f"{found['unpriced']:,} of unknown cost" if found["unpriced"] else "in all"
     figures = [
@@ -46,7 +46,11 @@ def tiles(rows: Selection) -> list[Payload]:
         ("Errors", quantity(errors / count, "percent"), counted(errors, "failed call")),
         ("Median duration", quantity(median, "ms"), f"p95 {quantity(p95, 'ms')}"),
         ("Cost", quantity(cost, "dollars"), "not known" if cost is None else priced),
-        ("Tokens out", _compact(found["tokens_out"]), f"{_compact(found['tokens_in'])} in"),
+        (
+            "Tokens out",
+            _compact(found["tokens_out"]),
+            "" if read is None else f"{_compact(read)} in",
+        ),
         ("Thumbs up", *_thumbs(rows, found["thumbs_up"], found["rated"])),
     ]
     return [{"label": label, "value": value, "note": note} for label, value, note in figures]

@@ -48,6 +48,7 @@ const state = { path: null, changes: null, limit: PAGE, open: new Set([""]), lis
 
 function showChanges(wanted) {
   byId("filters").reset();
+  if (byId("execution")) byId("execution").value = "";
   narrow({ path: null, changes: wanted });
   location.hash = "#cases";
   scrollTo(0, 0);
@@ -101,7 +102,7 @@ function outcomes(node) {
 }
 
 function treeRow(node, sum) {
-  const rated = sum.cases && (sum.passed || sum.failed || !sum.unscored);
+  const rated = sum.cases > 0;
   const percent = (100 * sum.cases_passed) / sum.cases;
   const filled = element("i");
   filled.style.width = `${percent}%`;
