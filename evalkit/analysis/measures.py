@@ -278,10 +278,12 @@ def _outside_sample(rows: Selection, name: str) -> str | None:
     """
     if not has_cases(rows):
         return None
-    if not len(rows.query(f"select 1 from rows where {failed(rows)} limit 1")):
-        return None
-    variant = "hash(run, execution, target, model, prompt)"
     seen = f"({field(name, 'created_at')} is not null)"
+    # Cheap questions first, as nearly always one of them settles it.
+    for test in (failed(rows), f"not {failed(rows)} and not {seen}"):
+        if not len(rows.query(f"select 1 from rows where {test} limit 1")):
+            return None
+    variant = "hash(run, execution, target, model, prompt)"
     # An import's empty cells leave no record, so there only a variant with no score at all tells.
     found = rows.query(f"""select {variant} from rows group by 1
         having bool_or({failed(rows)} and not {seen}) and bool_or(not {failed(rows)} and not {seen})
