@@ -8,6 +8,7 @@ import argparse
 import itertools
 import multiprocessing
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -119,10 +120,21 @@ def query(folder: Path, name: str) -> list[float]:
                     from metrics where metric = 'on_topic' group by 1) as m on row_id = id
                 where {SLOW_SQL} group by 1""").df(),
         ),
+        "thumbs summary": (
+            lambda: slow.summary(by="model", metrics=["thumbs_up"]),
+            lambda: db.sql(f"""select model, count(feedback), avg((feedback > 0)::int)
+                from {rated} group by 1""").df(),
+        ),
         "evaluation": (lambda: ws.evaluation(f"e{next(names)}", [slow]), evaluation_by_hand),
         "first page": (lambda: slow._rows.page("created_at", descending=True), page_by_hand),
     }
     return best_of(*ways[name], rounds=3)
+
+
+def summary_without_cache(folder: Path) -> None:
+    """As in a fresh clone. `evaluate` had made the cache."""
+    shutil.rmtree(folder / "evals" / ".state" / "aligned", ignore_errors=True)
+    ek.open(folder / "evals").logs.where(**SLOW).summary(by="model")
 
 
 def with_pandas(folder: Path) -> None:
@@ -159,13 +171,16 @@ def logs_at(folder: Path, rows: int) -> dict[str, float]:
     measured(give_feedback, folder)
     _, opening, _ = measured(open_workspace, folder)
     print(f"  {'open':16} {opening:6.2f} s | under 0.3 s: {verdict(opening, 0.3)}")
-    for name in ("filtered count", "summary", "metric summary", "evaluation", "first page"):
+    summaries = ("summary", "metric summary", "thumbs summary")
+    for name in ("filtered count", *summaries, "evaluation", "first page"):
         (ours, floor), _, peak = measured(query, folder, name)
         second = "" if name == "evaluation" else f"; under 1 s: {verdict(ours, 1)}"
         print(
             f"  {name:16} {ours:6.2f} s {peak:.2f} GB | DuckDB {floor:6.2f} s | "
             f"1.25 times plus 50 ms: {verdict(ours, 1.25 * floor + 0.05)}{second}"
         )
+    _, cold, peak = measured(summary_without_cache, folder)
+    print(f"  {'metric, no cache':16} {cold:6.2f} s {peak:.2f} GB")
     _, loading, peak = measured(with_pandas, folder)
     print(f"  {'pandas':16} {loading:6.2f} s {peak:.2f} GB to load and summarize")
     adding, _, _ = measured(add_a_thousand, folder, rows)
