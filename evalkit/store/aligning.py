@@ -85,7 +85,8 @@ class _Values:
             for group in range(reader.num_row_groups):
                 self._groups.append((reader, group))
                 self._starts.append(self._starts[-1] + reader.metadata.row_group(group).num_rows)
-        fields = map(reader.schema_arrow.field, FIELDS)
+        # DuckDB marks a column as required in a file where it cannot be NULL.
+        fields = (reader.schema_arrow.field(name).with_nullable(True) for name in FIELDS)
         self.nothing = pa.Table.from_pylist([{}], pa.schema(fields))
 
     def take(self, numbers: NDArray[np.int64]) -> pa.Table:
@@ -96,6 +97,6 @@ class _Values:
             wanted = np.flatnonzero(groups == group)
             reader, index = self._groups[group]
             rows = reader.read_row_group(index, FIELDS, use_threads=False)
-            found.append(rows.take(numbers[wanted] - self._starts[group]))
+            found.append(rows.take(numbers[wanted] - self._starts[group]).cast(self.nothing.schema))
             places[wanted] = np.arange(size, size := size + len(wanted))
         return pa.concat_tables(found).take(places)

@@ -264,6 +264,11 @@ class Store:
         try:
             yield
         except (OSError, sqlite3.Error, duckdb.IOException) as error:
+            if type(error) is sqlite3.DatabaseError:  # Its subclasses are for other faults.
+                raise WorkspaceError(
+                    f"{self.buffer.database.path} is damaged. It holds only the rows of the last "
+                    "seconds before the fault. Move buffer.sqlite* away to go on without them."
+                ) from error
             raise WorkspaceError(
                 f"Cannot use the workspace at {self.path}. {self.folder.advice} Nothing stored "
                 f"is lost, and buffered rows are kept. The cause: {error}"

@@ -64,6 +64,15 @@ def test_rows_stay_aligned_across_row_groups_and_files(ws, monkeypatch):
     for text in ("true", "input is null"):
         assert len(ws.logs.where(text, "grade = tokens_in")) == 173_333
         assert len(ws.logs.where(text, "grade is null and tokens_in % 3 = 0")) == 86_667
+    assert len(cached(ws)) == 2
+
+
+def test_imported_values_and_later_labels_share_a_cache(ws):
+    rows = pd.DataFrame({"id": ["a", "b", "c"], "scenario": [1, 2, 3], "grade": [2, None, 4]})
+    ws.import_results(rows, metrics=["grade"])
+    ws.label(ws.results.where(scenario="3").df()["id"], "grade", 5)
+    assert ws.results.df()["grade"].fillna(0).tolist() == [2, 0, 5]
+    assert cached(ws)
 
 
 def test_every_field_of_a_value_comes_through(ws):

@@ -307,3 +307,15 @@ def test_a_damaged_file_is_named_and_never_skipped(ws, table, rounds, keep):
     file.write_bytes(file.read_bytes()[: int(keep * file.stat().st_size)])
     with pytest.raises(ek.WorkspaceError, match=f"{file.name} is damaged"):
         ek.open(ws.path).logs.df()
+
+
+def test_a_damaged_buffer_is_named_and_the_mend_works(ws):
+    add_logs(ws, {})
+    ws.flush()
+    ws._store.buffer.database.close()
+    buffer = Path(ws.path, ".state", "buffer.sqlite")
+    buffer.write_bytes(b"junk" * 5000)
+    with pytest.raises(ek.WorkspaceError, match=r"buffer\.sqlite is damaged.*Move"):
+        len(ek.open(ws.path).logs)
+    buffer.unlink()
+    assert len(ek.open(ws.path).logs) == 1
