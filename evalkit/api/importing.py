@@ -61,7 +61,8 @@ class Imported(Displayable):
             facts["metrics"] = ", ".join(self.metrics)
         if self.datasets:
             facts["datasets"] = ", ".join(self.datasets)
-        table = pd.DataFrame(self.mapping.items(), columns=["column", "taken from"])
+        renamed = [pair for pair in self.mapping.items() if pair[0] != pair[1]]
+        table = pd.DataFrame(renamed, columns=["column", "taken from"])
         return Card(
             f"Imported {counted(self.added, self.table[:-1])} from {source}",
             table if len(table) else None,
@@ -73,6 +74,8 @@ class Imported(Displayable):
     def _sentences(self) -> list[str]:
         beside = self._outcome.beside
         sentences = []
+        if same := [ours for ours, theirs in self.mapping.items() if ours == theirs]:
+            sentences.append(f"Taken as named: {', '.join(same)}.")
         if self.replaced:
             earlier = counted(self.replaced, "earlier result")
             sentences.append(f"This replaced {earlier}, which ws.history keeps.")
@@ -111,8 +114,8 @@ class Importing(WorkspaceBase):
         """Add calls to models to `ws.logs`, whole or not at all. Rows seen before add nothing.
 
         Args:
-            source: A path, a glob, a folder, a list of those, or a DataFrame. Each file's format
-                is recognized, and so are the usual names of columns. Others go to metadata.
+            source: A path, a glob, a folder, a list of those, a DataFrame or a list of dicts.
+                Formats and the usual names of columns are recognized. Other columns go to metadata.
             columns: For one of our columns or a metric, the source's column, or SQL over its
                 columns: `{"duration_ms": "secs * 1000"}`. None keeps a column from being matched.
             defaults: Values for our columns where the source has none.
@@ -126,10 +129,8 @@ class Importing(WorkspaceBase):
         Raises:
             InputError: If a file or a row cannot be read. The workspace is then unchanged.
         """
-        options = Options(
-            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **checked(spelling)
-        )
-        return Imported(import_source(self._store, source, "logs", options))
+        given = {"columns": columns, "defaults": defaults, "metrics": metrics, "prices": prices}
+        return self._import(source, "logs", **given, skip_bad_rows=skip_bad_rows, **spelling)
 
     def import_results(
         self,
@@ -147,10 +148,8 @@ class Importing(WorkspaceBase):
         A case with no `scenario` is named from its content, and repeats with no `iteration` are
         numbered. An earlier result of the same execution, variant, case and iteration is replaced.
         """
-        options = Options(
-            columns or {}, defaults or {}, metrics or (), prices, skip_bad_rows, **checked(spelling)
-        )
-        return Imported(import_source(self._store, source, "results", options))
+        given = {"columns": columns, "defaults": defaults, "metrics": metrics, "prices": prices}
+        return self._import(source, "results", **given, skip_bad_rows=skip_bad_rows, **spelling)
 
     def import_file(self, source: Source, **arguments: Any) -> Imported:
         """Import logs or results, whichever the source holds, with `import_logs`' arguments.
@@ -158,8 +157,11 @@ class Importing(WorkspaceBase):
         A table holds results if it has a scenario, an execution, an iteration or an expected
         answer, or if `metrics` is given.
         """
+        return self._import(source, None, **arguments)
+
+    def _import(self, source: Source, table: str | None, /, **arguments: Any) -> Imported:
         options = Options(**{name: x for name, x in checked(arguments).items() if x is not None})
-        return Imported(import_source(self._store, source, None, options))
+        return Imported(import_source(self._store, source, table, options))
 
     def import_cloudflare(
         self,

@@ -70,7 +70,7 @@ def tidied(name: str, kind: str, read: str, habits: Habits) -> str:
         return f"CASE WHEN isfinite({read}) THEN {read} END"
     if habits.verbatim:
         return read
-    if kind != schema.TEXT or name in (*schema.ANY_VALUE, "request", "response", "error"):
+    if kind != schema.TEXT or name in schema.ANY_VALUE:
         return read
     padded = f"{read} < '!' OR ends_with({read}, ' ')"  # Testing is far cheaper than trimming.
     trimmed = f"if({padded}, nullif(trim({read}), ''), {read})"
@@ -129,6 +129,13 @@ def check(name: str, kind: str, source: Source, read: str, habits: Habits) -> Ch
             "which is not a date, nor a Unix time after 2001 in seconds or milliseconds. Convert "
             "it with SQL, as in columns={'created_at': 'to_timestamp(seconds)'}."
         )
+        serial = (
+            "which may be a spreadsheet's count of days. Format the column as dates, or pass "
+            "columns={'created_at': "
+            f"""'to_timestamp(("{source.name}" - 25569) * 86400)'}}."""
+        )
+        is_serial = f"try_cast(replace({cell.text}, ',', '.') AS DOUBLE) BETWEEN 40000 AND 60000"
+        other = _either(is_serial, complaint(source.name, cell, serial), other)
         undecided = times.has_day_and_month(cell) if habits.day_first is None else "false"
         message = _either(undecided, complaint(source.name, cell, order), other)
     elif kind == schema.JSON:

@@ -15,7 +15,7 @@ from evalkit.importers.tables.table import Cell, Work
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-_MAY_HOLD_KEYS = ("request", "response", "params", "metadata")
+_MAY_HOLD_KEYS = ("request", "response", "params", "metadata", "error")
 
 
 def convert(work: Work, mapping: ColumnMapping) -> str:

@@ -18,14 +18,15 @@ from evalkit.core.values import to_json
 from evalkit.importers import run_details
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
-from evalkit.importers.scores import DETAILS
 from evalkit.store.encoding import decode
 from evalkit.store.frames import select_list
 from evalkit.store.pieces import in_pieces
+from evalkit.store.schema import METRIC_FIELDS
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
 
+_ROW_GROUP = 100_000
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 # What XML cannot hold or would change, and text that looks like the escape for it.
@@ -54,8 +55,8 @@ def export(rows: Selection, path: PathLike) -> Path:
     return target
 
 
-def _batches(rows: Selection, *extra: str) -> Iterator[pa.RecordBatch]:
-    return in_pieces(rows, _select(rows, *extra))
+def _batches(rows: Selection, *extra: str, size: int = 10_000) -> Iterator[pa.RecordBatch]:
+    return in_pieces(rows, _select(rows, *extra), size)
 
 
 def _select(rows: Selection, *extra: str) -> str:
@@ -66,14 +67,29 @@ def _details(rows: Selection) -> list[str]:
     """SQL for a column with all that the metrics' own columns leave out, if there are metrics."""
     entries = []
     for metric in rows.definitions():
-        fields = [f"{name}: {field(metric, name)}" for name in DETAILS if name != "metric"]
+        # Joined text is three times as fast as a struct that is stripped of its nulls.
+        fields = (
+            f"""if({value} is null, null, ',"{name}":' || to_json({value})::varchar)"""
+            for name in METRIC_FIELDS
+            if (value := field(metric, name))
+        )
         scored = " or ".join(
             f"{field(metric, n)} is not null" for n in ("value", "label", "error", "reason", "kind")
         )
-        entry = f"json_strip_nulls(to_json({{metric: {literal(metric)}, {', '.join(fields)}}}))"
-        entries.append(f"case when {scored} then {entry}::varchar end")
+        start = literal(f'{{"metric":{to_json(metric)}')
+        entries.append(f"case when {scored} then concat({start}, {', '.join(fields)}, '}}') end")
     joined = f"concat_ws(',', {', '.join(entries)})"
     return [f"'[' || {joined} || ']' as metric_details"] if entries else []
+
+
+def _directions(rows: Selection) -> list[str]:
+    """SQL for a column that names the metrics whose verdicts an import would otherwise reverse."""
+    names = [
+        name
+        for name, definitions in rows.definitions().items()
+        if any(definition.higher_is_better is False for definition in definitions)
+    ]
+    return [f"{literal(to_json(names))} as lower_is_better"] if names else []
 
 
 def _parquet(rows: Selection, path: Path) -> None:
@@ -82,7 +98,7 @@ def _parquet(rows: Selection, path: Path) -> None:
         extra.append("json_fields")
     schema = rows.query(f"select {_select(rows, *extra)} from rows limit 0").schema
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for batch in _batches(rows, *extra):
+        for batch in _batches(rows, *extra, size=_ROW_GROUP):
             writer.write_batch(batch)
 
 
@@ -154,8 +170,8 @@ def _refuse_too_much_for_excel(rows: Selection) -> None:
 
 def _grid(rows: Selection) -> Iterator[list[Any]]:
     """The header, then each row, with what is not a plain value as JSON."""
-    extra = run_details.exported_column(rows)
-    yield [*rows.columns(), *["run_details"] * len(extra)]
+    extra = [*_directions(rows), *run_details.exported_column(rows)]
+    yield rows.query(f"select {_select(rows, *extra)} from rows limit 0").column_names
     for batch in _batches(rows, *extra):
         for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
             yield [to_json(value) if isinstance(value, list) else value for value in row]

@@ -34,8 +34,8 @@ def find_files(source: PathLike | Sequence[PathLike]) -> list[Path]:
         return list(dict.fromkeys(file for part in source for file in find_files(part)))
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(
-            f"Cannot import {source!r:.80}. Give a path, a folder, a glob or a DataFrame "
-            "(for a list of dicts, pd.DataFrame(rows))."
+            f"Cannot import {source!r:.80}. Give a path, a folder, a glob, a DataFrame or a "
+            "list of dicts."
         )
     path = Path(source).expanduser()
     if path.is_file():

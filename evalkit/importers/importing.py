@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import pandas as pd
@@ -26,14 +27,13 @@ from evalkit.importers.tables.table import Reading, Table, Work
 from evalkit.importers.tables.typed import read_frame
 from evalkit.store.store import Store
 
-Source = PathLike | Sequence[PathLike] | pd.DataFrame
+Source = PathLike | Sequence[PathLike] | pd.DataFrame | Sequence[Mapping[str, Any]]
 
 
 def import_source(store: Store, source: Source, table: str | None, options: Options) -> Outcome:
     """Import into "logs" or "results", or with None, into whichever the source holds."""
     metrics = scores.declared(options.metrics)
-    items: list[Path | pd.DataFrame]
-    items = [source] if isinstance(source, pd.DataFrame) else [*find_files(source)]
+    items = _items(source)
     formats = [_recognize(item, options) for item in items]
     with store.staging() as stage:
         if table is None:
@@ -55,7 +55,10 @@ def import_source(store: Store, source: Source, table: str | None, options: Opti
                 _add_format(job, format, paths)
                 count(len(paths))
             with job.work.naming(_name(items[0])):
-                return job.publish()
+                outcome = job.publish()
+    if outcome.metrics:
+        store.prepare(table, outcome.metrics)
+    return outcome
 
 
 def add_rows(job: Job, name: str, format: Format, rows: Iterable[Row]) -> None:
@@ -79,6 +82,12 @@ def add_rows(job: Job, name: str, format: Format, rows: Iterable[Row]) -> None:
         job.add_table(found, table, work if table == asked else beside)
     if asked not in spools and not work.problems.skipped and not job.datasets:
         work.problems.note(f"{name} holds no {'results' if asked == 'results' else 'model calls'}.")
+
+
+def _items(source: Any) -> list[Path | pd.DataFrame]:
+    if isinstance(source, list | tuple) and source and all(isinstance(x, Mapping) for x in source):
+        return [pd.DataFrame(source, dtype=object)]
+    return [source] if isinstance(source, pd.DataFrame) else [*find_files(source)]
 
 
 @contextmanager

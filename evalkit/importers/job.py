@@ -99,6 +99,8 @@ class Job:
         self._parts[into].append(Part.of(mapping, path, work.options))
         if into == self.outcome.table:
             self._describe(mapping)
+        if into == "results" and mapping.table.known is None and not mapping.scores:
+            scores.note_unread(work, mapping)
 
     def publish(self) -> Outcome:
         """Add everything to the workspace."""
@@ -186,6 +188,7 @@ class Job:
             for ours, source in (mapping.fields | mapping.scores).items()
             if not (known and ours == source.name)
         ]
+        pairs += [(ours, "defaults=") for ours in self.work.options.defaults]
         pairs += [("metadata", name) for name in mapping.extras if not known]
         self.outcome.mapping += [pair for pair in pairs if pair not in self.outcome.mapping]
 

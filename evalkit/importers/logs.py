@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
 from evalkit.importers import numbers
@@ -11,7 +9,7 @@ from evalkit.importers.convert import convert
 from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.mapping import FIELDS, ColumnMapping, Source
 from evalkit.importers.names import folded
-from evalkit.importers.parts import Part, amended, indexes
+from evalkit.importers.parts import Part, amended, indexes, may_repeat
 from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.importers.usage import find_usage
 from evalkit.store.schema import JSON, TEXT
@@ -105,7 +103,7 @@ def settle_logs(work: Work, parts: Sequence[Part]) -> str | None:
     ones. An id that is still repeated is one call, which is kept once.
     """
     files = scan([part.path for part in parts])
-    repeats = _may_repeat_an_id(work, files)
+    repeats = may_repeat(work, files, "id")
     rows = f"SELECT *, file_index, file_row_number, id AS new_id, true AS keep FROM {files}"
     if repeats:
         _refuse_clashes_within(work, parts)
@@ -124,13 +122,7 @@ def settle_logs(work: Work, parts: Sequence[Part]) -> str | None:
     if not repeats and not priced:
         return None
     new = {"id": "new_id"} | ({"cost": "new_cost", "cost_source": "new_source"} if priced else {})
-    return amended([part.path for part in parts], priced or rows, new)
-
-
-def _may_repeat_an_id(work: Work, files: str) -> bool:
-    # Sorting takes half the time of count(DISTINCT), and eight bytes a row.
-    hashes = np.sort(work.db.sql(f"SELECT hash(id) AS id FROM {files}").to_arrow_table()["id"])
-    return bool((hashes[1:] == hashes[:-1]).any())
+    return amended(work, [part.path for part in parts], priced or rows, new)
 
 
 def _given_ids(parts: Sequence[Part]) -> str | None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from evalkit.core.errors import InputError, suggest
 from evalkit.importers.expressions import Check, UnknownColumnError, compute
 from evalkit.importers.names import find_column, recognize
-from evalkit.importers.secrets import is_secret
 from evalkit.importers.tables.table import Cell, Table, Work
+from evalkit.models.secrets import is_secret
 from evalkit.store import schema
 
 FIELDS = {
@@ -24,7 +24,10 @@ FIELDS = {
 # In a table of the user's own, columns with these names mean something else.
 _OURS_ALONE = ("id", "run", "case_version")
 # What exports and the readers of known formats say about a row, beside its columns.
-SIDE_COLUMNS = ("metric_details", "run_details", "json_fields", "usual_execution", "source_id")
+SIDE_COLUMNS = (
+    *("metric_details", "lower_is_better", "run_details", "json_fields"),
+    *("usual_execution", "source_id"),
+)
 _TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
 
 

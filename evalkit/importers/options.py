@@ -1,6 +1,6 @@
 """What the user can say about an import, and the limits on what it reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
@@ -17,7 +17,7 @@ MAX_UNPACK_RATIO, UNPACK_FLOOR_BYTES = 500, 256 << 20
 _PANDAS_NAMES = {"sep": "delimiter", "sheet_name": "sheet", "dayfirst": "day_first"}
 
 Columns = Mapping[str, str | None]
-Metrics = Sequence[str] | Mapping[str, Mapping[str, Any]]
+Metrics = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
 
 
 class Spelling(TypedDict, total=False):
@@ -54,6 +54,10 @@ class Options:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.metrics, str):
+            object.__setattr__(self, "metrics", [self.metrics])
+        elif isinstance(self.metrics, Iterable) and not isinstance(self.metrics, Mapping):
+            object.__setattr__(self, "metrics", list(self.metrics))  # Such as a frame's columns.
         if not isinstance(self.columns, Mapping) or not all(
             isinstance(theirs, str | None) for theirs in self.columns.values()
         ):

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from evalkit.importers.mapping import ColumnMapping
 from evalkit.importers.options import Options
-from evalkit.importers.tables.table import scan
+from evalkit.importers.tables.table import Work, scan
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,26 @@ def indexes(parts: Sequence[Part], *, exported: bool) -> str:
     return f"({', '.join(map(str, chosen or [-1]))})"
 
 
-def amended(paths: Sequence[Path], changes: str, columns: Mapping[str, str]) -> str:
+def may_repeat(work: Work, rows: str, columns: str) -> bool:
+    """Whether two rows may be equal in some columns. If not, they need no grouping or ranking."""
+    # Sorting takes half the time of count(DISTINCT), and eight bytes a row.
+    hashes = np.sort(work.db.sql(f"SELECT hash({columns}) AS h FROM {rows}").to_arrow_table()["h"])
+    return bool((hashes[1:] == hashes[:-1]).any())
+
+
+def amended(work: Work, paths: Sequence[Path], changes: str, columns: Mapping[str, str]) -> str:
     """SQL for the rows of files in their order, with some dropped and some columns replaced.
 
     Joining or sorting whole rows would take memory for all their text.
 
     Args:
+        work: The import.
         paths: Parquet files.
         changes: A query with `file_index`, `file_row_number` and `keep` for every row.
         columns: For each column to replace, the column of `changes` that replaces it.
     """
     replaced = ", ".join(f"new.{source} AS {name}" for name, source in columns.items())
-    narrow = f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
-        ORDER BY file_index, file_row_number"""
+    narrow = work.save(f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
+        ORDER BY file_index, file_row_number""")
     return f"""SELECT old.* REPLACE ({replaced})
-        FROM {scan(paths)} AS old POSITIONAL JOIN ({narrow}) AS new WHERE new.keep"""
+        FROM {scan(paths)} AS old POSITIONAL JOIN {scan([narrow])} AS new WHERE new.keep"""

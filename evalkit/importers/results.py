@@ -10,7 +10,7 @@ from evalkit.core.values import to_json
 from evalkit.importers.convert import convert
 from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.mapping import FIELDS, ColumnMapping
-from evalkit.importers.parts import Part, amended, indexes
+from evalkit.importers.parts import Part, amended, indexes, may_repeat
 from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.importers.usage import find_usage
 from evalkit.store.schema import TEXT
@@ -87,17 +87,20 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
     paths = [part.path for part in parts]
     exported = f"file_index IN {indexes(parts, exported=True)}"
     shift = _first_iteration_shift(work, parts)
+    # Ranking every row is the slowest step, so each is done only if some row needs it.
+    unnamed, unnumbered = work.row(
+        f"SELECT count(*) > count(scenario), count(*) > count(iteration) FROM {scan(paths)}"
+    )
+    name = f"'row-' || left(digest, 16) || '-' || {_nth('digest')}" if unnamed else "NULL"
+    number = _nth(f"{_VARIANT}, scenario, iteration") if unnumbered else "NULL"
     keys = work.new_name()
     work.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
-            SELECT * EXCLUDE (scenario), file_index, file_row_number, coalesce(scenario,
-                'row-' || left(digest, 16) || '-' || row_number() OVER (
-                    PARTITION BY file_index, digest ORDER BY file_row_number)) AS scenario
+            SELECT * EXCLUDE (scenario), file_index, file_row_number,
+                coalesce(scenario, {name}) AS scenario
             FROM {scan(paths)}
         ), numbered AS (
             SELECT * EXCLUDE (iteration), iteration IS NULL AS unnumbered,
-                coalesce(iteration + if({exported}, 0, {shift}), row_number() OVER (
-                    PARTITION BY file_index, {_VARIANT}, scenario, iteration
-                    ORDER BY file_row_number)) AS iteration
+                coalesce(iteration + if({exported}, 0, {shift}), {number}) AS iteration
             FROM named
         )
         SELECT coalesce(id, left(md5(concat_ws('-', digest, scenario, iteration)), 26)) AS id,
@@ -110,18 +113,22 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
         FROM numbered""")
     _release_borrowed_ids(work, keys, stored)
     _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")
-    rows = f"""SELECT *,
-        row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1 AS keep
-        FROM {keys}"""
+    first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
+    rows = f"SELECT *, {first if may_repeat(work, keys, 'id') else 'true'} AS keep FROM {keys}"
     priced = with_costs(work, rows, f"success AND NOT {exported}")
     new = {name: name for name in ("id", "run", "scenario", "iteration")}
     new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}
-    final = amended(paths, priced or rows, new)
+    final = amended(work, paths, priced or rows, new)
     # An export of history holds several runs of one case, of which the latest must stay current.
     [order] = work.row(f"SELECT list(DISTINCT run ORDER BY run) FROM {keys}")
+    work.db.execute(f"DROP TABLE {keys}")
     later = f"list_position([{', '.join(map(literal, order or ['']))}], run)"
     return f"""SELECT *, '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
         FROM ({final})"""
+
+
+def _nth(alike: str) -> str:
+    return f"row_number() OVER (PARTITION BY file_index, {alike} ORDER BY file_row_number)"
 
 
 def _release_borrowed_ids(work: Work, keys: str, stored: str) -> None:
@@ -166,8 +173,9 @@ def _refuse_clashes(work: Work, parts: Sequence[Part], keys: str) -> None:
             "\"task || '-' || id\"}, or pass columns={'scenario': None} to name them from their "
             "content. Nothing was imported."
         )
-    if clash := work.row(f"""SELECT min(file_index), max(file_index), scenario, iteration
-            FROM {keys} GROUP BY {KEY} HAVING min(id) <> max(id) LIMIT 1"""):
+    hiding = f"""SELECT min(file_index), max(file_index), scenario, iteration
+        FROM {keys} GROUP BY {KEY} HAVING min(id) <> max(id) LIMIT 1"""
+    if may_repeat(work, keys, KEY) and (clash := work.row(hiding)):
         first, last, scenario, iteration = clash
         files = " and ".join(dict.fromkeys((parts[first].name, parts[last].name)))
         raise InputError(

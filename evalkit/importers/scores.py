@@ -1,8 +1,8 @@
 """Imported metrics: read from columns or from a format's own records, then stored long."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,7 @@ from evalkit.store import schema
 from evalkit.store.sql import literal
 
 # What a row's `scores` and an export's `metric_details` say of each metric.
-DETAILS = {
-    name: kind
-    for name, kind in schema.TABLES["metrics"].items()
-    if name not in ("row_id", "row_table", "created_at")
-}
+DETAILS = {name: schema.TABLES["metrics"][name] for name in ("metric", *schema.METRIC_FIELDS)}
 _LIST = f"STRUCT({', '.join(f'{name} {kind}' for name, kind in DETAILS.items())})[]"
 _OUTCOME = ("value", "label", "error")
 _DEFINITION = ("passed", "kind", "scale_low", "scale_high", "higher_is_better")
@@ -43,7 +39,7 @@ class Declared:
 
 def declared(metrics: Metrics) -> dict[str, Declared]:
     """The argument `metrics=`, checked."""
-    if isinstance(metrics, str) or not all(isinstance(name, str) for name in metrics):
+    if not isinstance(metrics, Collection) or not all(isinstance(name, str) for name in metrics):
         raise InputError(f"metrics= is a list of columns, such as ['score'], not {metrics!r}.")
     options = metrics if isinstance(metrics, Mapping) else dict.fromkeys(metrics)
     return {name: _declared(name, given or {}) for name, given in options.items()}
@@ -99,12 +95,31 @@ def read_scores(
                 ELSE coalesce({number}, ({numbers.flag(source.cell)})::DOUBLE) END"""
             checks += _checks(name, source, value, options)
         given = {"metric": literal(name), "value": value, "label": label}
+        if lower := mapping.side.get("lower_is_better"):
+            given["higher_is_better"] = f"NOT json_contains({lower.text}, {literal(to_json(name))})"
         entries.append("{" + ", ".join(f"{n}: {given.get(n, 'NULL')}" for n in DETAILS) + "}")
     lists = [f"[{', '.join(entries)}]::{_LIST}"] if entries else []
     if details := mapping.side.get("metric_details"):
         lists.append(f"json_transform({details.text}, {literal(to_json([DETAILS]))})")
     listed = f"list_concat({', '.join(lists)}, [])" if lists else f"NULL::{_LIST}"
     return values, listed, checks
+
+
+def note_unread(work: Work, mapping: ColumnMapping) -> None:
+    """Name the columns that look like scores and went to metadata, where nothing compares them."""
+    if not mapping.extras:
+        return
+    tests = (
+        f"bool_and(coalesce({numbers.number(cell, None)}, ({numbers.flag(cell)})::DOUBLE) NOT NULL)"
+        f" FILTER ({numbers.is_known(cell)})"
+        for cell in mapping.extras.values()
+    )
+    found = work.row(f"SELECT {', '.join(tests)} FROM (FROM ({mapping.table.sql}) LIMIT 200)")
+    if names := [name for name, fits in zip(mapping.extras, found, strict=True) if fits][:8]:
+        work.problems.note(
+            f"No column was read as a score. If {' or '.join(map(repr, names))} is one, import "
+            f"again and name it, as in metrics={names[:1]}."
+        )
 
 
 def _holds_labels(work: Work, mapping: ColumnMapping, source: Source, options: Declared) -> bool:
@@ -154,16 +169,18 @@ def metric_rows(
     ) WHERE isfinite(value) OR coalesce(label, error, reason, kind) IS NOT NULL""")
     found = work.db.execute(f"""
         SELECT metric, max(kind), count(label) > 0, min(value), max(value),
-            bool_and(value IN (0, 1))
+            bool_and(value IN (0, 1)), bool_or(NOT higher_is_better)
         FROM {long} GROUP BY metric""").fetchall()
     said = declared(work.options.metrics)
     for name in said.keys() - {name for name, *_ in found}:
         work.problems.note(f"No row has a value for the metric {name!r}.")
     selects = []
-    for name, kind, labels, least, most, binary in found:
+    for name, kind, labels, least, most, binary, lower in found:
         options = said.get(name, Declared())
         if kind is None and (labels or least is not None):
             seen = "label" if labels else "pass_fail" if binary else "unbounded"
+            if lower and options.higher_is_better is None:
+                options = replace(options, higher_is_better=False)
             earlier = (known for known in stored.get(name, ()) if known.evaluator is None)
             options = _completed(options, seen, (least, most), next(earlier, None))
         selects.append(

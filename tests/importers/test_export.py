@@ -85,6 +85,12 @@ def test_spreadsheets_keep_text_as_text(source, tmp_path):
         assert back.fine.count() == 1
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_spreadsheets_keep_the_direction_of_a_metric(source, ws, tmp_path, values, name):
+    ws.import_results(source.results.export(tmp_path / name))
+    assert values("select metric, higher_is_better from metrics") == [("my toxicity", False)]
+
+
 def test_an_empty_dataset_and_what_cannot_be_written(ws, tmp_path):
     assert list(pd.read_parquet(ws.logs.export(tmp_path / "new/a.parquet"))) == ws.logs.columns
     assert ws.import_logs(tmp_path / "new/a.parquet").added == 0

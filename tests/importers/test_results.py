@@ -135,7 +135,7 @@ def test_importing_again_leaves_a_corrected_score_as_it_is(ws, write, values):
     [
         (["scor"], "Did you mean 'score'"),
         (["cost"], "cost"),
-        ("score", "a list of columns"),
+        (5, "a list of columns"),
         ({"score": {"higher": False}}, "higher_is_better"),
         ({"score": {"scale": (5, 1)}}, "low, high"),
         ({"score": {"scale": (0, 1)}}, r"row 1 .*'score' holds '3'.*outside the scale"),
@@ -145,6 +145,16 @@ def test_importing_again_leaves_a_corrected_score_as_it_is(ws, write, values):
 def test_bad_metrics_are_named(ws, write, metrics, message):
     with pytest.raises(ek.InputError, match=message):
         ws.import_results(write("a.csv", "case,cost,score\na,1,3\nb,1,high\n"), metrics=metrics)
+
+
+def test_columns_that_look_like_scores_are_pointed_out(ws, values):
+    rows = [{"case": "a", "model": "m", "right": True, "note": "x", "f1": 0.5}, {"case": "b"}]
+    done = ws.import_results(rows, defaults={"execution": "v1"})
+    assert "If 'right' or 'f1' is one" in done.notes[0]
+    assert done.mapping["execution"] == "defaults="
+    assert "Taken as named: model." in str(done)
+    assert ws.import_results(rows, defaults={"execution": "v1"}, metrics="right").notes == []
+    assert values('select scenario, "right" from results order by 1') == [("a", 1), ("b", None)]
 
 
 def test_a_copy_of_results_under_another_name_is_new_results(ws):

@@ -54,6 +54,26 @@ def test_cache_tokens_are_counted_once_and_priced(ws, write, values, table):
     assert values(f"select tokens_in, cost from {table}") == [(10_210, COST)] * 3
 
 
+@pytest.mark.parametrize("table", ["logs", "results"])
+def test_usage_is_counted_as_it_is_in_a_live_call(ws, write, values, table):
+    counts = {"prompt_tokens": 100, "completion_tokens": 5}
+    thought = {"completion_tokens_details": {"reasoning_tokens": 40}}
+    cached = {"input_tokens_details": {"cached_tokens": 60, "cache_write_tokens": 20}}
+    calls = [
+        ("m", counts | thought | {"total_tokens": 145}),
+        ("gemini", counts | {"total_tokens": 145}),
+        ("m", counts | thought | {"completion_tokens": 45, "total_tokens": 145}),
+        ("m", {"input_tokens": 100, "output_tokens": 45, "total_tokens": 145} | cached),
+        ("m", counts | {"completion_tokens": 45, "prompt_cache_hit_tokens": 60}),
+    ]
+    lines = [{"input": str(n), "model": m, "usage": usage} for n, (m, usage) in enumerate(calls)]
+    getattr(ws, f"import_{table}")(write("a.jsonl", lines), prices=PRICES | {"gemini": PRICES["m"]})
+    inputs = [300, 300, 300, 20 * 3 + 60 * 0.3 + 20 * 3.75, 40 * 3 + 60 * 0.3]
+    assert values(f"select tokens_in, tokens_out, cost from {table} order by input") == [
+        (100, 45, pytest.approx((sent + 45 * 15) / 1e6)) for sent in inputs
+    ]
+
+
 def test_more_cached_tokens_than_sent_get_no_cost(ws, write, values):
     path = write("a.csv", "model,tokens_in,tokens_out,cached_tokens\nm,10,5,10000\n")
     assert "more cached tokens" in " ".join(ws.import_logs(path, prices=PRICES).notes)
@@ -72,6 +92,7 @@ def test_only_dollars_are_a_cost(ws, write, values):
         ("03.04.2026", {"day_first": False}, 3, 4),
         ("14/03/26", {}, 3, 14),
         ("25/03/26", {"day_first": True}, 3, 25),
+        ("46095", {"columns": {"created_at": 'to_timestamp(("date" - 25569) * 86400)'}}, 3, 14),
         ("26-03-14", {"columns": {"created_at": "strptime(date, '%y-%m-%d')"}}, 3, 14),
     ],
 )
@@ -84,6 +105,7 @@ def test_the_order_of_a_date(ws, write, values, text, arguments, month, day):
     ("text", "words"),
     [
         ("model,date\nm,26-03-14\nm,26/03/15", "year comes first"),
+        ("model,date\nm,46095.5", 'count of days.*"date" - 25569'),
         ("model,tokens_in,cost\na,10,1\nb,20,3\nTotal,30,4", "row 3.*totals"),
         ("model,tokens_in,cost\na,10,1\nb,20,3\nAverage,15,2", "row 3.*totals"),
         ("model,cost\na,1\nSubtotal:,1", "row 2.*totals"),

@@ -84,7 +84,7 @@ def _whole_rows(
             mend = "A value that holds the delimiter needs quotes."
             work.problems.report(
                 place,
-                f"it has {len(row)} fields where the header has {width}. "
+                f"it has {len(row)} field{'s' * (len(row) > 1)} where the header has {width}. "
                 + (mend if len(row) > width else "The file may be truncated."),
             )
         else:
