@@ -60,6 +60,8 @@ def describe_plan(plan: Plan) -> Record:
             if variant.model
         },
         "cases": {name: len(cases) for name, cases in vars(splits).items()},
+        # So that a deletion can tell that its rows were used here.
+        "scenarios": [case.scenario for cases in vars(splits).values() for case in cases],
         "weak_test": plan.weak_test(),
     }
 

@@ -25,13 +25,14 @@ class SearchCaller(Caller):
         self.labels: dict[str, str] = {}
         self._scopes: dict[str, list[Scope]] = defaultdict(list)
 
-    def scope(self, *args: Any, **options: Any) -> Scope:
+    def scope(self, scenario: str | None = None, *args: Any, **options: Any) -> Scope:
         """As `Caller.scope`. What a run would log as the application's is the agent's."""
-        scope = super().scope(*args, **options)
+        scope = super().scope(scenario, *args, **options)
         role = "agent" if scope.table == "logs" else "judge"
         scope.table = "evaluator_logs"
         scope.metadata = {**self.labels, "role": role, **(scope.metadata or {})}
         if scope.result_id is not None:
+            scope.metadata["scenario"] = scenario  # So that a deletion can tell who used its rows.
             self._scopes[scope.result_id].append(scope)
         return scope
 

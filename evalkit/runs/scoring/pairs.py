@@ -92,7 +92,9 @@ def judge_all(
 
     async def judge_one(index: int) -> None:
         first, second = shown[index]
-        judge = Judge(model, scope_of(caller, first), dialect, blocking=False)
+        scope = scope_of(caller, first)
+        scope.metadata = {"other_result_id": second["id"]}  # Deleting either result takes the call.
+        judge = Judge(model, scope, dialect, blocking=False)
         verdicts[index] = await _verdict(pairwise, judge, first, second)
         bar.update()
 
