@@ -8,6 +8,7 @@ from evalkit.analysis.columns import has_cases
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast, contrasts
 from evalkit.analysis.grouping import Cell
+from evalkit.analysis.labels import trimmed
 from evalkit.analysis.measures import (
     Measure,
     choices,
@@ -144,7 +145,7 @@ def _measures(pairing: Pairing, name: str, include_errors: bool) -> list[Measure
     )
     if measure.scale.kind != "label":
         return [measure]
-    right = f"{measure.value} = expected" if has_cases(rows) else "false"
+    right = f"{trimmed(measure.value)} = {trimmed('expected')}" if has_cases(rows) else "false"
     [found] = rows.query(
         f"select count({measure.passed}) as judged, bool_or({right}) as expected from rows"
     ).to_pylist()

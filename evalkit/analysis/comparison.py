@@ -210,7 +210,7 @@ def _record(contrast: Contrast, decision: Decision) -> dict[str, Any]:
         "wins": contrast.wins,
         "losses": contrast.losses,
         "paired": contrast.paired,
-        "unpaired": seen.lacking + seen.added + seen.unscored + seen.newly_scored,
+        "unpaired": seen.unpaired,
         "errors": seen.errors,
         "verdict": decision.verdict if directed else None,
         "higher_is_better": contrast.measure.higher_is_better,

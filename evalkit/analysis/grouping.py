@@ -146,12 +146,11 @@ def mix_gap(first: Mapping[Key, float], second: Mapping[Key, float]) -> float:
 def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
     """A grouping of results, with the columns added that keep unlike things apart."""
     by = list(by)
-    if set(by) & set(IDENTITY):
-        for name in SETUP:
-            mixes = [mix(group, [name]) for group in grouped(cells, by).values()]
-            pooled = any(len(shares) > 1 for shares in mixes)
-            if pooled and any(mix_gap(mixes[0], shares) > 0.02 for shares in mixes):
-                by.append(name)
+    for name in SETUP:
+        mixes = [mix(group, [name]) for group in grouped(cells, by).values()]
+        pooled = any(len(shares) > 1 for shares in mixes)
+        if pooled and any(mix_gap(mixes[0], shares) > 0.02 for shares in mixes):
+            by.append(name)
     if any(map(prompt_with_two_texts, grouped(cells, by).values())):
         by = listed([*by, "prompt", "prompt_version"])
     if any(map(model_with_two_settings, grouped(cells, by).values())):

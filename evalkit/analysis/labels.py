@@ -65,7 +65,7 @@ def _counts(
         raise InputError("Logs have no `expected` to check labels against. Use results.")
     columns, cells = grouping(rows, by)
     keys = key_columns(rows, columns)
-    values = {"wanted": _trimmed("expected"), "said": _trimmed(_predicted(rows, metric))}
+    values = {"wanted": trimmed("expected"), "said": trimmed(_predicted(rows, metric))}
     case = ", ".join([*keys, "scenario", "content"])
     found = rows.query(f"""
         select {"".join(f"{key}, " for key in keys)} wanted as expected, said as predicted,
@@ -85,7 +85,7 @@ def _counts(
     return columns, found
 
 
-def _trimmed(text: str) -> str:
+def trimmed(text: str) -> str:
     """As for `ExactMatch`, a line break after an answer does not make it another class."""
     return rf"regexp_replace({text}, '^\s+|\s+$', '', 'g')"
 

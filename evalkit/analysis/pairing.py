@@ -140,6 +140,11 @@ class Coverage:
     baseline_scored: int = 0
     present: bool = False
 
+    @property
+    def unpaired(self) -> int:
+        """The cases that only one side ran, or has a value for without an error on the other."""
+        return self.lacking + self.added + self.unscored + self.newly_scored
+
 
 def change_sql(old: str, new: str) -> str:
     """SQL for a difference, which is zero where it is only rounding."""

@@ -79,7 +79,11 @@ def sides_of(cells: Sequence[Cell], by: Sequence[str], runs: Provenance) -> list
         Side(label, dict(zip(by, key, strict=True)), group)
         for label, (key, group) in zip(labels, groups.items(), strict=True)
     ]
-    return sorted(sides, key=age)
+    sides.sort(key=age)
+    if len(sides) > 2 and "run" not in cells[0].values:
+        # Logs with no model or key, such as refused calls, are not what the others set out to beat.
+        sides.sort(key=lambda side: side.label == UNNAMED)
+    return sides
 
 
 def find(sides: Sequence[Side], name: Any) -> Side:

@@ -10,8 +10,8 @@ from evalkit.analysis.columns import has_cases, select_list, struct
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.facets import Facet, facets_of
-from evalkit.analysis.grouping import require_poolable
-from evalkit.analysis.measures import describe_measures, main_metric, measure_of
+from evalkit.analysis.grouping import VARIANT, require_poolable, survey, varying
+from evalkit.analysis.measures import NEVER, Measure, describe_measures, main_metric, measure_of
 from evalkit.analysis.pairing import change_sql
 from evalkit.analysis.tallies import moments, sample_of
 from evalkit.core.errors import InputError
@@ -23,6 +23,7 @@ from evalkit.store.selection import Selection
 
 SMALLEST = 10
 MOST_SLICES = 2000
+_FEW = SMALLEST // 2  # Fewer cases than this cannot make a slice.
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,14 @@ class Search:
     tested: int
     columns: Sequence[str]
     measures: Mapping[str, Any]
+    errors_fail: bool = False
 
     def df(self) -> pd.DataFrame:
         """A row for each slice."""
         records = [{"slice": found.name, **found.numbers} for found in self.found]
         frame = pd.DataFrame(records, columns=list(self.columns))
         frame.attrs = {"measures": dict(self.measures), "tested": self.tested}
+        frame.attrs["errors_fail"] = self.errors_fail
         return frame
 
 
@@ -73,6 +76,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
     if measure.scale.kind == "label":
         raise InputError(f"{measure.name!r} holds labels, and no label is worse than another.")
     require_poolable(rows)
+    _require_even_mix(rows, measure)
     facets = facets_of(rows)
     unit = "hash(scenario, split_part(case_version, '-', 1))" if has_cases(rows) else "hash(id)"
     values = {"unit": unit, "score": measure.with_errors_as_failures().value}
@@ -91,7 +95,9 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
             found.append(_slice(rows, split, numbers))
     found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["mean"] - one.numbers["rest"])))
     columns = ["slice", "metric", "n", "mean", "low", "high", "rest", "q"]
-    return Search(found, len(splits), columns, describe_measures([(measure.name, measure)]))
+    errors_fail = measure.scale.kind == "pass_fail" and measure.error != NEVER
+    described = describe_measures([(measure.name, measure)])
+    return Search(found, len(splits), columns, described, errors_fail)
 
 
 def find_regressed_slices(
@@ -128,6 +134,25 @@ def find_regressed_slices(
     found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["diff"])))
     columns = ["slice", "variant", "metric", "n", "diff", "low", "high", "rest", "q"]
     return Search(found, len(tests), columns, describe_measures(comparison.measures.items()))
+
+
+def _require_even_mix(rows: Selection, measure: Measure) -> None:
+    """Raise if a slice could look bad only because a weaker variant has more of its results."""
+    if not has_cases(rows):
+        return
+    variant = ", ".join([*VARIANT, "run"] if rows.table == "history" else VARIANT)
+    # Cases with the same variants in the same shares have the same mean hash.
+    sizes = rows.query(f"""select count(*) from (
+        select avg(hash({variant}) % 1000003) as mix from rows
+        where {measure.value} is not null or {measure.error} group by scenario
+    ) group by mix""")[0].to_pylist()
+    if sum(sizes) - max(sizes, default=0) >= _FEW:
+        one = ", ".join(f"{name}=..." for name in varying(rows, survey(rows)))
+        raise InputError(
+            f"The variants in these results have {measure.name!r} on different cases, so a slice "
+            f"could look bad only because a weaker variant ran it. Keep one with where({one}), or "
+            "see where one lost to another with compare().slices()."
+        )
 
 
 def _change_scale(contrast: Contrast) -> Scale:

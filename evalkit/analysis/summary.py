@@ -61,6 +61,11 @@ def summarize(
         columns, cells = grouping(rows, by)
     else:
         columns = listed(["model"] if by is None else by)
+    if clash := next((name for name in columns if name in _ALWAYS), None):
+        raise InputError(
+            f"A summary has a column {clash!r} of its own. To group by the metadata key of that "
+            f"name, write 'metadata.{clash}'."
+        )
     humans = _human_measures(rows, calibrate)
     runs = provenance(rows, cells)
     reported = runs.reported if metrics is None else []

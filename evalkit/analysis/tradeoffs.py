@@ -10,11 +10,16 @@ from evalkit.analysis.summary import summarize
 from evalkit.core.errors import InputError
 from evalkit.store.selection import Selection
 
+_OWN_COLUMNS = ("n", "low", "high", "errors", "not_run", "frontier")
+
 
 def tradeoffs(
     rows: Selection, metric: str | None = None, by: str | Sequence[str] | None = None
 ) -> pd.DataFrame:
-    """The table behind `Dataset.tradeoffs`. Its `attrs` are a summary's, and "metric"."""
+    """The table behind `Dataset.tradeoffs`.
+
+    Its `attrs` are a summary's, the "metric", its "column", and whether "errors_fail" in its mean.
+    """
     if metric is None and not rows.definitions():
         metric = "thumbs_up"
     quality = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
@@ -24,7 +29,9 @@ def tradeoffs(
     scores, costs, times = (summary.iloc[start::3].reset_index(drop=True) for start in range(3))
 
     table = scores[[*summary.attrs["by"], "n", "mean", "low", "high"]]
-    table = table.rename(columns={"mean": quality.name})
+    taken = quality.name in (*summary.attrs["by"], *_OWN_COLUMNS)
+    column = f"metric_{quality.name}" if taken else quality.name
+    table = table.rename(columns={"mean": column})
     table = table.assign(cost=costs["mean"], duration_ms=times["mean"])
     table["errors"] = np.maximum(scores["errors"], times["errors"])
     if "not_run" in scores:
@@ -32,12 +39,13 @@ def tradeoffs(
 
     sign = -1 if quality.higher_is_better else 1
     burdens = pd.concat([sign * scores["mean"], costs["mean"], times["mean"]], axis=1)
-    # A pass rate already holds its errors. Otherwise they must count against a variant here.
-    failing = table["errors"] / (table["errors"] + scores["n"].clip(lower=times["n"])).clip(lower=1)
-    if quality.scale.kind == "pass_fail" and not quality.sampled:
-        failing *= 0
+    # The errors that a pass rate does not already hold must count against a variant here.
+    held = scores["errors"] * (quality.scale.kind == "pass_fail")
+    tried = table["errors"] + scores["n"].clip(lower=times["n"])
+    failing = (table["errors"] - held) / tried.clip(lower=1)
     table["frontier"] = _unbeaten(burdens.dropna(axis=1, how="all"), failing)
-    table.attrs = summary.attrs | {"metric": quality.name}
+    table.attrs = summary.attrs | {"metric": quality.name, "column": column}
+    table.attrs["errors_fail"] = bool(held.any())
     return table
 
 

@@ -126,7 +126,9 @@ def _counts(comparison: Comparison, contrast: Contrast) -> str:
         up, down = "gained it", "lost it"
     elif contrast.measure.scale.kind == "pass_fail" and not contrast.samples[0].averaged:
         up, down = "fixed", "broken"
-    return f"{counted(contrast.wins, noun)} {up}, {contrast.losses:,} {down}"
+    counts = f"{counted(contrast.wins, noun)} {up}, {contrast.losses:,} {down}"
+    alone = contrast.coverage.unpaired
+    return f"{counts}; {counted(alone, 'case')} on one side only" if alone else counts
 
 
 def _errors(contrast: Contrast) -> str:

@@ -55,7 +55,7 @@ def unpaired_difference(
     value, smaller = candidate.mean - baseline.mean, min(baseline.n, candidate.n)
     if not scale.bounded and (smaller < 2 or not (baseline.varies or candidate.varies)):
         apart = abs(value) > ROUNDING * abs(baseline.mean)
-        return _steady(value, smaller, anytime) if apart else Estimate(value)
+        return _steady(value, smaller, anytime) if apart else Estimate(0.0)
     old, old_se, old_df = _welch_side(baseline, scale)
     new, new_se, new_df = _welch_side(candidate, scale)
     se = math.hypot(old_se, new_se)

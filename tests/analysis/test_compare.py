@@ -351,3 +351,24 @@ def test_prompts_and_evaluators_stand_for_their_names(ws):
     assert (change.baseline, change.metrics) == ("b", ["exact_match", "cost"])
     with pytest.raises(ek.InputError, match="within one dataset"):
         ws.results.where(prompt="a").compare(ws.results.where(prompt="b"))
+
+
+def test_the_sentence_says_how_many_cases_the_verdict_leaves_out(ws):
+    add_results(ws, [False] * 10 + [True] * 20, prompt="old")
+    add_results(ws, [True] * 10 + [None] * 20, prompt="new")
+    [sentence] = ws.results.compare().sentences()
+    assert sentence.endswith("10 cases fixed, 0 broken; 20 cases on one side only.")
+
+
+def test_a_label_is_right_whatever_the_white_space_around_it(ws):
+    add_results(ws, ["yes"] * 10, prompt="old", expected="yes")
+    add_results(ws, ["yes\n"] * 10, prompt="new", expected="yes")
+    assert ws.results.compare().df().loc[0, ["baseline_mean", "mean"]].tolist() == [1, 1]
+
+
+def test_logs_without_a_model_are_not_the_baseline_and_equal_costs_do_not_differ(ws):
+    for model, calls in ((None, 20), ("a", 7), ("b", 100)):
+        add_logs(ws, [{}] * calls, model=model, cost=0.01)
+    change = ws.logs.compare()
+    assert change.baseline == "a"
+    assert change.df()["diff"].tolist() == [0, 0]

@@ -221,3 +221,36 @@ def test_slices_and_confusion_do_not_pool_two_texts_of_a_prompt(ws):
     for read in (ws.results.slices, ws.results.confusion):
         with pytest.raises(ek.InputError, match="two different texts of the prompt 'p'"):
             read()
+
+
+def test_a_slice_is_not_blamed_for_the_weaker_variant_that_ran_it(ws):
+    def topic(i):
+        return {"metadata": {"topic": i // 20}}
+
+    add_results(ws, [True] * 40, each=topic, model="strong")
+    add_results(ws, [False] * 20, each=topic, model="weak")
+    with pytest.raises(ek.InputError, match=r"on different cases.*where\(model=\.\.\.\)"):
+        ws.results.slices()
+    table = ws.results.summary(by="topic")[["topic", "model", "mean"]]
+    assert table.to_numpy().tolist() == [["0", "strong", 1], ["0", "weak", 0], ["1", "strong", 1]]
+
+    add_results(ws, [False] * 19, each=topic, model="weak", first=20)
+    assert ws.results.slices().names == []
+
+
+def test_a_model_does_not_take_the_frontier_by_failing_most_calls(ws):
+    answered = add_logs(ws, [{}] * 10, model="steady", cost=2.0)
+    answered += add_logs(ws, [{}] * 2, model="failing", cost=1.0)
+    add_logs(ws, [{}] * 8, model="failing", success=False)
+    ws.logs.where(id=answered).evaluate([ek.Sql("fine", "true")])
+    assert ws.logs.tradeoffs()["frontier"].all()
+
+
+@pytest.mark.parametrize("name", ["errors", "n"])
+def test_names_of_a_tables_own_columns_are_kept_apart(ws, name):
+    add_results(ws, {name: [3, 5]}, model="m", cost=1.0, metadata={"mean": "x"})
+    assert ws.results.tradeoffs()[f"metric_{name}"].tolist() == [4]
+    assert ws.results.plot.frontier().data[1].y == (4,)
+    with pytest.raises(ek.InputError, match=r"write 'metadata\.mean'"):
+        ws.results.plot.scores(by="mean")
+    assert ws.results.summary(by="metadata.mean")["mean"].tolist() == [4]

@@ -303,6 +303,8 @@ def test_the_frontier_says_that_it_counts_errors_as_failures(ws):
     figure = ws.results.plot.frontier()
     assert named(figure, "m").y == (0.5,)
     assert "Errors count as failures" in figure.layout.title.subtitle.text
+    ws.label(ws.results.where(error=None).df()["id"][0], "human_ok", True)
+    assert "Errors count" not in ws.results.plot.frontier("human_ok").layout.title.subtitle.text
 
 
 def test_a_score_is_no_percentage_though_a_later_judge_gave_pass_or_fail(ws):

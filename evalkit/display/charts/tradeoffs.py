@@ -22,7 +22,8 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     """
     metric, by = tradeoffs.attrs["metric"], tradeoffs.attrs["by"]
     title = f"{metric} against {x}"
-    rows = [row | {"metric": metric, "mean": row[metric]} for row in tradeoffs.to_dict("records")]
+    column = tradeoffs.attrs["column"]
+    rows = [row | {"metric": metric, "mean": row[column]} for row in tradeoffs.to_dict("records")]
     drawn = [row for row in rows if None not in (known(row[x]), known(row["mean"]))]
     if not drawn:
         return theme.empty(title, f"No variant has both {metric} and a known {x}.")
@@ -68,7 +69,7 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     else:  # From zero, or a difference of 1% would span the whole chart.
         across["rangemode"] = "tozero"
     subtitle = "The line joins the best buys. A hollow point loses on quality, cost and speed."
-    if unit == "percent" and metric != "thumbs_up" and any(row["errors"] for row in drawn):
+    if tradeoffs.attrs["errors_fail"]:
         subtitle += " Errors count as failures."
     if unknown := len(rows) - len(drawn):
         subtitle += f" No data for {counted(unknown, 'variant')}."

@@ -74,7 +74,7 @@ def slices(table: pd.DataFrame, title: str = "Where it does worse") -> Figure:
     subtitle = "Means with 95% intervals, worst first."
     if searched:
         subtitle = "Slices that do clearly worse, with 95% intervals. A ring marks the other cases."
-        subtitle += " Any error counts as a failure." * (unit == "percent")
+        subtitle += " Any error counts as a failure." * table.attrs.get("errors_fail", False)
     if len(table) > len(rows):
         subtitle += f" The first {len(rows)} of {len(table):,}."
     return theme.figure(
