@@ -66,7 +66,9 @@ def value(name: str, kind: str, source: Source, habits: Habits) -> str:
 
 def tidied(name: str, kind: str, read: str, habits: Habits) -> str:
     """SQL for a value as it is stored: numbers finite, and names trimmed."""
-    if kind in (schema.NUMBER, schema.COUNT):
+    if kind == schema.COUNT:
+        return f"try_cast({read} AS BIGINT)"
+    if kind == schema.NUMBER:
         return f"CASE WHEN isfinite({read}) THEN {read} END"
     if habits.verbatim:
         return read

@@ -59,7 +59,9 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
             f"__spare_{number}",
         ]
     read["__entries"] = f"concat({', '.join(entries) or 'NULL'})"
-    lowered["__lower"] = "lower(__entries)"
+    # The entries' own names have been checked, so only an object or a URL can hold a key.
+    nested = "contains(__entries, '{') OR contains(__entries, '=')"
+    lowered["__lower"] = f"if({nested}, lower(__entries), NULL)"
     blanked = without_secrets("__entries", "__lower")
     tidied["__spare"] = f"if(__entries <> '', substr({blanked}, 2), NULL)"
     values, scored, score_checks = scores.read_scores(work, mapping, habits)

@@ -233,3 +233,17 @@ def test_requests_and_responses_beside_fields_of_ones_own(ws, write, values):
         values("select input, output, tokens_in, duration_ms from logs")
         == [("Hi", "Hello", 3, 2000)] * 2
     )
+
+
+def test_an_inspect_log_without_events_leaves_out_another_models_tokens(ws, write, values):
+    usage = {"openai/a": {"input_tokens": 5, "output_tokens": 1}, "openai/b": {"input_tokens": 90}}
+    spec = {
+        "task": "t",
+        "task_id": "1",
+        "run_id": "1",
+        "model": "openai/a",
+        "created": "2026-03-01",
+    }
+    sample = {"id": 1, "epoch": 1, "input": "Hi", "model_usage": usage}
+    ws.import_results(write("a.json", {"status": "success", "eval": spec, "samples": [sample]}))
+    assert values("select tokens_in, tokens_out from results") == [(5, 1)]
