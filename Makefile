@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python compiles just the modules that are used, once, which saves a minute over pip compiling all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint lab model
 
 demo: .venv/.has-base
@@ -26,5 +29,5 @@ $(BIN)/pip:
 
 # Each target installs only the extra that it needs.
 .venv/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	$(BIN)/pip install --quiet --no-compile --editable '.$(if $(filter base,$*),,[$*])'
 	touch $@
