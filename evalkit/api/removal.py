@@ -1,12 +1,19 @@
 """Deleting rows, and the account that is given of it."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from evalkit.api.copies import Copy, find_copies
+from evalkit.core.errors import InputError
 from evalkit.display.tables import Card, Displayable
 from evalkit.models.cache import Cache
-from evalkit.store import deletion
+from evalkit.runs.record import PROMPT_VERSIONS
+from evalkit.store import deletion, doomed
 from evalkit.store.selection import Selection
+
+_COUNTS = ("results", "logs", "evaluator_logs", "metrics", "feedback", "cached_replies")
+_READER = Copy("a copy kept by an evaluate() or batches() that is under way, until it ends")
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,22 +31,60 @@ class Removal(Displayable):
     feedback: int = 0
     cached_replies: int | None = None
     executions: tuple[str, ...] = ()
+    _copies: Sequence[Copy] = ()
+
+    @property
+    def copies(self) -> list[str]:
+        """What else in the workspace holds the rows' text, in words."""
+        return [copy.words for copy in self._copies]
+
+    def delete_copies(self) -> "Removal":
+        """Delete the `copies` too, as a privacy request needs. The outcome lists any that stay."""
+        if self.dry_run:
+            raise InputError("This was a dry run. Call delete_copies() on what delete() returns.")
+        counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
+        pending = list(self._copies)
+        left: dict[str, Copy] = {}
+        while pending:
+            copy = pending.pop(0)
+            if copy.discard:
+                copy.discard()
+            if copy.rows:
+                removal = delete_rows(copy.rows, dry_run=False)
+                counts = {name: counts[name] + getattr(removal, name) for name in _COUNTS}
+                pending += removal._copies
+            elif not copy.discard:
+                left[copy.words] = copy
+        return Removal(False, **counts, _copies=list(left.values()))
 
     def _card(self) -> Card:
-        counts = asdict(self) | {"executions": ", ".join(self.executions), "dry_run": None}
-        facts = {name.replace("_", " "): count for name, count in counts.items() if count}
-        if not facts:
-            return Card("Nothing to remove")
-        return Card("Would remove" if self.dry_run else "Removed", facts=facts)
+        counts = {name.replace("_", " "): getattr(self, name) for name in _COUNTS}
+        facts = {
+            k: n for k, n in (counts | {"executions": ", ".join(self.executions)}).items() if n
+        }
+        title = "Would remove" if self.dry_run else "Removed"
+        sentences = [f"Their text is also in {words}." for words in self.copies]
+        if any(copy.rows or copy.discard for copy in self._copies):
+            sentences.append("To remove that too, call .delete_copies() on what delete() returns.")
+        return Card(title if facts else "Nothing to remove", facts=facts, sentences=sentences)
 
 
 def delete_rows(rows: Selection, *, dry_run: bool) -> Removal:
-    """Remove rows and everything that holds their text."""
-    forgotten = None
-
-    def forget(ids: Iterator[str]) -> None:
-        nonlocal forgotten
-        forgotten = Cache(rows.store.state_dir).forget(ids)
-
-    removed = deletion.delete(rows, with_calls=True, dry_run=dry_run, forget=forget)
-    return Removal(dry_run, **asdict(removed), cached_replies=forgotten)
+    """Remove rows with their calls and cached replies, and say what else holds their text."""
+    store = rows.store
+    with deletion.planning(store, dry_run=dry_run) as plan:
+        doomed.add_rows(plan.now, rows)
+        doomed.add_calls(plan.now)
+        counts, copies = plan.counts(), find_copies(plan)
+        if dry_run:
+            return Removal(True, **counts, _copies=copies)
+        # The replies first: once the rows are gone, nothing leads to them.
+        replies = Cache(store.state_dir).forget(plan.ids())
+        unused = doomed.prompt_versions(plan.now)
+        plan.notify(calls_stay=False)
+        plan.carry_out()
+        for version in unused:
+            store.documents.delete(PROMPT_VERSIONS, version)
+        if any(counts.values()) and store.jobs.find("*part-*.parquet"):
+            copies.append(_READER)
+    return Removal(False, **counts, cached_replies=replies, _copies=copies)

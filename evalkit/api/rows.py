@@ -30,9 +30,12 @@ class Rows:
     def __init__(self, rows: Selection, name: str | None = None) -> None:
         self._rows = rows
         self.name = name
+        self._reported: tuple[str, ...] = ()  # Columns that `evaluate` added to the summary.
 
     def _derive(self, rows: Selection) -> Self:
-        return type(self)(rows)
+        derived = type(self)(rows)
+        derived._reported = self._reported
+        return derived
 
     @property
     def workspace(self) -> "Workspace":
@@ -127,6 +130,9 @@ class Rows:
 
         Current results take along the earlier results that they replaced. To undo a run and
         have the one before it back, delete from `ws.history` instead.
+
+        Things that were made from the rows stay, such as results replayed from logs. The outcome
+        lists them as `copies`, and its `delete_copies()` removes them too.
 
         Args:
             dry_run: Only say what would go.

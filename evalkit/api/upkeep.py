@@ -1,7 +1,9 @@
 """Merging, cleaning and checking a workspace."""
 
 import os
-from dataclasses import asdict, dataclass
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
 
 from evalkit.api.base import WorkspaceBase
 from evalkit.api.removal import Removal
@@ -9,7 +11,7 @@ from evalkit.core.errors import WorkspaceError
 from evalkit.display.tables import Card, Displayable
 from evalkit.models.cache import Cache
 from evalkit.runs.retention import outdated
-from evalkit.store import deletion
+from evalkit.store import deletion, doomed
 from evalkit.store.checking import find_problems
 from evalkit.store.combining import combine
 from evalkit.store.store import Store
@@ -51,7 +53,12 @@ class Upkeep(WorkspaceBase):
         return Merged(added, duplicates, combined.conflicts)
 
     def clean(
-        self, *, replaced: bool = False, keep_executions: int | None = None, dry_run: bool = False
+        self,
+        *,
+        replaced: bool = False,
+        keep_executions: int | None = None,
+        orphans: bool = False,
+        dry_run: bool = False,
     ) -> Removal:
         """Drop expired cache entries and, only when asked, old results. Logs always stay.
 
@@ -61,22 +68,38 @@ class Upkeep(WorkspaceBase):
             replaced: Also remove the results that later runs have replaced.
             keep_executions: Also remove the results of all but this many executions, those
                 written to last.
+            orphans: Also remove the metrics, feedback and judges' calls of rows that are gone,
+                which `check` reports.
             dry_run: Only say what would go.
         """
-        cache = Cache(self._store.state_dir)
-        old = outdated(self._store, replaced=replaced, keep_executions=keep_executions)
+        store, cache = self._store, Cache(self._store.state_dir)
+        old = outdated(store, replaced=replaced, keep_executions=keep_executions)
 
         def remove(*, dry_run: bool) -> Removal:
-            rows = deletion.Removed()
+            counts, replies = Counter[str](), 0
             if old.rows:
-                rows = deletion.delete(old.rows, with_calls=False, dry_run=dry_run, forget=None)
-            replies = cache.expired() if dry_run else cache.drop_expired()
+                with deletion.planning(store, dry_run=dry_run) as plan:
+                    doomed.add_rows(plan.now, old.rows)
+                    counts.update(plan.counts())
+                    if not dry_run:
+                        plan.notify(calls_stay=True)
+                        plan.carry_out(calls_stay=True)
+            if orphans:
+                with deletion.planning(store, dry_run=dry_run) as plan:
+                    doomed.add_orphans(plan.now)
+                    counts.update(plan.counts())
+                    if not dry_run:
+                        replies = cache.forget(plan.ids())
+                        plan.carry_out()
+            replies += cache.expired() if dry_run else cache.drop_expired()
             return Removal(
-                dry_run, **asdict(rows), cached_replies=replies, executions=old.executions
+                dry_run, **dict[str, Any](counts), cached_replies=replies, executions=old.executions
             )
 
-        if old.rows and not dry_run:
-            print(remove(dry_run=True))
+        if not dry_run:
+            store.refuse_read_only()
+            if old.rows or orphans:
+                print(remove(dry_run=True))
         return remove(dry_run=dry_run)
 
     def check(self) -> None:

@@ -95,7 +95,9 @@ class Job:
         elif mapping.scored or into != self.outcome.table:
             path = work.save(logs.log_rows(work, mapping))
         else:  # Most logs need no second pass, so these are staged at once.
-            path = self._stage.write(into, logs.log_rows(work, mapping), unique=["id"])
+            path = self._stage.write(
+                into, logs.log_rows(work, mapping), unique=["id"], complete=True
+            )
         self._parts[into].append(Part.of(mapping, path, work.options))
         if into == self.outcome.table:
             self._describe(mapping)

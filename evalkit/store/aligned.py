@@ -7,8 +7,8 @@ made from the Parquet alone, so it can be thrown away at any time.
 import functools
 import json
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +20,8 @@ from evalkit.store import parts
 from evalkit.store.aligning import Aligner
 from evalkit.store.catalog import Column
 from evalkit.store.documents import file_stem
-from evalkit.store.engine import bounded_database
 from evalkit.store.folder import Folder
+from evalkit.store.jobs import Workbench
 from evalkit.store.listing import Listing
 
 # Below this many values, the join takes a tenth of a second.
@@ -39,12 +39,10 @@ class _Index(NamedTuple):
 class AlignedMetrics:
     """One workspace's cache, which this machine's processes share."""
 
-    def __init__(
-        self, folder: Folder, metrics: Listing, scratch: Callable[[], AbstractContextManager[Path]]
-    ) -> None:
+    def __init__(self, folder: Folder, metrics: Listing, workbench: Workbench) -> None:
         self._folder = folder
         self._metrics = metrics
-        self._scratch = scratch
+        self._workbench = workbench
         self._root = folder.state_dir / "aligned"
 
     def files(self, table: str, names: Sequence[str], metric: str, column: Column) -> list[Path]:
@@ -79,8 +77,7 @@ class AlignedMetrics:
         trusted = old.files if accounted_for.issuperset(old.sources) else {}
         files = {name: trusted[name] for name in names if name in trusted}
         home.mkdir(parents=True, exist_ok=True)
-        with self._scratch() as scratch, bounded_database(scratch) as db:
-            self._folder.attach(db)
+        with self._workbench() as (db, scratch):
             aligner, draft = Aligner(db, self._folder, table, metric), scratch / "draft"
             if files and (arrived := [name for name in column.files if name not in old.sources]):
                 for name in aligner.touched(list(files), arrived):

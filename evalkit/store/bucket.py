@@ -24,7 +24,7 @@ from evalkit.core.stamps import now
 from evalkit.store import schema
 from evalkit.store.bucket_reader import BucketReader
 from evalkit.store.engine import Connection
-from evalkit.store.folder import Folder, Sizes, batch_path
+from evalkit.store.folder import Folder, Sizes, batch_path, without
 
 _BATCH = ".shared/batch.json"
 _LEASES = ".shared/leases"
@@ -59,7 +59,6 @@ class Bucket(Folder):
         # DuckDB picks a filesystem by scheme, and two workspaces may need two sets of credentials.
         self._scheme = f"evalkit{os.urandom(6).hex()}"
         self._reader = BucketReader(self._scheme, self.open)
-        self._has_lease = False
 
     def sizes(self, directory: str) -> Sizes:
         return {entry.base_name: entry.size for entry in self._entries(directory)}
@@ -70,11 +69,7 @@ class Bucket(Folder):
             # The reverse of the order of writing, so that no row is seen without its metrics.
             tables = {table: self.sizes(table) for table in reversed(schema.TABLES)}
             if self.read(_BATCH) == batch:
-                break
-        for path in _hidden(batch):
-            table, name = path.split("/")
-            tables[table].pop(name, None)
-        return tables
+                return without(tables, _hidden(batch))
 
     def publish(self, batch: Path) -> None:
         files = list(batch.iterdir())
@@ -119,23 +114,6 @@ class Bucket(Folder):
                 db.register_filesystem(self._reader)
 
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Hold the lease. The caller holds this machine's lock, so one lease a machine will do."""
-        if self._has_lease or self.read_only:
-            yield
-            return
-        lease = f"{_LEASES}/{self._machine()}"
-        while not self._try_lease(lease):
-            time.sleep(random.uniform(0.05, 0.5))
-        self._has_lease = True
-        try:
-            with self._renewing(lease):
-                self._roll_back()
-                yield
-        finally:
-            self._has_lease = False
-
-    @contextlib.contextmanager
     def announce(self, job: str) -> Iterator[None]:
         with contextlib.suppress(OSError):  # The job itself can do without the network.
             self.write(f"{_JOBS}/{job}", self._machine().encode())
@@ -147,6 +125,19 @@ class Bucket(Folder):
             return False
         renewed = self._info(f"{_JOBS}/{job}").mtime
         return renewed is not None and bool(now() - renewed < EXPIRY)
+
+    @contextlib.contextmanager
+    def _keeping_writers_out(self) -> Iterator[None]:
+        """Hold the lease. The caller holds this machine's lock, so one lease a machine will do."""
+        if self.read_only:
+            yield
+            return
+        lease = f"{_LEASES}/{self._machine()}"
+        while not self._try_lease(lease):
+            time.sleep(random.uniform(0.05, 0.5))
+        with self._renewing(lease):
+            self._roll_back()
+            yield
 
     def _try_lease(self, lease: str) -> bool:
         # Write, then list: S3 lists what has been written, so of two rivals at least one sees both.

@@ -38,7 +38,7 @@ def _file_problems(store: Store) -> Iterator[str]:
 
 
 def _check_rows(store: Store) -> None:
-    with store.snapshot() as now:
+    with store.fixed() as now:
         for table in set(schema.SOURCES.values()):
             query = f"select id from {now.stored(table)} group by id having count(*) > 1 limit 1"
             for (row_id,) in now.db.execute(query).fetchall():
@@ -55,7 +55,8 @@ def _check_rows(store: Store) -> None:
             for (row_id,) in now.db.execute(query).fetchall():
                 raise EvalkitError(
                     f"There are metrics or feedback for {table} that are gone, such as {row_id!r}, "
-                    f"so a file of {table}/ may be missing. Restore the folder from a backup."
+                    f"so a file of {table}/ may be missing. Restore the folder from a backup. "
+                    "If the rows were deleted, as in another copy, ws.clean(orphans=True) mends it."
                 )
 
 

@@ -34,7 +34,7 @@ def combine(store: Store, other: Store) -> Combined:
     """Add what `other` has and `store` lacks. The rows land together or not at all."""
     with store.staging() as stage:
         other.folder.attach(stage.db)
-        with other.still(), other.snapshot(stage.db) as theirs:
+        with other.fixed(stage.db) as theirs:
             other.verify(theirs.files)
             sources = {table: f"select * from {theirs.stored(table)}" for table in _IDENTITY}
             stage.write(

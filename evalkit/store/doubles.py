@@ -4,17 +4,17 @@ evalkit's own writes never double a row, so only files that this machine has not
 """
 
 import sqlite3
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import suppress
 
 import duckdb
 
 from evalkit.core.errors import WorkspaceError
 from evalkit.store import parts, schema
 from evalkit.store.buffer import Buffer
-from evalkit.store.engine import Connection, bounded_database
+from evalkit.store.engine import Connection
 from evalkit.store.folder import Folder
+from evalkit.store.jobs import Workbench
 from evalkit.store.listing import Listing, update
 
 
@@ -25,22 +25,20 @@ class Doubles:
     """
 
     def __init__(
-        self,
-        folder: Folder,
-        listings: Mapping[str, Listing],
-        buffer: Buffer,
-        scratch: Callable[[], AbstractContextManager[Path]],
+        self, folder: Folder, listings: Mapping[str, Listing], buffer: Buffer, workbench: Workbench
     ) -> None:
         self._folder = folder
         self._listings = listings
         self._buffer = buffer
-        self._scratch = scratch
+        self._workbench = workbench
         self._searched: set[str] = set()
 
     def remove(self) -> None:
         """Rewrite any files that hold the same rows, so that only the first still does."""
-        if not self._suspects() <= self._searched | self._folder.written:
-            self._searched |= self._buffer.searched_files()
+        if not self._suspects() <= self._searched:
+            # Not added to what we knew: files that were never live together, as on two git
+            # branches, have not been searched together.
+            self._searched = self._buffer.searched_files()
         unknown = self._suspects() - self._searched - self._folder.written
         for table in {path.partition("/")[0] for path in unknown}:
             with self._folder.exclusive():
@@ -55,8 +53,7 @@ class Doubles:
         """Tell this machine's other processes which files need no search."""
         if self._folder.written:
             live = {f"{t}/{name}" for t in schema.CONTENT for name in self._listings[t].live}
-            self._searched |= self._buffer.searched_files() | self._folder.written
-            self._searched &= live
+            self._searched = (self._searched | self._folder.written) & live
             self._folder.written.clear()
             with suppress(sqlite3.Error):  # On a full disk, they will search again.
                 self._buffer.set_searched_files(self._searched)
@@ -73,8 +70,7 @@ class Doubles:
     def _search(self, table: str, names: list[str]) -> None:
         listing = self._listings[table]
         patterns = [self._folder.pattern(f"{table}/{name}") for name in names]
-        with self._scratch() as scratch, bounded_database(scratch) as db:
-            self._folder.attach(db)
+        with self._workbench() as (db, scratch):
             try:
                 holders = _find_copies(db, table, parts.scan(patterns))
             except duckdb.Error:

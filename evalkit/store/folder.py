@@ -1,10 +1,11 @@
 """A workspace's files on a disk of this machine. Paths are relative, with forward slashes."""
 
 import glob
+import json
 import os
 import shutil
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from evalkit.store import schema
 from evalkit.store.engine import Connection
 
 Sizes = dict[str, int]  # Of files, in bytes, by name.
+STATE = ".state"
+_MANIFEST = "paths.json"
 
 
 class Folder:
@@ -28,30 +31,40 @@ class Folder:
         self.read_only = False
         self.options: Mapping[str, Any] = {}  # What another process needs to open it too.
         self.written: set[str] = set()  # What `put` has added, until the store takes note.
+        self._exclusive_pid: int | None = None  # Not a flag, which a fork would inherit.
 
     def sizes(self, directory: str) -> Sizes:
         """The files directly in a directory."""
-        try:
-            with os.scandir(Path(self.root, directory)) as entries:
-                return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
-        except FileNotFoundError:
-            return {}
+        sizes = {}
+        with suppress(FileNotFoundError), os.scandir(Path(self.root, directory)) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # One that has just gone hides no other.
+                    if entry.is_file():
+                        sizes[entry.name] = entry.stat().st_size
+        return sizes
 
     def survey(self) -> dict[str, Sizes]:
         """Every table's files, with all of a batch or none. The caller holds the lock."""
-        outbox = self.state_dir / "outbox"
-        if outbox.exists():
+        outbox, hidden = Path(self.root, STATE, "outbox"), []
+        if self.read_only:
+            # A reader cannot finish the batch of a writer that died.
+            with suppress(FileNotFoundError, PermissionError):
+                if any(outbox.glob("*.parquet")):
+                    hidden = json.loads((outbox / _MANIFEST).read_bytes())
+        elif outbox.exists():
             for table in schema.TABLES:
                 for file in outbox.glob(f"{table}.*"):
                     self.put(file, batch_path(file))
             shutil.rmtree(outbox)
-        return {table: self.sizes(table) for table in schema.TABLES}
+        return without({table: self.sizes(table) for table in schema.TABLES}, hidden)
 
     def publish(self, batch: Path) -> None:
         """Add a folder of files named `<table>.<name>`, all or none.
 
         The rename is the commit: whoever surveys next moves the files in before listing any.
         """
+        paths = list(map(batch_path, batch.iterdir()))
+        (batch / _MANIFEST).write_text(json.dumps(paths))
         for path in (*batch.iterdir(), batch):
             _sync(path)
         batch.rename(self.state_dir / "outbox")
@@ -81,9 +94,18 @@ class Folder:
     def attach(self, db: Connection) -> None:
         """Let a DuckDB connection read this folder, which any can."""
 
-    def exclusive(self) -> AbstractContextManager[Any]:
-        """Keep out other machines. There are none: the workspace's own lock is enough."""
-        return nullcontext()
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep out the writers that do not share our lock, which the caller holds."""
+        if self._exclusive_pid == os.getpid():
+            yield
+            return
+        with self._keeping_writers_out():
+            self._exclusive_pid = os.getpid()
+            try:
+                yield
+            finally:
+                self._exclusive_pid = None
 
     def announce(self, job: str) -> AbstractContextManager[Any]:
         """Tell other machines that a job is running."""
@@ -111,6 +133,30 @@ class Folder:
         """Copy a file to a local path."""
         with self.open(path) as source, target.open("wb") as copy:
             shutil.copyfileobj(source, copy, 8 << 20)
+
+    @contextmanager
+    def _keeping_writers_out(self) -> Iterator[None]:
+        # A reader takes the writers' lock by hand, as FileLock must be able to write to it.
+        lock = Path(self.root, STATE, "lock")
+        if not self.read_only or os.name == "nt" or not os.access(lock, os.R_OK):
+            yield
+            return
+        import fcntl
+
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave it with a fork.
+
+
+def without(tables: dict[str, Sizes], paths: list[str]) -> dict[str, Sizes]:
+    """Every table's files, less those of an unfinished batch."""
+    return {
+        table: {name: size for name, size in sizes.items() if f"{table}/{name}" not in paths}
+        for table, sizes in tables.items()
+    }
 
 
 def batch_path(file: Path) -> str:

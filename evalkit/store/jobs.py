@@ -2,13 +2,17 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from evalkit.store.documents import file_stem
+from evalkit.store.engine import Connection
+
+# Lends a DuckDB for bulk work, and a scratch folder.
+Workbench = Callable[[], AbstractContextManager[tuple[Connection, Path]]]
 
 
 class Jobs:
@@ -48,6 +52,13 @@ class Jobs:
             if folder.is_dir() and not _is_held(folder.with_suffix(".lock")):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.with_suffix(".lock").unlink(missing_ok=True)
+
+    def find(self, pattern: str) -> list[Path]:
+        """What matches a glob in the scratch folders of running jobs."""
+        self.sweep()
+        with suppress(FileNotFoundError):  # One ended while we looked.
+            return list(self._directory.glob(f"*/{pattern}"))
+        return self.find(pattern)
 
     def _lock_file(self, token: str) -> Path:
         return self._directory / f"{file_stem(token)}.lock"

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from evalkit.core.errors import InputError, WorkspaceError
 from evalkit.store import parts, schema, script
 from evalkit.store.documents import file_stem
-from evalkit.store.folder import Folder
+from evalkit.store.folder import STATE, Folder
 
 MARKER = "evalkit.json"
 _OPENING = script.OPENING.encode()
@@ -35,7 +35,7 @@ def locate(path: str | os.PathLike[str], read_only: bool, options: Mapping[str, 
                 f"{root} is a file, and a workspace is a folder. To read the file into one: "
                 f'ek.open("evals").import_logs({str(path)!r}), or import_results.'
             )
-        folder = Folder(str(root), root / ".state")
+        folder = Folder(str(root), root / STATE)
         writable = folder.state_dir if folder.state_dir.exists() else root
         read_only |= (root / MARKER).exists() and not os.access(writable, os.W_OK)
     if read_only:

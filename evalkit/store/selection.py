@@ -124,6 +124,8 @@ class Selection:
         with self.store.scratch() as scratch, ExitStack() as stack:
             with self.store.still():
                 now = stack.enter_context(self.store.snapshot())
+                self.compile(now, sql)
+                now.keep_cache(scratch)  # First: a metric that cannot be kept is joined instead.
                 now.keep(self._tables_read(now, sql), scratch)
             try:
                 yield now

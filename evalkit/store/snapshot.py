@@ -123,23 +123,28 @@ class Snapshot:
         self.create_views(sql)
         return relation(self.db, sql, params)
 
-    def keep(self, tables: list[str], scratch: Path) -> None:
-        """Copy the files that others might remove, for a reader that cannot start again."""
-        for table in tables:
-            for name, size in self.files[table].items():
-                if size < SMALL_BYTES:
-                    copy = scratch / f"{table}-{name}"
-                    self.folder.download(f"{table}/{name}", copy)
-                    self.copies[f"{table}/{name}"] = glob.escape(str(copy))
+    def keep_cache(self, scratch: Path) -> None:
+        """Copy the cached metrics that have been used, for a reader that cannot start again."""
         for key, paths in self.aligned_files.items():
             try:
                 self.aligned_files[key] = [Path(shutil.copy(path, scratch)) for path in paths]
             except OSError:  # Updated meanwhile, or the disk is full.
                 self.aligned_files[key] = []
 
-    def has_lost_cache(self) -> bool:
-        """Whether another reader has updated the cache from under this one."""
-        return not all(path.exists() for paths in self.aligned_files.values() for path in paths)
+    def keep(self, tables: list[str], scratch: Path) -> None:
+        """Copy the files that a merge might remove, for such a reader."""
+        for table in tables:
+            for name, size in self.files[table].items():
+                if size < SMALL_BYTES:
+                    copy = scratch / f"{table}-{name}"
+                    self.folder.download(f"{table}/{name}", copy)
+                    self.copies[f"{table}/{name}"] = glob.escape(str(copy))
+
+    def has_lost_files(self, live: Mapping[str, Files]) -> bool:
+        """Whether any of its files has been replaced, or the cache updated from under it."""
+        cached = (path for paths in self.aligned_files.values() for path in paths)
+        is_replaced = any(self.files[table].keys() - live[table].keys() for table in live)
+        return is_replaced or not all(path.exists() for path in cached)
 
     def _aligned(self, table: str, metric: str) -> list[str]:
         if (column := self.catalog[table].get(metric)) is None:

@@ -60,6 +60,7 @@ class Stage:
         *,
         unique: Sequence[str] = (),
         replaces: Collection[str] = (),
+        complete: bool = False,
     ) -> Path:
         """Stage the rows of a query or of Arrow data, and return the Parquet file that holds them.
 
@@ -69,6 +70,7 @@ class Stage:
             params: The query's named parameters.
             unique: Rows that equal a stored row in these columns are not published.
             replaces: Stored files whose place these rows take.
+            complete: Whether the query has every column, which spares planning it twice.
         """
         path = self.folder / f"draft-{next(self._numbers)}.parquet"
         if isinstance(source, pa.Table) and table == "metrics" and not replaces:
@@ -78,6 +80,8 @@ class Stage:
         if not isinstance(source, str):
             self.db.register("_staged", source)
             given, source = source.schema.names, "select * from _staged"
+        elif complete:
+            given = list(schema.TABLES[table])
         else:
             given = [row[0] for row in execute(self.db, f"describe {source}", params).fetchall()]
         columns = ", ".join(_conform(table, name, name in given) for name in schema.TABLES[table])
@@ -93,7 +97,7 @@ class Stage:
     @contextmanager
     def stored(self) -> Iterator[Snapshot]:
         """The workspace's rows, for queries on `db`. Nothing else is published meanwhile."""
-        with self._store.writing(exclusive=True), self._store.snapshot(self.db) as snapshot:
+        with self._store.fixed(self.db) as snapshot:
             yield snapshot
 
     def publish(self) -> dict[str, Published]:

@@ -17,18 +17,17 @@ import pyarrow as pa
 from filelock import FileLock
 
 from evalkit.core.errors import InputError, WorkspaceError
-from evalkit.store import catalog, layout, parts, schema, staging
+from evalkit.store import catalog, layout, schema, staging
 from evalkit.store.aligned import AlignedMetrics
-from evalkit.store.buffer import Buffer, Rows
+from evalkit.store.buffer import Buffer
 from evalkit.store.documents import Documents, file_stem
-from evalkit.store.doubles import Doubles
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, Params, bounded_database, connect
 from evalkit.store.explain import explain
 from evalkit.store.flusher import flush_soon
+from evalkit.store.inventory import Inventory
 from evalkit.store.jobs import Jobs
-from evalkit.store.listing import Files, Listing, merge_small_files, update
-from evalkit.store.script import script
+from evalkit.store.listing import Files
 from evalkit.store.snapshot import ReplacedCache, Snapshot
 from evalkit.store.views import Needs
 
@@ -57,12 +56,12 @@ class Store:
         self.state_dir = self.folder.state_dir
         self.read_only = self.folder.read_only
         self.documents = Documents(self.folder, self.writing)
-        self.listings = {table: Listing(self.folder, table) for table in schema.TABLES}
-        self._catalog_reader = catalog.CatalogReader(self.folder)
-        self._catalog = self._catalog_reader.read({})
-        self._scripted: catalog.Catalog | None = None
+        self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
+        self.jobs = Jobs(self.state_dir / "jobs")
+        self._inventory = Inventory(self.folder, self.buffer, self.workbench)
+        self.listings = self._inventory.listings
         self._replaced: ReplacedCache = {}
-        self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.scratch)
+        self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.workbench)
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
         with self._disk_errors():
             self._open(create)
@@ -74,9 +73,6 @@ class Store:
         if not exists:
             layout.refuse_foreign_files(self.folder)
         self.state_dir.mkdir(parents=True, exist_ok=True)
-        self._jobs = Jobs(self.state_dir / "jobs")
-        self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
-        self._doubles = Doubles(self.folder, self.listings, self.buffer, self.scratch)
         if not (self.state_dir / ".gitignore").exists():
             (self.state_dir / ".gitignore").write_text("*\n")
         if not exists:
@@ -91,20 +87,25 @@ class Store:
 
     @contextmanager
     def still(self) -> Iterator[None]:
-        """Hold the lock and keep out other machines, so that no live file is replaced."""
+        """Hold the lock and keep out other machines, so that nobody else replaces a file."""
         with self._disk_errors(), self.lock(), self.folder.exclusive():
             yield
 
     @contextmanager
     def writing(self, *, exclusive: bool = False) -> Iterator[None]:
         """Hold the lock in order to write, with a full disk or the like as our own error."""
-        self._refuse_read_only()
+        self.refuse_read_only()
         with self._disk_errors(), self.still() if exclusive else self.lock():
             yield
 
+    def refuse_read_only(self) -> None:
+        """Raise if nothing may be written."""
+        if self.read_only:
+            raise WorkspaceError(f"{self.path} is read-only. To write, open a copy of it.")
+
     def append(self, **tables: Iterable[Mapping[str, Any]]) -> None:
         """Add rows, by table, in one transaction that survives the death of this process."""
-        self._refuse_read_only()
+        self.refuse_read_only()
         rows = {table: [encode(table, row) for row in batch] for table, batch in tables.items()}
         for row in rows.get("metrics", ()):
             if row["metric"] not in self._checked_names[row["row_table"]]:
@@ -120,15 +121,15 @@ class Store:
             # Rows must reach the buffer even when they cannot get any further for now.
             with suppress(WorkspaceError):
                 self.flush()
-            catalog.check_names(names, table, [*self._catalog[table], *self._checked_names[table]])
+            known = [*self._inventory.catalog[table], *self._checked_names[table]]
+            catalog.check_names(names, table, known)
             self._checked_names[table].update(names)
 
     @contextmanager
     def staging(self) -> Iterator[staging.Stage]:
         """A stage for a bulk write. What is not published is thrown away."""
-        self._refuse_read_only()
-        with self.scratch() as scratch, bounded_database(scratch) as db:
-            self.folder.attach(db)
+        self.refuse_read_only()
+        with self.workbench() as (db, scratch):
             try:
                 yield staging.Stage(self, db, scratch)
             except duckdb.IOException as error:
@@ -136,58 +137,61 @@ class Store:
                 with self._disk_errors() if str(scratch) in str(error) else nullcontext():
                     raise
 
+    @contextmanager
+    def workbench(self) -> Iterator[tuple[Connection, Path]]:
+        """A DuckDB for bulk work on the workspace's files, and a scratch folder."""
+        with self.scratch() as scratch, bounded_database(scratch) as db:
+            self.folder.attach(db)
+            yield db, scratch
+
     def scratch(self) -> AbstractContextManager[Path]:
         """A temporary folder on the workspace's own disk."""
-        self._jobs.sweep()
-        return self._jobs.scratch()
+        self.jobs.sweep()
+        return self.jobs.scratch()
 
     @contextmanager
     def alive(self, token: str) -> Iterator[None]:
         """Mark a job as running for as long as this process is inside the block."""
-        with self._jobs.alive(token), self.folder.announce(file_stem(token)):
+        with self.jobs.alive(token), self.folder.announce(file_stem(token)):
             yield
 
     def is_alive(self, token: str) -> bool:
         """Whether a process is inside `alive(token)`."""
-        return self._jobs.is_alive(token) or self.folder.is_running_elsewhere(file_stem(token))
+        return self.jobs.is_alive(token) or self.folder.is_running_elsewhere(file_stem(token))
 
     def flush(self) -> dict[str, Files]:
         """Bring the Parquet files and `views.sql` up to date, and return the live files."""
         with self._disk_errors(), self.lock():
-            if not self.read_only:
-                self.buffer.drain(self._write_batch)
-            try:
-                return self._list()
-            except (FileNotFoundError, duckdb.Error):
-                # Another machine's merge took a file from under us, or one is damaged.
-                with self.folder.exclusive():
-                    update(self.folder, self.listings)
-                    self.verify({"metrics": self.listings["metrics"].live})
-                    return self._list()
+            return self._inventory.refresh()
 
     def scrub(self) -> None:
         """Remove every leftover that may still hold the text of deleted rows."""
         with self.writing():
-            self.flush()
             self.buffer.database.scrub()
             self._aligned.clear()
-            self._jobs.sweep()
+            self.jobs.sweep()
             (self.state_dir / "draft").unlink(missing_ok=True)
             shutil.rmtree(self.state_dir / "merging", ignore_errors=True)
 
     def catalog(self) -> catalog.Catalog:
         """The metrics that each table has."""
         self.flush()
-        return self._catalog
+        return self._inventory.catalog
 
     @contextmanager
     def snapshot(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
         """The workspace as it is now. Without the lock, use `read`, which outlives a merge."""
         with self.lock():
-            files, metrics = self.flush(), self._catalog
+            files, metrics = self.flush(), self._inventory.catalog
         with nullcontext(cursor) if cursor else connect() as db:
             self.folder.attach(db)
             yield Snapshot(self.folder, files, metrics, db, self._replaced, self._aligned)
+
+    @contextmanager
+    def fixed(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
+        """A snapshot whose files stay live throughout, even if rows arrive and are flushed."""
+        with self.still(), self.snapshot(cursor) as now, self._inventory.pinned():
+            yield now
 
     def read(self, query: Callable[[Snapshot], T], cursor: Connection | None = None) -> T:
         """Call a function that queries a snapshot, again if a merge took files from under it."""
@@ -195,7 +199,7 @@ class Store:
             try:
                 return query(snapshot)
             except duckdb.Error as error:
-                if self.flush() == snapshot.files and not snapshot.has_lost_cache():
+                if not snapshot.has_lost_files(self.flush()):
                     raise self.diagnose(error, snapshot) from None
         # Holding the lock this time: a slow reader could lose every race against a busy writer.
         with self.still():
@@ -228,36 +232,10 @@ class Store:
                 for name in names:
                     self.listings[table].verify(name)
 
-    def _list(self) -> dict[str, Files]:
-        update(self.folder, self.listings)
-        self._doubles.remove()  # First: a merge would hide doubles inside a file of our own.
-        merge_small_files(self.folder, self.listings)
-        self._doubles.remember()
-        files = {table: listing.live for table, listing in self.listings.items()}
-        self._catalog = self._catalog_reader.read(files["metrics"])
-        if self._catalog is not self._scripted and not self.read_only:
-            text = script(self._catalog).encode()
-            if self.folder.read("views.sql") != text:
-                self.folder.write("views.sql", text)
-            self._scripted = self._catalog
-        return files
-
-    def _write_batch(self, stem: str, rows: Rows) -> None:
-        draft = self.state_dir / "draft"
-        for table in schema.TABLES:
-            # After a crash, some of a batch's files may be there already.
-            if rows.get(table) and not any(n.startswith(stem) for n in self.folder.sizes(table)):
-                parts.write_rows(table, rows[table], draft)
-                self.folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
-
     def _flush_if_still_there(self) -> None:
         # A workspace that was moved took its buffer along, and one that was removed stays so.
         if self.buffer.database.path.exists() and not self.buffer.is_empty():
             self.flush()
-
-    def _refuse_read_only(self) -> None:
-        if self.read_only:
-            raise WorkspaceError(f"{self.path} is read-only. To write, open a copy of it.")
 
     @contextmanager
     def _disk_errors(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from evalkit.store.sql import identifier, literal
 POSITION = "_position"
 
 _FIELD = re.compile(r'"(\w+):([0-9a-f]+)"')
-_TEXTS = (*schema.ANY_VALUE, "request", "response", "metadata", "messages", "retrieved")
+TEXTS = (*schema.ANY_VALUE, "request", "response", "metadata", "messages", "retrieved")
 _STAR = re.compile(r"(\bselect|\bdistinct|,|\.)\s*\*|\bcolumns\s*\(", re.IGNORECASE)
 
 
@@ -57,7 +57,7 @@ class Needs:
             feedback=star or mentions(sql, "feedback"),
             fields=tuple(dict.fromkeys(fields)),
             hidden=tuple(name for name in (*hidden, POSITION) if mentions(sql, name)),
-            text=star or any(mentions(sql, name) for name in _TEXTS),
+            text=star or any(mentions(sql, name) for name in TEXTS),
         )
 
     @property

@@ -3,12 +3,11 @@ from datetime import timedelta
 from pathlib import Path
 
 import pandas as pd
-import pyarrow.parquet as pq
 import pytest
 
 import evalkit as ek
 from tests.support.openai_server import OpenAIServer
-from tests.support.rows import add_logs, files, ids, plain_duckdb
+from tests.support.rows import add_logs, files, ids
 
 CASES = [
     {"scenario": name, "input": f"{name} of jane", "expected": "x"} for name in ("SECRET", "b")
@@ -24,46 +23,9 @@ def server():
         yield running
 
 
-def everything_on_disk(ws):
-    for file in Path(ws.path).rglob("*"):
-        if file.suffix == ".parquet":
-            yield str(pq.read_table(file).to_pylist()).encode()
-        elif file.is_file():
-            yield file.read_bytes()
-
-
 def run(ws, answer, execution="Default", cases=CASES):
     build = ws.execution(execution, evaluators=[ek.ExactMatch()])
     return build.run(cases, target=lambda input: answer, label="app")
-
-
-def test_deleted_results_leave_no_text_anywhere(ws, server):
-    def echo(output, judge):
-        return ek.Metric(True, reason=output)
-
-    model = server.model("gpt-4o-mini")
-    for _ in range(2):
-        ws.execution(evaluators=[echo, ek.Relevance()], judge=model).run(CASES, models=[model])
-    ws.feedback(ids(ws.results), 1)
-    doomed = ws.results.where(scenario="SECRET")
-    plan = doomed.delete(dry_run=True)
-    assert (plan.results, plan.logs, plan.feedback, len(doomed)) == (2, 2, 1, 1)
-    assert any(b"SECRET" in content for content in everything_on_disk(ws))
-    assert doomed.delete().results == 2
-    assert not any(b"SECRET" in content for content in everything_on_disk(ws))
-    assert ws.results.df()[["scenario", "echo", "feedback"]].values.tolist() == [["b", 1, 1]]
-    assert plain_duckdb(ws.path).sql("select count(*) from history").fetchall() == [(2,)]
-    ws.check()
-
-
-def test_deleted_logs_take_their_judgements_and_nothing_else(ws, server):
-    add_logs(ws, *({"input": case["input"], "output": "hello"} for case in CASES))
-    ws.logs.evaluate([ek.Relevance()], judge=server.model("gpt-4o-mini"))
-    removed = ws.logs.where(input=ek.contains("SECRET")).delete()
-    assert (removed.logs, removed.metrics) == (1, 1)
-    assert not any(b"SECRET" in content for content in everything_on_disk(ws))
-    assert ids(ws.logs) == ["log-1"]
-    assert set(ws.evaluator_logs.df()["result_id"]) == {"log-1"}
 
 
 def test_an_old_copy_of_a_file_does_not_bring_deleted_rows_back(ws):

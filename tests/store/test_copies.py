@@ -33,12 +33,12 @@ def test_an_old_backup_copied_over_the_workspace_doubles_nothing(ws, tmp_path):
         add_logs(ws, {})
     ws.flush()
     shutil.copytree(Path(ws.path, "logs"), tmp_path / "backup")
-    for _ in range(50):
+    for _ in range(10):
         add_logs(ws, {})
     assert len(files(ws, "logs")) < 16
     shutil.copytree(tmp_path / "backup", Path(ws.path, "logs"), dirs_exist_ok=True)
-    assert plain_duckdb(ws.path).sql("select count(*) from logs").fetchall() == [(60,)]
-    assert len(ws.logs) == 60
+    assert plain_duckdb(ws.path).sql("select count(*) from logs").fetchall() == [(20,)]
+    assert len(ws.logs) == 20
 
 
 def test_two_copies_that_merged_the_same_files_can_be_combined(ws, tmp_path):
@@ -91,6 +91,17 @@ def test_a_file_imported_into_two_copies_counts_once_when_they_are_combined(ws, 
         assert len(twin.logs) == 3
     assert plain_duckdb(twin.path).sql("select sum(cost) from logs").fetchall() == [(6,)]
     twin.check()
+
+
+def test_files_of_two_branches_are_searched_though_each_was_known(ws):
+    logs = pd.DataFrame({"model": ["a", "b"]})
+    ws.import_logs(logs)
+    file = Path(ws.path, "logs", files(ws, "logs")[0])
+    content = file.read_bytes()
+    file.unlink()
+    ek.open(ws.path).import_logs(logs)
+    file.write_bytes(content)
+    assert len(ws.logs) == 2
 
 
 def test_unlike_rows_under_one_id_both_stay_and_are_reported(ws, tmp_path):

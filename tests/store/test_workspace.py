@@ -14,6 +14,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.store import frames, parts, pieces
+from evalkit.store.folder import Folder
 from tests.support.rows import add_logs, files, ids, plain_duckdb, score
 
 
@@ -294,6 +295,34 @@ def test_a_folder_that_cannot_be_written_opens_for_reading():
                 os._exit(99)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
         subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+
+
+def test_a_reader_sees_none_of_a_batch_whose_writer_died(ws, monkeypatch):
+    put = Folder.put
+
+    def dying(self, finished, path):
+        put(self, finished, path)
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit), ws._store.staging() as stage:
+        patch.setattr(Folder, "put", dying)
+        for row in "ab":
+            stage.write("logs", f"select '{row}' as id")
+        stage.publish()
+    reader = ek.open(ws.path, read_only=True)
+    assert (len(reader.logs), len(ws.logs), len(reader.logs)) == (0, 2, 2)
+
+
+def test_a_mistake_is_reported_at_once_however_busy_the_writers(ws):
+    attempts = []
+
+    def query(now):
+        attempts.append(ws._store.append(logs=[{"id": f"{len(attempts)}"}]))
+        now.sql("select nothing from logs")
+
+    with pytest.raises(ek.InputError, match="no column 'nothing'"):
+        ws._store.read(query)
+    assert len(attempts) == 1
 
 
 @pytest.mark.parametrize("table", ["logs", "metrics"])

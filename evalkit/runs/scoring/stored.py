@@ -16,6 +16,7 @@ from evalkit.models.caller import Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
+from evalkit.runs.forgetting import following_deletions
 from evalkit.runs.scoring.batches import Keep, scope_of, score_batch, select_sql
 from evalkit.runs.scoring.records import Interpret
 from evalkit.runs.scoring.scorer import Scorer
@@ -49,7 +50,8 @@ def evaluate(
     caller.check(scorer.models)
     if not scorer.steps:
         return []
-    with progress("Scoring", rows.count() * len(scorer.steps), "scores") as bar:
+    total = rows.count() * len(scorer.steps)
+    with following_deletions(rows.store), progress("Scoring", total, "scores") as bar:
         publisher, troubles = _Publisher(rows.store), Troubles()
 
         def keep(metrics: pa.Table, done: int) -> None:

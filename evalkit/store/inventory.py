@@ -1,0 +1,86 @@
+"""Keeping a workspace's live files in order, and knowing what they hold."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import duckdb
+
+from evalkit.store import parts, schema
+from evalkit.store.buffer import Buffer, Rows
+from evalkit.store.catalog import Catalog, CatalogReader
+from evalkit.store.doubles import Doubles
+from evalkit.store.folder import Folder
+from evalkit.store.jobs import Workbench
+from evalkit.store.listing import Files, Listing, merge_small_files, update
+from evalkit.store.script import script
+
+
+class Inventory:
+    """The files of every table.
+
+    Attributes:
+        catalog: Their metrics, as of the last refresh.
+    """
+
+    def __init__(self, folder: Folder, buffer: Buffer, workbench: Workbench) -> None:
+        self._folder = folder
+        self._buffer = buffer
+        self.listings = {table: Listing(folder, table) for table in schema.TABLES}
+        self._doubles = Doubles(folder, self.listings, buffer, workbench)
+        self._catalog_reader = CatalogReader(folder)
+        self.catalog = self._catalog_reader.read({})
+        self._scripted: Catalog | None = None
+        self._pinning_pid: int | None = None  # Not a flag, which a fork would inherit.
+
+    def refresh(self) -> dict[str, Files]:
+        """Write what is buffered, and return the live files. The caller holds the lock."""
+        if self._folder.read_only:
+            # Its lock is its own, and keeps out no writer.
+            with self._folder.exclusive():
+                return self._list_or_blame()
+        self._buffer.drain(self._write_batch)
+        return self._list_or_blame()
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keep refreshes from replacing files. The caller holds the lock."""
+        before, self._pinning_pid = self._pinning_pid, os.getpid()
+        try:
+            yield
+        finally:
+            self._pinning_pid = before
+
+    def _write_batch(self, stem: str, rows: Rows) -> None:
+        draft = self._folder.state_dir / "draft"
+        for table in schema.TABLES:
+            # After a crash, some of a batch's files may be there already.
+            if rows.get(table) and not any(n.startswith(stem) for n in self._folder.sizes(table)):
+                parts.write_rows(table, rows[table], draft)
+                self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
+
+    def _list_or_blame(self) -> dict[str, Files]:
+        try:
+            return self._list()
+        except (FileNotFoundError, duckdb.Error):
+            # Another machine's merge took a file from under us, or one is damaged.
+            with self._folder.exclusive():
+                update(self._folder, self.listings)
+                for name in self.listings["metrics"].live:
+                    self.listings["metrics"].verify(name)
+                return self._list()
+
+    def _list(self) -> dict[str, Files]:
+        update(self._folder, self.listings)
+        if self._pinning_pid != os.getpid():
+            self._doubles.remove()  # First: a merge would hide doubles inside a file of our own.
+            merge_small_files(self._folder, self.listings)
+        self._doubles.remember()
+        files = {table: listing.live for table, listing in self.listings.items()}
+        self.catalog = self._catalog_reader.read(files["metrics"])
+        if self.catalog is not self._scripted and not self._folder.read_only:
+            text = script(self.catalog).encode()
+            if self._folder.read("views.sql") != text:
+                self._folder.write("views.sql", text)
+            self._scripted = self.catalog
+        return files
