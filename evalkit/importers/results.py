@@ -34,7 +34,7 @@ def result_rows(work: Work, mapping: ColumnMapping) -> str:
 
     filled = {
         "execution": f"coalesce(execution, {side('usual_execution')}, 'Default')",
-        "cost_source": "CASE WHEN cost IS NOT NULL THEN coalesce(cost_source, 'reported') END",
+        "cost_source": "coalesce(cost_source, if(cost IS NULL, NULL, 'reported'))",
     }
     if mapping.table.exported:
         del filled["cost_source"]
@@ -115,7 +115,8 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
     _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
     rows = f"SELECT *, {first if may_repeat(work, keys, 'id') else 'true'} AS keep FROM {keys}"
-    priced = with_costs(work, rows, f"success AND NOT {exported}")
+    # A source but no cost: its calls were priced one by one, and one has an unpriced model.
+    priced = with_costs(work, rows, f"success AND cost_source IS NULL AND NOT {exported}")
     new = {name: name for name in ("id", "run", "scenario", "iteration")}
     new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}
     final = amended(work, paths, priced or rows, new)
@@ -123,7 +124,8 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
     [order] = work.row(f"SELECT list(DISTINCT run ORDER BY run) FROM {keys}")
     work.db.execute(f"DROP TABLE {keys}")
     later = f"list_position([{', '.join(map(literal, order or ['']))}], run)"
-    return f"""SELECT *, '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
+    return f"""SELECT * REPLACE (if(cost IS NULL, NULL, cost_source) AS cost_source),
+            '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
         FROM ({final})"""
 
 

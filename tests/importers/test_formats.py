@@ -247,3 +247,19 @@ def test_an_inspect_log_without_events_leaves_out_another_models_tokens(ws, writ
     sample = {"id": 1, "epoch": 1, "input": "Hi", "model_usage": usage}
     ws.import_results(write("a.json", {"status": "success", "eval": spec, "samples": [sample]}))
     assert values("select tokens_in, tokens_out from results") == [(5, 1)]
+
+
+def test_an_inspect_sample_that_also_calls_an_unpriced_model_has_no_cost(ws, write, values):
+    def call(model):
+        output = {"usage": {"input_tokens": 1000, "output_tokens": 0}}
+        return {"event": "model", "model": model, "timestamp": "2026-03-01", "output": output}
+
+    spec = {"task": "t", "task_id": "1", "run_id": "1", "model": "x/a", "created": "2026-03-01"}
+    samples = [
+        {"id": number, "epoch": 1, "input": "Hi", "events": [call("x/a"), call(second)]}
+        for number, second in enumerate(["x/a", "x/unpriced"])
+    ]
+    file = write("a.json", {"status": "success", "eval": spec, "samples": samples})
+    ws.import_results(file, prices={"a": ek.Price(input=2, output=0)})
+    found = values("select cost, cost_source from results order by scenario")
+    assert found == [(pytest.approx(0.004), "computed"), (None, None)]
