@@ -4,10 +4,10 @@ import dataclasses
 import enum
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MappingView, Sequence
 from datetime import date, time
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -75,6 +75,11 @@ def plain(value: Any) -> Any:
         return plain(dataclasses.asdict(value))
     if hasattr(value, "tolist"):
         return plain(value.tolist())
+    if isinstance(value, pd.DataFrame):  # Its text would leave out the middle of a long one.
+        table = value.reset_index(allow_duplicates=True) if any(value.index.names) else value
+        return plain(table.to_dict("records"))
+    if isinstance(value, Sequence | MappingView) and not isinstance(value, bytes | bytearray):
+        return plain(list(cast(Iterable[Any], value)))
     return str(value)
 
 

@@ -6,6 +6,7 @@ the process or the Python version.
 """
 
 import ast
+import contextlib
 import dataclasses
 import dis
 import enum
@@ -102,6 +103,9 @@ def _describe(value: Any, within: tuple[int, ...]) -> str:
             return inner(value.value)
         case np.generic():
             return inner(value.item())
+        case type() if hasattr(value, "model_json_schema"):  # A pydantic model.
+            with contextlib.suppress(Exception):  # One with arbitrary types has no schema.
+                return inner([value.__name__, value.model_json_schema()])
         case float() if value.is_integer():
             return str(int(value))
         case None | int() | float() | str() | bytes() | Decimal() | date() | timedelta() | range():

@@ -7,6 +7,7 @@ from typing import Any
 from evalkit.core.loop import run_sync
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import checked_scale
+from evalkit.evaluators.replies import without_thoughts
 from evalkit.evaluators.verdicts import Question, UnreadableReplyError
 from evalkit.models.errors import CallError
 from evalkit.models.estimate import Estimate, estimate_call
@@ -124,7 +125,7 @@ class DryJudge(Judge):
     async def _text(self, messages: Sequence[Mapping[str, Any]], params: dict[str, Any]) -> str:
         self.estimate += self._scope.estimate(self.model, messages, **params)
         cached = self._scope.peek(self.model, messages, **params)
-        return (cached.text if cached else None) or ""
+        return without_thoughts(cached.text if cached else None)
 
     async def _embed(self, texts: Sequence[str]) -> list[list[float]]:
         self.estimate += estimate_call({"input": list(texts)}, self.model.find_price(), 0)
@@ -137,6 +138,7 @@ class DryJudge(Judge):
 
 
 def _whole_text(reply: Any) -> str:
-    if reply.refusal or reply.finish_reason in ("length", "content_filter") or not reply.text:
+    text = without_thoughts(reply.text)
+    if reply.refusal or reply.finish_reason in ("length", "content_filter") or not text:
         raise UnreadableReplyError("The judge's reply is empty, refused or cut short.")
-    return str(reply.text)
+    return text

@@ -80,8 +80,8 @@ class ExactMatch(Check):
                     return True
         # A list that is compared with a list is one answer, not a choice of answers.
         options = [as_text(expected)] if isinstance(output, list | tuple) else references(expected)
-        if isinstance(expected, bool):
-            options.append(str(expected))
+        if isinstance(output, bool) and expected == str(output):  # As pandas writes it to CSV.
+            return True
         if self.extract_expected:
             found = (extracted(self.extract, option) for option in options)
             options = [option for option in found if option is not None]
@@ -152,6 +152,8 @@ class Contains(Check):
         answer = as_text(output)
         if (items := listed(expected)) is not None:
             expected = items
+        elif isinstance(expected, bool) and str(expected) in answer:
+            expected = str(expected)
         wanted = as_texts(expected if self.text is None else self.text)
         if not wanted or not all(wanted):
             return Metric(None, reason="`expected` is empty, so any output would contain it.")

@@ -12,6 +12,7 @@ import numpy as np
 
 from evalkit.core.metric import RATINGS, Metric
 from evalkit.evaluators.protocol import Evaluator, checked_scale
+from evalkit.evaluators.replies import REASON_KEYS
 
 
 class BadValueError(ValueError):
@@ -20,8 +21,11 @@ class BadValueError(ValueError):
 
 def split(returned: Any, name: str) -> dict[str, Metric]:
     """The metrics in a return value, by name."""
-    if isinstance(returned, Mapping) and returned.keys() == {"score", "reason"}:
-        returned = Metric(returned["score"], reason=returned["reason"])  # A judge's reply.
+    if isinstance(returned, Mapping) and "score" in returned:
+        rest = list(returned.keys() - {"score", "passed"})
+        if len(rest) == 1 and rest[0] in REASON_KEYS:  # A judge's reply.
+            passed = returned.get("passed")
+            returned = Metric(returned["score"], passed=passed, reason=returned[rest[0]])
     if isinstance(returned, Mapping):
         return {str(key): _as_metric(item) for key, item in returned.items()}
     if not isinstance(returned, list | tuple | Iterator):

@@ -96,6 +96,9 @@ def _as_list(documents: Any) -> list[Any]:
 
 
 def _names(document: Any) -> list[str]:
+    match document:
+        case [found, float()]:  # With its score, as vector stores return it.
+            return [as_text(document), *_names(found)]
     if not isinstance(document, Mapping):
         return [as_text(document)]
     names = [as_text(document[key]) for key in _KEYS if document.get(key) is not None]

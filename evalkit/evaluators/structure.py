@@ -10,7 +10,7 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
 from evalkit.evaluators.protocol import Check, Score
-from evalkit.evaluators.text import as_texts, sql_is_text
+from evalkit.evaluators.text import as_texts, parse_cell, sql_is_text
 
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 # Where DuckDB's parser is more lenient than JSON (NaN, trailing commas) or stricter than Python
@@ -29,7 +29,10 @@ def parse_json(value: Any, *, allow_fence: bool = False) -> Any:
     if value is not None and not isinstance(value, str):
         return plain(value)
     text = unfenced(value or "") if allow_fence else value or ""
-    return json.loads(text, parse_constant=_refuse_constant)
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:  # From a model that is stuck on "[".
+        raise ValueError("It is nested too deeply.") from None
 
 
 def unfenced(text: str) -> str:
@@ -158,7 +161,8 @@ class JsonMatch(Score):
             self.fields = list(self.fields)
 
     def __call__(self, output: Any, expected: Any) -> Metric:
-        wanted = self._chosen(expected_fields := dict(_leaves(parse_json(expected))))
+        reference = parse_cell(expected) if isinstance(expected, str) else expected
+        wanted = self._chosen(expected_fields := dict(_leaves(plain(reference))))
         for name in as_texts(self.fields or []):
             if not any(_is_within(path, name) for path in wanted):
                 known = suggest(name, map(".".join, expected_fields))

@@ -63,6 +63,8 @@ def listed(expected: Any, of: type = str) -> list[Any] | None:
 
 def references(expected: Any) -> list[str]:
     """The acceptable answers. Text that spells a list of texts stands for itself and for each."""
+    if isinstance(expected, bool):
+        return [as_text(expected), str(expected)]
     return as_texts(expected) + (listed(expected) or [])
 
 

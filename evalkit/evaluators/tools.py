@@ -89,7 +89,17 @@ class ToolCalls(Score):
         given = {} if call.arguments is None else call.arguments
         if self.arguments == "subset" and isinstance(given, dict):
             given = {key: value for key, value in given.items() if key in want.arguments}
-        return same_json(given, want.arguments)
+        return same_json(_with_nulls(given, want.arguments), want.arguments)
+
+
+def _with_nulls(given: Any, wanted: Any) -> Any:
+    """Arguments plus the wanted nulls that they omit. Parquet pads each call with such nulls."""
+    if isinstance(given, dict) and isinstance(wanted, dict):
+        nulls = {key: None for key, value in wanted.items() if value is None}
+        return nulls | {key: _with_nulls(value, wanted.get(key)) for key, value in given.items()}
+    if isinstance(given, list) and isinstance(wanted, list) and len(given) == len(wanted):
+        return list(map(_with_nulls, given, wanted))
+    return given
 
 
 def new_calls(messages: Any, input: Any) -> list[Any]:

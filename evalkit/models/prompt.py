@@ -143,9 +143,9 @@ class Prompt:
 
     def _turns(self, values: Mapping[str, Any]) -> list[Message]:
         given = values.get("input")
-        if not is_conversation(given) or "{input}" not in self.user:
+        turns = _conversation(given)
+        if not turns or "{input}" not in self.user:
             return [{"role": "user", "content": self._fill(self.user, values)}]
-        turns = as_messages(given)
         last = next((turn for turn in reversed(turns) if turn["role"] == "user"), None)
         if last is None or self.user == "{input}":
             return turns
@@ -173,20 +173,18 @@ class Prompt:
         return InputError(f"{uses}, which {case} does not have. {suggest(name, values)}")
 
 
-def is_conversation(value: Any) -> bool:
-    """Whether a value is a list of chat messages."""
-    return (
-        isinstance(value, list | tuple)
-        and bool(value)
-        and all(isinstance(turn, Mapping) and "role" in turn for turn in value)
-    )
+def _conversation(value: Any) -> list[Message]:
+    """A copy of the chat messages in a list or an array, or none if it holds anything else."""
+    turns = plain(value)
+    if not (isinstance(turns, list) and all(isinstance(t, dict) and "role" in t for t in turns)):
+        return []
+    # Parquet and the SDK's objects fill a turn's absent fields with None, which APIs refuse.
+    return [{k: v for k, v in turn.items() if v is not None or k == "content"} for turn in turns]
 
 
 def as_messages(input: Any) -> list[Message]:
     """The messages for an input with no prompt: a conversation as it is, else one user turn."""
-    if is_conversation(input):
-        return [dict(turn) for turn in input]
-    return [{"role": "user", "content": to_text(input) or ""}]
+    return _conversation(input) or [{"role": "user", "content": to_text(input) or ""}]
 
 
 def _is_system(turn: Message) -> bool:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from evalkit.core.errors import InputError, describe
+from evalkit.core.errors import InputError
 from evalkit.core.progress import progress
 from evalkit.core.stamps import new_id, now
 from evalkit.models.errors import EndpointError
@@ -30,6 +30,7 @@ from evalkit.optimize.record import (
 )
 from evalkit.optimize.search import Rules, Search
 from evalkit.optimize.sources import Brief, Source, example_source, model_source
+from evalkit.runs.failures import failure_text
 from evalkit.store.store import Store
 
 # An unfinished search goes on when these change, and starts over when its code has.
@@ -151,7 +152,7 @@ class _Job:
             )
         else:
             reason = "outage" if isinstance(error, EndpointError) else "error"
-            self._save("error", stop_reason=reason, error=describe(error))
+            self._save("error", stop_reason=reason, error=failure_text(error))
 
     def _sources(self) -> list[Source]:
         plan = self._plan

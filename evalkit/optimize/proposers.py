@@ -1,7 +1,6 @@
 """Proposers, which read a prompt's failures and rewrite it: the user's function, or a model."""
 
 import inspect
-import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.values import clean_text, to_json, to_text
-from evalkit.evaluators.structure import unfenced
+from evalkit.evaluators.replies import objects_with, without_thoughts
 from evalkit.models.calling import Reply
 from evalkit.models.errors import CallError, EndpointError
 from evalkit.models.model import Model
@@ -150,15 +149,10 @@ def _clipped(value: Any) -> Any:
 
 
 def _read(reply: Reply) -> tuple[dict[str, str], str | None]:
-    text = (reply.text or "").strip()
-    # Thoughts come first. A later tag may be part of the prompt that is proposed.
-    if not text.startswith(("{", "```")):
-        text = text.split("</think>", 1)[-1].strip()
-    try:
-        answer = json.loads(unfenced(text), strict=False)
-    except (ValueError, RecursionError):
-        answer = None
-    changes = answer.get("changes") if isinstance(answer, dict) else None
+    text = without_thoughts(reply.text)
+    found = [answer for answer, _ in objects_with("changes", text)]
+    answer = found[0] if len(found) == 1 else {}
+    changes = answer.get("changes")
     if not isinstance(changes, dict) or not all(isinstance(new, str) for new in changes.values()):
         raise UnusableProposalError(f"The reply was not the JSON asked for: {text[:200]!r}")
     changes = {clean_text(name): clean_text(new) for name, new in changes.items()}

@@ -8,6 +8,8 @@ from typing import Any
 from evalkit.core.case import Case
 from evalkit.core.errors import EvalkitError
 from evalkit.core.values import plain
+from evalkit.evaluators.structure import unfenced
+from evalkit.evaluators.text import as_text, listed
 from evalkit.optimize.ledger import Candidate, Trial
 
 _FIRST_EXAMPLES, _MOST_EXAMPLES = 4, 8
@@ -115,13 +117,26 @@ def _propose_examples(brief: Brief) -> Candidate:
 def as_example(attempt: Attempt, variables: frozenset[str]) -> dict[str, Any] | None:
     """A case with its right answer: the model's own if that scored in full, else `expected`."""
     case = attempt.case
-    output = attempt.trial.details.get("output") if attempt.score >= 1 else case.expected
+    given_output = attempt.trial.details.get("output")
+    output = plain(given_output) if attempt.score >= 1 else _answer(case.expected, given_output)
     if output is None or output == "":
         return None
     fields = {**case.metadata, "context": case.context, "goal": case.goal}
     used = {name: value for name, value in fields.items() if name in variables}
     given = {name: v for name, v in {"input": case.input, **used}.items() if v is not None}
     return dict(plain({**given, "output": output}))
+
+
+def _answer(expected: Any, output: Any) -> Any:
+    """What a right answer looks like. A list is a choice of them, unless the model wrote one."""
+    answer = plain(expected)
+    wrote_list = unfenced(as_text(output)).strip().startswith("[")
+    match listed(answer) or answer:
+        case [str() as first, *_] if not wrote_list:
+            return first
+        case float():
+            return as_text(answer)
+    return answer
 
 
 def _varied(offered: dict[str, dict[str, Any]]) -> list[str]:

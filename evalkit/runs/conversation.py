@@ -1,6 +1,7 @@
 """A model that plays the user, so that a whole conversation can be tested."""
 
 import itertools
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
@@ -9,13 +10,18 @@ from evalkit.core.case import Case
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.output import Output
 from evalkit.core.values import plain, several, to_text
+from evalkit.evaluators.replies import without_thoughts
 from evalkit.models.calling import Reply
 from evalkit.models.errors import CallError
 from evalkit.models.model import Model
 from evalkit.models.prompt import Message, as_messages
 from evalkit.models.scope import Scope
 
-_ENDINGS = {"[GOAL MET]": "goal_met", "[GIVE UP]": "gave_up"}
+# In brackets or on a line of its own, since "I give up" may also be said to the assistant.
+_ENDING = re.compile(
+    r"[*`]*\[(GOAL.MET|GIVE.UP)\][*`.]*|^[*`]*(?-i:(GOAL.MET|GIVE.UP))[*`.]*$",
+    re.IGNORECASE | re.MULTILINE,
+)
 _OPENING = "(The chat is open. Write your first message.)"
 _SILENCE = "(An empty message.)"
 _OTHER_SIDE = {"user": "assistant", "assistant": "user"}
@@ -146,10 +152,10 @@ class Conversation:
 
     async def _hear(self, user: SimulatedUser, case: Case, scope: Scope) -> tuple[str, str | None]:
         def read(reply: Reply) -> tuple[str, str | None]:
-            text, ending = reply.text or "", None
-            for mark, meaning in _ENDINGS.items():
-                if mark in text:
-                    text, ending = text.replace(mark, ""), meaning
+            text, ending = without_thoughts(reply.text), None
+            if marks := _ENDING.findall(text):
+                text = _ENDING.sub("", text)
+                ending = "gave_up" if "GIVE" in str(marks).upper() else "goal_met"
             if not text.strip() and not (ending and self.transcript):
                 raise SimulationError(f"The simulated user had nothing to say: {reply.text!r}.")
             return text.strip(), ending

@@ -11,8 +11,9 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.summary import summarize
-from evalkit.core.errors import EvalkitError, InputError, describe
+from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.stamps import now
+from evalkit.runs.failures import failure_text
 from evalkit.store import frozen
 from evalkit.store.conditions import Expression
 from evalkit.store.documents import file_stem
@@ -56,7 +57,7 @@ def run(
                 summaries.append(summary.assign(dataset=label))
             record |= {"status": "completed", **_combine(summaries)}
         except BaseException as error:
-            record |= {"status": "error", "error": describe(error)}
+            record |= {"status": "error", "error": failure_text(error)}
             with suppress(EvalkitError):  # It reads as an error anyway, once the job is over.
                 store.documents.put(KIND, name, record)
             raise

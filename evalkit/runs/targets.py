@@ -154,18 +154,26 @@ def as_output(returned: Any) -> Output:
     given = returned if isinstance(returned, Output) else _read_reply(returned) or Output(returned)
     if not isinstance(given.metadata, Mapping | None):
         raise InputError(f"An output's metadata must be a dict, not {given.metadata!r:.80}.")
-    to_json(vars(given))
-    return Output(**copied(vars(given)))
+    parts = {
+        name: _drained(part) if name == "output" else list(part)
+        for name, part in vars(given).items()
+        if isinstance(part, Iterator)
+    }
+    parts = vars(given) | parts
+    to_json(parts)
+    return Output(**copied(parts))
 
 
 def _read_reply(returned: Any) -> Output | None:
-    """The answer in a whole reply of the OpenAI SDK, or in the chunks of its chat stream."""
+    """The answer in a reply of the OpenAI SDK, in its message, or in its chat stream's chunks."""
 
     def is_sdks(value: Any, *kinds: str) -> bool:
         return type(value).__module__.startswith("openai.") and getattr(value, "object", 0) in kinds
 
     if is_sdks(returned, "chat.completion", "response"):
         call = read_call(None, returned.model_dump(warnings=False))
+    elif type(returned).__module__.startswith("openai.") and hasattr(returned, "tool_calls"):
+        call = read_call(None, {"choices": [{"message": returned.model_dump(warnings=False)}]})
     elif type(returned) is list and returned and is_sdks(returned[-1], "chat.completion.chunk"):
         call = read_call(None, "".join(f"data: {to_json(chunk)}\n" for chunk in returned))
     else:

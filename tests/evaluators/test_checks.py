@@ -5,6 +5,7 @@ import gzip
 import json
 import math
 
+import pandas as pd
 import pydantic
 import pytest
 import sacrebleu
@@ -33,6 +34,7 @@ def value(returned):
         (ek.ExactMatch(), '{"a": [1.0]}', {"a": [1]}, True),
         (ek.ExactMatch(), "True", True, True),
         (ek.ExactMatch(), "1", True, False),
+        (ek.Contains(), "It is True.", True, True),
         (ek.ExactMatch(), None, "a", False),
         (ek.ExactMatch(ignore_case=True), "STRASSE", "straße", True),
         (ek.ExactMatch(spaces="keep"), "a ", "a", False),
@@ -429,3 +431,13 @@ def test_calls_that_the_case_began_with_are_not_the_agents():
 def test_a_scale_that_the_values_would_not_follow_is_refused(built_in):
     with pytest.raises(ek.InputError, match="has a scale of its own"):
         built_in(scale=(0, 10))
+
+
+def test_expected_values_survive_pandas_files(ws, tmp_path):
+    calls = [{"name": "find", "arguments": {"id": 1}}, {"name": "add", "arguments": {"n": [2]}}]
+    pd.DataFrame({"calls": [calls]}).to_parquet(tmp_path / "cases.parquet")
+    padded = pd.read_parquet(tmp_path / "cases.parquet")["calls"][0]
+    assert scored(ws, ek.ToolCalls(), expected_tool_calls=padded, tool_calls=calls)["value"] == 1
+    other = [calls[0], {"name": "add", "arguments": {"n": [2], "id": 1}}]
+    assert scored(ws, ek.ToolCalls(), expected_tool_calls=padded, tool_calls=other)["value"] == 0.5
+    assert ek.JsonMatch()('{"a": true, "b": 2}', "{'a': True, 'b': 1}").value == 0.5

@@ -184,3 +184,15 @@ def test_two_versions_of_an_evaluator_are_not_compared(ws):
         results_of(ws, [{"output": "a"}], execution=execution).evaluate([ek.Contains(text)])
     with pytest.raises(ek.InputError, match=r"contains\(text='b'\)"):
         ws.results.compare(by="execution")
+
+
+def test_the_fields_of_a_pydantic_model_count(define):
+    source = """
+import pydantic
+class Reply(pydantic.BaseModel):
+    text: str = pydantic.Field(max_length=200)
+
+def brief(output):
+    return bool(Reply.model_validate_json(output))
+"""
+    assert define(source) == define(source) != define(source.replace("200", "100"))

@@ -366,3 +366,22 @@ def test_many_small_batches_and_writes_store_each_row_once(ws, monkeypatch):
     assert column(rows, "exact_match") == [n % 3 == 1 for n in range(40)]
     assert column(rows, "n") == [n % 3 for n in range(40)]
     assert ws.sql("select count(*) from metrics").iloc[0, 0] == 80
+
+
+def test_a_score_with_its_explanation_is_one_metric(ws):
+    verdict = {"score": 3, "passed": False, "explanation": "Curt."}
+    metric = scored(ws, ek.evaluator(lambda: verdict, name="tone"))
+    assert [metric[key] for key in ("metric", "value", "passed", "reason")] == [
+        "tone",
+        *verdict.values(),
+    ]
+
+
+def test_a_key_in_an_evaluators_error_is_not_stored(ws, monkeypatch):
+    monkeypatch.setenv("GRADER_API_KEY", "from-the-environment")
+
+    def graded():
+        raise ValueError("No access for from-the-environment")
+
+    results = results_of(ws, [{"output": "a"}]).evaluate([graded])
+    assert column(results, "graded", "error") == ["ValueError: No access for [key]"]

@@ -1,5 +1,6 @@
 import pickle
 
+import pandas as pd
 import pydantic
 import pytest
 from hypothesis import given
@@ -101,3 +102,13 @@ def test_a_pydantic_class_becomes_a_strict_schema():
 def test_a_bad_prompt_is_refused(fields):
     with pytest.raises(ek.InputError):
         ek.Prompt(**{"name": "p", **fields})
+
+
+def test_a_conversation_may_come_from_parquet_or_hold_the_sdks_messages(tmp_path):
+    from openai.types.chat import ChatCompletionMessage
+
+    named = [*CONVERSATION, {"role": "user", "content": "Well?", "name": "first"}]
+    pd.DataFrame({"input": [named]}).to_parquet(tmp_path / "cases.parquet")
+    assert as_messages(pd.read_parquet(tmp_path / "cases.parquet")["input"][0]) == named
+    mixed = [CONVERSATION[1], ChatCompletionMessage(role="assistant", content="Hello")]
+    assert ek.Prompt("plain").messages(input=mixed) == CONVERSATION[1:3]

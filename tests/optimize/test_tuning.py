@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import evalkit as ek
@@ -257,3 +258,17 @@ def test_a_proposal_may_speak_of_thinking_tags(ws, server, thoughts):
     reply = thoughts + json.dumps({"changes": {"system": system}})
     found = quiz.optimize(ws, max_candidates=1, **with_proposer(server, lambda task: reply))
     assert found.best.system == system
+
+
+def test_a_proposal_is_found_amid_prose(ws, server):
+    system = "Mind bees, cats and dogs."
+    reply = f"Here it is:\n```json\n{json.dumps({'changes': {'system': system}})}\n```\nGood luck!"
+    found = quiz.optimize(ws, max_candidates=1, **with_proposer(server, lambda task: reply))
+    assert found.best.system == system
+
+
+def test_an_example_shows_one_of_a_choice_of_answers(ws):
+    train = [{**case, "expected": np.array(["right", "correct"])} for case in FEW]
+    settings = {"target": lambda messages: "wrong", "proposer": None, "max_candidates": 1}
+    found = quiz.optimize(ws, train=train, **settings)
+    assert {example["output"] for example in found.prompt(1).examples} == {"right"}

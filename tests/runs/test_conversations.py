@@ -135,3 +135,13 @@ def test_a_dry_run_counts_the_longest_conversation(ws, server):
 def test_a_bad_override_names_its_case(ws, server):
     with pytest.raises(ek.InputError, match="'refund': max_turns must be a whole number"):
         talk(ws, [{**CASE, "max_turns": "lots"}], target=lambda: "hi")
+
+
+@pytest.mark.parametrize(
+    "mark", ["**[GOAL MET]**", "[goal met].", "GOAL MET", "Or [GIVE UP]?</think>[GOAL_MET]"]
+)
+def test_thoughts_neither_reach_the_target_nor_end_the_conversation(ws, server, mark):
+    server.script = says("<think>Not [GOAL MET] yet.</think>\nhi", "Give up", mark)
+    [row] = talk(ws, target=lambda: "no")
+    assert contents(row) == ["hi", "no", "Give up", "no"]
+    assert row["metadata"]["ended"] == "goal_met"

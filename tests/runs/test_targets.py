@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import datetime
 import functools
 import signal
 import sqlite3
@@ -7,7 +8,10 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import evalkit as ek
@@ -394,3 +398,40 @@ def test_making_a_client_is_no_part_of_a_duration(build, server, monkeypatch):
     monkeypatch.setattr("evalkit.models.client.price_list", lambda: time.sleep(0.5))
     [row] = rows(build.run(questions(1), target=lambda client: client.base_url.host))
     assert (row["output"], row["duration_ms"] < 500) == ("127.0.0.1", True)
+
+
+def test_a_message_of_the_sdk_is_scored_by_its_text(build, server):
+    client, asked = server.client(), [{"role": "user", "content": "q0"}]
+
+    def app():
+        return client.chat.completions.create(model=MODEL, messages=asked).choices[0].message
+
+    [row] = rows(build.run(questions(1), target=app))
+    assert (row["output"], row["exact_match"]) == ("Q0", 1)
+
+
+def test_values_of_numpy_and_pandas_score_the_same_in_a_run_as_afterwards(ws):
+    long = pd.DataFrame({"n": range(100)})
+    samples = [  # The output, the expected one, and whether they match.
+        ("b", np.array(["a", "b"]), 1),
+        ("b", {"a", "b"}, 1),
+        (HTTPStatus.OK, 200, 1),
+        ("2024-01-02", datetime.date(2024, 1, 2), 1),
+        (True, "True", 1),
+        (long, long.copy(), 1),
+        (long, long.replace(50, -1), 0),
+    ]
+    cases = [{"scenario": n, "input": n, "expected": row[1]} for n, row in enumerate(samples)]
+    checks = [ek.ExactMatch()]
+    results = ws.execution("odd", checks).run(cases, target=lambda input: samples[input][0])
+    for scored in (rows(results), rows(results.evaluate(checks))):
+        assert [row["exact_match"] for row in scored] == [sample[2] for sample in samples]
+
+
+def test_documents_may_come_in_any_sequence_and_with_scores(ws):
+    found = [np.array(["a", "b"]), iter("ab"), {"a": 1, "b": 2}.keys(), [("a", 0.9), ("b", 0.1)]]
+    cases = [{"scenario": n, "input": n, "relevant": ["b"]} for n in range(4)]
+    build = ws.execution("rag", [ek.Mrr()])
+    results = build.run(cases, target=lambda input: ek.Output("", retrieved=found[input]))
+    assert [row["mrr"] for row in rows(results)] == [0.5] * 4
+    assert [row["retrieved"] for row in rows(results)[:3]] == [["a", "b"]] * 3

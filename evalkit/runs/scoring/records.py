@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from evalkit.core.errors import describe
 from evalkit.core.metric import Definition, Kind, Metric
 from evalkit.core.values import clean_text
 from evalkit.evaluators.identity import same_name
 from evalkit.evaluators.protocol import Evaluator
 from evalkit.evaluators.readings import BadValueError, grade, graded, reinterpreted, split
+from evalkit.runs.failures import failure_text
 
 Interpret = Callable[[Metric], Metric | None]
 
@@ -207,7 +207,8 @@ class Recorder:
 
 def error_text(error: BaseException) -> str:
     """What the `error` column says of an evaluator's failure."""
-    return clean_text(str(error) if isinstance(error, BadValueError) else describe(error))[:2000]
+    text = str(error) if isinstance(error, BadValueError) else failure_text(error)
+    return clean_text(text)[:2000]
 
 
 def _kind_of(metric: Metric) -> Kind:

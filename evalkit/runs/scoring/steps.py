@@ -9,7 +9,7 @@ from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
-from evalkit.core.values import is_missing
+from evalkit.core.values import is_missing, plain
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, is_built_in
 from evalkit.models.caller import DEFAULT_CONCURRENCY
@@ -110,7 +110,9 @@ class Step:
         for name, default in self.inputs.items():
             value = row[name] if name in row else (row.get("metadata") or {}).get(name)
             if type(value) is not str:
-                value = _absent(name, default) if is_missing(value) else copied(value)
+                # A built-in gets what will be stored, so that scoring it again gives the same.
+                value = plain(value) if self._is_built_in else copied(value)
+                value = _absent(name, default) if is_missing(value) else value
             arguments[name] = value
         return arguments
 
