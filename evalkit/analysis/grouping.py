@@ -1,7 +1,7 @@
 """What rows are grouped by, and which variants and runs each group holds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -143,6 +143,20 @@ def mix_gap(first: Mapping[Key, float], second: Mapping[Key, float]) -> float:
     return sum(abs(first.get(key, 0) - second.get(key, 0)) for key in {*first, *second}) / 2
 
 
+def uneven_executions(groups: Collection[Sequence[Cell]]) -> bool:
+    """Whether groups share some executions and not others, between which code may have changed.
+
+    A prompt of known text, run with no target, is the same in each, so its results are repeats.
+    """
+    ran = {frozenset(grouped(group, ["execution"])) for group in groups}
+    overlap = sum(map(len, ran)) > len(frozenset().union(*ran))
+    return overlap and any(
+        cell.values["target"] or not cell.values["prompt_version"]
+        for group in groups
+        for cell in group
+    )
+
+
 def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
     """A grouping of results, with the columns added that keep unlike things apart."""
     by = list(by)
@@ -151,6 +165,8 @@ def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
         pooled = any(len(shares) > 1 for shares in mixes)
         if pooled and any(mix_gap(mixes[0], shares) > 0.02 for shares in mixes):
             by.append(name)
+    if uneven_executions(grouped(cells, by).values()):
+        by.append("execution")
     if any(map(prompt_with_two_texts, grouped(cells, by).values())):
         by = listed([*by, "prompt", "prompt_version"])
     if any(map(model_with_two_settings, grouped(cells, by).values())):

@@ -16,6 +16,7 @@ from evalkit.analysis.grouping import (
     model_with_two_settings,
     prompt_with_two_texts,
     two_meanings,
+    uneven_executions,
 )
 from evalkit.analysis.provenance import Provenance
 from evalkit.core.errors import InputError, NotFoundError, suggest
@@ -119,6 +120,8 @@ def require_alike(rows: Selection, baseline: Side, candidate: Side) -> list[str]
     mixed = strata(rows, baseline, candidate)
     if mix(baseline.cells, mixed).keys() != mix(candidate.cells, mixed).keys():
         raise _different_mixes(baseline, candidate, mixed)
+    if uneven_executions([baseline.cells, candidate.cells]):
+        raise _different_mixes(baseline, candidate, ["execution"])
 
     by, notes = list(baseline.values), []
     for column, difference, certain in _other_differences(baseline, candidate, mixed):

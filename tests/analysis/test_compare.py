@@ -372,3 +372,20 @@ def test_logs_without_a_model_are_not_the_baseline_and_equal_costs_do_not_differ
     change = ws.logs.compare()
     assert change.baseline == "a"
     assert change.df()["diff"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("made_by", [{}, {"target": "app", "prompt_version": "v"}])
+def test_an_old_broken_build_does_not_flatter_a_model_that_it_lacked(ws, made_by):
+    add_results(ws, [False] * 40, execution="broken", model="old", **made_by)
+    add_results(ws, [True] * 40, execution="mended", model="old", **made_by)
+    add_results(ws, [True] * 28 + [False] * 12, execution="mended", model="new", **made_by)
+    with pytest.raises(ek.InputError, match="different mixes of execution"):
+        ws.results.compare(by="model")
+    assert ws.results.summary(by="model")["mean"].tolist() == [0.7, 0, 1]
+    assert ws.results.where(execution="mended").compare().df()["verdict"][0] == "worse"
+
+
+def test_executions_of_one_known_prompt_are_repeats(ws):
+    for execution, prompt, score in (("1", "old", False), ("2", "old", True), ("2", "new", True)):
+        add_results(ws, [score], execution=execution, prompt=prompt, prompt_version=prompt)
+    assert ws.results.compare(by="prompt").df()["baseline_mean"][0] == 0.5

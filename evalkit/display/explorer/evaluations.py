@@ -168,7 +168,8 @@ def _cell(row: Mapping[Any, Any], unit: Unit) -> Payload:
     if not is_missing(row["low"]):
         notes.insert(0, interval(row["low"], row["high"], unit))
     if unit == "ms" and not is_missing(row.get("p50")):
-        notes.append(" · ".join(f"{p} {quantity(row[p], unit)}" for p in ("p50", "p95", "p99")))
+        tails = (f"{p} {quantity(row[p], unit)}" for p in ("p50", "p95", "p99"))
+        notes.append(" · ".join(tail.replace(" ", "\N{NO-BREAK SPACE}") for tail in tails))
     return {"value": quantity(row["mean"], unit), "notes": notes}
 
 
