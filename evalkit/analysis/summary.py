@@ -49,10 +49,12 @@ def summarize(
     percentiles: bool = False,
     simultaneous: bool = False,
     errors_fail: bool = False,
+    reported: Sequence[str] = (),
 ) -> pd.DataFrame:
     """The table behind `Dataset.summary`, which describes the arguments.
 
     With `errors_fail`, a pass/fail metric's mean and interval count each error as a failure.
+    `reported` names columns to show beside the stored metrics, if no `metrics` are given.
     The table's `attrs` hold the grouping columns under "by", and each metric's kind, scale and
     direction under "measures".
     """
@@ -68,7 +70,7 @@ def summarize(
         )
     humans = _human_measures(rows, calibrate)
     runs = provenance(rows, cells)
-    reported = runs.reported if metrics is None else []
+    reported = listed([*runs.reported, *reported]) if metrics is None else []
 
     measures: list[Measure] = []
     tallies: dict[Key, list[Tally]] = {}

@@ -64,6 +64,7 @@ class Statistics(Rows):
             calibrate=calibrate,
             percentiles=percentiles,
             simultaneous=simultaneous,
+            reported=self._reported,
         )
 
     def compare(
