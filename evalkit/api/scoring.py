@@ -9,8 +9,10 @@ from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.stamps import now
+from evalkit.core.values import several
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators.pairwise import Pairwise
+from evalkit.evaluators.protocol import as_evaluator
 from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
@@ -72,6 +74,7 @@ class Scoring(Rows):
             engine: "ray" spreads the rows over the cluster that `ray.init()` connected to.
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
+        evaluators = [as_evaluator(each) for each in several(evaluators)]
         scorer = stored.scorer_for(self._rows, evaluators, judge, interpret, concurrency)
         caller = Caller(
             self._rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency
@@ -82,7 +85,13 @@ class Scoring(Rows):
         names = stored.evaluate(self._rows, scorer, caller, engine)
         self._rows.store.prepare(self._rows.table, names)  # So that the first summary is quick.
         scored = rescored(self._rows, names, started)
-        return self if scored is self._rows else self._derive(scored)
+        reports = [each.reports for each in evaluators if each.reports]
+        if scored is self._rows and not reports:
+            return self
+        dataset = self._derive(scored)
+        dataset.name = self.name if scored is self._rows else None
+        dataset._reported = (*self._reported, *reports)
+        return dataset
 
     @overload
     def rank(

@@ -33,6 +33,7 @@ class Scope(Totals):
 
     Attributes:
         stopped: The StopError that a call raised, even if the target swallowed it.
+        dry: Whether it belongs to a dry run, in which a logging client may send nothing.
         open_calls: The streams and background responses of logging clients that have not ended.
     """
 
@@ -50,6 +51,7 @@ class Scope(Totals):
         self.table = table
         self.metadata = metadata
         self.stopped: StopError | None = None
+        self.dry = False
         self.open_calls: set[Watch] = set()
         self._salt = salt
         self._keys: set[bytes] = set()

@@ -62,6 +62,8 @@ class Watch:
 
     def begin(self, request: Any) -> Future[None] | None:
         """Before each attempt. If an identical call is in flight, a future for its end."""
+        if self._scope and self._scope.dry:
+            raise StopError("A dry run makes no calls.")
         if self._exchange and self._response is None:
             # An attempt that timed out may be billed, so the next needs money of its own.
             self._exchange.free_budget(None)

@@ -441,3 +441,10 @@ def test_expected_values_survive_pandas_files(ws, tmp_path):
     other = [calls[0], {"name": "add", "arguments": {"n": [2], "id": 1}}]
     assert scored(ws, ek.ToolCalls(), expected_tool_calls=padded, tool_calls=other)["value"] == 0.5
     assert ek.JsonMatch()('{"a": true, "b": 2}', "{'a': True, 'b': 1}").value == 0.5
+
+
+def test_cost_and_speed_join_the_summary_of_what_evaluate_returns(ws):
+    results = results_of(ws, [{"output": "a", "cost": n, "duration_ms": 10 * n} for n in (1, 3)])
+    summary = results.evaluate([ek.MaxLength(1), ek.Cost(), ek.Speed()]).where(output="a").summary()
+    means = dict(zip(summary["metric"], summary["mean"], strict=True))
+    assert means == {"max_length": 1, "cost": 2, "duration_ms": 20}

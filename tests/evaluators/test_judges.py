@@ -337,3 +337,15 @@ def test_a_plain_question_is_answered_without_the_judges_thoughts(ws, server):
     server.script = lambda _: "<think>Is it yes? No.</think>\n\nno"
     agrees = ek.evaluator(lambda output, judge: "yes" in judge(output), name="agrees")
     assert column(answers(ws, 1).evaluate([agrees], judge=server.model()), "agrees") == [0]
+
+
+def test_a_dry_run_sends_nothing_through_an_evaluators_own_client(ws, server):
+    client = ws.client(server.client())
+
+    def own(output, judge):
+        asked = [{"role": "user", "content": output}]
+        return judge(client.chat.completions.create(model="gpt-4o", messages=asked).id) != ""
+
+    with pytest.raises(ek.InputError, match="cannot estimate 'own'"):
+        answers(ws, 2).evaluate([own], judge=server.model(), dry_run=True)
+    assert (server.requests, len(ws.logs)) == ([], 0)

@@ -20,6 +20,7 @@ from evalkit.models.caller import Caller
 from evalkit.models.errors import CallError
 from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
+from evalkit.runs.forgetting import following_deletions
 from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.batches import scope_of
 from evalkit.runs.scoring.records import error_text
@@ -98,7 +99,7 @@ def judge_all(
         verdicts[index] = await _verdict(pairwise, judge, first, second)
         bar.update()
 
-    with progress("Judging", len(shown), "verdicts") as bar:
+    with following_deletions(caller.store), progress("Judging", len(shown), "verdicts") as bar:
         run_sync(work_through(iter(range(len(shown))), judge_one, workers))
     return [verdicts[index] for index in range(len(shown))]
 

@@ -96,12 +96,19 @@ class Step:
         if self.model is None or self._lacking(arguments):
             return Estimate()
         judge = DryJudge(self.model, scope, self._dialect, not self._is_async)
+        scope.dry = True
         try:
-            await self._call(arguments | {"judge": judge})
+            with scope:
+                await self._call(arguments | {"judge": judge})
         except _FAILURES as error:
             # A user's function may not make sense of a stand-in reply. Our own refusals stand.
             if isinstance(error, InputError):
                 raise
+        if scope.stopped:
+            raise InputError(
+                f"A dry run cannot estimate {self.evaluator.name!r}, which calls a client of its "
+                "own. Make that call through `judge`, or leave this evaluator out of the dry run."
+            )
         return judge.estimate
 
     def _arguments(self, row: Row) -> dict[str, Any]:
