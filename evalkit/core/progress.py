@@ -11,3 +11,10 @@ def progress(description: str, total: float | None, unit: str = "rows") -> Any:
     from tqdm.auto import tqdm
 
     return tqdm(desc=description, total=total, unit=f" {unit}", delay=1, dynamic_ncols=True)
+
+
+def end_early(bar: Any) -> None:
+    """Show a bar as full where it stands, since the rest of its work is not needed."""
+    bar.total = bar.n
+    if hasattr(bar, "container"):  # A notebook's widget has a total of its own.
+        bar.container.children[1].max = bar.n

@@ -154,8 +154,8 @@ class Contains(Check):
             expected = items
         elif isinstance(expected, bool) and str(expected) in answer:
             expected = str(expected)
-        wanted = as_texts(expected if self.text is None else self.text)
-        if not wanted or not all(wanted):
+        wanted = [text for text in as_texts(expected if self.text is None else self.text) if text]
+        if not wanted:
             return Metric(None, reason="`expected` is empty, so any output would contain it.")
         if self.ignore_case:
             answer, wanted = answer.casefold(), [text.casefold() for text in wanted]

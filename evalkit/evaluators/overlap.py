@@ -5,6 +5,7 @@ that put no spaces between words. A list in `expected` is several references.
 """
 
 import functools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from evalkit.evaluators.text import as_text, references
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _TOKEN = (
     rf"(?V1)[{_UNSPACED}]\p{{M}}*"
     rf"|(?:(?<!{_LETTER})-(?=\d))?{_LETTER}+(?:(?<=\d)[.,](?=\d){_LETTER}+)*"
@@ -27,7 +29,7 @@ _TOKEN = (
 
 def tokens(text: str) -> list[str]:
     """The words, numbers and symbols of a text; its punctuation only if it has nothing else."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
+    folded = _THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold())
     return _tokenizer().findall(folded) or folded.split()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evalkit.core.errors import InputError
-from evalkit.core.progress import progress
+from evalkit.core.progress import end_early, progress
 from evalkit.core.stamps import new_id, now
 from evalkit.models.errors import EndpointError
 from evalkit.models.model import Model
@@ -117,7 +117,7 @@ class _Job:
             with progress(plan.name, plan.config.max_calls, "runs") as bar:
                 ledger.listeners += [self._journal.write, self._follower(bar)]
                 reason = self._search_and_test()
-                bar.total = bar.n
+                end_early(bar)
         except BaseException as error:
             self._stop(error)
             raise
