@@ -18,7 +18,7 @@ from evalkit.importers.options import Columns, Options, Spelling, checked
 from evalkit.importers.problems import Problems
 from evalkit.importers.tables.any_file import read_table
 from evalkit.importers.tables.table import Reading, Table, Work
-from evalkit.importers.tables.typed import read_frame
+from evalkit.importers.tables.typed import read_frame, with_named_index
 from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
 
@@ -52,8 +52,10 @@ def read_cases(
     elif columns:
         rows: Any = source
         records = _mapped(pd.DataFrame(rows, dtype=object), options)
+    elif isinstance(source, pd.DataFrame):
+        records = with_named_index(source).to_dict("records")
     else:
-        records = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
+        records = source
     cases = [_case(record, number) for number, record in enumerate(records, 1)]
     if not cases:
         raise InputError("There are no cases. Give at least one, such as {'input': 'Hello'}.")

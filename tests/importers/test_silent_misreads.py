@@ -5,6 +5,7 @@ import json
 from datetime import UTC, date, datetime
 
 import openpyxl
+import pandas as pd
 import pytest
 
 import evalkit as ek
@@ -162,3 +163,8 @@ def test_a_cloudflare_key_that_comes_late_is_kept(ws, write, values, name):
     ws.import_logs(write(name, gzip.compress(text.encode()) if ".gz" in name else text))
     found = values("select count(*), sum(duration_ms), max(metadata ->> 'region') from logs")
     assert found == [(4200, 4200.5, "eu")]
+
+
+def test_cases_keep_the_names_in_a_dataframe_s_index():
+    cases = pd.DataFrame({"scenario": ["late"], "input": ["Hi"]}).set_index("scenario")
+    assert [case.scenario for case in ek.read_cases(cases)] == ["late"]

@@ -34,10 +34,15 @@ def read_parquet(work: Work, path: Path, *, placed: bool) -> Table:
     return _table(str(path), "Parquet", rows, list(types), types, placed)
 
 
-def read_frame(work: Work, frame: pd.DataFrame, *, placed: bool) -> Table:
-    """A DataFrame, with its index if that has a name."""
+def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """A DataFrame with its index among its columns, if that has a name."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
+    return frame.reset_index(levels) if levels else frame
+
+
+def read_frame(work: Work, frame: pd.DataFrame, *, placed: bool) -> Table:
+    """A DataFrame, with any named index."""
+    frame = with_named_index(frame)
     arrays = {f"c{n}": _array(frame.iloc[:, n]) for n in range(frame.shape[1])}
     name = work.new_name()
     work.db.register(name, pa.table(arrays or {"c0": []}))
