@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -157,6 +157,16 @@ def uneven_executions(groups: Collection[Sequence[Cell]]) -> bool:
     )
 
 
+def pools_replaced_runs(rows: Selection, cells: Sequence[Cell], by: Sequence[str]) -> bool:
+    """Whether a group would take a run and the run that replaced it for repeats."""
+    variants = [*by, *VARIANT]
+    return (
+        rows.table == "history"
+        and len(grouped(cells, [*variants, "run"])) > len(grouped(cells, variants))
+        and replace(rows, table="results").count() < rows.count()
+    )
+
+
 def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
     """A grouping of results, with the columns added that keep unlike things apart."""
     by = list(by)
@@ -177,4 +187,7 @@ def split_unlike(cells: Sequence[Cell], by: Sequence[str]) -> list[str]:
 def grouping(rows: Selection, by: str | Sequence[str] | None) -> tuple[list[str], list[Cell]]:
     """The columns by which to summarize results, and their cells."""
     cells = survey(rows, listed(by or ()))
-    return split_unlike(cells, varying(rows, cells) if by is None else listed(by)), cells
+    columns = split_unlike(cells, varying(rows, cells) if by is None else listed(by))
+    if pools_replaced_runs(rows, cells, columns):
+        columns.append("run")
+    return columns, cells

@@ -184,6 +184,7 @@ def test_history_keeps_replaced_runs_apart(ws):
     add_results(ws, [False] * 3)
     add_results(ws, [True] * 3)
     assert sorted(ws.history.summary()["mean"]) == [0, 1]
+    assert sorted(ws.history.summary(by="execution")["mean"]) == [0, 1]
 
 
 def test_a_partial_run_shows_what_it_did_not_run(ws):
