@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CHART = "application/vnd.plotly.v1+json"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 MAX_BYTES = 500_000
-CELL_SECONDS = 600
+CELL_SECONDS = 1200  # The search on the local model takes nine minutes on one busy core.
 
 
 def execute(path: Path, folder: Path) -> NotebookNode:
