@@ -1,4 +1,4 @@
-"""Kill writers, importers, mergers and cleaners, and check that no row is lost or doubled.
+"""Kill writers, scorers, importers, mergers and cleaners, and check that no row is lost or doubled.
 
 Run from the repository's root: python -m benchmarks.faults [--kills 1000] [--seed 0]
 """

@@ -14,6 +14,7 @@ from evalkit.store.selection import Selection
 
 _COUNTS = ("results", "logs", "evaluator_logs", "metrics", "feedback", "cached_replies")
 _READER = Copy("a copy kept by an evaluate() or batches() that is under way, until it ends")
+_ELSEWHERE = Copy("the response cache of any other machine that made these calls")
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,4 +88,8 @@ def delete_rows(rows: Selection, *, dry_run: bool) -> Removal:
             store.documents.delete(PROMPT_VERSIONS, version)
         if any(counts.values()) and store.jobs.find("*part-*.parquet"):
             copies.append(_READER)
+        if store.folder.is_shared and (
+            counts["evaluator_logs"] or (counts["results"] and counts["logs"])
+        ):
+            copies.append(_ELSEWHERE)
     return Removal(False, **counts, cached_replies=replies, _copies=copies)

@@ -22,11 +22,12 @@ from evalkit.store.catalog import Column
 from evalkit.store.documents import file_stem
 from evalkit.store.folder import Folder
 from evalkit.store.jobs import Workbench
-from evalkit.store.listing import Listing
+from evalkit.store.listing import Files, Listing
 
 # Below this many values, the join takes a tenth of a second.
 LEAST_VALUES = 500_000
 _INDEX = "index.json"
+_DAMAGE = (OSError, ValueError, TypeError, AttributeError, LookupError)
 
 
 class _Index(NamedTuple):
@@ -44,6 +45,7 @@ class AlignedMetrics:
         self._metrics = metrics
         self._workbench = workbench
         self._root = folder.state_dir / "aligned"
+        self._pruned_for: Mapping[str, Files] = {}
 
     def files(self, table: str, names: Sequence[str], metric: str, column: Column) -> list[Path]:
         """A metric's file for each of a table's files, or none if it must be joined by id."""
@@ -59,6 +61,17 @@ class AlignedMetrics:
             # The join by id needs no room on disk, and names a damaged file if that was the cause.
             return []
         return [home / index.files[name] for name in names]
+
+    def prune(self, live: Mapping[str, Files]) -> None:
+        """Remove the values of files that are gone, which another machine may have deleted from."""
+        if live != self._pruned_for:
+            self._pruned_for = live
+            names = set[str]().union(*live.values())
+            with suppress(*_DAMAGE):
+                for index in self._root.glob(f"*/{_INDEX}"):
+                    for name, file in json.loads(index.read_bytes())[1].items():
+                        if name not in names:
+                            (index.parent / Path(file).name).unlink(missing_ok=True)
 
     def clear(self) -> None:
         """Remove everything, once any update that is under way has ended."""
@@ -96,7 +109,7 @@ class AlignedMetrics:
 
 def _read(home: Path) -> _Index:
     """What the cache holds, less whatever is damaged."""
-    with suppress(OSError, ValueError, TypeError, AttributeError):
+    with suppress(*_DAMAGE):
         sources, files = json.loads((home / _INDEX).read_bytes())
         sound = {
             name: file

@@ -14,12 +14,13 @@ import time
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from filelock import FileLock
 from pyarrow import fs
 
+from evalkit.core.errors import InputError
 from evalkit.core.stamps import now
 from evalkit.store import schema
 from evalkit.store.bucket_reader import BucketReader
@@ -41,6 +42,11 @@ def s3_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | dict(options)
 
 
+class _Client(NamedTuple):
+    filesystem: fs.S3FileSystem
+    reader: BucketReader
+
+
 class Bucket(Folder):
     """The folder `s3://bucket/prefix`."""
 
@@ -54,11 +60,16 @@ class Bucket(Folder):
     def __init__(self, root: str, state_dir: Path, settings: Mapping[str, Any]) -> None:
         super().__init__(root, state_dir)
         self.options = settings
-        self.filesystem = fs.S3FileSystem(**settings)
-        self.prefix = root.removeprefix("s3://")
+        self._prefix = root.removeprefix("s3://")
         # DuckDB picks a filesystem by scheme, and two workspaces may need two sets of credentials.
         self._scheme = f"evalkit{os.urandom(6).hex()}"
-        self._reader = BucketReader(self._scheme, self.open)
+        self._clients: dict[int, _Client] = {}
+        try:
+            self._client()
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"storage_options takes arguments of pyarrow.fs.S3FileSystem: {error}"
+            ) from None
 
     def sizes(self, directory: str) -> Sizes:
         return {entry.base_name: entry.size for entry in self._entries(directory)}
@@ -79,7 +90,7 @@ class Bucket(Folder):
         self._hide([])
 
     def open(self, path: str) -> pa.NativeFile:
-        return self.filesystem.open_input_file(f"{self.prefix}/{path}")
+        return self._client().filesystem.open_input_file(f"{self._prefix}/{path}")
 
     def read(self, path: str) -> bytes | None:
         # pyarrow asks for a size and then for that many bytes, and the file can change between.
@@ -103,7 +114,7 @@ class Bucket(Folder):
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.filesystem.delete_file(f"{self.prefix}/{path}")
+            self._client().filesystem.delete_file(f"{self._prefix}/{path}")
 
     def pattern(self, path: str) -> str:
         return f"{self._scheme}://{path}"
@@ -111,7 +122,7 @@ class Bucket(Folder):
     def attach(self, db: Connection) -> None:
         with _attaching:
             if not db.filesystem_is_registered(self._scheme):
-                db.register_filesystem(self._reader)
+                db.register_filesystem(self._client().reader)
 
     @contextlib.contextmanager
     def announce(self, job: str) -> Iterator[None]:
@@ -179,6 +190,13 @@ class Bucket(Folder):
         # The random part tells a reader that a batch landed while it was listing.
         self.write(_BATCH, json.dumps({"id": os.urandom(8).hex(), "hidden": paths}).encode())
 
+    def _client(self) -> _Client:
+        # By process: a fork that used its parent's connections would read its parent's replies.
+        if (pid := os.getpid()) not in self._clients:
+            reader = BucketReader(self._scheme, self.open)
+            self._clients.setdefault(pid, _Client(fs.S3FileSystem(**self.options), reader))
+        return self._clients[pid]
+
     def _machine(self) -> str:
         # Not the host's name: containers repeat those, and two users of one host share no lock.
         marker = self.state_dir / "machine"
@@ -188,14 +206,18 @@ class Bucket(Folder):
             return marker.read_text()
 
     def _create(self, path: str) -> pa.NativeFile:
-        return self.filesystem.open_output_stream(f"{self.prefix}/{path}", compression=None)
+        return self._client().filesystem.open_output_stream(
+            f"{self._prefix}/{path}", compression=None
+        )
 
     def _info(self, path: str) -> fs.FileInfo:
-        return self.filesystem.get_file_info(f"{self.prefix}/{path}")
+        return self._client().filesystem.get_file_info(f"{self._prefix}/{path}")
 
     def _entries(self, directory: str) -> list[fs.FileInfo]:
-        selector = fs.FileSelector(f"{self.prefix}/{directory}", allow_not_found=True)
-        return [entry for entry in self.filesystem.get_file_info(selector) if entry.is_file]
+        selector = fs.FileSelector(f"{self._prefix}/{directory}", allow_not_found=True)
+        return [
+            entry for entry in self._client().filesystem.get_file_info(selector) if entry.is_file
+        ]
 
 
 def _hidden(batch: bytes | None) -> list[str]:

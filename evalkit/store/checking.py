@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from evalkit.core.errors import EvalkitError
 from evalkit.store import parts, schema
 from evalkit.store.combining import DOCUMENT_KINDS
+from evalkit.store.listing import damaged
 from evalkit.store.store import Store
 
 
@@ -66,6 +70,12 @@ def _evaluation_problems(store: Store) -> Iterator[str]:
             present = store.documents.attachments("evaluations", name)
             for path in {entry["path"] for entry in record["datasets"]}.difference(present):
                 yield f"{path}, which lists the rows of {name!r}, is missing. Restore it."
+            for path in present:
+                try:
+                    with store.folder.open(path) as file:
+                        pq.read_table(file)
+                except (pa.ArrowException, OSError):
+                    yield str(damaged(store.folder, path))
 
 
 def _caught(check: Callable[[], object]) -> list[str]:

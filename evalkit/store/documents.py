@@ -13,6 +13,7 @@ from evalkit.store.folder import Folder
 from evalkit.store.listing import damaged
 
 _FILE = re.compile(r"[a-z0-9-]*-[0-9a-f]{12}\.json")
+_Guard = Callable[[], AbstractContextManager[Any]]
 
 
 def file_stem(name: str) -> str:
@@ -24,8 +25,9 @@ def file_stem(name: str) -> str:
 class Documents:
     """Dicts by kind, which is their folder, and by name."""
 
-    def __init__(self, folder: Folder, writing: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, folder: Folder, reading: _Guard, writing: _Guard) -> None:
         self._folder = folder
+        self._reading = reading
         self._writing = writing
 
     def put(
@@ -51,7 +53,8 @@ class Documents:
 
     def all(self, kind: str) -> dict[str, dict[str, Any]]:
         """Every document of a kind, in order of name."""
-        files = filter(_FILE.fullmatch, self._folder.sizes(kind))
+        with self._reading():
+            files = filter(_FILE.fullmatch, self._folder.sizes(kind))
         found = filter(None, (self._load(f"{kind}/{file}") for file in files))
         return dict(sorted(found, key=lambda item: item[0]))
 
@@ -67,8 +70,9 @@ class Documents:
         return [f"{kind}/{file}" for file in self._folder.sizes(kind) if file.startswith(prefix)]
 
     def _load(self, path: str) -> tuple[str, dict[str, Any]] | None:
-        if (text := self._folder.read(path)) is None:
-            return None
+        with self._reading():
+            if (text := self._folder.read(path)) is None:
+                return None
         try:
             document = json.loads(text)
             return document["name"], document["content"]

@@ -55,7 +55,7 @@ class Store:
         self.path = self.folder.root
         self.state_dir = self.folder.state_dir
         self.read_only = self.folder.read_only
-        self.documents = Documents(self.folder, self.writing)
+        self.documents = Documents(self.folder, self._disk_errors, self.writing)
         self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
         self.jobs = Jobs(self.state_dir / "jobs")
         self._inventory = Inventory(self.folder, self.buffer, self.workbench)
@@ -69,7 +69,8 @@ class Store:
     def _open(self, create: bool) -> None:
         exists = layout.exists(self.folder)
         if not exists and (self.read_only or not create):
-            raise WorkspaceError(f"There is no workspace at {self.path}. Check the path.")
+            advice = self.folder.advice if self.folder.is_shared else "Check the path."
+            raise WorkspaceError(f"There is no workspace at {self.path}. {advice}")
         if not exists:
             layout.refuse_foreign_files(self.folder)
         self.state_dir.mkdir(parents=True, exist_ok=True)
@@ -161,8 +162,12 @@ class Store:
 
     def flush(self) -> dict[str, Files]:
         """Bring the Parquet files and `views.sql` up to date, and return the live files."""
+        if not self.folder.is_shared:  # On S3 it would cost every query a request.
+            self._refuse_removed()
         with self._disk_errors(), self.lock():
-            return self._inventory.refresh()
+            files = self._inventory.refresh()
+            self._aligned.prune(files)
+            return files
 
     def scrub(self) -> None:
         """Remove every leftover that may still hold the text of deleted rows."""
@@ -191,7 +196,11 @@ class Store:
     def fixed(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
         """A snapshot whose files stay live throughout, even if rows arrive and are flushed."""
         with self.still(), self.snapshot(cursor) as now, self._inventory.pinned():
-            yield now
+            try:
+                yield now
+            except duckdb.Error:
+                self.verify(now.files)
+                raise
 
     def read(self, query: Callable[[Snapshot], T], cursor: Connection | None = None) -> T:
         """Call a function that queries a snapshot, again if a merge took files from under it."""
@@ -220,8 +229,7 @@ class Store:
             raise KeyboardInterrupt
         mistakes = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
         if not isinstance(error, mistakes):
-            if not layout.exists(self.folder):
-                raise WorkspaceError(f"{self.path} has been moved or removed. Open it again.")
+            self._refuse_removed()
             self.verify(snapshot.files)
         return explain(error, {table: snapshot.catalog[table] for table in snapshot.tables_named})
 
@@ -231,6 +239,11 @@ class Store:
             for table, names in files.items():
                 for name in names:
                     self.listings[table].verify(name)
+
+    def _refuse_removed(self) -> None:
+        with self._disk_errors():
+            if not layout.exists(self.folder):
+                raise WorkspaceError(f"{self.path} has been moved or removed. Open it again.")
 
     def _flush_if_still_there(self) -> None:
         # A workspace that was moved took its buffer along, and one that was removed stays so.

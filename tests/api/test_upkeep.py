@@ -154,6 +154,18 @@ def test_check_notices_a_missing_file(ws):
         ws.check()
 
 
+def test_check_and_an_import_name_a_damaged_file(ws):
+    add_logs(ws, {})
+    ws.evaluation("march", ws.logs)
+    next(Path(ws.path, "evaluations").glob("*.parquet")).write_bytes(b"junk")
+    with pytest.raises(ek.WorkspaceError, match=r"evaluations/march.* is damaged"):
+        ws.check()
+    ws.import_logs(pd.DataFrame({"model": ["a"]}))
+    Path(ws.path, "logs", files(ws, "logs")[-1]).write_bytes(b"junk")
+    with pytest.raises(ek.WorkspaceError, match=r"logs/part.* is damaged"):
+        ws.import_logs(pd.DataFrame({"model": ["b"]}))
+
+
 def test_an_execution_that_stored_nothing_can_be_removed(ws):
     with OpenAIServer(api_key="right") as server, pytest.raises(ek.EndpointError):
         ws.execution().run(CASES, models=[ek.Model("m", base_url=server.url, api_key="wrong")])

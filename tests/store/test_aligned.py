@@ -1,6 +1,8 @@
 """The cache of large metrics must give just what the files hold, whatever happens to either."""
 
+import functools
 import random
+import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -120,6 +122,15 @@ def test_deleting_rows_takes_their_reasons_out_of_the_cache(ws):
     ws._store.append(metrics=[score("log-0", "grade", 4, reason="private")])
     ws.logs.where(grade=4).delete()
     assert cached(ws) == []
+
+
+def test_a_deletion_that_arrives_from_another_copy_empties_the_cache_too(ws, tmp_path):
+    ws._store.append(logs=[{"id": "a"}], metrics=[score("a", "grade", 4, reason="private")])
+    assert len(ws.logs.where(grade=4)) == len(cached(ws)) == 1
+    copy = functools.partial(shutil.copytree, ignore=shutil.ignore_patterns(".state"))
+    ek.open(copy(ws.path, tmp_path / "twin")).logs.delete()
+    copy(tmp_path / "twin", ws.path, dirs_exist_ok=True)
+    assert (len(ws.logs), cached(ws)) == (0, [])
 
 
 def test_a_query_goes_on_without_room_for_the_cache(ws):

@@ -1,5 +1,6 @@
 """Several machines on one bucket. A machine is a state folder of its own."""
 
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -97,6 +98,22 @@ ws.import_logs(pandas.DataFrame({{"model": ["lost"]}}))"""
     assert survivor.import_logs(CALLS).added == len(survivor.logs) == 20
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_and_its_parent_do_not_read_each_others_replies(machine):
+    ws = machine("a")
+    for name in ("parent", "child"):
+        ws.logs.where(model=name).save(name)
+
+    def read(name):
+        assert {ws.datasets[name].filter for _ in range(30)} == {f"model = {name!r}"}
+
+    child = multiprocessing.get_context("fork").Process(target=read, args=["child"], daemon=True)
+    child.start()
+    read("parent")
+    child.join(60)
+    assert child.exitcode == 0
+
+
 def test_an_evaluation_on_another_machine_is_in_progress(machine):
     ours, theirs = machine("a"), machine("b")
     ours.import_logs(CALLS[:1])
@@ -114,6 +131,8 @@ def test_wrong_credentials_and_a_missing_bucket_are_clear_errors(machine):
     assert "wrong-secret" not in str(refusal.value)
     with pytest.raises(ek.WorkspaceError, match="credentials"):
         machine("b", storage_options={"anonymous": True})
+    with pytest.raises(ek.InputError, match=r"storage_options.*regoin"):
+        machine("b", storage_options={"regoin": "eu-west-1"})
     with pytest.raises(ek.WorkspaceError, match="bucket exists"):
         ek.open("s3://no-such-bucket/evals", create=False)
 
@@ -124,6 +143,8 @@ def test_rows_wait_in_the_buffer_while_the_store_is_away(machine, server):
     ws._store.append(logs=[{"id": "kept"}], metrics=[score("kept", "grade", 1)])
     with pytest.raises(ek.WorkspaceError, match=r"can be reached.*buffered rows are kept"):
         len(ws.logs)
+    with pytest.raises(ek.WorkspaceError, match="can be reached"):
+        list(ws.datasets)
     server.start()
     ws.flush()
     assert machine("b").logs.df()["grade"].tolist() == [1]

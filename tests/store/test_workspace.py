@@ -297,6 +297,14 @@ def test_a_folder_that_cannot_be_written_opens_for_reading():
         subprocess.run(["chmod", "-R", "u+w", folder], check=True)
 
 
+def test_a_removed_workspace_is_not_brought_back_by_its_buffer(ws):
+    add_logs(ws, {})
+    shutil.rmtree(ws.path)
+    with pytest.raises(ek.WorkspaceError, match="moved or removed"):
+        len(ws.logs)
+    assert not Path(ws.path, "logs").exists()
+
+
 def test_a_reader_sees_none_of_a_batch_whose_writer_died(ws, monkeypatch):
     put = Folder.put
 

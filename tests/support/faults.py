@@ -1,8 +1,8 @@
 """A seeded harness that kills a workspace's users, and checks that no row is lost or doubled.
 
-Writers, importers, mergers and cleaners run as processes beside two readers. Each says in a
-journal what it was told is stored. Half of the kills come at a random time, and half at a step of
-the storage protocol.
+Writers, scorers, importers, mergers and cleaners run as processes beside two readers, one of them
+read-only. Each says in a journal what it was told is stored. Half of the kills come at a random
+time, and half at a step of the storage protocol. Metrics go through the cache of large ones.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import os
 import random
 import signal
 import time
+import zlib
 from collections import Counter, defaultdict
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -20,7 +21,7 @@ from pathlib import Path
 import pandas as pd
 
 import evalkit as ek
-from evalkit.store import buffer, folder, listing, parts
+from evalkit.store import aligned, buffer, folder, listing, parts
 
 BATCH = 5
 STEPS = [
@@ -34,14 +35,22 @@ STEPS = [
     (folder.Folder, "remove"),
     (listing.Listing, "merge_into"),
 ]
+CACHE_STEPS = [(aligned, "_Index"), (parts, "final_name"), (aligned.AlignedMetrics, "_update")]
+
+
+def own_value(scenario):
+    """The value of `a`, by which a metric that sits beside the wrong row shows."""
+    return zlib.crc32(scenario.encode()) + 0.5
+
+
+def metric(key, name, value):
+    row = {"row_id": key, "row_table": "results"}
+    return row | {"metric": name, "kind": "unbounded", "value": value}
 
 
 def write(ws, key, say, rng):
     """Single results, each with two metrics. Every flush makes files that must be merged."""
-    metrics = [
-        {"row_id": key, "row_table": "results", "metric": name, "kind": "unbounded", "value": 1}
-        for name in ("a", "b")
-    ]
+    metrics = [metric(key, "a", own_value(key)), metric(key, "b", 1)]
     result = {"id": key, "execution": "written", "scenario": key, "input": key, "run": key}
     ws._store.append(results=[result], metrics=metrics)
     say(f"stored {key} 1")
@@ -49,9 +58,19 @@ def write(ws, key, say, rng):
         ws.flush()
 
 
+def rescore(ws, key, say, rng):
+    """A value that is cached, and then replaced."""
+    write(ws, key, say, rng)
+    for value in (2, 3):
+        assert len(ws.history.where(id=key, b=value - 1)) == 1
+        ws._store.append(metrics=[metric(key, "b", value)])
+        say(f"scored {key} {value}")
+
+
 def batch(key, output="first"):
     rows = {"scenario": [f"{key}/{i}" for i in range(BATCH)], "input": key, "output": output}
-    return pd.DataFrame(rows | {"execution": "imported", "a": 1.5, "b": 2.5})
+    rows |= {"execution": "imported", "a": list(map(own_value, rows["scenario"])), "b": 2.5}
+    return pd.DataFrame(rows)
 
 
 def bring_in(ws, key, say, rng):
@@ -84,21 +103,23 @@ def clean(ws, key, say, rng):
 
 def verify(ws, journals):
     """Assert that the workspace holds what was acknowledged, once, with its metrics."""
-    promised = {}
+    promised = {"stored": {}, "scored": {}}
     for journal in journals.iterdir():
         for line in journal.read_text().split("\n")[:-1]:
-            _, key, count = line.split()
-            promised[key] = int(count)
-    rows = ws._store.sql("select columns('^(id|input|output|a|b)$') from history")
+            kind, key, number = line.split()
+            promised[kind][key] = int(number)
+    rows = ws._store.sql("select columns('^(id|scenario|input|output|a|b)$') from history")
     assert len(set(rows["id"].to_pylist())) == len(rows), "a row is doubled"
     batches = defaultdict(Counter)
     for row in rows.to_pylist():
         assert row.get("a") and row.get("b"), f"{row['id']} lacks its metrics"
+        assert row["a"] == own_value(row["scenario"]), f"{row['id']} has another row's metric"
+        assert row["b"] >= promised["scored"].get(row["id"], 0), f"{row['id']} has a stale metric"
         batches[row["input"]][row["output"]] += 1
     for key, sizes in batches.items():
         whole = {None: 1, "first": BATCH, "second": BATCH}
         assert all(size == whole[output] for output, size in sizes.items()), f"{key} is partial"
-    for key, count in promised.items():
+    for key, count in promised["stored"].items():
         assert max(batches[key].values(), default=0) == count, f"{key} should have {count} rows"
     doubled = "select 1 from {} group by row_id, metric, created_at having count(*) > 1"
     assert not ws._store.read(
@@ -109,8 +130,10 @@ def verify(ws, journals):
 
 def _work(role, root, name, seed):
     rng = random.Random(seed)
+    aligned.LEAST_VALUES = 1
     if rng.random() < 0.5:
-        _die_at(*rng.choice(STEPS), call=rng.randint(1, 6), after=rng.random() < 0.5)
+        steps = CACHE_STEPS if role is rescore else STEPS
+        _die_at(*rng.choice(steps), call=rng.randint(1, 6), after=rng.random() < 0.5)
         lifetime = 3.0  # The role may never reach that step.
     else:
         lifetime = rng.uniform(0.02, 1.0)
@@ -135,8 +158,9 @@ def _die_at(owner, step, call, after):
     setattr(owner, step, deadly)
 
 
-def _read(root, done, reads):
-    ws = ek.open(root / "evals")
+def _read(root, done, reads, read_only):
+    aligned.LEAST_VALUES = 1
+    ws = ek.open(root / "evals", read_only=read_only)
     while not done.is_set():
         verify(ws, root / "journals")
         with reads.get_lock():
@@ -147,11 +171,12 @@ def _read(root, done, reads):
 def run(root, kills, seed=0):
     """Kill this many workers, four at a time, and return counts of what happened."""
     (root / "journals").mkdir()
+    ek.open(root / "evals")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "evalkit.api.public"])
     done, reads, rng = context.Event(), context.Value("i", 0), random.Random(seed)
-    readers = [context.Process(target=_read, args=(root, done, reads)) for _ in range(2)]
-    roles = itertools.islice(itertools.cycle([write, bring_in, write, clean, merge]), kills)
+    readers = [context.Process(target=_read, args=(root, done, reads, ro)) for ro in (False, True)]
+    roles = itertools.islice(itertools.cycle([write, bring_in, rescore, clean, merge]), kills)
     waiting = [
         context.Process(target=_work, args=(role, root, f"w{number}", rng.random()))
         for number, role in enumerate(roles)
