@@ -171,15 +171,17 @@ def merge(workspace: str, others: tuple[str, ...]) -> None:
 @_workspace
 @click.option("--replaced", is_flag=True, help="Also remove results that later runs replaced.")
 @click.option("--keep-executions", type=int, metavar="N", help="Also remove all but the newest N.")
+@click.option("--orphans", is_flag=True, help="Also remove scores of rows that are gone.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask before removing results.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before removing rows.")
 def clean(workspace: str, dry_run: bool, yes: bool, **what: Any) -> None:
     """Drop expired cache entries and, only when asked, old results."""
     ws = ek.open(workspace, create=False)
     plan = ws.clean(**what, dry_run=True)
+    removes_rows = plan.results or plan.metrics or plan.feedback or plan.evaluator_logs
     if dry_run:
         click.echo(plan)
-    elif yes or not plan.results or click.confirm(f"{plan}\nGo on?", abort=True):
+    elif yes or not removes_rows or click.confirm(f"{plan}\nGo on?", abort=True):
         click.echo(ws.clean(**what))
 
 

@@ -93,6 +93,14 @@ def test_merge_report_clean_and_check(evalkit, ws):
     assert (damaged.exit_code, "is damaged" in damaged.stderr) == (1, True)
 
 
+def test_clean_asks_before_it_removes_orphans(evalkit, ws):
+    ws._store.append(metrics=[{"row_id": "gone", "row_table": "logs", "metric": "ok"}])
+    assert "metrics: 1" in evalkit("clean", "--orphans", input="n\n").stdout
+    assert len(ws.sql("from metrics")) == 1
+    evalkit("clean", "--orphans", "--yes")
+    assert ws.sql("from metrics").empty
+
+
 def test_heavy_libraries_load_only_when_used(tmp_path):
     program = """import sys, evalkit
 assert "pandas" not in sys.modules
