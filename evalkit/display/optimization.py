@@ -169,6 +169,8 @@ def _candidate_card(record: Record) -> Card:
     columns = ["candidate", "parent", "status", "score", "cases", "wins", "losses"]
     columns += [name for name in ("errors", "breach") if shown[name].any()]
     note = "Scores are estimates from the validation cases. Wins and losses are against the parent."
+    if shown["score"].max() > table["score"][record["best"]]:
+        note += " A higher estimate is not enough to lead: that takes wins on the same cases."
     if len(shown) < len(table):
         note += f" These are {len(shown)} of the {len(table):,} rows of .candidates."
     return Card(
