@@ -29,7 +29,7 @@ def main() -> None:
         totals.update(outcome)
     print(", ".join(f"{count:,} {what}" for what, count in totals.items()))
     print(
-        f"Nothing lost, doubled or seen without its metrics ({time.monotonic() - started:.0f} s)."
+        f"Nothing lost, doubled or seen without its own metrics ({time.monotonic() - started:.0f} s)."
     )
 
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from evalkit.store import parts
-from evalkit.store.aligning import Aligner
+from evalkit.store.aligning import FIELDS, Aligner
 from evalkit.store.catalog import Column
 from evalkit.store.documents import file_stem
 from evalkit.store.folder import Folder
@@ -51,7 +51,8 @@ class AlignedMetrics:
         """A metric's file for each of a table's files, or none if it must be joined by id."""
         if column.size < LEAST_VALUES:
             return []
-        home = self._root / f"{table}-{file_stem(metric)}"
+        # With the fields, so that a release never reads files that another laid out differently.
+        home = self._root / file_stem(" ".join([table, metric, *FIELDS]))
         try:
             index = _read(home)
             if index.sources != column.files or not index.files.keys() >= set(names):
