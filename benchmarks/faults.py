@@ -28,9 +28,7 @@ def main() -> None:
         totals.update({f"kills {when}": count for when, count in outcome.pop("kills").items()})
         totals.update(outcome)
     print(", ".join(f"{count:,} {what}" for what, count in totals.items()))
-    print(
-        f"Nothing lost, doubled or seen without its own metrics ({time.monotonic() - started:.0f} s)."
-    )
+    print(f"Nothing lost, doubled or seen with wrong metrics ({time.monotonic() - started:.0f} s).")
 
 
 if __name__ == "__main__":
