@@ -83,7 +83,6 @@ class Scoring(Rows):
             return JudgingEstimate(**vars(stored.estimate(self._rows, scorer, caller)))
         started = now()
         names = stored.evaluate(self._rows, scorer, caller, engine)
-        self._rows.store.prepare(self._rows.table, names)  # So that the first summary is quick.
         scored = rescored(self._rows, names, started)
         reports = [each.reports for each in evaluators if each.reports]
         if scored is self._rows and not reports:

@@ -26,7 +26,7 @@ from evalkit.store.listing import Files, Listing
 
 # Below this many values, the join takes a tenth of a second.
 LEAST_VALUES = 500_000
-_INDEX = "index.json"
+_FOLDER, _INDEX = "aligned", "index.json"
 _DAMAGE = (OSError, ValueError, TypeError, AttributeError, LookupError)
 
 
@@ -44,7 +44,7 @@ class AlignedMetrics:
         self._folder = folder
         self._metrics = metrics
         self._workbench = workbench
-        self._root = folder.state_dir / "aligned"
+        self._root = folder.state_dir / _FOLDER
         self._pruned_for: Mapping[str, Files] = {}
 
     def files(self, table: str, names: Sequence[str], metric: str, column: Column) -> list[Path]:
@@ -52,12 +52,14 @@ class AlignedMetrics:
         if column.size < LEAST_VALUES:
             return []
         # With the fields, so that a release never reads files that another laid out differently.
-        home = self._root / file_stem(" ".join([table, metric, *FIELDS]))
-        try:
+        key = file_stem(" ".join([table, metric, *FIELDS]))
+        for home in (self._folder.writers_state_dir / _FOLDER / key, self._root / key):
             index = _read(home)
-            if index.sources != column.files or not index.files.keys() >= set(names):
-                with self._lock():
-                    index = self._update(home, table, metric, names, column)
+            if index.sources == column.files and index.files.keys() >= set(names):
+                return [home / index.files[name] for name in names]
+        try:
+            with self._lock():
+                index = self._update(home, table, metric, names, column)
         except (OSError, duckdb.Error, pa.ArrowException):
             # The join by id needs no room on disk, and names a damaged file if that was the cause.
             return []

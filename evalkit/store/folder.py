@@ -28,6 +28,7 @@ class Folder:
     def __init__(self, root: str, state_dir: Path) -> None:
         self.root = root
         self.state_dir = state_dir
+        self.writers_state_dir = state_dir  # A read-only workspace gets another `state_dir`.
         self.read_only = False
         self.options: Mapping[str, Any] = {}  # What another process needs to open it too.
         self.written: set[str] = set()  # What `put` has added, until the store takes note.

@@ -133,6 +133,18 @@ def test_a_deletion_that_arrives_from_another_copy_empties_the_cache_too(ws, tmp
     assert (len(ws.logs), cached(ws)) == (0, [])
 
 
+def test_a_reader_uses_the_writers_cache_only_while_it_is_fresh(ws):
+    ws._store.append(logs=[{"id": "a"}], metrics=[score("a", "grade", 4)])
+    reader = ek.open(ws.path, read_only=True)
+    assert grades(ws.logs.df()) == grades(reader.logs.df()) == {"a": 4}
+    assert not (reader._store.state_dir / "aligned").exists()
+    before = cached(ws)
+    ws._store.append(metrics=[score("a", "grade", 5)])
+    ws.flush()
+    assert grades(reader.logs.df()) == {"a": 5}
+    assert cached(ws) == before
+
+
 def test_a_query_goes_on_without_room_for_the_cache(ws):
     Path(ws.path, ".state", "aligned").touch()
     ws._store.append(logs=[{"id": "a"}], metrics=[score("a", "grade", 4)])
