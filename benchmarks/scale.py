@@ -8,6 +8,7 @@ import argparse
 import itertools
 import multiprocessing
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -135,7 +136,8 @@ def query(folder: Path, name: str) -> list[float]:
 
 
 def first_use(folder: Path) -> None:
-    """The first query of a large metric, which makes its cache."""
+    """The first query of a large metric, which makes its cache. The export has made one."""
+    shutil.rmtree(folder / "evals" / ".state" / "aligned", ignore_errors=True)
     ek.open(folder / "evals").logs.where(**SLOW).summary(by="model")
 
 
