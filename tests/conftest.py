@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -29,6 +30,16 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"the public data sets are not at {SHARED}")
     return SHARED
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests wait a good deal for the disk."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection would walk all the libraries that the tests import.
 
 
 @pytest.hookimpl(wrapper=True)
