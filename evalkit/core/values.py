@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import json
 import math
+from collections import UserString
 from collections.abc import Iterable, Mapping, MappingView, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -14,6 +15,7 @@ import pandas as pd
 from evalkit.core.errors import InputError
 
 _ALREADY_PLAIN = {str, int, bool, type(None)}
+_TEXT_LIKE = (bytes, bytearray, UserString)  # Sequences that are one value.
 _ENCODERS = {
     sort_keys: json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
     for sort_keys in (False, True)
@@ -78,7 +80,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):  # Its text would leave out the middle of a long one.
         table = value.reset_index(allow_duplicates=True) if any(value.index.names) else value
         return plain(table.to_dict("records"))
-    if isinstance(value, Sequence | MappingView) and not isinstance(value, bytes | bytearray):
+    if isinstance(value, Sequence | MappingView) and not isinstance(value, _TEXT_LIKE):
         return plain(list(cast(Iterable[Any], value)))
     return str(value)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import UserString
 from pathlib import Path
 
 import pandas as pd
@@ -127,6 +128,11 @@ def test_values_come_back_as_they_were_given(ws):
         "true",
         '{"a":[1,null]}',
     ]
+
+
+def test_an_object_that_acts_as_text_is_one_value(ws):
+    add_logs(ws, {"output": UserString("Paris")})
+    assert ws.logs.df()["output"].tolist() == ["Paris"]
 
 
 def test_sql_binds_values_and_explains_mistakes(ws):
