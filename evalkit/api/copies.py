@@ -11,6 +11,7 @@ from typing import Any
 from evalkit.api.optimization import Optimizations
 from evalkit.display.formats import counted
 from evalkit.optimize.record import KIND as OPTIMIZATIONS
+from evalkit.optimize.spending import calls_of
 from evalkit.runs.evaluation import KIND as EVALUATIONS
 from evalkit.store import conditions, schema
 from evalkit.store.deletion import CLEANED_SCENARIO, Deletion
@@ -84,7 +85,7 @@ def _optimizations(plan: Deletion) -> Iterator[Copy]:
         # All of its calls: examples and proposals carry one case's text into those of others.
         yield Copy(
             f"the optimization {name!r} and its calls, which used these rows as cases",
-            Selection(store, "evaluator_logs").matching({"metadata": {"optimization_id": job}}),
+            calls_of(store, job),
             partial(_discard_optimization, store, name, job),
         )
         for prompt, saved in prompts.items():

@@ -44,7 +44,7 @@ class SearchCaller(Caller):
 def usage(store: Store, job: str) -> pd.DataFrame:
     """The calls of an optimization, by stage, role and model."""
     stage, role, failed = metadata_sql("stage"), metadata_sql("role"), failed_sql("evaluator_logs")
-    table = _calls(store, job).query(f"""
+    table = calls_of(store, job).query(f"""
         select {stage} as stage, {role} as role, model, count(*) as calls,
             count(*) filter (cached) as cached, count(*) filter ({failed}) as errors,
             (sum(tokens_in) filter (not cached))::bigint as tokens_in,
@@ -58,8 +58,11 @@ def usage(store: Store, job: str) -> pd.DataFrame:
 
 def spent(store: Store, job: str) -> float:
     """The known cost of an optimization's calls, in whichever process they were made."""
-    return float(_calls(store, job).query("select coalesce(sum(cost), 0) from rows")[0][0].as_py())
+    return float(
+        calls_of(store, job).query("select coalesce(sum(cost), 0) from rows")[0][0].as_py()
+    )
 
 
-def _calls(store: Store, job: str) -> Selection:
+def calls_of(store: Store, job: str) -> Selection:
+    """The logged calls of one optimization."""
     return Selection(store, "evaluator_logs").where(metadata={"optimization_id": job})

@@ -33,8 +33,9 @@ class Aligner:
 
     def touched(self, names: Sequence[str], sources: Sequence[str]) -> list[str]:
         """Those of the table's files that have a row with a value in these metrics files."""
-        found = self.db.execute(f"""select distinct file_index from {self._scan(self.table, names)}
-            where id in (select row_id from {self._scan("metrics", sources)} where {self._ours})""")
+        rows, values = self.folder.scan(self.table, names), self.folder.scan("metrics", sources)
+        found = self.db.execute(f"""select distinct file_index from {rows}
+            where id in (select row_id from {values} where {self._ours})""")
         return [names[index] for (index,) in found.fetchall()]
 
     def write(self, names: Sequence[str], sources: Sequence[str], draft: Path) -> Iterator[str]:
@@ -45,8 +46,8 @@ class Aligner:
             self.db.execute(f"""create temp table matches as
                 select r.file_index::int as file, r.file_row_number as row,
                     ({values.file_starts})[m.file_index::int + 1] + m.file_row_number as value
-                from {self._scan(self.table, names)} as r
-                join {self._scan("metrics", sources)} as m on row_id = id where {self._ours}
+                from {self.folder.scan(self.table, names)} as r
+                join {self.folder.scan("metrics", sources)} as m on row_id = id where {self._ours}
                 order by file, row, m.created_at""")
             for number, name in enumerate(names):
                 with self.folder.open(f"{self.table}/{name}") as file:
@@ -67,9 +68,6 @@ class Aligner:
     @property
     def _ours(self) -> str:
         return f"row_table = '{self.table}' and metric = {literal(self.metric)}"
-
-    def _scan(self, table: str, names: Iterable[str]) -> str:
-        return parts.scan(self.folder.pattern(f"{table}/{name}") for name in names)
 
 
 class _Values:

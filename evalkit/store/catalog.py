@@ -9,7 +9,7 @@ from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Definition
-from evalkit.store import parts, schema
+from evalkit.store import schema
 from evalkit.store.engine import connect
 from evalkit.store.folder import Folder
 from evalkit.store.listing import Files
@@ -70,7 +70,7 @@ class CatalogReader:
                     select row_table, metric, kind, scale_low, scale_high, evaluator,
                         coalesce(higher_is_better, true) as higher_is_better,
                         epoch_us(max(created_at)) as newest, {counts}
-                    from {parts.scan([self._folder.pattern(f"metrics/{name}")])} group by all""")
+                    from {self._folder.scan("metrics", [name])} group by all""")
                 .to_arrow_table()
                 .to_pylist()
             )

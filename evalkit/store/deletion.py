@@ -78,7 +78,7 @@ class Deletion:
         """SQL for each file that has such rows, and what a file in its place must replace."""
         listing = self.store.listings[table]
         for name in self.now.files[table]:
-            file = parts.scan([self.now.folder.pattern(f"{table}/{name}")])
+            file = self.now.folder.scan(table, [name])
             if self._count(file, condition):
                 listing.verify(name)
                 yield file, listing.replaces(name)

@@ -69,10 +69,9 @@ class Doubles:
 
     def _search(self, table: str, names: list[str]) -> None:
         listing = self._listings[table]
-        patterns = [self._folder.pattern(f"{table}/{name}") for name in names]
         with self._workbench() as (db, scratch):
             try:
-                holders = _find_copies(db, table, parts.scan(patterns))
+                holders = _find_copies(db, table, self._folder.scan(table, names))
             except duckdb.Error:
                 for name in names:
                     listing.verify(name)
@@ -89,7 +88,7 @@ class Doubles:
             # would, once combined, have replaced both.
             for index in holders:
                 listing.verify(names[index])
-                kept = f"""from {parts.scan([patterns[index]])} where file_row_number
+                kept = f"""from {self._folder.scan(table, [names[index]])} where file_row_number
                     not in (select row from copies where file = {index} and nth > 1)"""
                 replaces = listing.replaces(names[index])
                 parts.write_query(db, kept, scratch / "draft", replaces=replaces)

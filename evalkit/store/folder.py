@@ -4,14 +4,14 @@ import glob
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from evalkit.store import schema
+from evalkit.store import parts, schema
 from evalkit.store.engine import Connection
 
 Sizes = dict[str, int]  # Of files, in bytes, by name.
@@ -91,6 +91,10 @@ class Folder:
     def pattern(self, path: str) -> str:
         """What DuckDB must be given to read just this file: it globs even a list of names."""
         return glob.escape(f"{self.root}/{path}")
+
+    def scan(self, table: str, names: Iterable[str]) -> str:
+        """SQL that reads some of a table's files, in this order."""
+        return parts.scan(self.pattern(f"{table}/{name}") for name in names)
 
     def attach(self, db: Connection) -> None:
         """Let a DuckDB connection read this folder, which any can."""

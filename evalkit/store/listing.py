@@ -121,7 +121,7 @@ class Listing:
             return
         for name in names:
             self.verify(name)  # A merge would give damaged rows a new, valid checksum.
-        source = parts.scan(self._folder.pattern(f"{self._table}/{name}") for name in names)
+        source = self._folder.scan(self._table, names)
         replaces = frozenset[str]().union(*map(self.replaces, names))
         draft = batch / "draft"
         # A database of its own, on one thread, so that little memory is taken and none is kept.
