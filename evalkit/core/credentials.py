@@ -1,0 +1,176 @@
+"""The one rule for what is a credential, which logging, results and imports all apply.
+
+A credential is told by the name that it goes under. Some names leave no doubt, such as `password`.
+Others, such as `token` or `search_key`, count only if the value looks like a key too.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+REMOVED = "[removed]"
+# Text with none of these, in lower case, holds no credential: a quick test for bulk imports.
+HINTS = ("key", "token", "auth", "secret", "pass", "pwd", "cookie", "credential", "sig", "jwt")
+HINTS += ("bearer", "connection", "@")
+
+# Names are matched in lower case, with their words joined by underscores.
+_SURE = re.compile(
+    r"(?:^|_)(?:pass(?:word|wd|phrase)|pwd|secret|auth|authorization|authentication|cookies?"
+    r"|credentials?|bearer|jwt|connection_?string|access_key_id"
+    r"|(?:access|secret|private|subscription|auth|master|virtual|functions)_?key"
+    r"|(?:api|access|auth|refresh|session|security|bearer|ad|id)_?token)$|api_?keys?$"
+)
+_POSSIBLE = re.compile(r"(?:key|token|(?:^|_)sig|(?:amz|goog|hub|x)_signature)s?$")
+_HARMLESS = re.compile(
+    r"(?:cache|caching|idempotency|primary|foreign|sort|partition|group|row|object|file|s3|answer"
+    r"|public|page|next|stop|eos|bos|pad|unk|special)_(?:key|token)s?$"
+)
+_KEY_LIKE = re.compile(r"(?:(?i:bearer|basic|token) )?[\w.~+/=%:|$!-]{16,}", re.ASCII)
+_AUTHORIZATION = re.compile(r"Bearer [\w.~+/=-]{16,}")
+_WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])")
+
+# Credentials within text: an entry of JSON or of a Python dict, perhaps with its quotes escaped
+# once more; a parameter of a URL; a header's line; and the password before a URL's host.
+_IN_TEXT = (
+    re.compile(
+        r"""["'](?P<name>[\w .-]{1,80})\\*["']\s*:\s*\[?\\*(?P<quote>["'])"""
+        r"""(?P<value>(?:(?!(?P=quote))[^\\]|\\[^"'\\])+)"""
+    ),
+    re.compile(r"[?&](?P<name>[\w.-]{1,80})=(?P<value>[\w.~+/=%-]+)"),
+    re.compile(r"^(?P<name>\w+(?:-\w+)+|Authorization|Cookie): ?(?P<value>[^\r\n]+)", re.MULTILINE),
+    re.compile(r"://[^\s/:@]*:(?P<value>[^\s/@]+)@(?P<name>)"),
+)
+_HINT = re.compile("|".join(HINTS), re.IGNORECASE)
+
+# The fields of a request or a reply that hold what was said, or the schema to say it in.
+_CONTENT = frozenset(
+    {
+        *("messages", "input", "prompt", "instructions", "system", "contents", "prediction"),
+        *("choices", "output", "content", "candidates", "data"),
+        *("response_format", "text", "functions", "stop"),
+    }
+)
+_TOOL_DEFINITION = frozenset({"function", "description", "input_schema", "functionDeclarations"})
+_SHORTEST_KEY = 8  # Anything shorter is a placeholder such as "none", and a common word.
+
+
+@functools.lru_cache(maxsize=4096)
+def name_is_credential(name: str) -> Literal["surely", "possibly"] | None:
+    """What a name alone says. `is_credential` settles "possibly" by the value."""
+    words = _WORD_BREAK.sub("_", name).strip("_").lower()
+    if _SURE.search(words):
+        return "surely"
+    return "possibly" if _POSSIBLE.search(words) and not _HARMLESS.search(words) else None
+
+
+def is_credential(name: str, value: Any) -> bool:
+    """Whether a field, a column, a header or a parameter of a URL holds a credential."""
+    if isinstance(value, str) and _AUTHORIZATION.fullmatch(value):
+        return True
+    verdict = name_is_credential(name)
+    if verdict == "possibly":
+        values = value if isinstance(value, list | tuple) else [value]
+        return any(isinstance(each, str) and _KEY_LIKE.fullmatch(each) for each in values)
+    return verdict == "surely" and not (value is None or isinstance(value, bool))
+
+
+def without_credentials(value: Any) -> Any:
+    """Metadata, parameters or headers without their credentials, at any depth.
+
+    An entry of a dict is left out. A credential within a text becomes "[removed]".
+    """
+    match value:
+        case str():
+            return _text_without_credentials(value)
+        case {"type": "object", "properties": _}:  # A schema only names a field such as "password".
+            return value
+        case {"name": str(name), "value": held} | {"key": str(name), "value": held} if (
+            len(value) == 2
+        ):
+            hidden = REMOVED if is_credential(name, held) else without_credentials(held)
+            return {**value, "value": hidden}
+        case Mapping():
+            return {
+                name: without_credentials(item)
+                for name, item in value.items()
+                if not is_credential(str(name), item)
+            }
+        case [*items]:
+            return [_pair_without_credential(item) for item in items]
+    return value
+
+
+def body_without_credentials(body: Mapping[str, Any]) -> dict[str, Any]:
+    """A request or a reply without headers and credentials. Messages and tools stay as they are."""
+    kept = {}
+    for name, value in body.items():
+        if name in _CONTENT:
+            kept[name] = value
+        elif name == "tools" and isinstance(value, list):
+            kept[name] = [_tool_without_credentials(tool) for tool in value]
+        elif name not in ("headers", "extra_headers") and not is_credential(name, value):
+            kept[name] = without_credentials(value)
+    return kept
+
+
+def public_url(url: str) -> str:
+    """A URL without its user, password and query, any of which may be a key."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def credentials_in(value: Any) -> list[str]:
+    """The credentials that a request's headers or fields hold, at any depth."""
+    entries = value.items() if isinstance(value, Mapping) else ()
+    found = [
+        item.rpartition(" ")[2]
+        for name, item in entries
+        if isinstance(item, str) and (name_is_credential(name) or is_credential(name, item))
+    ]
+    nested = [item for name, item in entries if name not in _CONTENT]
+    for item in value if isinstance(value, list) else nested:
+        found += credentials_in(item)
+    return found
+
+
+def hide_credentials(text: str, credentials: Iterable[str]) -> str:
+    """A text without these credentials, which some servers quote in their errors."""
+    for credential in credentials:
+        if len(credential) >= _SHORTEST_KEY:
+            text = text.replace(credential, "[key]")
+    return text
+
+
+def _pair_without_credential(item: Any) -> Any:
+    match item:
+        case [str(name), str(held)] if is_credential(name, held):  # Headers as a list of pairs.
+            return [name, REMOVED]
+    return without_credentials(item)
+
+
+def _tool_without_credentials(tool: Any) -> Any:
+    """A remote tool's address comes with a key. What a function is and takes does not."""
+    if not isinstance(tool, Mapping) or tool.get("type") == "function":
+        return tool
+    settings = without_credentials({k: v for k, v in tool.items() if k != "headers"})
+    return {
+        name: value if name in _TOOL_DEFINITION else settings[name]
+        for name, value in tool.items()
+        if name in settings
+    }
+
+
+def _text_without_credentials(text: str) -> str:
+    if _HINT.search(text):
+        for pattern in _IN_TEXT:
+            text = pattern.sub(_blank, text)
+    return text
+
+
+def _blank(found: re.Match[str]) -> str:
+    if found["name"] and not is_credential(found["name"], found["value"]):
+        return found[0]
+    start, end = (at - found.start() for at in found.span("value"))
+    return found[0][:start] + REMOVED + found[0][end:]
