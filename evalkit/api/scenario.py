@@ -23,6 +23,7 @@ from evalkit.runs.results import (
     Row,
     answer_columns,
     case_columns,
+    result_error,
     usage_columns,
 )
 from evalkit.runs.targets import as_output
@@ -117,6 +118,7 @@ class Scenario:
         self._caching_keys = caching_keys
         self._caller = run.settings.caller()
         self._scope = self._caller.scope(name, iteration, new_id(), "logs", caching_keys)
+        self._scope.label = variant.name
         self.client = ScenarioClient(self._scope)
         self._started = time.perf_counter()
         # Until `evaluate`, the case's content is unknown, so it pairs with any of its name.
@@ -186,7 +188,7 @@ class Scenario:
             **usage_columns(self._scope, max(elapsed_ms + self._scope.extra_ms, 0.0)),
             "case_version": self._case.version or None,
             "iteration": self.iteration,
-            "error": error,
+            "error": result_error(self._answer, error, self._scope),
         }
         if self._stored:  # It failed after all. Results never change, so a new one takes its place.
             columns["id"] = new_id()

@@ -9,8 +9,10 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
 
+from evalkit.core.credentials import body_without_credentials
+from evalkit.core.thoughts import without_thoughts
+from evalkit.models.estimate import CAPS
 from evalkit.models.prices import Price, find_price
-from evalkit.models.secrets import without_secrets
 from evalkit.models.streams import is_stream, merge_stream
 from evalkit.models.usage import Usage
 
@@ -22,6 +24,12 @@ _REQUEST_TYPES = {
 }
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
 _ERROR_LENGTH = 2000
+CUT_OFF_REASONS = ("length", "content_filter")
+# Other APIs' words for the same endings, which gateways pass on.
+_FINISH_REASONS = {
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length"), "length"),
+    **dict.fromkeys(("safety", "recitation", "prohibited_content"), "content_filter"),
+}
 
 
 @dataclass(slots=True)
@@ -53,6 +61,31 @@ class Call:
     def output(self) -> Any:
         """The text, else the refusal, else the tool calls."""
         return self.text or self.refusal or self.tool_calls or self.text
+
+    @property
+    def cut_off_error(self) -> str | None:
+        """If the token limit or a filter ended the reply before any answer, an error that says so.
+
+        The call itself succeeded, but there is nothing to score.
+        """
+        if self.finish_reason not in CUT_OFF_REASONS or self.refusal or self.tool_calls:
+            return None
+        if without_thoughts(self.text or "").strip():
+            return None
+        if self.finish_reason == "content_filter":
+            return "The provider's content filter cut the reply off before any answer."
+        cap = next((name for name in CAPS if self.request.get(name)), None)
+        if cap is None:
+            return (
+                "The token limit cut the reply off before any answer. Set a higher "
+                "max_completion_tokens than the server's own, or shorten the input."
+            )
+        if self.request[cap] == 1:  # One token is asked for on purpose, and may be a blank.
+            return None
+        return (
+            f"The limit {cap}={self.request[cap]} cut the reply off before any answer. "
+            "Raise it: a model's reasoning counts against it too."
+        )
 
     def cost(
         self,
@@ -96,8 +129,8 @@ class Call:
             "cost_source": None if self.reported_cost is None else "reported",
             "input": self.input,
             "output": self.output,
-            "request": without_secrets(self.request) or None,
-            "response": without_secrets(response) or None,
+            "request": body_without_credentials(self.request) or None,
+            "response": body_without_credentials(response) or None,
         }
 
 
@@ -196,7 +229,7 @@ def _read_choice(call: Call, choice: Mapping[str, Any]) -> None:
     call.text = content
     call.refusal = message.get("refusal") or None
     call.tool_calls = message.get("tool_calls") or None
-    call.finish_reason = choice.get("finish_reason")
+    call.finish_reason = _finish_reason(choice.get("finish_reason"))
     if choice.get("error") or call.finish_reason == "error":
         call.error = call.error or _message(choice.get("error") or "The model stopped in error.")
 
@@ -216,8 +249,16 @@ def _read_items(call: Call) -> None:
         for item in items
         if item.get("type") == "function_call"
     ] or None
+    if call.body.get("status") == "completed":
+        call.finish_reason = "tool_calls" if call.tool_calls else "stop"
+    elif details := call.body.get("incomplete_details"):
+        call.finish_reason = _finish_reason(details.get("reason"))
     if call.body.get("status") in ("failed", "cancelled"):
         call.error = call.error or f"The response ended as {call.body['status']}."
+
+
+def _finish_reason(given: object) -> str | None:
+    return _FINISH_REASONS.get(given.lower(), given) if isinstance(given, str) else None
 
 
 def _message(error: Any) -> str:

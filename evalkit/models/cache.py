@@ -26,6 +26,7 @@ _SCHEMA = """
         key blob primary key, stored_at real, expires_at real,
         response text, cost real, duration_ms real, waited_ms real
     );
+    create table if not exists askers (key blob primary key, asker text) without rowid;
     create table if not exists uses (key blob, log_id text, result_id text);
 """
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -37,12 +38,14 @@ class Entry(NamedTuple):
     Attributes:
         waited_ms: The time that the call added to its result. It is less than `duration_ms`
             where calls ran side by side.
+        asker: Who made the call, as `keys.may_share` takes it; None if that was not recorded.
     """
 
     response: str
     cost: float | None
     duration_ms: float
     waited_ms: float
+    asker: str | None = None
 
 
 class Cache:
@@ -58,7 +61,8 @@ class Cache:
         moment = time.time()
         rows = self._attempt(
             lambda db: db.execute(
-                "select response, cost, duration_ms, waited_ms from replies"
+                "select response, cost, duration_ms, waited_ms, asker"
+                " from replies left join askers using (key)"
                 " where key = ? and expires_at > ? and stored_at > ?",
                 (key, moment, moment - self._ttl),
             ).fetchall()
@@ -70,9 +74,10 @@ class Cache:
         moment = time.time()
 
         def write(db: sqlite3.Connection) -> None:
-            row = (key, moment, moment + self._ttl, *entry)
+            row = (key, moment, moment + self._ttl, *entry[:4])
             db.execute("begin immediate")
             db.execute("insert or replace into replies values (?, ?, ?, ?, ?, ?, ?)", row)
+            db.execute("insert or replace into askers values (?, ?)", (key, entry.asker))
             db.execute("insert into uses values (?, ?, ?)", (key, log_id, result_id))
 
         self._attempt(write)
@@ -106,7 +111,8 @@ class Cache:
     def _drop(self, condition: str, value: object) -> int:
         def drop(db: sqlite3.Connection) -> int:
             dropped = db.execute(f"delete from replies where {condition}", (value,)).rowcount
-            db.execute("delete from uses where key not in (select key from replies)")
+            for table in ("uses", "askers"):
+                db.execute(f"delete from {table} where key not in (select key from replies)")
             self._file.database.scrub()
             return dropped
 

@@ -170,6 +170,8 @@ def _exchange(scope: "Scope", channel: Channel, path: str, request: Mapping[str,
         request,
         provider=channel.provider,
         routing=channel.routing,
+        key_digest=channel.key_digest,
+        label=channel.model.label,
         prices=channel.prices,
     )
 

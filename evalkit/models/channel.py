@@ -75,6 +75,7 @@ class Channel:
         self.model = model
         self.endpoint = model.endpoint
         self.routing = model.routing
+        self.key_digest = model.key_digest
         self.provider = model.provider
         self.prices = {model.name: model.price} if model.price else None
         model.find_price()  # Loads the price list now: later it would add to the calls in flight.

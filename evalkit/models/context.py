@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalkit.core.credentials import without_credentials
 from evalkit.core.errors import InputError, NotFoundError
 from evalkit.core.values import plain
 
@@ -81,7 +82,7 @@ def remember(reply: object, log_id: str) -> None:
 
 
 def check_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of the user's metadata, refused unless it is a dict."""
+    """A copy of the user's metadata without credentials, refused unless it is a dict."""
     if metadata is not None and not isinstance(metadata, Mapping):
         raise InputError(f"metadata= takes a dict such as {{'app': 'support'}}, not {metadata!r}.")
-    return dict(plain(metadata or {}))
+    return dict(without_credentials(plain(metadata or {})))

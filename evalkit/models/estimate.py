@@ -8,6 +8,7 @@ from evalkit.core.values import to_json
 from evalkit.models.prices import Price
 from evalkit.models.usage import Usage
 
+CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _BYTES_PER_TOKEN = 4
 _USUAL_REPLY_TOKENS = 256
 _IMAGE_TOKENS = 1500
@@ -73,7 +74,7 @@ def token_bound(value: Any) -> int:
 
 def output_cap(request: Mapping[str, Any]) -> int | None:
     """The most tokens that a request lets the model generate, if it says."""
-    for name in ("max_completion_tokens", "max_output_tokens", "max_tokens"):
+    for name in CAPS:
         if isinstance(cap := request.get(name), int) and cap > 0:
             return cap * int(request.get("n") or 1)
     return None

@@ -1,5 +1,6 @@
 """The bookkeeping of one call: its place in the cache, its hold on the budget, and its log."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from evalkit.models.bodies import Call, read_call, request_type_of
 from evalkit.models.budget import Hold
 from evalkit.models.cache import Entry
 from evalkit.models.estimate import token_bound
-from evalkit.models.keys import encode_request
+from evalkit.models.keys import encode_request, may_share
 from evalkit.models.prices import Price, find_price
 from evalkit.models.privacy import Privacy
 from evalkit.store.store import Store
@@ -40,6 +41,8 @@ class Exchange:
     Attributes:
         scope: The result that the call belongs to. With none, the call is only logged.
         routing: What else besides the URL and the request decides the answer.
+        key_digest: Stands for the request's API keys.
+        label: What tells this caller from others that send the same request with another key.
     """
 
     store: Store
@@ -49,6 +52,8 @@ class Exchange:
     _: KW_ONLY
     provider: str
     routing: str = ""
+    key_digest: str = ""
+    label: str = ""
     prices: Mapping[str, Price] | None = None
     privacy: Privacy | None = None
     metadata: Mapping[str, Any] | None = None
@@ -68,6 +73,8 @@ class Exchange:
         if self.scope:
             self.payload = encode_request(self.request)
             self._key = self.scope.claim_key(self.url + self.routing, self.payload)
+            self._entry_key = self._key
+            self._asker = f"{self.key_digest} {self.label}"
             # These depend on state that the server keeps, or change it.
             if not (self.request.get("conversation") or self.request.get("background")):
                 self._cache = self.scope.caller.cache
@@ -85,11 +92,16 @@ class Exchange:
 
     def lookup(self) -> tuple[Call, Entry] | None:
         """The cached reply, if there is a sound one."""
-        entry = self._cache.get(self._key) if self._cache else None
+        if self._cache is None:
+            return None
+        entry = self._cache.get(self._key)
+        if entry and not may_share(entry.asker, self._asker):
+            self._entry_key = hashlib.sha256(self._key + self.label.encode()).digest()[:20]
+            entry = self._cache.get(self._entry_key)
         if entry is None:
             return None
         call = read_call(self.request, entry.response, 200, self.url)
-        if call.error:
+        if call.error or call.cut_off_error:
             return None
         self.cost, self.duration_ms = entry.cost, entry.duration_ms
         if self.cost is None or self.prices:  # The user may have given a price since.
@@ -100,11 +112,14 @@ class Exchange:
         """Queue a hit's log, as free, and give its original cost and time to the result."""
         assert self.scope and self._cache
         queued_ms = self.elapsed_ms() if self._queued else 0.0
+        if entry.asker is None:  # It goes to the first who asks, so that no other key shares it.
+            entry = entry._replace(asker=self._asker)
+            self._cache.put(self._entry_key, entry, self.log_id, self.scope.result_id)
         self._release_twins()
         self.scope.add(call, self.cost, replayed_ms=entry.waited_ms - queued_ms)
         self.scope.caller.count(attempts=0)
         row = self._row(call, cached=True, cost=0.0, cost_source=None, attempts=0)
-        self.scope.caller.queue_hit(self._key, self.scope.table, row)
+        self.scope.caller.queue_hit(self._entry_key, self.scope.table, row)
 
     def reserve(self, *, may_wait: bool = True) -> Future[None] | None:
         """If there is a budget, a future that is done when the call may start."""
@@ -143,6 +158,8 @@ class Exchange:
 
     def finish(self, call: Call, duration_ms: float, ttft_ms: float | None = None) -> None:
         """Log how the call ended, and add it to the budget and the result."""
+        if call.cut_off_error:
+            self._cache = None  # Its result is an error, and an error is never cached.
         self.duration_ms = duration_ms
         self.cost, source = call.cost(self.provider, self.created_at, self.prices)
         if self.scope:
@@ -177,8 +194,8 @@ class Exchange:
     def keep(self, response: str) -> None:
         """Cache the reply."""
         if self.scope and self._cache:
-            entry = Entry(response, self.cost, self.duration_ms, self._waited_ms)
-            self._cache.put(self._key, entry, self.log_id, self.scope.result_id)
+            entry = Entry(response, self.cost, self.duration_ms, self._waited_ms, self._asker)
+            self._cache.put(self._entry_key, entry, self.log_id, self.scope.result_id)
         self._release_twins()
 
     def discard(self) -> None:

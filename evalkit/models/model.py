@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from evalkit.core.credentials import body_without_credentials, public_url
 from evalkit.core.errors import InputError
 from evalkit.core.values import plain, to_json
-from evalkit.models.keys import routing
-from evalkit.models.prices import Price, find_price, provider_of
-from evalkit.models.secrets import public_url, without_secrets
+from evalkit.models.keys import key_digest, routing
+from evalkit.models.prices import LOOPBACK, Price, find_price, provider_of
 
 OPENAI_URL = "https://api.openai.com/v1"
 _NOT_IN_A_BODY = {"extra_query", "default_query", "default_headers", "headers"}
@@ -78,7 +78,7 @@ class Model:
         if "response_format" in params:
             params["response_format"] = as_response_format(params["response_format"])
         self.fields: dict[str, Any] = plain({**params, **(extra_body or {})})
-        self.params = dict(without_secrets(self.fields))
+        self.params = body_without_credentials(self.fields)
         self._provider = provider
 
     @property
@@ -104,13 +104,51 @@ class Model:
         return bool(self._provider or self.base_url or self.client)
 
     @property
+    def environment(self) -> Mapping[str, str]:
+        """The OPENAI_ variables, if they are meant for this host. No other company may get them."""
+        theirs = urlsplit(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL).hostname
+        host = urlsplit(self.url).hostname or ""
+        meant = host == theirs or host in LOOPBACK or f".{host}".endswith(".api.openai.com")
+        return os.environ if meant else {}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers that it adds to a request, its key among them, with names in lower case."""
+        given: dict[str, object]
+        if self.client is not None:
+            given = {
+                "authorization": f"Bearer {self.client.api_key}",
+                **self.client.default_headers,
+            }
+        else:
+            environment = self.environment
+            key = (self.api_key or environment.get("OPENAI_API_KEY") or "").strip()
+            lines = environment.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+            custom = (line.partition(":") for line in lines)
+            given = {
+                "authorization": key and f"Bearer {key}",
+                **{name.strip(): value.strip() for name, _, value in custom},
+            }
+        lowered = {name.lower(): value for name, value in (given | self.extra_headers).items()}
+        return {name: value for name, value in lowered.items() if value and isinstance(value, str)}
+
+    @property
+    def key_digest(self) -> str:
+        """Stands for its API keys."""
+        return key_digest(self.url, self._sent)
+
+    @property
+    def _sent(self) -> list[tuple[str, str]]:
+        query = {} if self.client is None else self.client.default_query
+        return [
+            *self.headers.items(),
+            *(pair for pair in query.items() if isinstance(pair[1], str)),
+        ]
+
+    @property
     def routing(self) -> str:
         """A digest of the headers and query by which a gateway may choose what answers."""
-        headers, query = self.extra_headers, {}
-        if self.client is not None:
-            headers, query = {**self.client.default_headers, **headers}, self.client.default_query
-        pairs = (*headers.items(), *query.items())
-        return routing(self.url, (pair for pair in pairs if isinstance(pair[1], str)))
+        return routing(self.url, self._sent)
 
     @property
     def identity(self) -> str:

@@ -14,8 +14,27 @@ from evalkit.core.values import plain, to_json, to_text
 from evalkit.models.model import as_response_format
 
 Message = dict[str, Any]
-_VARIABLE = re.compile(r"\{([^\W\d]\w*)\}")
-_WORDING = re.compile(rf"{_VARIABLE.pattern}|\n| .*[.?!:]$")
+_NAME = r"[^\W\d]\w*"
+_TEMPLATE = re.compile(
+    rf"""
+    \{{%\s*raw\s*%\}} (?P<raw>.*?) \{{%\s*endraw\s*%\}}
+    # A LaTeX command with its arguments. Outside a raw string, Python makes one character of the
+    # start of `\boxed` and of `\frac`. And `\n{{input}}` is a line break that was left as text.
+    | (?P<latex>
+        (?: \\(?![nrt]\{{) | [\x08\x0c] ) (?:b?oxed\ +|[A-Za-z]+\*?) (?:\[[^\]\n]*\])?
+        (?: \{{ (?: [^{{}}] | (?<=[A-Za-z^_}}])\{{[^{{}}]*\}} )* \}} )+
+    )
+    # Jinja's and Mustache's placeholders, and those of Python's that do more than name a field.
+    | (?P<foreign>
+        \{{\{{[{{-]?\s* (?P<doubled>{_NAME}) \s*(?:[.|\[][^{{}}]*)?-?\}}\}}
+        | \{{ (?P<formatted>{_NAME}) (?:![rsa]|\.{_NAME}|\[\w+\]|:[<>^,+\d]*[.,]\d*[a-z%]?)+ \}}
+    )
+    | \{{ (?P<variable>{_NAME}) \}}
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_WORDING = re.compile(rf"\{{{_NAME}\}}|\n| .*[.?!:]$")
+_ANSWER_KEYS = ("expected", "expected_tool_calls")
 
 
 @dataclass(frozen=True)
@@ -24,6 +43,9 @@ class Prompt:
 
     An identifier names the case's `input`, `context`, `goal`, `scenario` or any field of your
     own, or a key of an `input` that is a dict. The expected answer is never available.
+
+    The arguments of a LaTeX command, as in `\\boxed{answer}`, are not filled in. Nor is anything
+    between `{% raw %}` and `{% endraw %}`, which is the way to write any literal brace.
 
     Attributes:
         name: What results call it.
@@ -83,7 +105,7 @@ class Prompt:
     @functools.cached_property
     def variables(self) -> frozenset[str]:
         """The identifiers that a case must supply."""
-        return frozenset(_VARIABLE.findall(f"{self.instructions} {self.user}"))
+        return _variables_in(self.instructions) | _variables_in(self.user)
 
     @functools.cached_property
     def instructions(self) -> str:
@@ -114,10 +136,11 @@ class Prompt:
     def check(self, cases: Iterable[Case]) -> None:
         """Raise an InputError unless every case can fill in the prompt."""
         self._example_turns  # noqa: B018
+        found = [*_TEMPLATE.finditer(self.instructions), *_TEMPLATE.finditer(self.user)]
         for case in cases:
             values = _variables(case, {})
-            for name in self.variables - values.keys():
-                raise self._unknown(name, values)
+            for match in found:
+                self._check_placeholder(match, values)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -144,7 +167,7 @@ class Prompt:
     def _turns(self, values: Mapping[str, Any]) -> list[Message]:
         given = values.get("input")
         turns = _conversation(given)
-        if not turns or "{input}" not in self.user:
+        if not turns or "input" not in _variables_in(self.user):
             return [{"role": "user", "content": self._fill(self.user, values)}]
         last = next((turn for turn in reversed(turns) if turn["role"] == "user"), None)
         if last is None or self.user == "{input}":
@@ -159,18 +182,42 @@ class Prompt:
 
     def _fill(self, template: str, values: Mapping[str, Any]) -> str:
         def text(match: re.Match[str]) -> str:
-            if match[1] not in values:
-                raise self._unknown(match[1], values)
-            return to_text(values[match[1]]) or ""
+            self._check_placeholder(match, values)
+            if match["variable"]:
+                return to_text(values[match["variable"]]) or ""
+            return match[0] if match["raw"] is None else match["raw"]
 
-        return _VARIABLE.sub(text, template)
+        return _TEMPLATE.sub(text, template)
 
-    def _unknown(self, name: str, values: Mapping[str, Any]) -> InputError:
-        uses = f"Prompt {self.name!r} uses {{{name}}}"
-        if name in ("expected", "expected_tool_calls"):
-            return InputError(f"{uses}, which would give the answer away. Take it out.")
-        case = f"case {values['scenario']!r}" if "scenario" in values else "the case"
-        return InputError(f"{uses}, which {case} does not have. {suggest(name, values)}")
+    def _check_placeholder(self, match: re.Match[str], values: Mapping[str, Any]) -> None:
+        name = match["variable"] or match["doubled"] or match["formatted"]
+        if name is None or (match["variable"] and name in values):
+            return
+        uses = f"Prompt {self.name!r} uses {match[0]}"
+        as_text = f"To send it as text, write {{% raw %}}{match[0]}{{% endraw %}}."
+        if name in _ANSWER_KEYS:
+            raise InputError(f"{uses}, which would give the answer away. Take it out. {as_text}")
+        if name in values and match["doubled"]:
+            raise InputError(
+                f"{uses}, which is a placeholder in Jinja but literal braces in Python. To fill "
+                f"in the case's {name}, write {{{name}}}, or {{ {{{name}}} }} for braces around "
+                f"it. To send the braces and the name, write {{% raw %}}{{{name}}}{{% endraw %}}."
+            )
+        if name in values:
+            raise InputError(
+                f"{uses}, but a placeholder is only a name, such as {{{name}}}. Give the cases "
+                f"a field with the text that you want. {as_text}"
+            )
+        if match[0].strip("{}") == name:
+            case = f"case {values['scenario']!r}" if "scenario" in values else "the case"
+            raise InputError(
+                f"{uses}, which {case} does not have. {suggest(name, values)} {as_text}"
+            )
+
+
+@functools.lru_cache(maxsize=256)
+def _variables_in(template: str) -> frozenset[str]:
+    return frozenset(filter(None, (match["variable"] for match in _TEMPLATE.finditer(template))))
 
 
 def _conversation(value: Any) -> list[Message]:
@@ -199,6 +246,6 @@ def _variables(case: Case | Mapping[str, Any] | None, given: dict[str, Any]) -> 
     for name in ("input", "metadata"):
         if isinstance(values.get(name), Mapping):
             values = {**values[name], **values}
-    values.pop("expected", None)
-    values.pop("expected_tool_calls", None)
+    for name in _ANSWER_KEYS:
+        values.pop(name, None)
     return values

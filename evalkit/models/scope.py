@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, Self
 
+from evalkit.core.credentials import public_url
 from evalkit.core.values import to_json
 from evalkit.models import calling
 from evalkit.models.bodies import request_type_of
@@ -14,7 +15,6 @@ from evalkit.models.calling import Reply
 from evalkit.models.errors import CHECK_SERVER, EndpointError, StopError, fatal_advice
 from evalkit.models.estimate import Estimate, estimate_call
 from evalkit.models.model import Model
-from evalkit.models.secrets import public_url
 from evalkit.models.totals import Totals
 from evalkit.models.transport import is_unreachable
 
@@ -33,6 +33,7 @@ class Scope(Totals):
 
     Attributes:
         stopped: The StopError that a call raised, even if the target swallowed it.
+        label: The name of the variant that makes the calls.
         dry: Whether it belongs to a dry run, in which a logging client may send nothing.
         open_calls: The streams and background responses of logging clients that have not ended.
     """
@@ -51,6 +52,7 @@ class Scope(Totals):
         self.table = table
         self.metadata = metadata
         self.stopped: StopError | None = None
+        self.label = ""
         self.dry = False
         self.open_calls: set[Watch] = set()
         self._salt = salt

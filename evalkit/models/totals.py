@@ -13,6 +13,7 @@ class Totals:
         cost: Like `tokens_in` and `tokens_out`, None if no call was answered or any call's
             share is unknown.
         cost_source: "reported" if the provider gave every share of the cost, else "computed".
+        last: The call that gave the latest reply, embeddings aside.
         extra_ms: What to add to the time on the clock: the original time of cached replies,
             less the time spent queueing for the budget or for an identical call.
     """
@@ -23,6 +24,7 @@ class Totals:
         self.tokens_in: int | None = None
         self.tokens_out: int | None = None
         self.cost_source: str | None = None
+        self.last: Call | None = None
         self.extra_ms = 0.0
         self._lock = threading.RLock()
         self._summed = False
@@ -51,6 +53,8 @@ class Totals:
             self.extra_ms += replayed_ms
             if call.error and call.status != 200:
                 return  # It generated nothing, so the sums of the others still stand.
+            if call.request_type != "embeddings":
+                self.last = call
             tokens_out = 0 if call.request_type == "embeddings" else call.usage.tokens_out
             shares = {"cost": cost, "tokens_in": call.usage.tokens_in, "tokens_out": tokens_out}
             for name, share in shares.items():

@@ -17,10 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from evalkit.core.credentials import credentials_in, hide_credentials
 from evalkit.core.errors import InputError, describe
 from evalkit.models.model import OPENAI_URL, Model
-from evalkit.models.prices import LOOPBACK
-from evalkit.models.secrets import hide_keys
 
 _CONNECT_SECONDS = 5
 
@@ -81,7 +80,7 @@ def _direct(model: Model, timeout: float | None) -> Post:
         except aiohttp.ClientError as error:
             return Attempt(None, describe(error))
         if '"error"' in text or not response.ok:
-            text = hide_keys(text, [*headers.items(), *base.query.items()])
+            text = hide_credentials(text, credentials_in([headers, base.query, model.fields]))
         return Attempt(response.status, text, response.headers)
 
     return post
@@ -89,37 +88,26 @@ def _direct(model: Model, timeout: float | None) -> Post:
 
 def _headers(model: Model) -> dict[str, str]:
     """The headers that the OpenAI SDK would send, from the same environment variables."""
-    environment: Mapping[str, str] = os.environ if _may_see_environment(model) else {}
-    key = (model.api_key or environment.get("OPENAI_API_KEY") or "").strip()
-    if not key and model.endpoint == OPENAI_URL:
+    own = model.headers
+    if model.endpoint == OPENAI_URL and "authorization" not in own:
         raise InputError(
             f"There is no key for {model.name!r}. Set OPENAI_API_KEY, or pass api_key= "
             "(and base_url=, for another provider or a local server) to ek.Model."
         )
-    custom = [
-        line.partition(":") for line in environment.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
-    ]
+    if urlsplit(model.url).username:  # aiohttp makes this header from the user and password.
+        own.pop("authorization", None)
     given = {
         "content-type": "application/json",
         "user-agent": "evalkit",
-        # aiohttp makes this header itself from a user and password in the URL.
-        "authorization": f"Bearer {key}" if key and not urlsplit(model.url).username else None,
-        "openai-organization": environment.get("OPENAI_ORG_ID"),
-        "openai-project": environment.get("OPENAI_PROJECT_ID"),
-        **{name.strip().lower(): value.strip() for name, _, value in custom},
-        **{name.lower(): value for name, value in model.extra_headers.items()},
+        "openai-organization": model.environment.get("OPENAI_ORG_ID"),
+        "openai-project": model.environment.get("OPENAI_PROJECT_ID"),
+        **own,
     }
     headers = {name: value for name, value in given.items() if value}
-    if not all(isinstance(value, str) and value.isprintable() for value in headers.values()):
+    values = (*headers.values(), *model.extra_headers.values())
+    if not all(isinstance(value, str) and value.isprintable() for value in values if value):
         raise InputError(f"The key and headers of {model.name!r} must each be one line of text.")
     return headers
-
-
-def _may_see_environment(model: Model) -> bool:
-    """Whether the OPENAI_ variables are meant for this host. Another company must not get them."""
-    theirs = urlsplit(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL).hostname
-    host = urlsplit(model.url).hostname or ""
-    return host == theirs or host in LOOPBACK or f".{host}".endswith(".api.openai.com")
 
 
 def _proxy(url: str) -> str | None:
@@ -174,8 +162,8 @@ def _through_client(model: Model, timeout: float | None) -> Post:
                 loop = asyncio.get_running_loop()
                 return Attempt(200, await loop.run_in_executor(_threads(os.getpid()), send))
         except openai.APIStatusError as error:
-            sent = {"key": client.api_key, **client.default_headers, **model.extra_headers}
-            text = hide_keys(error.response.text, ((k, str(v)) for k, v in sent.items()))
+            sent = credentials_in([model.headers, model.fields])
+            text = hide_credentials(error.response.text, sent)
             return Attempt(error.status_code, text, error.response.headers)
         except openai.APIConnectionError as error:
             return Attempt(None, describe(error), unreachable=is_unreachable(error))

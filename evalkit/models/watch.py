@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from evalkit.core.credentials import credentials_in, hide_credentials, public_url
 from evalkit.core.errors import describe
 from evalkit.models import context
 from evalkit.models.bodies import Call, read_call, request_type_of
 from evalkit.models.errors import StopError
 from evalkit.models.exchange import Exchange
-from evalkit.models.keys import routing
+from evalkit.models.keys import key_digest, routing
 from evalkit.models.prices import Price, provider_of
 from evalkit.models.privacy import Privacy
 from evalkit.models.scope import Scope, current_scope
-from evalkit.models.secrets import hide_keys, public_url
 from evalkit.models.streams import CUT_OFF, is_stream
 from evalkit.models.tap import Tap
 from evalkit.store.store import Store
@@ -52,7 +52,7 @@ class Watch:
         self._settings = settings
         self._scope = settings.scope or current_scope.get()
         self._exchange: Exchange | None = None
-        self._secrets: list[tuple[str, str]] = []
+        self._sent: list[Mapping[str, Any]] = []
         self._response: Any = None
         self._status: int | None = None
         self._text = ""
@@ -161,7 +161,7 @@ class Watch:
     def _open(self, url: str, request: Any) -> Exchange:
         settings, scope, labels = self._settings, self._scope, context.current()
         headers = request.headers.items()
-        self._secrets = [*headers, *request.url.params.items()]
+        self._sent = [dict(headers), dict(request.url.params)]
         exchange = Exchange(
             scope.caller.store if scope else settings.store,
             scope,
@@ -169,6 +169,8 @@ class Watch:
             json.loads(request.content),
             provider=settings.provider or provider_of(url),
             routing=routing(str(request.url), headers) if scope else "",
+            key_digest=key_digest(str(request.url), headers) if scope else "",
+            label=scope.label if scope else "",
             prices=settings.prices,
             privacy=settings.privacy,
             metadata={**settings.metadata, **labels.metadata},
@@ -188,7 +190,8 @@ class Watch:
         url, request = self._exchange.url, self._exchange.request
         call = read_call(request, self._text, self._status, url)
         if call.error:
-            call = read_call(request, hide_keys(self._text, self._secrets), self._status, url)
+            text = hide_credentials(self._text, credentials_in([*self._sent, request]))
+            call = read_call(request, text, self._status, url)
         return call
 
     def _replied(self) -> None:

@@ -23,6 +23,7 @@ from evalkit.runs.results import (
     answer_columns,
     case_columns,
     reply_as_output,
+    result_error,
     usage_columns,
 )
 from evalkit.runs.scoring.scorer import Scorer
@@ -98,6 +99,7 @@ class CaseRunner:
         """
         started = now()  # So that results are listed in the order of their cases.
         scope = self.caller.scope(case.scenario, iteration, new_id())
+        scope.label = variant.name
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
             answer, failure = await self._answer(attempt)
@@ -106,7 +108,9 @@ class CaseRunner:
             **answer_columns(answer, case.metadata),
             **usage_columns(scope, attempt.duration_ms),
             "created_at": started,
-            "error": None if failure is None else failure_text(failure),
+            "error": result_error(
+                answer, None if failure is None else failure_text(failure), scope
+            ),
         }
         metrics = await self.scorer.ascore(result, self._helper_scope(attempt))
         return Outcome(result, metrics, None if failure is None else raised_at(failure))

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from evalkit.core.credentials import credentials_in, hide_credentials, without_credentials
 from evalkit.core.errors import describe
-from evalkit.models.secrets import hide_keys
 
 _LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 def failure_text(error: BaseException) -> str:
     """What the `error` column says of an exception, less any key that its message quotes."""
-    secrets = [item for item in os.environ.items() if item[0].endswith(("_KEY", "_TOKEN"))]
+    known = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
     for cause in filter(None, (error, error.__cause__, error.__context__)):
-        secrets += [(str(name), str(value)) for name, value in _sent_by(cause)]
-    return hide_keys(describe(error), secrets)
+        known += credentials_in([{str(name): str(value)} for name, value in _sent_by(cause)])
+    return str(without_credentials(hide_credentials(describe(error), known)))
 
 
 def raised_at(error: BaseException) -> str | None:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.core.case import Case
+from evalkit.core.credentials import without_credentials
 from evalkit.core.output import Output
+from evalkit.core.thoughts import without_thoughts
+from evalkit.core.values import plain
 from evalkit.models.calling import Reply
 from evalkit.models.prompt import Message
 from evalkit.models.scope import Scope
@@ -53,7 +56,7 @@ def answer_columns(answer: Output, case_metadata: Mapping[str, Any]) -> Row:
         "retrieved": answer.retrieved,
         "tool_calls": answer.tool_calls,
         "messages": answer.messages,
-        "metadata": {**case_metadata, **(answer.metadata or {})},
+        "metadata": {**case_metadata, **_public(answer.metadata or {})},
     }
 
 
@@ -67,6 +70,26 @@ def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
         "cost": scope.cost,
         "cost_source": scope.cost_source,
     }
+
+
+def result_error(answer: Output, failure: str | None, scope: Scope) -> str | None:
+    """A result's error, which names the limit if a reply that was cut off left it no answer."""
+    cut_off = scope.last and scope.last.cut_off_error
+    if cut_off and failure:
+        return failure if cut_off in failure else f"{cut_off} Then: {failure}"
+    return cut_off if cut_off and _is_blank(answer.output) else failure
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and not without_thoughts(value).strip())
+
+
+def _public(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Metadata without credentials. If it has none, evaluators get its values as they were."""
+    public: dict[str, Any] = without_credentials(stored := plain(metadata))
+    return metadata if public == stored else public
 
 
 def reply_as_output(messages: list[Message], reply: Reply) -> Output:

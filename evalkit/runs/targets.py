@@ -180,6 +180,8 @@ def _read_reply(returned: Any) -> Output | None:
         return None
     if call.error:
         raise CallError(call.error)
+    if call.cut_off_error and call.usage.tokens_out != 1:  # The request's limit is not known here.
+        raise CallError(call.cut_off_error)
     return Output(call.text or call.refusal or "", tool_calls=call.tool_calls)
 
 

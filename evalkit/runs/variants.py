@@ -128,7 +128,7 @@ def _listed(given: Any, name: str) -> list[Any]:
 
 def _model_label(model: Model | str) -> tuple[str, object]:
     model = as_model(model)
-    return model.label, model.identity
+    return model.label, (model.identity, model.key_digest)
 
 
 def _prompt_name(prompt: object) -> tuple[str, object]:

@@ -39,7 +39,8 @@ def test_what_the_key_holds(ws, server):
         return ask(scope, model or server.model(), text).cached
 
     assert not is_hit()
-    assert is_hit(server.model(label="renamed", api_key="rotated"), result_id="another")
+    assert is_hit(server.model(label="renamed"), result_id="another")
+    assert is_hit(server.model(api_key="rotated"))
     with OpenAIServer() as elsewhere:
         assert not is_hit(elsewhere.model())
     assert not is_hit(server.model(temperature=0))

@@ -25,9 +25,9 @@ def contents(messages):
 
 @given(st.text(alphabet="{}\\1 inputcx"))
 def test_only_identifiers_are_filled_in_and_only_once(text):
-    prompt = ek.Prompt("p", user='{"a": {input}} {} {0} { x } {{c}}')
+    prompt = ek.Prompt("p", user='{"a": {input}} {} {0} { x } { {c} }')
     assert contents(prompt.messages(input=text, c="C")) == [
-        f'{{"a": {text}}} {{}} {{0}} {{ x }} {{C}}'
+        f'{{"a": {text}}} {{}} {{0}} {{ x }} {{ C }}'
     ]
 
 
@@ -112,3 +112,33 @@ def test_a_conversation_may_come_from_parquet_or_hold_the_sdks_messages(tmp_path
     assert as_messages(pd.read_parquet(tmp_path / "cases.parquet")["input"][0]) == named
     mixed = [CONVERSATION[1], ChatCompletionMessage(role="assistant", content="Hello")]
     assert ek.Prompt("plain").messages(input=mixed) == CONVERSATION[1:3]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"Put it in \boxed{answer}.",
+        "Put it in \boxed{answer} or \frac{answer}{answer}.",
+        r"\boxed {answer}, \sqrt[3]{answer}, \frac{\text{a}}{answer}, \begin{align*}",
+        r"The set \{answer\}, {answer: 42}, {{ nothing }} and {{'answer': 1}}",
+    ],
+)
+def test_braces_that_are_text_never_send_a_field(text):
+    [message] = ek.Prompt("p", user="{input} " + text).messages(input="Q", answer="42!")
+    assert message["content"] == "Q " + text
+
+
+@pytest.mark.parametrize(
+    "text", ["{{answer}}", "{{ answer }}", "{{{answer}}}", "{{ answer | trim }}", "{answer:.2f}"]
+)
+def test_other_languages_placeholders_are_refused_before_any_call(ws, server, text):
+    cases = [{"input": "a"}, {"input": "b", "answer": 42}]
+    with pytest.raises(ek.InputError, match=r"\{% raw %\}"):
+        ws.execution("e").run(cases, models=[server.model()], prompts=[ek.Prompt("p", system=text)])
+    assert not server.requests
+
+
+@given(st.text(alphabet="{}%\\ ab"))
+def test_any_text_can_be_written_literally(text):
+    prompt = ek.Prompt("p", user=f"{{% raw %}}{text}{{% endraw %}} \\boxed{{ {{a}} }}\\n{{b}}")
+    assert prompt.messages(a=1, b=2)[0]["content"] == f"{text} \\boxed{{ 1 }}\\n2"
