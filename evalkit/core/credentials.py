@@ -12,7 +12,18 @@ from urllib.parse import urlsplit
 
 REMOVED = "[removed]"
 # Text with none of these, in lower case, holds no credential: a quick test for bulk imports.
-HINTS = ("key", "token", "auth", "secret", "pass", "pwd", "cookie", "credential", "sig", "jwt")
+HINTS: tuple[str, ...] = (
+    "key",
+    "token",
+    "auth",
+    "secret",
+    "pass",
+    "pwd",
+    "cookie",
+    "credential",
+    "sig",
+    "jwt",
+)
 HINTS += ("bearer", "connection", "@")
 
 # Names are matched in lower case, with their words joined by underscores.

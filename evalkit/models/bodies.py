@@ -73,17 +73,17 @@ class Call:
         if without_thoughts(self.text or "").strip():
             return None
         if self.finish_reason == "content_filter":
-            return "The provider's content filter cut the reply off before any answer."
+            return "The reply was cut off before any answer by the provider's content filter."
         cap = next((name for name in CAPS if self.request.get(name)), None)
         if cap is None:
             return (
-                "The token limit cut the reply off before any answer. Set a higher "
+                "The reply was cut off before any answer by the token limit. Set a higher "
                 "max_completion_tokens than the server's own, or shorten the input."
             )
         if self.request[cap] == 1:  # One token is asked for on purpose, and may be a blank.
             return None
         return (
-            f"The limit {cap}={self.request[cap]} cut the reply off before any answer. "
+            f"The reply was cut off before any answer by {cap}={self.request[cap]}. "
             "Raise it: a model's reasoning counts against it too."
         )
 

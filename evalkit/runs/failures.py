@@ -1,6 +1,7 @@
 """An exception from the user's code, as text that is safe to store."""
 
 import contextlib
+import json
 import os
 import sys
 import sysconfig
@@ -20,7 +21,7 @@ def failure_text(error: BaseException) -> str:
     """What the `error` column says of an exception, less any key that its message quotes."""
     known = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
     for cause in filter(None, (error, error.__cause__, error.__context__)):
-        known += credentials_in([{str(name): str(value)} for name, value in _sent_by(cause)])
+        known += credentials_in([{str(name): value} for name, value in _sent_by(cause)])
     return str(without_credentials(hide_credentials(describe(error), known)))
 
 
@@ -34,10 +35,11 @@ def raised_at(error: BaseException) -> str | None:
 
 
 def _sent_by(error: Any) -> Iterator[tuple[object, object]]:
-    """The headers, query parameters and key of the HTTP request that raised an error."""
+    """The headers, query parameters, body and key of the HTTP request that raised an error."""
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         yield from error.request.headers.items()
         yield from parse_qsl(urlsplit(str(error.request.url)).query)
+        yield "body", json.loads(error.request.content)
     # The OpenAI SDK takes the key out of its error's request, but not out of the server's words.
     if openai := sys.modules.get("openai"):
         for frame, _ in traceback.walk_tb(error.__traceback__):

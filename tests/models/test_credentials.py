@@ -58,7 +58,7 @@ def test_no_way_in_stores_one(ws, server):
     build.run([{"input": "d"}], models=[server.model(extra_body=nested)])
     build.run([{"input": "e"}], target=lambda input: chat(client, input, extra_body=nested))
     assert len(ws.history) == 5
-    assert KEY.encode() not in on_disk(ws) + ws.history.df().to_json().encode()
+    assert KEY.encode() not in on_disk(ws) + ws.history.df().to_csv().encode()
 
 
 @pytest.mark.parametrize("field", ["password", "api_key"])
