@@ -168,3 +168,39 @@ def test_a_cloudflare_key_that_comes_late_is_kept(ws, write, values, name):
 def test_cases_keep_the_names_in_a_dataframe_s_index():
     cases = pd.DataFrame({"scenario": ["late"], "input": ["Hi"]}).set_index("scenario")
     assert [case.scenario for case in ek.read_cases(cases)] == ["late"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_a_huge_last_row_is_kept(ws, write, values, name):
+    text = b"input,output\nq,a\nb," + b"x" * 33_000_000
+    ws.import_logs(write(name, gzip.compress(text, 1) if ".gz" in name else text))
+    assert values("select input, length(output) from logs") == [("q", 1), ("b", 33_000_000)]
+
+
+@pytest.mark.parametrize(
+    "units",
+    [
+        ",,s",
+        ",,-",
+        "text,text,seconds",
+        "(free text),[optional],(s)",
+        ",,1-5",
+        "-,-,ms\nstr,str,int",
+    ],
+)
+def test_a_row_of_units_is_never_data(ws, write, tmp_path, units):
+    path = write("a.csv", f"input,model,wait\n{units}\nHi,m,1.5\nBye,m,2\n")
+    pd.read_csv(path, dtype=str).to_excel(tmp_path / "a.xlsx", index=False)
+    for read in (ws.import_logs, ws.import_results, ek.read_cases):
+        for file in (path, tmp_path / "a.xlsx"):
+            with pytest.raises(ek.InputError, match="line 2: it is a row of units"):
+                read(file)
+    assert ws.import_logs(path, skip_bad_rows=True).added == 2
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["ms,seconds\nkb,bytes\nmin,hours\nusd,cents", "Six times 7?,unknown\n1+1,2", "(A),(B)\nx,y"],
+)
+def test_data_is_not_taken_for_units(write, rows):
+    assert len(ek.read_cases(write("a.csv", f"input,expected\n{rows}\n"))) == len(rows.split("\n"))

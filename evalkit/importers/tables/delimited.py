@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import gzip
 import io
 import itertools
 from collections import Counter
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from evalkit.core.errors import InputError
-from evalkit.importers.files import is_gzip, open_text, path_sql, suffix
+from evalkit.importers.files import is_gzip, open_text, path_sql, reading, suffix
 from evalkit.importers.options import MAX_ROW_BYTES
 from evalkit.importers.problems import Place, Problems
 from evalkit.importers.tables import grid
@@ -18,6 +19,7 @@ from evalkit.importers.tables.table import Table, Work
 from evalkit.store.sql import literal
 
 _HEAD_CHARACTERS = 1 << 18
+_PROBE_EVERY_BYTES, _PROBE_BYTES = 8 << 20, 2 << 20
 
 
 def read_delimited(work: Work, path: Path, *, placed: bool) -> Table:
@@ -31,10 +33,12 @@ def read_delimited(work: Work, path: Path, *, placed: bool) -> Table:
     usual = "\t,;|" if suffix(path) in (".tsv", ".tab") else ",;\t|"
     delimiter = options.delimiter or max(usual, key=lambda mark: _regularity(_head(start, mark)))
     head = _head(start, delimiter)
-    line, header = head[grid.find_header(file, head)]
+    at = grid.find_header(file, head)
+    line, header = head[at]
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     format = "TSV" if delimiter == "\t" else "CSV"
-    if placed or spaced or options.encoding or line > 1:
+    untidy = spaced or line > 1 or grid.lines_of_units(head[at + 1 :])
+    if placed or untidy or options.encoding or _has_a_huge_line(path):
         with open_text(path, options.encoding) as text:
             lines = _lines(file, text, delimiter, spaced, work.problems)
             table = grid.load_grid(work, file, format, lines, padded=False)
@@ -49,6 +53,17 @@ def read_delimited(work: Work, path: Path, *, placed: bool) -> Table:
         any_value = f"if(__0 BETWEEN '!' AND '~', true, {trimmed})"
         table = Table(file, format, f"SELECT * FROM {rows} WHERE {any_value}", columns)
     return dataclasses.replace(table, semicolons=delimiter == ";")
+
+
+def _has_a_huge_line(path: Path) -> bool:
+    """Whether a line has many megabytes. At a file's end, DuckDB drops one of 32 MB in silence."""
+    with reading(path), (gzip.open if is_gzip(path) else open)(path, "rb") as file:
+        for offset in itertools.count(_PROBE_EVERY_BYTES, _PROBE_EVERY_BYTES):
+            file.seek(offset)
+            probe = file.read(_PROBE_BYTES)
+            if len(probe) < _PROBE_BYTES or not (b"\n" in probe or b"\r" in probe):
+                break
+    return len(probe) == _PROBE_BYTES
 
 
 def _head(start: str, delimiter: str) -> list[grid.Line]:

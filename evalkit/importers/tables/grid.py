@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError
 from evalkit.importers.names import is_usual_name
-from evalkit.importers.problems import row_place
+from evalkit.importers.problems import Place, row_place
 from evalkit.importers.tables.table import Cell, Table, Work, cells, scan
 from evalkit.store.schema import TEXT
 from evalkit.store.sql import literal
@@ -17,6 +17,19 @@ from evalkit.store.sql import literal
 Line = tuple[int, list[str]]
 HEAD_ROWS = 50
 _BATCH_ROWS = 10_000
+_MOST_LINES_OF_UNITS = 2  # Some files have one for units and one for types.
+_UNIT_WORD = (
+    r"[mµμun]s|m?secs?|(milli|micro|nano)?seconds?|millis|min(ute)?s?|hours?|[kmg]b|bytes|percent"
+    r"|usd|eur|gbp|dollars?|cents|tok(en)?s?|chars|characters|words|count|points|pts|units?|utc"
+    r"|(free )?text|str(ing)?|int(eger)?|float|double|number|numeric|bool(ean)?|json|date(time)?"
+    r"|timestamp|iso[ -]?8601|yes/no|y/n|true/false|pass/fail|(yyyy|dd|mm|hh)[-/.:ymdhst ]+"
+    r"|[$€£¥%#]|-+|[–—]"
+)
+_UNIT = re.compile(rf"(in )?({_UNIT_WORD})((/| per )\w+( \w+)?)?", re.IGNORECASE)
+# "(ms)", "[1-5]" or "(in seconds)", but neither "(A)" nor a JSON list.
+_IN_BRACKETS = re.compile(r"[(\[]([a-z][a-z /-]{1,28}|s|\d+ ?(-|–|\.\.|to) ?\d+)[)\]]")
+_NUMBER = re.compile(r"[-+$€£]?[\d.,]*\d(e[-+]?\d+)?%?", re.IGNORECASE)
+_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
 def filled(row: Sequence[str]) -> int:
@@ -45,6 +58,36 @@ def find_header(file: str, head: Sequence[Line]) -> int:
     return next(named, full)
 
 
+def lines_of_units(below_header: Sequence[Line]) -> list[int]:
+    """The lines right under the header that give the columns' units or types, such as `ms`."""
+    rows = [(line, [cell.strip() for cell in row]) for line, row in below_header if filled(row)]
+    for count in range(min(_MOST_LINES_OF_UNITS, len(rows)), 0, -1):
+        data = [row for _, row in rows[count:]]
+        # Where the rows below look the same, units are what the file is about.
+        if all(_gives_units(row, data) for _, row in rows[:count]) and not (
+            data and _gives_units(data[0], data[1:])
+        ):
+            return [line for line, _ in rows[:count]]
+    return []
+
+
+def _gives_units(row: Sequence[str], data: Sequence[Sequence[str]]) -> bool:
+    """Whether each cell is empty, a usual unit, or a short word above a column of numbers."""
+    has_unit = has_word = has_gap = False
+    for index, cell in enumerate(row):
+        below = [each[index] for each in data if each[index:] and each[index]]
+        is_numeric = bool(below) and all(map(_NUMBER.fullmatch, below))
+        if _UNIT.fullmatch(cell.strip("()[] ")) or _IN_BRACKETS.fullmatch(cell):
+            has_unit = True
+        elif cell.lower() in _NO_VALUE:
+            has_gap |= bool(below) and not is_numeric
+        elif is_numeric and len(cell) <= 12 and not _NUMBER.fullmatch(cell):
+            has_word = True
+        else:
+            return False
+    return has_unit or (has_word and has_gap)
+
+
 def header_cells(file: str, header: Sequence[str]) -> dict[str, Cell]:
     """The columns under a header. One without a name is called by its number."""
     names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
@@ -62,7 +105,15 @@ def load_grid(work: Work, file: str, format: str, lines: Iterator[Line], *, padd
     if any(filled(row) for _, row in head[:at]):
         work.problems.note(f"The header is on line {head[at][0]}; what is above it was left out.")
     columns = header_cells(file, head[at][1])
-    rows = _whole_rows(work, file, itertools.chain(head[at + 1 :], lines), len(columns), padded)
+    units = lines_of_units(head[at + 1 :])
+    for line in units:
+        work.problems.report(
+            Place(file, f"line {line}"),
+            "it is a row of units, which would be counted as data. Delete it. The header can "
+            "give a unit, as in 'Latency (s)'.",
+        )
+    below = itertools.chain((each for each in head[at + 1 :] if each[0] not in units), lines)
+    rows = _whole_rows(work, file, below, len(columns), padded)
     names = [*(cell.sql for cell in columns.values()), "__place"]
     schema = pa.schema([(name, pa.string()) for name in names])
     path = work.folder / f"{work.new_name()}.parquet"
