@@ -13,6 +13,7 @@ from typing import Any, cast
 import pandas as pd
 
 from evalkit.core.errors import InputError
+from evalkit.core.files import File
 
 _ALREADY_PLAIN = {str, int, bool, type(None)}
 _TEXT_LIKE = (bytes, bytearray, UserString)  # Sequences that are one value.
@@ -57,6 +58,8 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, File):
+        return value.reference
     if isinstance(value, enum.Enum):
         return plain(value.value)
     if is_missing(value):
