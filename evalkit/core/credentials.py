@@ -5,54 +5,77 @@ Others, such as `token` or `search_key`, count only if the value looks like a ke
 """
 
 import functools
+import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 REMOVED = "[removed]"
-# Text with none of these, in lower case, holds no credential: a quick test for bulk imports.
-HINTS: tuple[str, ...] = (
-    "key",
-    "token",
-    "auth",
-    "secret",
-    "pass",
-    "pwd",
-    "cookie",
-    "credential",
-    "sig",
-    "jwt",
-)
-HINTS += ("bearer", "connection", "@")
 
 # Names are matched in lower case, with their words joined by underscores.
-_SURE = re.compile(
-    r"(?:^|_)(?:pass(?:word|wd|phrase)|pwd|secret|auth|authorization|authentication|cookies?"
+_SURE_WORDS = (
+    r"pass(?:word|wd|phrase)|pwd|secret|auth|authorization|authentication|cookies?"
     r"|credentials?|bearer|jwt|connection_?string|access_key_id"
     r"|(?:access|secret|private|subscription|auth|master|virtual|functions)_?key"
-    r"|(?:api|access|auth|refresh|session|security|bearer|ad|id)_?token)$|api_?keys?$"
+    r"|(?:api|access|auth|refresh|session|security|bearer|ad|id)_?token"
 )
-_POSSIBLE = re.compile(r"(?:key|token|(?:^|_)sig|(?:amz|goog|hub|x)_signature)s?$")
-_HARMLESS = re.compile(
+_HARMLESS_WORDS = (
     r"(?:cache|caching|idempotency|primary|foreign|sort|partition|group|row|object|file|s3|answer"
-    r"|public|page|next|stop|eos|bos|pad|unk|special)_(?:key|token)s?$"
+    r"|public|page|next|stop|eos|bos|pad|unk|special)_(?:key|token)s?"
 )
-_KEY_LIKE = re.compile(r"(?:(?i:bearer|basic|token) )?[\w.~+/=%:|$!-]{16,}", re.ASCII)
-_AUTHORIZATION = re.compile(r"Bearer [\w.~+/=-]{16,}")
+_SURE = re.compile(rf"(?:^|_)(?:{_SURE_WORDS})$|api_?keys?$")
+_POSSIBLE = re.compile(r"(?:key|token|(?:^|_)sig|(?:amz|goog|hub|x)_signature)s?$")
+_HARMLESS = re.compile(f"{_HARMLESS_WORDS}$")
+_APPROVAL = re.compile(r"(?:^|_)(?:prior|pre|payment|work)_auth(?:orization)?$")
+# What `cost_per_token` or `first_token` holds in a CSV file.
+_MEASURED = r"\d+\.\d+(?:e[-+]?\d+)?|\d{4}-\d\d-\d\d[Tt][\d:.+Zz-]+"
+_KEY_LIKE = re.compile(
+    rf"(?!(?:{_MEASURED})$)(?:(?i:bearer|basic|token) )?[\w.~+/=%:|$!-]{{16,}}", re.ASCII
+)
+_AUTHORIZATION = re.compile(r"Bearer (?P<name>)(?P<value>[\w.~+/=-]{16,})")
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])")
 
 # Credentials within text: an entry of JSON or of a Python dict, perhaps with its quotes escaped
-# once more; a parameter of a URL; a header's line; and the password before a URL's host.
+# once more; a parameter of a URL or of a function; a header's line; a key that a server quotes;
+# and the password before a URL's host.
 _IN_TEXT = (
     re.compile(
         r"""["'](?P<name>[\w .-]{1,80})\\*["']\s*:\s*\[?\\*(?P<quote>["'])"""
         r"""(?P<value>(?:(?!(?P=quote))[^\\]|\\[^"'\\])+)"""
     ),
-    re.compile(r"[?&](?P<name>[\w.-]{1,80})=(?P<value>[\w.~+/=%-]+)"),
+    re.compile(
+        r"""(?<![\w.-])(?P<name>[\w.-]{1,80})=(?!None\b)(?:\\*["'])?"""
+        r"(?P<value>(?:Basic |Bearer )?[\w.~+/=%!$*-]+)"
+    ),
     re.compile(r"^(?P<name>\w+(?:-\w+)+|Authorization|Cookie): ?(?P<value>[^\r\n]+)", re.MULTILINE),
-    re.compile(r"://[^\s/:@]*:(?P<value>[^\s/@]+)@(?P<name>)"),
+    re.compile(
+        r"(?i:api[ _-]?key|[ -]token|authorization)(?: provided)?: (?:Basic )?(?P<name>)"
+        r"(?=[a-zA-Z]*[\d_-])(?P<value>[\w~+/=-]{16,}(?:\.[\w-]+)*)"
+    ),
+    re.compile(r'://[^\s/:@"]*:(?P<value>[^\s/@"]+)@(?P<name>)'),
 )
+
+# With these, a bulk import chooses in SQL the few rows that need the rule. Text in lower case,
+# plain or JSON, holds a credential only if it has one of HINTS, and if it matches SUSPECT even
+# when a 0 takes the place of what matches NOT_SUSPECT.
+HINTS = (
+    *("key", "token", "auth", "secret", "pass", "pwd", "cookie", "credential", "sig", "jwt"),
+    *("bearer", "connection", "@"),
+)
+_SURE_END = re.sub(r"_\??", "[^a-z0-9]*", f"(?:{_SURE_WORDS}|api_keys?)") + "[^a-z0-9]{0,4}"
+_POSSIBLE_END = "(?:key|token|sig|signature)s?(?: provided)?[^a-z0-9]{0,12}"
+SUSPECT = "|".join(
+    (
+        rf"""{_SURE_END}(?:["':=]|\\u003d)""",
+        rf"""{_POSSIBLE_END}(?:[:=,]|\\u003d)[\s\\"']*"""
+        r"(?:\[|bearer |basic |token |[\w.~+/=%:|$!\\-]{16})",
+        rf"""(?:name|key)[\\"]+\s*:[\s\\"]+[^"]*{_POSSIBLE_END}["]""",
+        r'bearer [\w.~+/=\\-]{16}|/[^\s/:@"]*:[^\s/@"]+@',
+    )
+)
+NOT_SUSPECT = rf'"\w*{_HARMLESS_WORDS}"|: ?"?(?:{_MEASURED})"?[,}}]'
 _HINT = re.compile("|".join(HINTS), re.IGNORECASE)
 
 # The fields of a request or a reply that hold what was said, or the schema to say it in.
@@ -64,6 +87,8 @@ _CONTENT = frozenset(
     }
 )
 _TOOL_DEFINITION = frozenset({"function", "description", "input_schema", "functionDeclarations"})
+_SPEAKERS = ("system", "developer", "user", "assistant", "model", "tool")
+_SAID = ("content", "parts", "tool_calls")
 _SHORTEST_KEY = 8  # Anything shorter is a placeholder such as "none", and a common word.
 
 
@@ -72,7 +97,7 @@ def name_is_credential(name: str) -> Literal["surely", "possibly"] | None:
     """What a name alone says. `is_credential` settles "possibly" by the value."""
     words = _WORD_BREAK.sub("_", name).strip("_").lower()
     if _SURE.search(words):
-        return "surely"
+        return "possibly" if _APPROVAL.search(words) else "surely"
     return "possibly" if _POSSIBLE.search(words) and not _HARMLESS.search(words) else None
 
 
@@ -84,6 +109,8 @@ def is_credential(name: str, value: Any) -> bool:
     if verdict == "possibly":
         values = value if isinstance(value, list | tuple) else [value]
         return any(isinstance(each, str) and _KEY_LIKE.fullmatch(each) for each in values)
+    if isinstance(value, str) and value.lower() in ("true", "false", REMOVED):
+        return False
     return verdict == "surely" and not (value is None or isinstance(value, bool))
 
 
@@ -97,9 +124,12 @@ def without_credentials(value: Any) -> Any:
             return _text_without_credentials(value)
         case {"type": "object", "properties": _}:  # A schema only names a field such as "password".
             return value
-        case {"name": str(name), "value": held} | {"key": str(name), "value": held} if (
-            len(value) == 2
-        ):
+        case {"role": str(role)} if role in _SPEAKERS and not value.keys().isdisjoint(_SAID):
+            rest = without_credentials({k: v for k, v in value.items() if k not in _SAID})
+            return {k: rest.get(k, v) for k, v in value.items() if k in _SAID or k in rest}
+        case {"name": str(name), "value": held} | {"key": str(name), "value": held} if len(
+            value
+        ) == 2 or is_credential(name, held):
             hidden = REMOVED if is_credential(name, held) else without_credentials(held)
             return {**value, "value": hidden}
         case Mapping():
@@ -117,7 +147,7 @@ def body_without_credentials(body: Mapping[str, Any]) -> dict[str, Any]:
     """A request or a reply without headers and credentials. Messages and tools stay as they are."""
     kept = {}
     for name, value in body.items():
-        if name in _CONTENT:
+        if name in _CONTENT and not (name == "data" and isinstance(value, Mapping)):
             kept[name] = value
         elif name == "tools" and isinstance(value, list):
             kept[name] = [_tool_without_credentials(tool) for tool in value]
@@ -174,10 +204,26 @@ def _tool_without_credentials(tool: Any) -> Any:
 
 
 def _text_without_credentials(text: str) -> str:
-    if _HINT.search(text):
-        for pattern in _IN_TEXT:
-            text = pattern.sub(_blank, text)
+    if not _HINT.search(text):
+        return text
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            if (public := without_credentials(held := json.loads(text))) == held:
+                return text
+            separators = None if '": ' in text else (",", ":")
+            return json.dumps(_marked(held, public), ensure_ascii=False, separators=separators)
+    for pattern in (_AUTHORIZATION, *_IN_TEXT):
+        text = pattern.sub(_blank, text)
     return text
+
+
+def _marked(given: Any, public: Any) -> Any:
+    """A value without its credentials, with "[removed]" for each entry that was left out."""
+    if isinstance(given, dict) and isinstance(public, dict):
+        return {name: _marked(item, public.get(name, REMOVED)) for name, item in given.items()}
+    if isinstance(given, list) and isinstance(public, list):
+        return list(map(_marked, given, public))
+    return public
 
 
 def _blank(found: re.Match[str]) -> str:

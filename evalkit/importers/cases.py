@@ -1,6 +1,7 @@
 """Cases from a list of dicts, a DataFrame or a file."""
 
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from evalkit.core.case import Case
+from evalkit.core.credentials import name_is_credential, without_credentials
 from evalkit.core.errors import InputError
 from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
@@ -23,6 +25,9 @@ from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
 
 CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | PathLike
+
+_API_KEY = re.compile("key|token|authorization|cookie|client.?secret|credentials", re.IGNORECASE)
+_SETTINGS = re.compile("(headers|request|params|config|settings|url|error)$", re.IGNORECASE)
 
 
 def read_cases(
@@ -70,7 +75,20 @@ def _mapped(source: Path | pd.DataFrame, options: Options) -> list[dict[str, Any
         with work.naming(name):
             rows = convert(work, map_columns(work, _table(work, source), "cases"))
             fields = ", ".join(FIELDS["cases"])
-            return decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
+            records = decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
+    return [record | {"metadata": _without_api_keys(record["metadata"])} for record in records]
+
+
+def _without_api_keys(fields: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A file's spare columns, less the API keys that a file of logs brings along.
+
+    The rest are the case's own values, which may well include a password.
+    """
+    return fields and {
+        name: without_credentials(value) if _SETTINGS.search(name) else value
+        for name, value in fields.items()
+        if not (_API_KEY.search(name) and name_is_credential(name) == "surely")
+    }
 
 
 def _table(work: Work, source: Path | pd.DataFrame) -> Table:

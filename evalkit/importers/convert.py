@@ -4,18 +4,18 @@ from collections.abc import Collection
 
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
-from evalkit.importers import cells, numbers, scores, times
+from evalkit.importers import cells, credentials, numbers, scores, times
 from evalkit.importers.cells import Habits
 from evalkit.importers.expressions import Check
 from evalkit.importers.mapping import FIELDS, ColumnMapping
 from evalkit.importers.problems import Place
-from evalkit.importers.secrets import without_secrets
 from evalkit.importers.stray_rows import TEXT_FORMATS, stray_row_checks
 from evalkit.importers.tables.table import Cell, Work
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-_MAY_HOLD_KEYS = ("request", "response", "params", "metadata", "error")
+_MAY_HOLD_CREDENTIALS = ("request", "response", "params", "metadata", "error")
+_MAY_BE_A_URL = ("provider", "model", "target")
 
 
 def convert(work: Work, mapping: ColumnMapping) -> str:
@@ -27,7 +27,7 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
     table, ours = mapping.table, FIELDS[mapping.kind]
     habits = _habits(work, mapping)
     spare = _spare_values(work, mapping)
-    texts, read, lowered, tidied = {}, {}, {}, {}
+    texts, read, tidied = {}, {}, {}
     checks = [
         *stray_row_checks(mapping),
         *mapping.checks,
@@ -40,9 +40,6 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
             source = source._replace(cell=Cell(cell.sql, cell.type, f"__text_{name}"))
         read[f"__read_{name}"] = cells.value(name, kind, source, habits)
         tidied[f"__{name}"] = cells.tidied(name, kind, f"__read_{name}", habits)
-        if name in _MAY_HOLD_KEYS and not habits.verbatim:
-            lowered[f"__lower_{name}"] = f"lower(__read_{name})"
-            tidied[f"__{name}"] = without_secrets(f"__read_{name}", f"__lower_{name}")
         checks += filter(None, [cells.check(name, kind, source, f"__read_{name}", habits)])
     for name, source in mapping.cache.items():
         count = cells.value(name, schema.COUNT, source, habits)
@@ -59,11 +56,7 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
             f"__spare_{number}",
         ]
     read["__entries"] = f"concat({', '.join(entries) or 'NULL'})"
-    # The entries' own names have been checked, so only an object or a URL can hold a key.
-    nested = "contains(__entries, '{') OR contains(__entries, '=')"
-    lowered["__lower"] = f"if({nested}, lower(__entries), NULL)"
-    blanked = without_secrets("__entries", "__lower")
-    tidied["__spare"] = f"if(__entries <> '', substr({blanked}, 2), NULL)"
+    tidied["__spare"] = "if(__entries <> '', substr(__entries, 2), NULL)"
     values, scored, score_checks = scores.read_scores(work, mapping, habits)
     read |= values
     checks += score_checks
@@ -71,7 +64,7 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
     any_value = " OR ".join(f"{cell.sql} IS NOT NULL" for cell in table.columns.values())
     rows = f"SELECT * FROM ({table.sql}) WHERE {any_value or 'false'}"
     # Each step is a query of its own, so that what the next uses twice is computed once.
-    for step in (texts, read, lowered, tidied):
+    for step in (texts, read, tidied):
         rows = _extended(rows, step)
     columns = _columns(work, mapping) | {"metadata": _metadata(mapping, spare), "scores": scored}
     failed = " OR ".join(f"({check.failed})" for check in checks) or "false"
@@ -81,7 +74,42 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
     else:
         # In a column, not in a filter, for which DuckDB would read each cell twice.
         columns["metadata"] = f"if({failed}, error('bad row'), {columns['metadata']})"
-    return _extended(rows, columns)
+    rows = _extended(rows, columns)
+    return rows if mapping.kind == "cases" else _without_credentials(work, mapping, rows)
+
+
+def _without_credentials(work: Work, mapping: ColumnMapping, rows: str) -> str:
+    given = {*mapping.fields, *work.options.defaults, *["metadata"] * bool(mapping.extras)}
+    names = [name for name in _MAY_HOLD_CREDENTIALS if name in given]
+    rows = _extended(rows, {f"__lower_{name}": f"lower({name})" for name in names})
+    rows = _extended(rows, {f"__suspect_{n}": credentials.suspect(f"__lower_{n}") for n in names})
+    when = {name: f"__suspect_{name}" for name in names}
+    when |= {name: f"contains({name}, '://')" for name in _MAY_BE_A_URL if name in given}
+    if mapping.table.exported and mapping.kind == "results" and "metadata" in when:
+        # Such a version is of a case with fields of its own, which a run stores as they are.
+        when["metadata"] += " AND contains(case_version, '-') IS NOT TRUE"
+
+    # A server may quote, in its error, a key that the row has elsewhere.
+    sent = [name for name in ("request", "params", "metadata") if name in names]
+    has_keys = " OR ".join([str(bool(mapping.credentials)), *(f"__suspect_{n}" for n in sent)])
+    values = [f"if(json_valid({name}), {name}, NULL)" for name in sent]
+    values += [f"json_object({literal(n)}, {c.text})" for n, c in mapping.credentials.items()]
+    failed = {"error": "error IS NOT NULL", "response": "contains(__lower_response, 'error')"}
+    beside = {}
+    for name in failed.keys() & when.keys():
+        when[name] += f" OR ({failed[name]} AND ({has_keys}))"
+        beside[name] = f"'[' || concat_ws(',', {', '.join(values) or 'NULL'}) || ']'"
+
+    public = {
+        f"__public_{name}": credentials.without_credentials(work, name, test, beside.get(name))
+        for name, test in when.items()
+    }
+    replaced = [f"__public_{name} AS {name}" for name in when]
+    if "response" in when:  # A reply of an unknown shape is the output, whole.
+        is_copy = "starts_with(output, '{') AND output = response"
+        replaced.append(f"if({is_copy}, __public_response, output) AS output")
+    rows = _extended(rows, public)
+    return f"SELECT * REPLACE ({', '.join(replaced)}) FROM ({rows})" if replaced else rows
 
 
 def _extended(rows: str, columns: dict[str, str]) -> str:

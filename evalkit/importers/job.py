@@ -136,7 +136,8 @@ class Job:
         self._stage.write("results", rows, unique=["id"])
         self._stage_metrics("results", parts, rows)
         if any(part.has_runs for part in parts):
-            self._stage.write("runs", run_details.run_rows(rows), unique=run_details.SAME_RECORD)
+            runs = run_details.run_rows(self.work, rows)
+            self._stage.write("runs", runs, unique=run_details.SAME_RECORD)
         return rows
 
     def _stage_logs(self, table: str, parts: list[Part], linked: str | None) -> None:

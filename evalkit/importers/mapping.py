@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.importers.credentials import credential_columns
 from evalkit.importers.expressions import Check, UnknownColumnError, compute
 from evalkit.importers.names import find_column, recognize
 from evalkit.importers.tables.table import Cell, Table, Work
-from evalkit.models.secrets import is_secret
 from evalkit.store import schema
 
 FIELDS = {
@@ -49,6 +49,7 @@ class ColumnMapping:
         fields: The source of each of our columns that has one.
         scores: The source of each metric.
         extras: The columns that go to metadata.
+        credentials: The columns that are left out.
         side: Those of `SIDE_COLUMNS` that a known format has.
         constants: The values of SQL that names no column. They are like defaults.
         cache: The counts of tokens read from and written to a prompt cache.
@@ -61,6 +62,7 @@ class ColumnMapping:
     fields: dict[str, Source] = field(default_factory=dict)
     scores: dict[str, Source] = field(default_factory=dict)
     extras: dict[str, Cell] = field(default_factory=dict)
+    credentials: dict[str, Cell] = field(default_factory=dict)
     side: dict[str, Cell] = field(default_factory=dict)
     constants: dict[str, Cell] = field(default_factory=dict)
     cache: dict[str, Source] = field(default_factory=dict)
@@ -94,9 +96,8 @@ def map_columns(work: Work, table: Table, kind: str) -> ColumnMapping:
         _claim_exported_metrics(work, mapping)
     elif table.known is None and kind != "cases":
         _refuse_unrecognized(mapping)
-    for name in [name for name in mapping.extras if is_secret(name)]:
-        del mapping.extras[name]
-        work.problems.note(f"The column {name!r} was left out: keys are never stored.")
+    if kind != "cases" and not table.exported:
+        _leave_out_credentials(work, mapping)
     return mapping
 
 
@@ -180,6 +181,17 @@ def _has_our_ids(work: Work, table: Table) -> bool:
     return bool(work.row(f"SELECT bool_and({shaped}) FROM ({table.sql})")[0])
 
 
+def _leave_out_credentials(work: Work, mapping: ColumnMapping, *, only_text: bool = False) -> None:
+    """Drop the spare columns that hold credentials. A metric's numbers are none, by any name."""
+    spare = {
+        name: Cell(f"if(try_cast({cell.text} AS DOUBLE) IS NULL, {cell.sql}, NULL)", cell.type)
+        for name, cell in mapping.extras.items()
+    }
+    for name in credential_columns(work, mapping.table, spare if only_text else mapping.extras):
+        mapping.credentials[name] = mapping.extras.pop(name)
+        work.problems.note(f"The column {name!r} was left out: credentials are never stored.")
+
+
 def _claim_exported_metrics(work: Work, mapping: ColumnMapping) -> None:
     """What an export has beside our columns are its metrics."""
     if details := mapping.side.get("metric_details"):
@@ -188,6 +200,7 @@ def _claim_exported_metrics(work: Work, mapping: ColumnMapping) -> None:
         )
         for (name,) in work.db.execute(names).fetchall():
             mapping.extras.pop(name, None)
+    _leave_out_credentials(work, mapping, only_text=True)
     mapping.scores |= {name: Source(cell, name) for name, cell in mapping.extras.items()}
     mapping.extras = {}
 

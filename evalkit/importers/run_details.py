@@ -6,6 +6,8 @@ Without that, their intervals would be too narrow elsewhere, or a part would pas
 import json
 
 from evalkit.core.values import to_json
+from evalkit.importers.credentials import without_credentials
+from evalkit.importers.tables.table import Work
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
@@ -37,11 +39,12 @@ def exported_column(rows: Selection) -> list[str]:
     return [f"case {' '.join(cases)} end as run_details"] if cases else []
 
 
-def run_rows(results: str) -> str:
+def run_rows(work: Work, results: str) -> str:
     """SQL for the rows of the runs table, from a query for results with `run_details`."""
     key = ", ".join(_VARIANT_OF_RUN)
     shape = literal(to_json({name: schema.TABLES["runs"][name] for name in _CARRIED}))
-    records = f"""SELECT {key}, unnest(json_transform(run_details, {shape}))
+    public = without_credentials(work, "run_details", "true")
+    records = f"""SELECT {key}, unnest(json_transform({public}, {shape}))
         FROM (SELECT DISTINCT {key}, run_details FROM ({results}) WHERE run_details IS NOT NULL)"""
     # An import replaces only the results that it repeats, so the run is not whole here. It is dated
     # so that the run's own last record stays the latest, should that be merged in.

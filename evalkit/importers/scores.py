@@ -9,7 +9,7 @@ from typing import Any
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
-from evalkit.importers import cells, numbers
+from evalkit.importers import cells, credentials, numbers
 from evalkit.importers.expressions import Check, complaint
 from evalkit.importers.mapping import ColumnMapping, Source
 from evalkit.importers.options import Metrics
@@ -164,7 +164,8 @@ def metric_rows(
             definition unless the user gives another.
     """
     long = work.new_name()
-    work.db.execute(f"""CREATE TEMP TABLE {long} AS SELECT * FROM (
+    error = credentials.without_credentials(work, "error", "error IS NOT NULL")
+    work.db.execute(f"""CREATE TEMP TABLE {long} AS SELECT * REPLACE ({error} AS error) FROM (
         SELECT id AS row_id, '{table}' AS row_table, unnest(scores, recursive := true) FROM ({rows})
     ) WHERE isfinite(value) OR coalesce(label, error, reason, kind) IS NOT NULL""")
     found = work.db.execute(f"""

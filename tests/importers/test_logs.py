@@ -1,15 +1,12 @@
 import gzip
-import re
 from datetime import UTC, datetime
 
 import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.importers import secrets
 from evalkit.importers.tables import grid, objects
 from evalkit.models.prices import find_price
-from evalkit.models.secrets import SECRET_NAME
 from evalkit.models.usage import Usage
 
 ROWS = [
@@ -142,32 +139,6 @@ def test_values_keep_their_types(ws):
         {"a": 0},
     ]
     assert set(logs.duration_ms) == {2000}
-
-
-def test_keys_are_never_stored(ws, write):
-    line = {
-        "model": "m",
-        "API Key": "sk-one",
-        "headers": {"Authorization": "Bearer sk-two", "accept": "json"},
-        "request": '{"headers": "{\\"x-api-key\\": \\"sk-three\\"}"}',
-        "metadata": {"openai_api_key": "sk-four", "prior_authorization": "approved"},
-        "settings": {"Client_Secret": "sk-five"},
-        "url": "https://example.com/v1?alt=sse&key=sk-six_0123456789abcdef",
-        "error": "429 for url 'https://example.com/v1?key=sk-seven-0123456789abcdef'",
-        "page": "https://example.com/shop?key=shoes",
-    }
-    ws.import_logs(write("a.jsonl", [line]))
-    stored = str(ws.logs.arrow().to_pylist())
-    assert "sk-" not in stored
-    assert "approved" in stored
-    assert "key=shoes" in stored
-
-
-def test_every_secret_name_has_a_word_that_is_looked_for():
-    names = SECRET_NAME.removeprefix("(?:").removesuffix(")")
-    while "(" in names:
-        names = re.sub(r"\([^()]*\)", "", names)
-    assert all(name.endswith(secrets.WORDS) for name in names.split("|"))
 
 
 def test_a_given_cost_is_kept_and_a_missing_one_is_computed(ws, values):

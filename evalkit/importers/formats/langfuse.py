@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from evalkit.core.credentials import body_without_credentials
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -83,6 +84,8 @@ def _log(work: Work, trace: Json, item: Json) -> Json:
     if cost is None:  # These are 0 where Langfuse knows no price.
         cost = item.get("totalCost") or item.get("calculatedTotalCost") or None
     given = parsed(item.get("input"))
+    if isinstance(given, dict):  # The call's arguments.
+        given = given.get("messages", body_without_credentials(given))
     return usage_columns(work, _usage(item), model, None, start, cost) | {
         "id": item["id"],
         "event_id": item["traceId"],
@@ -90,7 +93,7 @@ def _log(work: Work, trace: Json, item: Json) -> Json:
         "error": (item.get("statusMessage") or "Error") if item.get("level") == "ERROR" else None,
         "duration_ms": elapsed_ms(start, instant(item.get("endTime"))),
         "ttft_ms": elapsed_ms(start, instant(item.get("completionStartTime"))),
-        "input": as_input(given.get("messages", given) if isinstance(given, dict) else given),
+        "input": as_input(given),
         "output": _output(parsed(item.get("output"))),
         "metadata": present(
             name=item.get("name"),

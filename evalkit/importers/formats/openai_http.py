@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from evalkit.core.credentials import credentials_in, hide_credentials
+from evalkit.core.values import to_json
 from evalkit.importers.files import open_text, suffix
 from evalkit.importers.formats.format import (
     Format,
@@ -73,6 +75,9 @@ def _records(paths: Sequence[Path], work: Work) -> Iterator[Document]:
 def _log(work: Work, exchange: Json, body: Any) -> Json:
     url, status = exchange.get("url"), exchange.get("status")
     request = parsed(exchange.get("request_body", exchange.get("request")))
+    if isinstance(status, int) and status >= 400 and body:  # The server may quote the key.
+        keys = credentials_in([request, exchange.get("request_headers"), exchange.get("headers")])
+        body = parsed(hide_credentials(body if isinstance(body, str) else to_json(body), keys))
     call = read_call(request, body, status if isinstance(status, int) else None, url)
     at = instant(call.body.get("created") or call.body.get("created_at"))
     headers = {

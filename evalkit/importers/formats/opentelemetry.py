@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from evalkit.core.credentials import body_without_credentials
 from evalkit.core.stamps import EPOCH
 from evalkit.importers.formats.format import (
     Format,
@@ -203,9 +204,8 @@ def _log(work: Work, span: Span) -> Json:
         "request_type": "embeddings" if embeds else "chat",
         "error": span.error,
         "duration_ms": (span.end - span.start) / 1e6 if span.end else None,
-        "input": as_input(_messages(span, "input")) or parsed(attributes.get("input.value")),
-        "output": as_output(_messages(span, "output")[:1])
-        or parsed(attributes.get("output.value")),
+        "input": as_input(_messages(span, "input")) or _body(span, "input"),
+        "output": as_output(_messages(span, "output")[:1]) or _body(span, "output"),
         "metadata": present(
             span=span.name,
             service=span.service,
@@ -214,6 +214,12 @@ def _log(work: Work, span: Span) -> Json:
         )
         | {key: value for key, value in attributes.items() if _is_the_applications(key, value)},
     }
+
+
+def _body(span: Span, side: str) -> Any:
+    """OpenInference's whole request or reply, which may have the client's settings too."""
+    value = parsed(span.attributes.get(f"{side}.value"))
+    return body_without_credentials(value) if isinstance(value, dict) else value
 
 
 def _is_the_applications(key: str, value: Any) -> bool:

@@ -1,0 +1,79 @@
+"""Applying the rule for credentials to a table's rows.
+
+The rule is Python, which would take longer than all the rest of an import. So SQL hands it only
+the few values that may hold a credential.
+"""
+
+import functools
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+import pyarrow as pa
+
+from evalkit.core import credentials as rule
+from evalkit.core.values import clean_text, to_json
+from evalkit.importers.tables.table import Cell, Table, Work
+from evalkit.store.schema import TEXT
+from evalkit.store.sql import literal
+
+_SAMPLE_ROWS = 200
+
+
+def credential_columns(work: Work, table: Table, columns: Mapping[str, Cell]) -> list[str]:
+    """The columns that are for credentials, by their names and first values."""
+    named = [name for name in columns if rule.name_is_credential(name)]
+    if not named:
+        return []
+    lists = ", ".join(f"list(DISTINCT {columns[name].json})" for name in named)
+    sample = work.row(f"SELECT {lists} FROM (FROM ({table.sql}) LIMIT {_SAMPLE_ROWS})")
+    return [
+        name
+        for name, texts in zip(named, sample, strict=True)
+        if (values := [json.loads(text) for text in texts or () if text not in (None, '""')])
+        and all(rule.is_credential(name, value) for value in values)
+    ]
+
+
+def suspect(lowered: str) -> str:
+    """SQL for whether a column of text in lower case may hold a credential."""
+    hinted = " OR ".join(f"contains({lowered}, {literal(hint)})" for hint in rule.HINTS)
+    pattern, harmless = literal(rule.SUSPECT), literal(rule.NOT_SUSPECT)
+    return f"""CASE WHEN {lowered} IS NULL OR NOT ({hinted}) THEN false
+        WHEN NOT regexp_matches({lowered}, {pattern}) THEN false
+        ELSE regexp_matches(regexp_replace({lowered}, {harmless}, '0', 'g'), {pattern}) END"""
+
+
+def without_credentials(work: Work, column: str, when: str, beside: str | None = None) -> str:
+    """SQL for a text without its credentials. One that has none stays as it is, to the byte.
+
+    Args:
+        work: The import.
+        column: The column that holds the text, which may be JSON.
+        when: SQL for whether the text needs the rule.
+        beside: SQL for a JSON list of the row's other values, whose credentials the text may quote.
+    """
+    is_body = column in ("request", "response")
+
+    def apply(texts: pa.ChunkedArray, besides: pa.ChunkedArray) -> pa.Array:
+        given = texts.to_pylist()
+        once = functools.cache(functools.partial(_public, is_body))
+        public = list(map(once, given, besides.to_pylist()))
+        if public != given:
+            work.problems.note(f"Credentials in {column} were left out: they are never stored.")
+        return pa.array(public, pa.string())
+
+    name = work.new_name()
+    work.db.create_function(name, apply, [TEXT, TEXT], TEXT, type="arrow")  # type: ignore[list-item, call-overload, unused-ignore]
+    return f"if({when}, {name}({column}, {beside or literal('[]')}), {column})"
+
+
+def _public(is_body: bool, text: str, beside: str) -> str:
+    if beside != "[]":
+        with suppress(ValueError, RecursionError):
+            text = rule.hide_credentials(text, rule.credentials_in(json.loads(beside)))
+    if is_body and text.startswith("{"):
+        with suppress(ValueError, RecursionError):  # A gateway may keep only a body's start.
+            public = rule.body_without_credentials(body := json.loads(text))
+            return text if public == body else to_json(public)
+    return clean_text(rule.without_credentials(text))
