@@ -1,32 +1,44 @@
-"""Kill writers, scorers, importers, mergers and cleaners, and check that no row is lost or doubled.
+"""Kill or interrupt a workspace's users, and check that no row is lost or doubled.
 
-Run from the repository's root: python -m benchmarks.faults [--kills 1000] [--seed 0]
+Run from the repository's root: python -m benchmarks.faults kills|interrupts [--s3] [--count 1000]
+With --s3, SeaweedFS's `weed` must be on the PATH.
 """
 
 import argparse
+import os
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support import faults
+from tests.support.s3 import S3Server
 
 # Readers check every row at every read, so a fresh workspace now and then keeps them quick.
-KILLS_PER_WORKSPACE = 250
+FAULTS_PER_WORKSPACE = 250
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("fault", choices=["kills", "interrupts"])
+    parser.add_argument("--s3", action="store_true")
+    parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    started, totals = time.monotonic(), Counter[str]()
-    for done in range(0, options.kills, KILLS_PER_WORKSPACE):
-        with tempfile.TemporaryDirectory() as root:
-            kills = min(KILLS_PER_WORKSPACE, options.kills - done)
-            outcome = faults.run(Path(root), kills, seed=f"{options.seed}/{done}")
-        totals.update({f"kills {when}": count for when, count in outcome.pop("kills").items()})
-        totals.update(outcome)
+    started, totals, server = time.monotonic(), Counter[str](), None
+    with ExitStack() as stack:
+        if options.s3:
+            os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+            server = S3Server(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            server.start()
+            stack.callback(server.stop)
+        for done in range(0, options.count, FAULTS_PER_WORKSPACE):
+            count, seed = min(FAULTS_PER_WORKSPACE, options.count - done), f"{options.seed}/{done}"
+            with tempfile.TemporaryDirectory() as root:
+                outcome = faults.run(Path(root), options.fault, count, seed, server)
+            found = outcome.pop("faults")
+            totals.update({f"{options.fault} {when}": n for when, n in found.items()} | outcome)
     print(", ".join(f"{count:,} {what}" for what, count in totals.items()))
     print(f"Nothing lost, doubled or seen with wrong metrics ({time.monotonic() - started:.0f} s).")
 

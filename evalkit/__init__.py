@@ -22,5 +22,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        public = vars(importlib.import_module("evalkit.api.public"))
+        from evalkit.core.interrupts import interruptible
+
+        public = vars(interruptible(importlib.import_module)("evalkit.api.public"))
         return [name for name in public if not name.startswith("_")]

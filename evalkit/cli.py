@@ -21,6 +21,9 @@ class _Commands(click.Group):
         except EvalkitError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2)
+        except KeyboardInterrupt:  # click would exit with 1, which says that a check failed.
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from evalkit.analysis import agreement, comparison
 from evalkit.analysis.slices import Search, find_regressed_slices
 from evalkit.api.exploring import explore_comparison
 from evalkit.core.errors import NotFoundError, suggest
+from evalkit.core.interrupts import interruptible
 from evalkit.display import findings, verdicts
 from evalkit.display.tables import Card, Displayable
 from evalkit.store.selection import Selection
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Opened = TypeVar("Opened")
 
 
+@interruptible
 class Comparison(Displayable, comparison.Comparison):
     """Each candidate against the baseline, on each metric. `dataset.compare()` makes one."""
 
@@ -64,6 +66,7 @@ class Comparison(Displayable, comparison.Comparison):
         return verdicts.comparison_card(self)
 
 
+@interruptible
 class Slices(Displayable, Generic[Opened]):
     """The slices that do worse than the rest. Index it by place or name for a dataset of one."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import InputError, NotFoundError, suggest
+from evalkit.core.interrupts import interruptible
 from evalkit.models.prompt import Prompt
 from evalkit.runs.record import PROMPT_VERSIONS
 
@@ -25,6 +26,7 @@ def demo_file(name: str) -> Path:
     return files[name]
 
 
+@interruptible
 def demo(path: str | os.PathLike[str] | None = None) -> Workspace:
     """A workspace with the bundled logs and results, to try things on.
 

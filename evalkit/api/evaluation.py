@@ -11,6 +11,7 @@ from evalkit.api.dataset import Dataset
 from evalkit.api.named import Named
 from evalkit.api.saved import SavedDatasets
 from evalkit.core.errors import EvalkitError, InputError, NotFoundError, suggest
+from evalkit.core.interrupts import interruptible
 from evalkit.core.values import several
 from evalkit.display.formats import units_of
 from evalkit.display.tables import Card, Displayable
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
+@interruptible
 class Evaluation(Displayable):
     """A measurement of datasets that later logs, feedback and scores never change."""
 

@@ -7,6 +7,7 @@ from evalkit.api.dataset import Dataset
 from evalkit.api.dry_run import DryRun
 from evalkit.api.scenario import Scenario
 from evalkit.core.errors import InputError, whole_number
+from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import new_run_id
 from evalkit.core.values import several
 from evalkit.display.tables import Card, Displayable
@@ -25,6 +26,7 @@ from evalkit.runs.variants import Models, Prompts, Variant, variants
 from evalkit.store.selection import Selection
 
 
+@interruptible
 class Execution(Displayable):
     """A named set of results, such as a CI build. `Workspace.execution` makes one."""
 

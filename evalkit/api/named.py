@@ -7,12 +7,14 @@ from typing import Any, ClassVar, TypeVar
 import pandas as pd
 
 from evalkit.core.errors import NotFoundError, suggest
+from evalkit.core.interrupts import interruptible
 from evalkit.display.tables import Card, Displayable
 from evalkit.store.store import Store
 
 T = TypeVar("T")
 
 
+@interruptible
 class Named(Displayable, Mapping[str, T]):
     """The documents of one kind. `del` removes one."""
 

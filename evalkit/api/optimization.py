@@ -7,6 +7,7 @@ import pandas as pd
 from evalkit.api.named import Named
 from evalkit.api.prompts import Prompts
 from evalkit.core.errors import CheckError, InputError, NotFoundError
+from evalkit.core.interrupts import interruptible
 from evalkit.display import optimization as view
 from evalkit.display.tables import Card, Displayable
 from evalkit.models.model import Model
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from evalkit.display.figure import Figure
 
 
+@interruptible
 class Optimization(Displayable):
     """A search for a better prompt, as it stood when it was looked up.
 

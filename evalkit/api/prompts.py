@@ -6,12 +6,14 @@ import pandas as pd
 
 from evalkit.api.named import Named
 from evalkit.core.errors import InputError, NotFoundError
+from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import now
 from evalkit.models.prompt import Prompt
 
 _ABOUT = ("optimization", "verdict", "model")
 
 
+@interruptible
 class Prompts(Named[Prompt]):
     """`ws.prompts[name]` is the newest version of a prompt."""
 

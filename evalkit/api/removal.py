@@ -6,6 +6,7 @@ from typing import Any
 
 from evalkit.api.copies import Copy, find_copies
 from evalkit.core.errors import InputError
+from evalkit.core.interrupts import interruptible
 from evalkit.display.tables import Card, Displayable
 from evalkit.models.cache import Cache
 from evalkit.runs.record import PROMPT_VERSIONS
@@ -17,6 +18,7 @@ _READER = Copy("a copy kept by an evaluate() or batches() that is under way, unt
 _ELSEWHERE = Copy("the response cache of any other machine that made these calls")
 
 
+@interruptible
 @dataclass(frozen=True, repr=False)
 class Removal(Displayable):
     """How many of each thing were removed, or with `dry_run`, would be.

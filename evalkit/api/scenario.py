@@ -10,6 +10,7 @@ import pandas as pd
 
 from evalkit.core.case import Case
 from evalkit.core.errors import CheckError, InputError, NotFoundError, suggest
+from evalkit.core.interrupts import interruptible
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id
@@ -88,6 +89,7 @@ class Scores(Displayable, Mapping[str, Metric]):
         return Card(self._scenario, table, facts={"passed": self.passed})
 
 
+@interruptible
 class Scenario:
     """One case that your own code answers. `Execution.scenario` makes one.
 

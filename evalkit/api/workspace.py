@@ -12,10 +12,12 @@ from evalkit.api.optimizing import Optimizing
 from evalkit.api.overview import workspace_card
 from evalkit.api.running import Running
 from evalkit.api.upkeep import Upkeep
+from evalkit.core.interrupts import interruptible
 from evalkit.display.tables import Card, Displayable
 from evalkit.store.store import Store
 
 
+@interruptible
 class Workspace(
     Importing, Logging, Evaluating, Running, Optimizing, ExploringWorkspace, Upkeep, Displayable
 ):
@@ -25,6 +27,7 @@ class Workspace(
         return workspace_card(self._store)
 
 
+@interruptible
 def open(
     path: str | os.PathLike[str] = "evals",
     *,

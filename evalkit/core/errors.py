@@ -2,6 +2,8 @@
 
 import difflib
 import operator
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,3 +59,11 @@ def whole_number(name: str, given: Any, least: int = 1) -> int:
 def describe(error: BaseException) -> str:
     """An exception as the text that an `error` column holds."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def warn(message: str) -> None:
+    """Give a warning that points at the user's own line, however deep in evalkit it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("evalkit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -13,6 +13,7 @@ import pandas as pd
 from evalkit.core.case import Case
 from evalkit.core.credentials import name_is_credential, without_credentials
 from evalkit.core.errors import InputError
+from evalkit.core.interrupts import interruptible
 from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.mapping import FIELDS, map_columns
@@ -30,6 +31,7 @@ _API_KEY = re.compile("key|token|authorization|cookie|client.?secret|credentials
 _SETTINGS = re.compile("(headers|request|params|config|settings|url|error)$", re.IGNORECASE)
 
 
+@interruptible
 def read_cases(
     source: CaseSource, *, columns: Columns | None = None, **spelling: Unpack[Spelling]
 ) -> list[Case]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import duckdb
 
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.importers import logs, results, run_details, scores
 from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
@@ -76,9 +77,8 @@ class Job:
         try:
             table = read(reading)
             self.add_table(table, self.outcome.table, self.work)
-        except duckdb.InterruptException:
-            raise
         except (duckdb.Error, UnknownColumnError) as error:
+            raise_if_interrupted()
             unknown = isinstance(error, UnknownColumnError)
             if table and table.sampled and (unknown or "has unknown key" in str(error)):
                 return self.add(read, Reading.ALL_KEYS)

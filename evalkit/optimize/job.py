@@ -2,11 +2,10 @@
 
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, warn
 from evalkit.core.progress import end_early, progress
 from evalkit.core.stamps import new_id, now
 from evalkit.models.errors import EndpointError
@@ -53,7 +52,7 @@ def optimize(store: Store, plan: Plan) -> None:
         if record is None:
             return
         if record["weak_test"]:
-            warnings.warn(record["weak_test"], stacklevel=3)
+            warn(record["weak_test"])
         _Job(store, plan, record).run()
 
 

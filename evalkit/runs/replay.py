@@ -1,14 +1,13 @@
 """Logs and results as cases, to run them again."""
 
 import json
-import warnings
 from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
 from evalkit.core.case import CONTENT_FIELDS
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, warn
 from evalkit.models.bodies import read_call
 from evalkit.store import frames
 from evalkit.store.encoding import decode
@@ -43,7 +42,7 @@ def _from_logs(rows: Selection) -> list[dict[str, Any]]:
     if logs and not cases:
         raise InputError(f"These logs {cause}. Choose logs that have an `input`.")
     if len(cases) < len(logs):
-        warnings.warn(f"{len(logs) - len(cases):,} of {len(logs):,} logs {cause}.", stacklevel=4)
+        warn(f"{len(logs) - len(cases):,} of {len(logs):,} logs {cause}.")
     return cases
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Any
 
+from evalkit.core.interrupts import interruptible
 from evalkit.core.loop import main_thread_errands
 
 # A value, or an error. Errors travel as values, since an asyncio future cannot hold every kind.
@@ -38,6 +39,7 @@ async def in_main_thread(function: Callable[[], Any], timeout: float | None) -> 
     if errands is None or not hasattr(signal, "SIGALRM"):
         return await in_thread(function, timeout)
 
+    @interruptible  # Or a function that uses DuckDB would pass an interrupt off as its error.
     def limited() -> Any:
         with _alarm(timeout):
             return function()

@@ -16,6 +16,7 @@ import duckdb
 import pyarrow as pa
 from filelock import FileLock
 
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.store import parts
 from evalkit.store.aligning import FIELDS, Aligner
 from evalkit.store.catalog import Column
@@ -61,6 +62,7 @@ class AlignedMetrics:
             with self._lock():
                 index = self._update(home, table, metric, names, column)
         except (OSError, duckdb.Error, pa.ArrowException):
+            raise_if_interrupted()
             # The join by id needs no room on disk, and names a damaged file if that was the cause.
             return []
         return [home / index.files[name] for name in names]

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import random
-import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -29,6 +28,7 @@ from evalkit.store.folder import Folder, Sizes, batch_path, without
 
 _BATCH = ".shared/batch.json"
 _LEASES = ".shared/leases"
+_MACHINE = "machine"
 _JOBS = ".shared/jobs"
 # A machine that has not renewed a lease or a job for this long counts as dead.
 EXPIRY = timedelta(seconds=60)
@@ -104,13 +104,8 @@ class Bucket(Folder):
         return super().read(path)
 
     def put(self, finished: Path, path: str) -> None:
-        with finished.open("rb") as source, self._create(path) as target:
-            shutil.copyfileobj(source, target, 8 << 20)
+        self._upload(finished, path)
         finished.unlink()
-
-    def write(self, path: str, content: bytes) -> None:
-        with self._create(path) as target:
-            target.write(content)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -126,9 +121,9 @@ class Bucket(Folder):
 
     @contextlib.contextmanager
     def announce(self, job: str) -> Iterator[None]:
-        with contextlib.suppress(OSError):  # The job itself can do without the network.
-            self.write(f"{_JOBS}/{job}", self._machine().encode())
         with self._renewing(f"{_JOBS}/{job}"):
+            with contextlib.suppress(OSError):  # The job itself can do without the network.
+                self._sign(f"{_JOBS}/{job}")
             yield
 
     def is_running_elsewhere(self, job: str) -> bool:
@@ -144,15 +139,15 @@ class Bucket(Folder):
             yield
             return
         lease = f"{_LEASES}/{self._machine()}"
-        while not self._try_lease(lease):
-            time.sleep(random.uniform(0.05, 0.5))
-        with self._renewing(lease):
+        with self._renewing(lease):  # From the start, so that an interrupt leaves no lease behind.
+            while not self._try_lease(lease):
+                time.sleep(random.uniform(0.05, 0.5))
             self._roll_back()
             yield
 
     def _try_lease(self, lease: str) -> bool:
         # Write, then list: S3 lists what has been written, so of two rivals at least one sees both.
-        self.write(lease, self._machine().encode())
+        self._sign(lease)
         renewed = {entry.base_name: entry.mtime for entry in self._entries(_LEASES)}
         ours = renewed.pop(self._machine())  # The server's clock, which all machines share.
         if all(ours - theirs > EXPIRY for theirs in renewed.values()):
@@ -167,15 +162,16 @@ class Bucket(Folder):
         def renew() -> None:
             while not done.wait(EXPIRY.total_seconds() / 6):
                 with contextlib.suppress(OSError):
-                    self.write(path, self._machine().encode())
+                    self._sign(path)
 
         thread = threading.Thread(target=renew, daemon=True)
-        thread.start()
         try:
+            thread.start()
             yield
         finally:
             done.set()
-            thread.join()
+            if thread.is_alive():
+                thread.join()
             with contextlib.suppress(OSError):  # It expires by itself.
                 self.remove(path)
 
@@ -199,15 +195,27 @@ class Bucket(Folder):
 
     def _machine(self) -> str:
         # Not the host's name: containers repeat those, and two users of one host share no lock.
-        marker = self.state_dir / "machine"
+        marker = self.state_dir / _MACHINE
         with FileLock(marker.with_suffix(".lock")):
             if not marker.exists() or not marker.read_text():
                 marker.write_text(os.urandom(8).hex())
             return marker.read_text()
 
-    def _create(self, path: str) -> pa.NativeFile:
-        return self._client().filesystem.open_output_stream(
-            f"{self._prefix}/{path}", compression=None
+    def _sign(self, path: str) -> None:
+        """Write this machine's name to a file, which needs no lock."""
+        self._machine()
+        self._upload(self.state_dir / _MACHINE, path)
+
+    def _upload(self, file: Path, path: str) -> None:
+        # In one native call, which no interrupt can split. A stream publishes whatever it has been
+        # given when it is closed or dropped, so one that Python held could leave half a file.
+        fs.copy_files(
+            str(file.absolute()),
+            f"{self._prefix}/{path}",
+            source_filesystem=fs.LocalFileSystem(),
+            destination_filesystem=self._client().filesystem,
+            chunk_size=8 << 20,
+            use_threads=False,
         )
 
     def _info(self, path: str) -> fs.FileInfo:

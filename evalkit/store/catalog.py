@@ -50,11 +50,11 @@ class CatalogReader:
     def read(self, files: Files) -> Catalog:
         """The catalog of these live files. The caller holds the workspace's lock."""
         if files.keys() != self._entries.keys():
-            self._entries = {
+            entries = {
                 name: self._entries.get(name) or self._describe(name, size)
                 for name, size in files.items()
             }
-            self._catalog = _combine(self._entries)
+            self._catalog, self._entries = _combine(entries), entries
         return self._catalog
 
     def _describe(self, name: str, size: int) -> list[dict[str, Any]]:

@@ -14,11 +14,10 @@ _running: set[threading.Thread] = set()
 
 def flush_soon(flush: Callable[[], None], delay: float = _DELAY_SECONDS) -> None:
     """Have `flush` called shortly, unless that is already arranged."""
-    if flush in _timers:
-        return
-    timer = threading.Timer(delay, _run, [flush])
-    timer.daemon = True
-    if _timers.setdefault(flush, timer) is timer:
+    arranged = _timers.get(flush)
+    if arranged is None or not arranged.is_alive():  # An interrupt can keep one from starting.
+        timer = _timers[flush] = threading.Timer(delay, _run, [flush])
+        timer.daemon = True
         timer.start()
 
 

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import duckdb
 
+from evalkit.core.errors import WorkspaceError
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.store import parts, schema
 from evalkit.store.buffer import Buffer, Rows
 from evalkit.store.catalog import Catalog, CatalogReader
@@ -54,15 +56,25 @@ class Inventory:
     def _write_batch(self, stem: str, rows: Rows) -> None:
         draft = self._folder.state_dir / "draft"
         for table in schema.TABLES:
-            # After a crash, some of a batch's files may be there already.
-            if rows.get(table) and not any(n.startswith(stem) for n in self._folder.sizes(table)):
+            if rows.get(table) and not self._has_whole_file(table, stem):
                 parts.write_rows(table, rows[table], draft)
                 self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
+
+    def _has_whole_file(self, table: str, stem: str) -> bool:
+        """Whether an earlier try wrote this file of a batch. What is not whole is removed."""
+        for name in self._folder.sizes(table):
+            if name.startswith(stem):
+                with suppress(FileNotFoundError, WorkspaceError):
+                    self.listings[table].verify(name)
+                    return True
+                self._folder.remove(f"{table}/{name}")
+        return False
 
     def _list_or_blame(self) -> dict[str, Files]:
         try:
             return self._list()
         except (FileNotFoundError, duckdb.Error):
+            raise_if_interrupted()
             # Another machine's merge took a file from under us, or one is damaged.
             with self._folder.exclusive():
                 update(self._folder, self.listings)

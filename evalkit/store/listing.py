@@ -2,13 +2,13 @@
 
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
 from evalkit.core.errors import WorkspaceError
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.store import parts
 from evalkit.store.engine import new_database
 from evalkit.store.folder import Folder, Sizes
@@ -39,8 +39,10 @@ def merge_small_files(folder: Folder, listings: Mapping[str, "Listing"]) -> None
     """Merge what is worth merging, if anything is."""
     if not folder.read_only and any(listing.worth_merging() for listing in listings.values()):
         # Merging is a courtesy: a full disk or a damaged file must not fail other work here.
-        with suppress(OSError, duckdb.Error, WorkspaceError):
+        try:
             _merge(folder, listings)
+        except (OSError, duckdb.Error, WorkspaceError):
+            raise_if_interrupted()
         update(folder, listings)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.stamps import now
 from evalkit.store import parts, schema
 from evalkit.store.engine import Connection, Params, execute
@@ -116,6 +117,7 @@ class Stage:
                 if added or draft.replaces:
                     parts.add_to_batch(draft.path, batch, draft.table, draft.replaces)
             self._drafts = []
+            raise_if_interrupted()
             if batch.exists():
                 self._store.folder.publish(batch)
                 self._store.flush()

@@ -17,6 +17,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from evalkit.core.errors import InputError, WorkspaceError
+from evalkit.core.interrupts import interruptible, raise_if_interrupted
 from evalkit.store import catalog, layout, schema, staging
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer
@@ -74,8 +75,9 @@ class Store:
         if not exists:
             layout.refuse_foreign_files(self.folder)
         self.state_dir.mkdir(parents=True, exist_ok=True)
-        if not (self.state_dir / ".gitignore").exists():
-            (self.state_dir / ".gitignore").write_text("*\n")
+        ignored = self.state_dir / ".gitignore"
+        if not ignored.exists() or not ignored.stat().st_size:  # Its writing was cut short.
+            ignored.write_text("*\n")
         if not exists:
             with self.lock():
                 if not layout.exists(self.folder):
@@ -104,6 +106,7 @@ class Store:
         if self.read_only:
             raise WorkspaceError(f"{self.path} is read-only. To write, open a copy of it.")
 
+    @interruptible
     def append(self, **tables: Iterable[Mapping[str, Any]]) -> None:
         """Add rows, by table, in one transaction that survives the death of this process."""
         self.refuse_read_only()
@@ -208,6 +211,7 @@ class Store:
             try:
                 return query(snapshot)
             except duckdb.Error as error:
+                raise_if_interrupted()
                 if not snapshot.has_lost_files(self.flush()):
                     raise self.diagnose(error, snapshot) from None
         # Holding the lock this time: a slow reader could lose every race against a busy writer.
@@ -225,8 +229,6 @@ class Store:
 
     def diagnose(self, error: duckdb.Error, snapshot: Snapshot) -> InputError:
         """The error to raise for a failed query, having made sure that no file is to blame."""
-        if isinstance(error, duckdb.InterruptException):
-            raise KeyboardInterrupt
         mistakes = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
         if not isinstance(error, mistakes):
             self._refuse_removed()
@@ -235,6 +237,7 @@ class Store:
 
     def verify(self, files: Mapping[str, Files]) -> None:
         """Raise an error that names the first damaged one of these files."""
+        raise_if_interrupted()
         with self._disk_errors():
             for table, names in files.items():
                 for name in names:

@@ -7,10 +7,11 @@ import evalkit as ek
 from tests.support import faults
 
 
-def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(tmp_path):
-    kills = 100 if os.environ.get("CI") else 20
-    outcome = faults.run(tmp_path, kills)
-    assert sum(outcome["kills"].values()) == kills
+@pytest.mark.parametrize("fault", ["kills", "interrupts"])
+def test_nothing_acknowledged_is_lost_or_doubled(tmp_path, fault):
+    count = 100 if os.environ.get("CI") else 12
+    outcome = faults.run(tmp_path, fault, count)
+    assert sum(outcome["faults"].values()) == count
     assert outcome["rows"] > 0
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.store import bucket
+from tests.support import faults
 from tests.support.rows import files, ids, score
 from tests.support.s3 import KEYS, S3Server
 
@@ -96,6 +97,27 @@ ws.import_logs(pandas.DataFrame({{"model": ["lost"]}}))"""
     assert len(survivor.logs) == 0
     monkeypatch.setattr(bucket, "EXPIRY", timedelta(seconds=2))  # Its lease is still there.
     assert survivor.import_logs(CALLS).added == len(survivor.logs) == 20
+
+
+def test_interrupts_on_two_machines_lose_and_double_nothing(server, tmp_path):
+    assert faults.run(tmp_path, "interrupts", 8, s3=server)["rows"] > 0
+
+
+def test_a_flush_replaces_a_file_that_an_earlier_try_left_unfinished(machine, monkeypatch):
+    ws, upload = machine("a"), bucket.Bucket._upload
+
+    def upload_half(self, file, path):
+        file.write_bytes(file.read_bytes()[:100])
+        upload(self, file, path)
+        raise KeyboardInterrupt
+
+    with ws._store.lock(), monkeypatch.context() as patch:
+        ws._store.append(logs=[{"id": "kept"}])
+        patch.setattr(bucket.Bucket, "_upload", upload_half)
+        with pytest.raises(KeyboardInterrupt):
+            ws.flush()
+    assert ids(ws.logs) == ["kept"]
+    ws.check()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -28,6 +28,7 @@ class S3Server:
         self._folder = folder
         self._ports = free_ports(2 * len(_PARTS))
         self.url = f"http://127.0.0.1:{self._ports[_PARTS.index('s3') * 2]}"
+        self.options = KEYS | {"endpoint_override": self.url, "region": "us-east-1"}
         credentials = {"accessKey": KEYS["access_key"], "secretKey": KEYS["secret_key"]}
         user = {"name": "tester", "credentials": [credentials], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
@@ -41,9 +42,7 @@ class S3Server:
             command += [f"-{part}.port={http}", f"-{part}.port.grpc={grpc}"]
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self._folder)
-        client = fs.S3FileSystem(
-            **KEYS, endpoint_override=self.url, region="us-east-1", allow_bucket_creation=True
-        )
+        client = fs.S3FileSystem(**self.options, allow_bucket_creation=True)
         deadline = time.monotonic() + 120
         while True:
             try:

@@ -116,8 +116,6 @@ class Work:
         """Turn what DuckDB says of a source into our own error."""
         try:
             yield
-        except duckdb.InterruptException:
-            raise KeyboardInterrupt from None
         except (duckdb.Error, OSError) as error:
             cause = str(error).partition("\n")[0]
             unwritten = isinstance(error, duckdb.IOException) and str(self.folder) in cause

@@ -1,7 +1,6 @@
 """Scoring stored rows on workers. The driver says where the rows are; workers read them."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from evalkit.core.errors import ClusterError
+from evalkit.core.errors import ClusterError, warn
 from evalkit.core.loop import run_sync
 from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
 from evalkit.models.errors import StopError
@@ -94,7 +93,7 @@ def score_on_ray(rows: Selection, scorer: Scorer, caller: Caller, keep: Keep) ->
 
     run_sync(score_all())
     if deleted:
-        warnings.warn(f"{deleted:,} rows were deleted before they could be scored.", stacklevel=4)
+        warn(f"{deleted:,} rows were deleted before they could be scored.")
 
 
 def _record(readings: Iterable[pa.Table], recorders: Recorders, sheet: Sheet) -> None:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.evaluators.expression import Sql
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, connect
@@ -57,10 +58,9 @@ class Expression(NamedTuple):
         db.register("batch", batch)
         try:
             return db.sql(query).to_arrow_table()[0].combine_chunks()
-        except duckdb.InterruptException:
-            raise KeyboardInterrupt from None
         finally:
             db.unregister("batch")
+            raise_if_interrupted()
 
 
 def bound(evaluator: Sql, columns: Mapping[str, str]) -> Expression:

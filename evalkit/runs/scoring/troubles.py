@@ -1,11 +1,11 @@
 """Warning, once rows are scored, of the evaluators that failed or gave nothing."""
 
-import warnings
 from collections import Counter
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalkit.core.errors import warn
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.scoring.steps import CALL_FAILED
 
@@ -38,13 +38,9 @@ class Troubles:
         """Warn at the user's line that called `evaluate`."""
         for step in scorer.steps:
             if step.recorder.identity in self._reached - self._answered:
-                warnings.warn(
-                    f"{step.evaluator.name!r} gave no value on any row. Does it lack a `return`?",
-                    stacklevel=4,
-                )
+                warn(f"{step.evaluator.name!r} gave no value on any row. Does it lack a `return`?")
         for name, count in self._errors.items():
-            warnings.warn(
+            warn(
                 f"{name!r} has an error in place of a value on {count:,} row{'s' * (count > 1)}. "
-                f"The first: {self._examples[name]}",
-                stacklevel=4,
+                f"The first: {self._examples[name]}"
             )
