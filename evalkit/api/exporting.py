@@ -13,8 +13,8 @@ class Exporting(Rows):
     def export(self, path: PathLike) -> Path:
         """Write the rows, with their metrics, to a file, and return its path.
 
-        Parquet and JSON Lines import back to equal rows. In CSV and Excel, text that a
-        spreadsheet would run as a formula stays text.
+        Every format imports back to equal rows. In CSV and Excel, text that a spreadsheet
+        would run as a formula stays text.
 
         Args:
             path: Ends in .parquet, .jsonl, .csv, .tsv or .xlsx; text may be gzipped with .gz.

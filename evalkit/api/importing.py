@@ -30,6 +30,7 @@ class Imported(Displayable):
         format: The name of the format, or of each.
         mapping: For each of our columns that was filled, where it came from.
         metrics: The names of the metrics that came with the rows.
+        higher_is_better: For each metric that has numbers, the direction that it was given.
         datasets: The names of the datasets that were saved.
         skipped: The `file`, `place` and `problem` of each row that `skip_bad_rows` left out.
         notes: What else there is to know.
@@ -46,6 +47,7 @@ class Imported(Displayable):
             sources[ours].append(theirs)
         self.mapping = {ours: ", ".join(theirs) for ours, theirs in sources.items()}
         self.metrics = outcome.metrics
+        self.higher_is_better = outcome.higher_is_better
         self.datasets = outcome.datasets
         self.skipped = pd.DataFrame(outcome.skipped, columns=["file", "place", "problem"])
         self.notes = outcome.notes
@@ -76,6 +78,9 @@ class Imported(Displayable):
         sentences = []
         if same := [ours for ours, theirs in self.mapping.items() if ours == theirs]:
             sentences.append(f"Taken as named: {', '.join(same)}.")
+        for word, direction in (("Higher", True), ("Lower", False)):
+            if names := [name for name, x in self.higher_is_better.items() if x == direction]:
+                sentences.append(f"{word} is better: {', '.join(names)}.")
         if self.replaced:
             earlier = counted(self.replaced, "earlier result")
             sentences.append(f"This replaced {earlier}, which ws.history keeps.")

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from evalkit.api.removal import Removal, delete_rows
 from evalkit.core.errors import InputError, whole_number
+from evalkit.importers.export import frame_columns, with_definitions
 from evalkit.runs.replay import to_cases
 from evalkit.store import frames, frozen
 from evalkit.store.pieces import in_pieces
@@ -97,8 +98,15 @@ class Rows:
             raise AttributeError(f"A dataset has no {name!r}.{hint}", name=name, obj=self)
 
     def df(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """The rows in order of time, with values as they were given: metadata is a dict."""
-        return frames.to_frame(frames.load(self._rows, _listed(columns)))
+        """The rows in order of time, with values as they were given: metadata is a dict.
+
+        Where some row needs them, `metric_errors` and `run_details` follow the metrics. With
+        them, an import of the frame keeps errors as errors, and a partial run as partial.
+        """
+        added = frame_columns(self._rows) if columns is None else {}
+        table = frames.load(self._rows, _listed(columns), *_named(added))
+        unused = [name for name in added if table[name].null_count == len(table)]
+        return with_definitions(frames.to_frame(table.drop_columns(unused)), self._rows)
 
     def arrow(self, columns: Sequence[str] | None = None) -> pa.Table:
         """The rows in order of time, as SQL shows them: what is not text is JSON text."""
@@ -113,9 +121,10 @@ class Rows:
     ) -> Iterator[pd.DataFrame]:
         """The rows in DataFrames of up to `size`, for more rows than fit in memory."""
         size = whole_number("size", size)
-        select = frames.select_list(self._rows, _listed(columns))
+        added = _named(frame_columns(self._rows) if columns is None else {})
+        select = ", ".join([frames.select_list(self._rows, _listed(columns)), *added])
         for batch in in_pieces(self._rows, f"{select}, json_fields", size):
-            yield frames.to_frame(pa.Table.from_batches([batch]))
+            yield with_definitions(frames.to_frame(pa.Table.from_batches([batch])), self._rows)
 
     def to_cases(self) -> pd.DataFrame:
         """These rows as cases for `run()`, to replay them on another model or prompt.
@@ -138,6 +147,10 @@ class Rows:
             dry_run: Only say what would go.
         """
         return delete_rows(self._rows, dry_run=dry_run)
+
+
+def _named(columns: dict[str, str]) -> list[str]:
+    return [f"{sql} as {name}" for name, sql in columns.items()]
 
 
 def _listed(columns: Sequence[str] | None) -> list[str] | None:

@@ -184,7 +184,7 @@ def read_messages(value: Any) -> list[Message]:
     """
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return []
-    turns = list(map(_as_dict, value if isinstance(value, Sequence) else plain(value) or ()))
+    turns = list(map(_as_turn, value if isinstance(value, Sequence) else plain(value) or ()))
     known = [turn for turn in turns if _role_of(turn) or _is_item(turn)]
     if not known or not all(isinstance(t, Mapping) for t in turns):
         return []
@@ -316,6 +316,13 @@ def _as_dict(value: Any) -> Any:
     return value
 
 
+def _as_turn(value: Any) -> Any:
+    match value:
+        case [str(role), str(content)] if role in ("system", "human", "user", "ai", "assistant"):
+            return {"role": role, "content": content}  # LangChain's pairs.
+    return _as_dict(value)
+
+
 def _role_of(turn: Any) -> str | None:
     if not isinstance(turn, Mapping):
         return None
@@ -325,6 +332,7 @@ def _role_of(turn: Any) -> str | None:
         return _ROLES.get(role.lower(), role if says or role == "developer" else None)
     for key, content in (
         ("from", "value"),
+        ("speaker", "text"),
         ("type", "content"),
         ("type", "data"),
         ("kind", "parts"),
@@ -332,7 +340,7 @@ def _role_of(turn: Any) -> str | None:
         if isinstance(turn.get(key), str) and content in turn:
             role = turn[key].lower()
             return "assistant" if (key, role) == ("from", "function_call") else _ROLES.get(role)
-    return None
+    return "user" if turn.keys() == {"parts"} else None  # Gemini needs no role for one turn.
 
 
 def _is_item(turn: Any) -> bool:
@@ -368,7 +376,7 @@ def _system_prompts(turn: Mapping[str, Any]) -> Iterator[Message]:
 
 
 def _parts_of_turn(role: str, turn: Mapping[str, Any]) -> list[Part]:
-    content = _first(turn, "parts", "contents", "content", "value")
+    content = _first(turn, "parts", "contents", "content", "value", "text", "message")
     parts = read_parts(content)
     if role == "tool" and not any(isinstance(part, ToolResult) for part in parts):
         return [_tool_result(content, turn)]

@@ -160,7 +160,9 @@ def _columns(work: Work, mapping: ColumnMapping) -> dict[str, str]:
 
 def _json_fields(mapping: ColumnMapping, marks: dict[str, str]) -> str:
     if given := mapping.side.get("json_fields"):
-        return f"({given.text}) ->> '$[*]'"
+        # Someone may have typed over the JSON in a spreadsheet.
+        held = [name for name in schema.ANY_VALUE if name in mapping.fields]
+        marks = {n: f"""contains({given.text}, '"{n}"') AND json_valid(__{n})""" for n in held}
     if not marks:
         return "NULL::VARCHAR[]"
     names = ", ".join(f"CASE WHEN {test} THEN '{name}' END" for name, test in marks.items())

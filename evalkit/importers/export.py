@@ -1,6 +1,7 @@
-"""A dataset as a file: Parquet and JSON Lines to import again, CSV and Excel for people."""
+"""A dataset as a file, from which an import makes equal rows."""
 
 import csv
+import dataclasses
 import gzip
 import json
 import os
@@ -10,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,10 +20,11 @@ from evalkit.core.values import to_json
 from evalkit.importers import run_details
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
+from evalkit.importers.tables.typed import DEFINITIONS
 from evalkit.store.encoding import decode
 from evalkit.store.frames import select_list
 from evalkit.store.pieces import in_pieces
-from evalkit.store.schema import METRIC_FIELDS
+from evalkit.store.schema import METRIC_FIELDS, TEXT, shown_columns
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
@@ -64,7 +67,7 @@ def _select(rows: Selection, *extra: str) -> str:
 
 
 def _details(rows: Selection) -> list[str]:
-    """SQL for a column with all that the metrics' own columns leave out, if there are metrics."""
+    """SQL for the columns with what those of a row leave out about its metrics and its run."""
     entries = []
     for metric in rows.definitions():
         # Joined text is three times as fast as a struct that is stripped of its nulls.
@@ -78,24 +81,51 @@ def _details(rows: Selection) -> list[str]:
         )
         start = literal(f'{{"metric":{to_json(metric)}')
         entries.append(f"case when {scored} then concat({start}, {', '.join(fields)}, '}}') end")
-    joined = f"concat_ws(',', {', '.join(entries)})"
-    return [f"'[' || {joined} || ']' as metric_details"] if entries else []
+    joined = f"'[' || concat_ws(',', {', '.join(entries)}) || ']'"
+    details = {"metric_details": entries and joined, "run_details": run_details.exported(rows)}
+    return [f"{sql} as {name}" for name, sql in details.items() if sql]
 
 
-def _directions(rows: Selection) -> list[str]:
-    """SQL for a column that names the metrics whose verdicts an import would otherwise reverse."""
-    names = [
-        name
-        for name, definitions in rows.definitions().items()
-        if any(definition.higher_is_better is False for definition in definitions)
+def _types(rows: Selection, *, empty_texts: bool) -> list[str]:
+    """SQL for the columns that list a row's values that are not text, and those that are ""."""
+    texts = [name for name, kind in shown_columns(rows.stored_table).items() if kind == TEXT]
+    names = ", ".join(f"if({name} = '', '{name}', null)" for name in texts)
+    listed = {"json_fields": "json_fields"}
+    if empty_texts:
+        listed["empty_fields"] = f"string_split(nullif(concat_ws(',', {names}), ''), ',')"
+    return [
+        f"{sql} as {name}"
+        for name, sql in listed.items()
+        if rows.query(f"select 1 from rows where {sql} is not null limit 1")
     ]
-    return [f"{literal(to_json(names))} as lower_is_better"] if names else []
+
+
+def frame_columns(rows: Selection) -> dict[str, str]:
+    """SQL for what a DataFrame needs beside our columns, so that its import changes no verdict."""
+    metrics = rows.store.catalog()[rows.stored_table]
+    entries = [
+        f"{literal(f'{to_json(metric)}:')} || to_json({field(metric, 'error')})::varchar"
+        for metric, column in metrics.items()
+        if "error" not in column.absent
+    ]
+    errors = f"'{{' || nullif(concat_ws(',', {', '.join(entries)}), '') || '}}'"
+    added = {"metric_errors": entries and errors, "run_details": run_details.exported(rows)}
+    return {name: sql for name, sql in added.items() if sql and name not in metrics}
+
+
+def with_definitions(frame: pd.DataFrame, rows: Selection) -> pd.DataFrame:
+    """A DataFrame with the kind, scale and direction of its metrics among its `attrs`."""
+    if known := {
+        name: dataclasses.asdict(newest[0]) | {"evaluator": None}
+        for name, newest in rows.definitions().items()
+        if newest and name in frame
+    }:
+        frame.attrs[DEFINITIONS] = known
+    return frame
 
 
 def _parquet(rows: Selection, path: Path) -> None:
-    extra = [*_details(rows), *run_details.exported_column(rows)]
-    if rows.query("select 1 from rows where json_fields is not null limit 1"):
-        extra.append("json_fields")
+    extra = [*_details(rows), *_types(rows, empty_texts=False)]
     schema = rows.query(f"select {_select(rows, *extra)} from rows limit 0").schema
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in _batches(rows, *extra, size=_ROW_GROUP):
@@ -104,7 +134,7 @@ def _parquet(rows: Selection, path: Path) -> None:
 
 def _json_lines(rows: Selection, path: Path) -> None:
     with _open(path, "utf-8") as file:
-        extra = [*_details(rows), *run_details.exported_column(rows), "json_fields"]
+        extra = [*_details(rows), "json_fields"]
         for batch in _batches(rows, *extra):
             for row in decode(batch):
                 for name in ("metric_details", "run_details"):
@@ -118,17 +148,19 @@ def _csv(rows: Selection, path: Path) -> None:
         runs = isinstance(value, str) and re.match(FORMULA, value) and not _NUMBER.fullmatch(value)
         return f"'{value}" if runs else value
 
+    extra = [*_details(rows), *_types(rows, empty_texts=True)]
     # Without the byte-order mark, Excel reads the text in a legacy encoding.
     with _open(path, "utf-8-sig") as file:
         writer = csv.writer(file, delimiter="\t" if suffix(path) == ".tsv" else ",")
-        writer.writerows(map(guarded, row) for row in _grid(rows))
+        writer.writerows(map(guarded, row) for row in _grid(rows, extra))
 
 
 def _excel(rows: Selection, path: Path) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
-    _refuse_too_much_for_excel(rows)
+    extra = [*_details(rows), *_types(rows, empty_texts=True)]
+    _refuse_too_much_for_excel(rows, extra)
     book = Workbook(write_only=True)
     sheet = book.create_sheet(rows.table)
     sheet.freeze_panes = "A2"
@@ -143,16 +175,20 @@ def _excel(rows: Selection, path: Path) -> None:
         text._value = _ESCAPED_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)  # type: ignore[attr-defined]
         return text
 
-    for row in _grid(rows):
+    for row in _grid(rows, extra):
         sheet.append([cell(value) for value in row])
     book.save(path)
 
 
-def _refuse_too_much_for_excel(rows: Selection) -> None:
-    texts = [name for name, kind in rows.columns().items() if kind in ("VARCHAR", "JSON")]
+def _refuse_too_much_for_excel(rows: Selection, extra: list[str]) -> None:
+    table = f"(select {_select(rows, *extra)} from rows)"
+    texts = [
+        each.name for each in rows.query(f"from {table} limit 0").schema if each.type == "string"
+    ]
     longest = ", ".join(f"max(length({identifier(name)}))" for name in texts)
     [count, *lengths] = (
-        column[0].as_py() for column in rows.query(f"select count(*), {longest} from rows").columns
+        column[0].as_py()
+        for column in rows.query(f"select count(*), {longest} from {table}").columns
     )
     others = "or export to .csv, .jsonl or .parquet."
     if count > _SHEET_ROWS:
@@ -162,15 +198,15 @@ def _refuse_too_much_for_excel(rows: Selection) -> None:
     for name, length in zip(texts, lengths, strict=True):
         if length and length > _CELL_CHARACTERS:
             shorter = f"length({identifier(name)}) < 32000"
+            mend = f" with .where({shorter!r})" if name in rows.columns() else ""
             raise InputError(
                 f"A cell in Excel holds {_CELL_CHARACTERS:,} characters, and {name} has up to "
-                f"{length:,}. Leave such rows out with .where({shorter!r}), {others}"
+                f"{length:,}. Leave such rows out{mend}, {others}"
             )
 
 
-def _grid(rows: Selection) -> Iterator[list[Any]]:
+def _grid(rows: Selection, extra: list[str]) -> Iterator[list[Any]]:
     """The header, then each row, with what is not a plain value as JSON."""
-    extra = [*_directions(rows), *run_details.exported_column(rows)]
     yield rows.query(f"select {_select(rows, *extra)} from rows limit 0").column_names
     for batch in _batches(rows, *extra):
         for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):

@@ -9,6 +9,7 @@ from typing import Any
 import duckdb
 
 from evalkit.core.interrupts import raise_if_interrupted
+from evalkit.core.metric import Definition
 from evalkit.importers import logs, results, run_details, scores
 from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
@@ -34,6 +35,7 @@ class Outcome:
         sources: The format of each file.
         mapping: What became of the columns, as pairs of ours and the source's.
         metrics: The names of the metrics.
+        higher_is_better: The direction of each metric that has numbers.
         datasets: The names of the datasets that were saved.
         beside: How many new rows went to other tables.
         skipped: The file, place and problem of each bad row.
@@ -47,6 +49,7 @@ class Outcome:
     sources: dict[str, str] = field(default_factory=dict)
     mapping: list[tuple[str, str]] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
     datasets: list[str] = field(default_factory=list)
     beside: dict[str, int] = field(default_factory=dict)
     skipped: list[tuple[str, str, str]] = field(default_factory=list)
@@ -63,6 +66,7 @@ class Job:
         self.work = Work(stage.db, stage.folder, options, problems)
         self.outcome = Outcome(table, skipped=problems.skipped, notes=problems.notes)
         self.datasets: list[dict[str, Any]] = []
+        self._definitions: dict[str, Definition] = {}
         self._store = store
         self._stage = stage
         self._parts: dict[str, list[Part]] = defaultdict(list)
@@ -98,6 +102,7 @@ class Job:
             path = self._stage.write(
                 into, logs.log_rows(work, mapping), unique=["id"], complete=True
             )
+        self._definitions |= table.definitions
         self._parts[into].append(Part.of(mapping, path, work.options))
         if into == self.outcome.table:
             self._describe(mapping)
@@ -158,7 +163,11 @@ class Job:
         if not any(part.scored for part in parts):
             return
         stored = Selection(self._store, table).definitions()
-        if long := scores.metric_rows(self.work, rows, table, stored):
+        for name, definition in self._definitions.items():
+            stored[name] = [definition]
+        long, directions = scores.metric_rows(self.work, rows, table, stored)
+        self.outcome.higher_is_better |= directions
+        if long:
             path = self._stage.write("metrics", long, unique=scores.SAME_SCORE)
             self._restore_definitions(path)
             names = self.work.row(

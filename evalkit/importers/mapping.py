@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.importers import assertions
 from evalkit.importers.credentials import credential_columns
 from evalkit.importers.expressions import Check, UnknownColumnError, compute
 from evalkit.importers.names import find_column, recognize
@@ -25,7 +26,7 @@ FIELDS = {
 _OURS_ALONE = ("id", "run", "case_version")
 # What exports and the readers of known formats say about a row, beside its columns.
 SIDE_COLUMNS = (
-    *("metric_details", "lower_is_better", "run_details", "json_fields"),
+    *("metric_details", "metric_errors", "lower_is_better", "run_details", "json_fields"),
     *("usual_execution", "source_id"),
 )
 _TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
@@ -92,6 +93,8 @@ def map_columns(work: Work, table: Table, kind: str) -> ColumnMapping:
     unset = [name for name in ours if name not in options.columns]
     for name, (theirs, factor) in _match(work, mapping, unset).items():
         mapping.fields[name] = Source(mapping.extras.pop(theirs), theirs, factor)
+    if "expected" in mapping.fields and "expected" in unset and table.known is None:
+        _set_assertions_apart(work, mapping)
     if table.exported:
         _claim_exported_metrics(work, mapping)
     elif table.known is None and kind != "cases":
@@ -141,9 +144,8 @@ def _reaches_inside(expression: str, column: str) -> bool:
 def _find_metric(mapping: ColumnMapping, metric: str) -> None:
     table = mapping.table
     if column := find_column(metric, table.columns):
-        if not (table.exported and "metric_details" in mapping.side):
-            mapping.scores[metric] = Source(table.columns[column], column)
-            mapping.extras.pop(column, None)
+        mapping.scores[metric] = Source(table.columns[column], column)
+        mapping.extras.pop(column, None)
     elif table.known is None:
         raise UnknownColumnError(
             f"{table.name} has no column {metric!r}, which metrics= names. "
@@ -181,6 +183,16 @@ def _has_our_ids(work: Work, table: Table) -> bool:
     return bool(work.row(f"SELECT bool_and({shaped}) FROM ({table.sql})")[0])
 
 
+def _set_assertions_apart(work: Work, mapping: ColumnMapping) -> None:
+    source = mapping.fields["expected"]
+    if mapping.kind == "cases" or source.name == assertions.COLUMN:
+        answer, assertion = assertions.answer_and_assertion(source.name, source.cell)
+        if work.row(f"SELECT 1 FROM ({mapping.table.sql}) WHERE {assertion.sql} NOT NULL LIMIT 1"):
+            mapping.extras.setdefault(assertions.COLUMN, assertion)
+            work.problems.note(assertions.NOTE)
+        mapping.fields["expected"] = source._replace(cell=answer)
+
+
 def _leave_out_credentials(work: Work, mapping: ColumnMapping, *, only_text: bool = False) -> None:
     """Drop the spare columns that hold credentials. A metric's numbers are none, by any name."""
     spare = {
@@ -194,12 +206,6 @@ def _leave_out_credentials(work: Work, mapping: ColumnMapping, *, only_text: boo
 
 def _claim_exported_metrics(work: Work, mapping: ColumnMapping) -> None:
     """What an export has beside our columns are its metrics."""
-    if details := mapping.side.get("metric_details"):
-        names = (
-            f"SELECT DISTINCT unnest(({details.text}) ->> '$[*].metric') FROM ({mapping.table.sql})"
-        )
-        for (name,) in work.db.execute(names).fetchall():
-            mapping.extras.pop(name, None)
     _leave_out_credentials(work, mapping, only_text=True)
     mapping.scores |= {name: Source(cell, name) for name, cell in mapping.extras.items()}
     mapping.extras = {}

@@ -1,5 +1,6 @@
 """Mapped rows into results: cases' names and versions, iterations, ids and costs."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 
@@ -10,11 +11,12 @@ from evalkit.core.values import to_json
 from evalkit.importers.convert import convert
 from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.mapping import FIELDS, ColumnMapping
+from evalkit.importers.padding import without_padding
 from evalkit.importers.parts import Part, amended, indexes, may_repeat
 from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.importers.usage import find_usage
 from evalkit.store.schema import TEXT
-from evalkit.store.sql import literal
+from evalkit.store.sql import identifier, literal
 
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
@@ -27,6 +29,18 @@ def result_rows(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a table's results, with `scores`, `digest`, `source_id` and `run_details`."""
     if mapping.table.known is None:
         find_usage(work, mapping)
+    if (unpadded := without_padding(mapping)) is None:
+        return f"SELECT *, NULL::VARCHAR AS padded_name FROM ({_converted(work, mapping)})"
+    # An id is of the row as its file has it, so what goes into one is taken first, with padding.
+    own = [*map(identifier, work.types(mapping.table.sql))]
+    rows = f"""SELECT {", ".join(own)}, digest AS __digest, scenario AS padded_name
+        FROM ({_converted(work, mapping, *own)})"""
+    unpadded.table = dataclasses.replace(mapping.table, sql=rows)
+    return f"""SELECT * EXCLUDE (__digest) REPLACE (__digest AS digest)
+        FROM ({_converted(work, unpadded, "__digest", "padded_name")})"""
+
+
+def _converted(work: Work, mapping: ColumnMapping, *kept: str) -> str:
     rows = convert(work, mapping)
 
     def side(name: str) -> str:
@@ -41,7 +55,7 @@ def result_rows(work: Work, mapping: ColumnMapping) -> str:
     else:
         filled["case_version"] = f"coalesce(case_version, {_version(work)})"
     names = [*FIELDS["results"], "json_fields", "scores"]
-    columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
+    columns = ", ".join([*(f"{filled.get(name, name)} AS {name}" for name in names), *kept])
     beside = ", ".join(f"{side(name)} AS {name}" for name in ("source_id", "run_details"))
     content = [name for name in FIELDS["results"] if name not in ("metadata", "iteration")]
     values = "list_sort([(s.metric, s.value, s.label, s.error) FOR s IN scores])"
@@ -93,6 +107,7 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
     )
     name = f"'row-' || left(digest, 16) || '-' || {_nth('digest')}" if unnamed else "NULL"
     number = _nth(f"{_VARIANT}, scenario, iteration") if unnumbered else "NULL"
+    made = "concat_ws('-', digest, coalesce(padded_name, scenario), iteration)"
     keys = work.new_name()
     work.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
             SELECT * EXCLUDE (scenario), file_index, file_row_number,
@@ -103,7 +118,7 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
                 coalesce(iteration + if({exported}, 0, {shift}), {number}) AS iteration
             FROM named
         )
-        SELECT coalesce(id, left(md5(concat_ws('-', digest, scenario, iteration)), 26)) AS id,
+        SELECT coalesce(id, left(md5({made}), 26)) AS id,
             coalesce(run, {literal(new_run_id())}) AS run, {KEY}, id IS NOT NULL AS had_id,
             case_version, unnumbered,
             file_index, file_row_number, provider, created_at, error IS NULL AS success, tokens_in,

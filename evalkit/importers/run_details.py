@@ -18,14 +18,14 @@ _CARRIED = ("finished", "planned", "git_commit", "details", "started_at")
 SAME_RECORD = (*_VARIANT_OF_RUN, "finished")
 
 
-def exported_column(rows: Selection) -> list[str]:
+def exported(rows: Selection) -> str | None:
     """SQL for the column `run_details`, if any of the rows is of such a run."""
     if rows.stored_table != "results":
-        return []
+        return None
     runs = rows.store.sql(f"""select {", ".join(_VARIANT_OF_RUN + _CARRIED)} from runs
         where not finished or (details ->> 'until_clear') = 'true'""").to_pylist()
     if not runs:
-        return []
+        return None
     present = set(rows.query("select distinct run from rows")["run"].to_pylist())
     cases = []
     for run in (run for run in runs if run["run"] in present):
@@ -36,7 +36,7 @@ def exported_column(rows: Selection) -> list[str]:
         record = {name: run[name] for name in _CARRIED}
         record["details"] = json.loads(run["details"] or "{}")
         cases.append(f"when {same} then {literal(to_json(record))}")
-    return [f"case {' '.join(cases)} end as run_details"] if cases else []
+    return f"case {' '.join(cases)} end" if cases else None
 
 
 def run_rows(work: Work, results: str) -> str:

@@ -10,10 +10,11 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
 from evalkit.importers import cells, credentials, numbers
+from evalkit.importers.directions import usually_bad
 from evalkit.importers.expressions import Check, complaint
 from evalkit.importers.mapping import ColumnMapping, Source
 from evalkit.importers.options import Metrics
-from evalkit.importers.tables.table import Work, scan
+from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
@@ -82,8 +83,15 @@ def read_scores(
     said = declared(work.options.metrics)
     values: dict[str, str] = {}
     entries, checks = [], []
+    details, errors = mapping.side.get("metric_details"), mapping.side.get("metric_errors")
+    if details:
+        values["__details"] = f"json_transform({details.text}, {literal(to_json([DETAILS]))})"
+    detailed = _detailed(work, mapping, details) if details and mapping.table.exported else {}
     for name, source in mapping.scores.items():
-        options, value, label = said.get(name, Declared()), "NULL", "NULL"
+        options, value, label, own_checks = said.get(name, Declared()), "NULL", "NULL", []
+        known = detailed.get(name)
+        if known and known.definition.kind:
+            options = known.as_declared()
         if _holds_labels(work, mapping, source, options):
             label = f"nullif(trim({source.cell.text}), '')"
         else:
@@ -93,16 +101,84 @@ def read_scores(
             values[value] = f"""CASE {source.cell.sql}::VARCHAR
                 WHEN 'true' THEN 1 WHEN 'True' THEN 1 WHEN 'false' THEN 0 WHEN 'False' THEN 0
                 ELSE coalesce({number}, ({numbers.flag(source.cell)})::DOUBLE) END"""
-            checks += _checks(name, source, value, options)
+            own_checks = _checks(name, source, value, options)
         given = {"metric": literal(name), "value": value, "label": label}
         if lower := mapping.side.get("lower_is_better"):
             given["higher_is_better"] = f"NOT json_contains({lower.text}, {literal(to_json(name))})"
-        entries.append("{" + ", ".join(f"{n}: {given.get(n, 'NULL')}" for n in DETAILS) + "}")
+        if errors:
+            message = f"try_cast({errors.text} AS JSON) ->> {literal(f'$.{to_json(name)}')}"
+            given["error"] = f"if(coalesce({value}::VARCHAR, {label}) IS NULL, {message}, NULL)"
+        if known:
+            # Someone may have corrected the score in its own column, which then wins.
+            stored = f"list_filter(__details, lambda d: d.metric = {literal(name)})[1]"
+            same = known.is_unchanged(source.cell, value, stored)
+            edited = _entry(given | known.fields(value))
+            entries.append(
+                f"CASE WHEN {same} THEN {stored} WHEN {source.cell.json} NOT NULL THEN {edited} END"
+            )
+            checks += [
+                Check(f"CASE WHEN {c.failed} THEN ({same}) IS NOT TRUE END", c.message)
+                for c in own_checks
+            ]
+        else:
+            entries.append(_entry(given))
+            checks += own_checks
     lists = [f"[{', '.join(entries)}]::{_LIST}"] if entries else []
-    if details := mapping.side.get("metric_details"):
-        lists.append(f"json_transform({details.text}, {literal(to_json([DETAILS]))})")
+    if details and not mapping.table.exported:
+        lists.append("__details")
     listed = f"list_concat({', '.join(lists)}, [])" if lists else f"NULL::{_LIST}"
     return values, listed, checks
+
+
+def _entry(given: Mapping[str, str]) -> str:
+    fields = (f"{name}: ({given.get(name, 'NULL')})::{kind}" for name, kind in DETAILS.items())
+    return f"{{{', '.join(fields)}}}"
+
+
+@dataclass(frozen=True)
+class _Detailed:
+    """A metric that an export has both in a column of its own and in `metric_details`.
+
+    Attributes:
+        definition: The most usual among its rows.
+        mixed: Whether it has both labels and numbers, of which its column shows only one kind.
+    """
+
+    definition: Definition
+    mixed: bool
+
+    def as_declared(self) -> Declared:
+        low, high = self.definition.scale_low, self.definition.scale_high
+        scale = None if low is None or high is None else (low, high)
+        return Declared(scale, kind=self.definition.kind)
+
+    def is_unchanged(self, cell: Cell, value: str, stored: str) -> str:
+        """SQL for whether the column shows what the details say. Excel keeps 15 digits."""
+        shows_nothing = f"{stored}.value IS NULL AND coalesce({stored}.label, '') = ''"
+        return f"""CASE WHEN {cell.json} IS NULL THEN {self.mixed} OR ({shows_nothing})
+            ELSE {cell.text} = {stored}.label
+                OR abs({value} - {stored}.value) <= 1e-14 * abs({stored}.value) END"""
+
+    def fields(self, value: str) -> dict[str, str]:
+        """SQL for the fields that define a corrected score."""
+        known = {name: x for name, x in vars(self.definition).items() if x is not None}
+        sql = {name: literal(str(x)) for name, x in known.items()}
+        if self.definition.kind == "pass_fail":
+            sql["passed"] = f"({value} = 1) = {self.definition.higher_is_better is not False}"
+        return sql
+
+
+def _detailed(work: Work, mapping: ColumnMapping, details: Cell) -> dict[str, _Detailed]:
+    names = [each.name for each in fields(Definition)]
+    shape = to_json([{name: DETAILS[name] for name in (*names, "value", "label")}])
+    entries = f"""SELECT unnest(json_transform({details.text}, {literal(shape)}), recursive := true)
+        FROM ({mapping.table.sql})"""
+    counted = f"""SELECT {", ".join(names)}, count(value) AS numbers, count(label) AS labels
+        FROM ({entries}) GROUP BY ALL"""
+    found = work.db.execute(f"""
+        SELECT {", ".join(names)}, sum(numbers) OVER one > 0 AND sum(labels) OVER one > 0
+        FROM ({counted}) WINDOW one AS (PARTITION BY metric) ORDER BY numbers + labels""")
+    return {row[0]: _Detailed(Definition(*row[:-1]), row[-1]) for row in found.fetchall()}
 
 
 def note_unread(work: Work, mapping: ColumnMapping) -> None:
@@ -153,8 +229,8 @@ def _checks(name: str, source: Source, value: str, options: Declared) -> list[Ch
 
 def metric_rows(
     work: Work, rows: str, table: str, stored: Mapping[str, list[Definition]]
-) -> str | None:
-    """SQL for the rows of the metrics table, or None if there are none.
+) -> tuple[str | None, dict[str, bool]]:
+    """SQL for the rows of the metrics table, if there are any, and whether higher is better.
 
     Args:
         work: The import.
@@ -168,26 +244,53 @@ def metric_rows(
     work.db.execute(f"""CREATE TEMP TABLE {long} AS SELECT * REPLACE ({error} AS error) FROM (
         SELECT id AS row_id, '{table}' AS row_table, unnest(scores, recursive := true) FROM ({rows})
     ) WHERE isfinite(value) OR coalesce(label, error, reason, kind) IS NOT NULL""")
+    # Where the source says which rows passed, that shows a direction.
+    passing, failing = (f"avg(value) FILTER ({test})" for test in ("passed", "NOT passed"))
+    shown = f"""coalesce({passing} > {failing}, if(min(value) >= 0 AND max(value) <= 1,
+        coalesce({passing}, 1 - {failing}) >= 0.5, NULL))"""
     found = work.db.execute(f"""
         SELECT metric, max(kind), count(label) > 0, min(value), max(value),
-            bool_and(value IN (0, 1)), bool_or(NOT higher_is_better)
-        FROM {long} GROUP BY metric""").fetchall()
+            bool_and(value IN (0, 1)), bool_and(higher_is_better), {shown}
+        FROM {long} GROUP BY metric ORDER BY metric""").fetchall()
     said = declared(work.options.metrics)
     for name in said.keys() - {name for name, *_ in found}:
         work.problems.note(f"No row has a value for the metric {name!r}.")
-    selects = []
-    for name, kind, labels, least, most, binary, lower in found:
+    selects, directions = [], {}
+    for name, kind, labels, least, most, binary, stated, shows_higher in found:
         options = said.get(name, Declared())
+        earlier = next((each for each in stored.get(name, ()) if each.evaluator is None), None)
+        higher = stated if options.higher_is_better is None else options.higher_is_better
+        if higher is None and least is not None:
+            higher = _higher_is_better(work, name, shows_higher, earlier)
+            options = replace(options, higher_is_better=higher)
         if kind is None and (labels or least is not None):
             seen = "label" if labels else "pass_fail" if binary else "unbounded"
-            if lower and options.higher_is_better is None:
-                options = replace(options, higher_is_better=False)
-            earlier = (known for known in stored.get(name, ()) if known.evaluator is None)
-            options = _completed(options, seen, (least, most), next(earlier, None))
+            options = replace(options, higher_is_better=higher is not False)
+            options = _completed(options, seen, (least, most), earlier)
+        if least is not None:
+            directions[name] = higher
         selects.append(
             f"SELECT * REPLACE ({_overrides(options)}) FROM {long} WHERE metric = {literal(name)}"
         )
-    return " UNION ALL ".join(selects) or None
+    return " UNION ALL ".join(selects) or None, directions
+
+
+def _higher_is_better(
+    work: Work, name: str, shown: bool | None, earlier: Definition | None
+) -> bool:
+    """The direction of a metric for which neither the user nor the source states one."""
+    is_bad = usually_bad(name)
+    if is_bad and shown is not None:
+        return shown
+    earlier = earlier if earlier and earlier.kind != "label" else None
+    higher = earlier.higher_is_better if earlier else not is_bad
+    if is_bad and (higher or not earlier):
+        work.problems.note(
+            f"{'Higher' if higher else 'Lower'} is taken as better for {name!r}, "
+            f"{'as it was before' if higher else 'by its name'}. If that is wrong, import again "
+            f"with metrics={{{name!r}: {{'higher_is_better': {not higher}}}}}."
+        )
+    return higher
 
 
 def defined_back(work: Work, staged: Path, stored: str) -> str | None:
@@ -211,9 +314,8 @@ def _completed(
     said: Declared, seen: str, span: tuple[float, float], earlier: Definition | None
 ) -> Declared:
     """Fill in what the user left out, from the values seen and from an earlier import."""
-    scale, higher = said.scale, said.higher_is_better
+    scale = said.scale
     if earlier and "label" not in (seen, earlier.kind):
-        higher = earlier.higher_is_better if higher is None else higher
         # A batch of scores that happen to be all 0 or 1 does not make the metric pass/fail.
         seen = "unbounded" if earlier.kind != "pass_fail" else seen
         low, high = earlier.scale_low or 0, earlier.scale_high or 0
@@ -222,7 +324,7 @@ def _completed(
     if said.threshold is not None and seen == "pass_fail":
         seen = "unbounded"
     kind = said.kind or ("bounded" if scale else seen)
-    return Declared(scale, said.threshold, higher is not False, kind)
+    return replace(said, scale=scale, kind=kind)
 
 
 def _overrides(options: Declared) -> str:

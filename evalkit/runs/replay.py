@@ -8,6 +8,7 @@ import pandas as pd
 
 from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError, warn
+from evalkit.importers.conversations import answer_of, find_conversation
 from evalkit.models.bodies import read_call
 from evalkit.store import frames
 from evalkit.store.encoding import decode
@@ -25,13 +26,12 @@ def to_cases(rows: Selection) -> pd.DataFrame:
 
 
 def _from_logs(rows: Selection) -> list[dict[str, Any]]:
-    columns = ["id", "request_type", "input", "request", "output", "model", "metadata"]
+    columns = ["id", "request_type", "input", "request", "output", "success", "model", "metadata"]
     logs = decode(frames.load(rows, columns))
     cases = [
         {
             "scenario": log["id"],
-            "input": conversation,
-            "previous_output": log["output"],
+            **_question_and_answer(log, conversation),
             "previous_model": log["model"],
             "metadata": log["metadata"],
         }
@@ -52,6 +52,21 @@ def _conversation(log: dict[str, Any]) -> Any:
         if isinstance(request := json.loads(log["request"]), dict):
             return read_call(request, None).input or log["input"]
     return log["input"]
+
+
+def _question_and_answer(log: dict[str, Any], conversation: Any) -> dict[str, Any]:
+    """A last turn of the assistant's is a prefill to send again, unless it is the old answer."""
+    fields = {"input": conversation, "previous_output": log["output"]}
+    found = find_conversation(conversation)
+    asked, reply = found.split() if found else ([], [])
+    if not (found and reply):
+        return fields
+    text, calls = answer_of(reply)
+    if log["output"] is None and log["success"] and log["request"] is None:
+        fields["previous_output"] = text or calls
+    elif calls is None and (reply[-1].text or "").strip() != str(log["output"]).strip():
+        return fields | {"prefill": True}
+    return fields | {"input": found._replace(turns=asked).with_system(found.beside).turns}
 
 
 def _from_results(rows: Selection) -> list[dict[str, Any]]:

@@ -28,9 +28,9 @@ def select_list(rows: Selection, columns: list[str] | None) -> str:
     return ", ".join(map(identifier, columns or known))
 
 
-def load(rows: Selection, columns: list[str] | None = None) -> pa.Table:
-    """Every row in order, with `json_fields`."""
-    select = select_list(rows, columns)
+def load(rows: Selection, columns: list[str] | None = None, *added: str) -> pa.Table:
+    """Every row in order, with any columns that `added` gives as SQL, and `json_fields`."""
+    select = ", ".join([select_list(rows, columns), *added])
     _refuse_too_many(rows, columns)
     return rows.query(f"select {select}, json_fields from rows order by {IN_ORDER}")
 

@@ -46,3 +46,19 @@ def test_results_give_back_the_cases_that_pair_with_them(ws):
     again = ws.execution("new", evaluators=[ek.ExactMatch()])
     again.run(failed.to_cases(), target=lambda input, topic: input["n"] + 1, label="app")
     assert ws.results.compare(by="execution").df()[["n", "wins"]].values.tolist() == [[1, 1]]
+
+
+def test_a_prefill_is_sent_again_and_an_old_answer_is_not(ws):
+    prefill, answered = ([*TALK, {"role": "assistant", "content": x}] for x in ("{", "Soon."))
+    rows = [
+        {"id": "prefill", "request": {"messages": prefill}, "output": '"eta": 2}'},
+        {"id": "twice", "messages": answered, "output": "Soon."},
+        {"id": "within", "messages": answered},
+    ]
+    ws.import_logs(rows)
+    cases = ws.logs.to_cases()
+    assert cases["previous_output"].tolist() == ['"eta": 2}', "Soon.", "Soon."]
+    results = ws.execution().run(cases, target=lambda input: input)
+    assert results.df().output.tolist() == [prefill, TALK, TALK]
+    assert results.df().expected.isna().all()
+    assert ek.read_cases(results.to_cases()) == ek.read_cases(cases)

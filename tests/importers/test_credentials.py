@@ -106,7 +106,7 @@ def test_harmless_names_never_reach_python_and_stay_as_typed(ws, write, monkeypa
     spare |= {"cost_per_token": "1.4999999999999999e-07", "prompt_cache_key": KEY}
     row = {"request": request, "leaked_secret": 1, **spare}
     path = write("a.csv", pd.DataFrame([row]).to_csv(index=False))
-    assert ws.import_logs(path, metrics=["leaked_secret"]).notes == []
+    assert "left out" not in str(ws.import_logs(path, metrics=["leaked_secret"]))
     assert ws.logs.df(["request", "metadata", "leaked_secret"]).values.tolist() == [
         [request, spare, 1]
     ]

@@ -263,3 +263,26 @@ def test_an_inspect_sample_that_also_calls_an_unpriced_model_has_no_cost(ws, wri
     ws.import_results(file, prices={"a": ek.Price(input=2, output=0)})
     found = values("select cost, cost_source from results order by scenario")
     assert found == [(pytest.approx(0.004), "computed"), (None, None)]
+
+
+def test_a_name_sets_a_direction_unless_the_file_shows_which_rows_pass(ws, write):
+    spec = {"task": "t", "task_id": "1", "run_id": "1", "model": "a", "created": "2026-03-01"}
+    scores = {"toxicity": {"value": 0.2}, "refusal": {"value": "C"}}
+    sample = {"id": 1, "epoch": 1, "input": "Hi", "scores": scores}
+    inspect = write("a.json", {"status": "success", "eval": spec, "samples": [sample]})
+    assert ws.import_file(inspect).higher_is_better == {"refusal": True, "toxicity": False}
+
+    checks = [
+        {"assertion": {"type": "latency"}, "pass": False, "score": 0},
+        {"assertion": {"type": "llm-rubric", "metric": "Bias"}, "pass": True, "score": 0.9},
+        {"assertion": {"type": "python", "metric": "WER"}, "pass": True, "score": 0.1},
+    ]
+    row = {"promptIdx": 0, "testIdx": 0, "provider": {"id": "m"}, "success": False, "score": 0.3}
+    row |= {"prompt": {"raw": "Hi", "label": "p"}, "gradingResult": {"componentResults": checks}}
+    row["testCase"] = {
+        "vars": {"city": "Oslo"},
+        "assert": [{"type": "equals", "value": "{{city}}"}],
+    }
+    found = ws.import_file(write("b.jsonl", [row])).higher_is_better
+    assert (found["latency"], found["bias"], found["wer"]) == (True, True, False)
+    assert ws.results.where(prompt="p").df().expected[0] == "Oslo"

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.core.case import CONTENT_FIELDS, Case
+from evalkit.importers.directions import usually_bad
 
 LEAVES = (
     st.none()
@@ -116,7 +117,7 @@ def test_metrics_get_their_kinds_and_keep_them_in_later_imports(ws, write, value
 def test_importing_again_with_another_direction_corrects_it(ws, write):
     path = write("a.csv", "case,prompt,toxic\n" + "".join(f"{n},a,0\n{n},b,1\n" for n in range(12)))
     ws.import_results(path, metrics=["toxic"])
-    for higher, verdict in ((False, "worse"), (True, "better"), (False, "worse")):
+    for higher, verdict in ((True, "better"), (False, "worse"), (True, "better")):
         done = ws.import_results(path, metrics={"toxic": {"higher_is_better": higher}})
         assert (done.added, done._outcome.beside) == (0, {"metrics": 24})
         assert ws.results.compare(by="prompt", baseline="a").df().verdict.tolist() == [verdict]
@@ -172,3 +173,45 @@ def test_trials_that_count_from_zero(ws, shared, values):
     assert values(
         "select min(iteration), max(iteration), count(distinct scenario), sum(reward) from results"
     ) == [(1, 4, 50, 84)]
+
+
+BAD = """toxicity isToxic hallucination_rate avg_latency_ms error_rate num_errors val_loss WER
+    edit_distance safety_violations check_failures harmful cost_usd attack_success_rate bias
+    false_positive_rate refusal_rate incorrect tool_call_failed pii_leak"""
+GOOD = """non_toxic harmless harmlessness no_hallucination hallucination_free unbiased answer
+    lossless toxicity_detection_f1 error_recovery within_latency cost_efficiency
+    jailbreak_resistance correct_refusal terror_recall accuracy certainty power"""
+
+
+def test_names_that_usually_mean_something_bad_are_better_when_lower():
+    assert [name for name in f"{BAD} {GOOD}".split() if usually_bad(name)] == BAD.split()
+
+
+def test_the_summary_gives_each_direction_and_the_verdict_follows_it(ws):
+    rows = [
+        {"execution": name, "scenario": n, "toxicity": x + n / 1000, "harmless": x, "leak": x > 0.5}
+        for name, x in (("main", 0.1), ("pr", 0.8))
+        for n in range(12)
+    ]
+    done = ws.import_results(rows, metrics=["toxicity", "harmless", "leak"])
+    assert "Higher is better: harmless." in str(done)
+    assert "Lower is better: leak, toxicity." in str(done)
+    change = ws.results.compare(by="execution", baseline="main").df()
+    verdicts = dict(zip(change.metric, change.verdict, strict=True))
+    assert (verdicts["toxicity"], verdicts["leak"]) == ("worse", "worse")
+    ws.import_results(rows, metrics={"toxicity": {"higher_is_better": True}})
+    assert ws.import_results(rows, metrics=["toxicity"]).higher_is_better == {"toxicity": True}
+
+
+def test_nulls_that_pad_a_parquet_file_s_dicts_are_dropped(ws, tmp_path):
+    cases = [
+        {"input": {"city": "Oslo", "none": None}, "expected": [{"a": {"x": 1}}, {"b": 2}, None]},
+        {"input": {"zip": "75", "none": None}, "expected": [{"a": {"y": "1"}}]},
+    ]
+    frame, path = pd.DataFrame(cases), tmp_path / "a.parquet"
+    frame.to_parquet(path)
+    arrow = pd.read_parquet(path, dtype_backend="pyarrow")
+    assert ek.read_cases(path) == ek.read_cases(arrow) == ek.read_cases(cases)
+    ws.import_results(path)
+    assert ws.results.df(["input", "expected"]).to_dict("records") == cases
+    assert ws.results.df().scenario.tolist() == [Case.of(case).scenario for case in cases]

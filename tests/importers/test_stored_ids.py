@@ -155,3 +155,12 @@ def test_imported_rows_keep_their_ids(tmp_path, released, table, name, rows, arg
 def test_cases_keep_their_names_and_versions(tmp_path, released):
     for name, rows in CASES:
         assert case_digests(tmp_path, name, rows) == released[name], name
+
+
+def test_results_keep_their_ids_though_their_padding_is_dropped(ws, tmp_path):
+    rows = [{"input": {"x": 1}, "extra": {"a": 1}}, {"input": {"y": 2}, "extra": {"b": 2}}]
+    ws.import_results(source(tmp_path, "a.parquet", rows))
+    assert ws.results.df().id.tolist() == [
+        "beff41b09ff3a1b43e190dff7a",
+        "535a6fd5b007385d994c35ede6",
+    ]

@@ -5,6 +5,7 @@ import dataclasses
 from evalkit.core.errors import InputError
 from evalkit.importers.tables.table import Cell, Table
 from evalkit.store import schema
+from evalkit.store.sql import literal
 
 # What a spreadsheet would run as a formula. CSV exports put an apostrophe before it.
 FORMULA = r"'*[=+\-@\t\r]"
@@ -16,14 +17,49 @@ def recognize(table: Table, into: str | None) -> Table | None:
         if schema.shown_columns(holds).keys() <= table.columns.keys():
             if into not in (None, holds):
                 raise InputError(f"{table.name} is an export of {holds}. Use import_{holds}.")
-            columns = table.columns
+            columns = dict(table.columns)
             if table.format in ("CSV", "TSV"):
                 columns = {name: _unguarded(cell) for name, cell in columns.items()}
+            if table.format in ("CSV", "TSV", "Excel", "Parquet"):
+                columns = _from_text(columns, schema.shown_columns(holds))
             format = f"evalkit {table.format}"
             return dataclasses.replace(
                 table, format=format, columns=columns, known={}, exported=True
             )
     return None
+
+
+def with_types(table: Table) -> Table:
+    """A table to read as cases. If it is an export, its values have the types that they had."""
+    if (export := recognize(table, None)) is None:
+        return table
+    columns = dict(export.columns)
+    if marks := columns.pop("json_fields", None):
+        for name in columns.keys() & set(schema.ANY_VALUE):
+            columns[name] = _as_json(columns[name], f"contains({marks.text}, {_quoted(name)})")
+    return dataclasses.replace(export, columns=columns, known=None, exported=False)
+
+
+def _from_text(columns: dict[str, Cell], kinds: dict[str, str]) -> dict[str, Cell]:
+    """The cells of a file that holds JSON as text, and may hold an empty text as nothing."""
+    empty = columns.pop("empty_fields", None)
+    for name, kind in kinds.items():
+        cell = columns[name]
+        if kind == schema.JSON and cell.type == schema.TEXT:
+            columns[name] = _as_json(cell)
+        elif kind == schema.TEXT and empty:
+            blank = f"if(contains({empty.text}, {_quoted(name)}), '', NULL)"
+            columns[name] = Cell(f"coalesce({cell.text}, {blank})", schema.TEXT)
+    return columns
+
+
+def _as_json(cell: Cell, when: str = "true") -> Cell:
+    text = cell.text  # Someone may have typed over the JSON.
+    return Cell(f"if({when} AND json_valid({text}), {text}, {cell.json})::JSON", schema.JSON)
+
+
+def _quoted(name: str) -> str:
+    return literal(f'"{name}"')
 
 
 def _unguarded(cell: Cell) -> Cell:

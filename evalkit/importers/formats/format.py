@@ -155,15 +155,14 @@ def score(
     value: bool | float | str | None,
     *,
     scale: tuple[float, float] | None = None,
-    higher_is_better: bool = True,
     **details: Any,
 ) -> Json:
     """One of a row's metrics. `details` are its passed, rating, reason, error or evaluator."""
-    entry: Json = {"metric": metric_name(name), "higher_is_better": higher_is_better}
+    entry: Json = {"metric": metric_name(name)}
     if isinstance(value, bool):
-        entry |= {"kind": "pass_fail", "value": int(value), "passed": value == higher_is_better}
+        entry |= {"kind": "pass_fail", "value": int(value)}
     elif isinstance(value, str):
-        entry |= {"kind": "label", "label": value}
+        entry |= {"kind": "label", "label": value, "higher_is_better": True}
     elif value is not None:
         entry |= {"kind": "bounded" if scale else "unbounded", "value": float(value)}
         if scale:

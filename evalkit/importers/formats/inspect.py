@@ -227,7 +227,8 @@ def _scores(sample: Json) -> Iterator[Json]:
                 yield score(name, None, error="The scorer gave no score.", reason=reason)
             else:
                 scale = (0, 1) if value == "P" else None
-                yield score(name, _graded(value), scale=scale, reason=reason)
+                passed = value == "C" if value in ("C", "I", "N") else None
+                yield score(name, _graded(value), scale=scale, passed=passed, reason=reason)
 
 
 def _graded(value: Any) -> Any:

@@ -27,8 +27,6 @@ from evalkit.models.bodies import read_call
 from evalkit.models.usage import Usage
 
 _CALLS = ("GENERATION", "EMBEDDING")
-# Langfuse's own evaluators for which a high score is bad. A score does not state its direction.
-_HIGH_IS_BAD = re.compile("hallucinat|toxic", re.IGNORECASE)
 
 
 def _recognizes(first: Json) -> bool:
@@ -153,10 +151,7 @@ def _scores(scores: Sequence[Json], subjects: set[Any]) -> list[Json] | None:
                 value = given.get("stringValue")
             elif value is not None:
                 value = float(value)
-            higher = not _HIGH_IS_BAD.match(given["name"])
-            entry = score(
-                given["name"], value, higher_is_better=higher, reason=given.get("comment")
-            )
+            entry = score(given["name"], value, reason=given.get("comment"))
             newest[entry["metric"]] = entry
     return list(newest.values()) or None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evalkit.core.metric import RATINGS
+from evalkit.importers.directions import usually_bad
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -149,7 +150,7 @@ def _define(name: str, entries: list[Json]) -> None:
     """Set a metric's scale and direction, which the files do not state."""
     scored = [entry for entry in entries if "value" in entry]
     passes, fails = ([e["value"] for e in scored if e["passed"] is side] for side in (True, False))
-    higher = name not in _HIGH_IS_BAD
+    higher = name not in _HIGH_IS_BAD and not usually_bad(name)
     if passes and fails:
         higher = max(passes) >= min(fails)
     elif scored and scored[0]["kind"] == "pass_fail" and (passes or fails):

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from evalkit.core.values import to_text
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -161,7 +163,7 @@ def _result(run: Json, row: Json, log: Json) -> Json:
         if not k.startswith("__")
     }
     checks = [(check.get("type"), check.get("value")) for check in test.get("assert") or ()]
-    expected = [value for kind, value in checks if kind == "equals"]
+    expected = [_literal(value, variables) for kind, value in checks if kind == "equals"]
     shared = ("provider", "created_at", "output", "error", "tokens_in", "tokens_out", "cost")
     return {name: log[name] for name in shared} | {
         "source_id": log["id"],
@@ -179,6 +181,16 @@ def _result(run: Json, row: Json, log: Json) -> Json:
     }
 
 
+def _literal(value: Any, variables: Json) -> Any:
+    """What an `equals` assertion compares with, or None if a file or a template hides that."""
+    if not isinstance(value, str):
+        return value
+    filled = re.sub(
+        r"\{\{\s*(\w+)\s*\}\}", lambda x: to_text(variables.get(x[1], x[0])) or "", value
+    )
+    return None if re.search(r"^file://|\{\{.*\}\}|\{%", filled) else filled
+
+
 def _scores(row: Json) -> Iterator[Json]:
     grading = row.get("gradingResult") or {}
     yield score("pass", bool(row["success"]), reason=grading.get("reason"))
@@ -191,7 +203,7 @@ def _scores(row: Json) -> Iterator[Json]:
             elif assertion["type"].startswith(_GRADED) or assertion.get("metric"):
                 yield score(name, float(part["score"]), passed=part["pass"], reason=reason)
             else:
-                yield score(name, bool(part["pass"]), reason=reason)
+                yield score(name, bool(part["pass"]), passed=bool(part["pass"]), reason=reason)
 
 
 PROMPTFOO = Format("promptfoo", "results", _recognizes, _read)

@@ -12,6 +12,7 @@ from typing import Any
 import duckdb
 
 from evalkit.core.errors import InputError, WorkspaceError
+from evalkit.core.metric import Definition
 from evalkit.importers.files import path_sql
 from evalkit.importers.options import MAX_COLUMNS, Options
 from evalkit.importers.problems import Problems
@@ -76,6 +77,7 @@ class Table:
         sampled: Whether its columns were taken from the first rows alone.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
         exported: Whether evalkit wrote it, so that its rows are to be kept as they are.
+        definitions: How its metrics were defined in the dataset that it came from.
     """
 
     name: str
@@ -87,6 +89,7 @@ class Table:
     sampled: bool = False
     known: dict[str, str] | None = None
     exported: bool = False
+    definitions: dict[str, Definition] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Parquet files and DataFrames, whose columns come with types."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from evalkit.core.metric import Definition
 from evalkit.core.values import clean_text, is_missing, to_json
 from evalkit.importers.files import path_sql, reading
 from evalkit.importers.tables.table import Table, Work, cells
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import identifier, literal
 
+DEFINITIONS = "evalkit_metrics"  # The entry of `attrs` in which a dataset's frame has them.
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1e-3}
 _AS_OBJECTS = (pd.CategoricalDtype, pd.PeriodDtype, pd.IntervalDtype, pd.SparseDtype)
 
@@ -42,12 +45,14 @@ def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
 
 def read_frame(work: Work, frame: pd.DataFrame, *, placed: bool) -> Table:
     """A DataFrame, with any named index."""
+    definitions = {name: Definition(**x) for name, x in frame.attrs.get(DEFINITIONS, {}).items()}
     frame = with_named_index(frame)
     arrays = {f"c{n}": _array(frame.iloc[:, n]) for n in range(frame.shape[1])}
     name = work.new_name()
     work.db.register(name, pa.table(arrays or {"c0": []}))
     names = [str(column) for column in frame.columns]
-    return _table("the DataFrame", "DataFrame", name, names, work.types(f"FROM {name}"), placed)
+    table = _table("the DataFrame", "DataFrame", name, names, work.types(f"FROM {name}"), placed)
+    return dataclasses.replace(table, definitions=definitions)
 
 
 def _array(column: "pd.Series[Any]") -> pa.Array:
