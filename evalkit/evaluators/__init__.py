@@ -1,6 +1,7 @@
 """The evaluator protocol, and the built-in evaluators by family."""
 
 from evalkit.evaluators.expression import Sql
+from evalkit.evaluators.formulas import MathMatch
 from evalkit.evaluators.judged import Classify, Rubric
 from evalkit.evaluators.limits import Cost, HumanFeedback, MaxCost, MaxDuration, MaxLength, Speed
 from evalkit.evaluators.matching import Contains, EditSimilarity, ExactMatch, NumericMatch, Regex
@@ -57,6 +58,7 @@ __all__ = [
     "IntentResolution",
     "JsonMatch",
     "JsonSchema",
+    "MathMatch",
     "MaxCost",
     "MaxDuration",
     "MaxLength",

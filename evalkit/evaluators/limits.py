@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from evalkit.core.errors import InputError
 from evalkit.evaluators.protocol import Check, Evaluator, check_choice, is_number
-from evalkit.evaluators.text import as_text, sql_is_plain, sql_is_text
+from evalkit.evaluators.text import as_text
 
 
 @dataclass(eq=False)
@@ -17,10 +17,6 @@ class _Limit(Check):
         if not is_number(self.limit) or self.limit < 0:
             raise InputError(f"{self.name!r} needs a limit of 0 or more, not {self.limit!r}.")
         self.limit = float(self.limit)
-
-    def _sql_within(self, amount: str) -> str:
-        # Through text, since DuckDB reads a bare 0.1 as a decimal, and not as Python's float.
-        return f"{amount} <= '{self.limit!r}'::double"
 
 
 @dataclass(eq=False)
@@ -40,13 +36,6 @@ class MaxLength(_Limit):
         text = as_text(output)
         return len(text.split() if self.unit == "words" else text) <= self.limit
 
-    def sql(self) -> str:
-        sure, length = sql_is_text("output"), "length(output)"
-        if self.unit == "words":
-            sure += f" and {sql_is_plain('output')}"
-            length = r"length(regexp_extract_all(output, '\S+'))"
-        return f"case when {sure} then {self._sql_within(length)} end"
-
 
 class MaxDuration(_Limit):
     """Whether the call took at most `limit` milliseconds."""
@@ -56,9 +45,6 @@ class MaxDuration(_Limit):
     def __call__(self, duration_ms: float) -> bool:
         return duration_ms <= self.limit
 
-    def sql(self) -> str:
-        return self._sql_within("duration_ms")
-
 
 class MaxCost(_Limit):
     """Whether the call cost at most `limit` US dollars."""
@@ -67,9 +53,6 @@ class MaxCost(_Limit):
 
     def __call__(self, cost: float) -> bool:
         return cost <= self.limit
-
-    def sql(self) -> str:
-        return self._sql_within("cost")
 
 
 @dataclass(kw_only=True, eq=False)

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain
-from evalkit.evaluators.numerals import last_number
+from evalkit.evaluators.numerals import Number, read_number
 from evalkit.evaluators.protocol import REQUIRED, Check, Score, check_choice, is_number, preload
-from evalkit.evaluators.structure import parse_json, same_json
+from evalkit.evaluators.structure import normalized_json, parse_json, same_json
 from evalkit.evaluators.text import (
     Extract,
     as_text,
@@ -22,23 +22,11 @@ from evalkit.evaluators.text import (
     compiled,
     extracted,
     listed,
+    normalized,
+    normalized_pattern,
     references,
-    sql_is_plain,
-    sql_is_text,
+    unpadded,
 )
-from evalkit.store.sql import literal
-
-# Syntax that RE2, which DuckDB uses, reads as Python does.
-_ESCAPE = r"\\[dDwWsSnrt!-/:-@\[-`{-~]"
-_PORTABLE = re.compile(
-    rf"""(?: {_ESCAPE} | \\[bA]
-           | \[\^?+(?:{_ESCAPE}|[^\\\[\]])+\]
-           | \((?:\?:|\?P<[a-z_]+>|(?!\?))
-           | (?:[*+?]|\{{(?:0|[1-9]\d?)(?:,(?:[1-9]\d?)?)?\}})\??+(?![*+?{{])
-           | [^\\\[(*+?{{] )*""",
-    re.VERBOSE,
-)
-_SQL_MAY_BE_LIST = "starts_with(expected, '[')"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -48,7 +36,7 @@ class ExactMatch(Check):
     JSON text equals the dict or list that it spells.
 
     Attributes:
-        ignore_case: Whether capitals count as small letters.
+        ignore_case: Whether capitals count as small letters, and full-width forms as plain ones.
         spaces: "trim" ignores white space at both ends, "collapse" also treats each run of it as
             one space, "remove" ignores all of it, and "keep" none.
         ignore: Characters to leave out on both sides, such as ",$".
@@ -63,6 +51,7 @@ class ExactMatch(Check):
     extract: Extract | None = None
     extract_expected: bool = False
 
+    version = 2
     fault = "The answer is not the expected one."
 
     def __post_init__(self) -> None:
@@ -71,53 +60,40 @@ class ExactMatch(Check):
         self.extract = checked_extract(self.extract)
 
     def __call__(self, output: Any, expected: Any) -> bool | Metric:
-        answer = extracted(self.extract, as_text(output))
-        if answer is None:
-            return Metric(False, reason="`extract` found no answer in the output.")
+        answer = output if type(output) is str else as_text(output)
+        if self.extract is not None:
+            if (found := extracted(self.extract, answer, self.ignore_case)) is None:
+                return Metric(False, reason="`extract` found no answer in the output.")
+            answer = found
+        elif type(expected) is str and type(output) is str and expected[:1] != "[":
+            return self._normal(answer) == self._normal(expected)
         if isinstance(whole := listed(expected) or expected, dict | list | tuple):
             with suppress(ValueError):
-                if same_json(parse_json(answer), plain(whole)):
+                value, whole = normalized_json(parse_json(answer)), normalized_json(plain(whole))
+                choices = whole if isinstance(value, dict) and isinstance(whole, list) else [whole]
+                if any(same_json(value, choice) for choice in choices):
                     return True
         # A list that is compared with a list is one answer, not a choice of answers.
         options = [as_text(expected)] if isinstance(output, list | tuple) else references(expected)
         if isinstance(output, bool) and expected == str(output):  # As pandas writes it to CSV.
             return True
         if self.extract_expected:
-            found = (extracted(self.extract, option) for option in options)
-            options = [option for option in found if option is not None]
+            parts = (extracted(self.extract, option, self.ignore_case) for option in options)
+            options = [part for part in parts if part is not None]
             if not options:
                 raise ValueError("`extract` found no answer in `expected`.")
         return self._normal(answer) in map(self._normal, options)
 
-    def sql(self) -> str | None:
-        if self.extract is not None or self.ignore:
-            return None
-        sides = ("output", "expected")
-        cases = f"when not ({sql_is_text(*sides)}) then null when output = expected then true"
-        cases += f" when {_SQL_MAY_BE_LIST} then null"
-        if self.spaces == "trim" and not self.ignore_case:
-            # Most texts begin and end with a visible ASCII character, and need no trimming.
-            bare = (rf"{s} >= '!' and {s} < '~' and regexp_matches({s}, '[!-~]$')" for s in sides)
-            cases += f" when {' and '.join(bare)} then false"
-        equal = " = ".join(map(self._sql_normal, sides))
-        return f"case {cases} when {sql_is_plain(*sides)} then {equal} end"
-
-    def _sql_normal(self, text: str) -> str:
-        if self.spaces in ("collapse", "remove"):
-            gap = " " if self.spaces == "collapse" else ""
-            text = rf"regexp_replace({text}, '\s+', '{gap}', 'g')"
-        if self.spaces != "keep":
-            text = rf"regexp_replace({text}, '^\s+|\s+$', '', 'g')"
-        return f"lower({text})" if self.ignore_case else text
-
     def _normal(self, text: str) -> str:
-        for character in self.ignore:
-            text = text.replace(character, "")
+        text = normalized(text, self.ignore_case)
+        if self.ignore:
+            for character in normalized(self.ignore, self.ignore_case):
+                text = text.replace(character, "")
         if self.spaces == "trim":
-            text = text.strip()
-        elif self.spaces != "keep":
-            text = (" " if self.spaces == "collapse" else "").join(text.split())
-        return text.casefold() if self.ignore_case else text
+            return text.strip()
+        if self.spaces == "keep":
+            return text
+        return (" " if self.spaces == "collapse" else "").join(text.split())
 
 
 @dataclass(eq=False)
@@ -128,7 +104,7 @@ class Contains(Check):
         text: A text or several; by default the row's `expected`.
         require: Of several texts, whether "all" must be there or "any". By default all of
             `text`, but any of `expected`, where a list is a choice of answers.
-        ignore_case: Whether capitals count as small letters.
+        ignore_case: Whether capitals count as small letters, and full-width forms as plain ones.
     """
 
     text: str | Sequence[str] | None = None
@@ -136,6 +112,7 @@ class Contains(Check):
     require: Literal["all", "any"] | None = None
     ignore_case: bool = False
 
+    version = 2
     fault = "The output lacks the text."
 
     def __post_init__(self) -> None:
@@ -149,30 +126,18 @@ class Contains(Check):
         return dict.fromkeys(["output", "expected"] if self.text is None else ["output"], REQUIRED)
 
     def __call__(self, output: Any, expected: Any = None) -> bool | Metric:
-        answer = as_text(output)
-        if (items := listed(expected)) is not None:
-            expected = items
-        elif isinstance(expected, bool) and str(expected) in answer:
-            expected = str(expected)
-        wanted = [text for text in as_texts(expected if self.text is None else self.text) if text]
+        answer = normalized(as_text(output), self.ignore_case)
+        given = expected if self.text is None else self.text
+        if type(given) is str and given[:1] not in ("", "["):
+            return normalized(given, self.ignore_case) in answer
+        if self.text is None:
+            given = unpadded(expected) if (items := listed(expected)) is None else items
+            if isinstance(expected, bool) and str(expected) in answer:
+                given = str(expected)
+        wanted = [normalized(text, self.ignore_case) for text in as_texts(given) if text]
         if not wanted:
             return Metric(None, reason="`expected` is empty, so any output would contain it.")
-        if self.ignore_case:
-            answer, wanted = answer.casefold(), [text.casefold() for text in wanted]
-        return (all if self._requires_all() else any)(text in answer for text in wanted)
-
-    def sql(self) -> str | None:
-        wanted = [f"if({_SQL_MAY_BE_LIST}, null, nullif(expected, ''))"]
-        if self.text is not None:
-            wanted = [literal(text) for text in as_texts(self.text)]
-        sure = sql_is_text(*self.inputs())
-        fold = "lower" if self.ignore_case else ""
-        if self.ignore_case:
-            sure += f" and {sql_is_plain('output', *wanted)}"
-        tests = (f"contains({fold}(output), {fold}({text}))" for text in wanted)
-        return (
-            f"case when {sure} then {(' and ' if self._requires_all() else ' or ').join(tests)} end"
-        )
+        return (all if self._requires_all() else any)(map(answer.__contains__, wanted))
 
     def _requires_all(self) -> bool:
         return self.require == "all" if self.require else self.text is not None
@@ -185,7 +150,7 @@ class Regex(Check):
     Attributes:
         pattern: The expression.
         full: Whether it must match the whole output.
-        ignore_case: Whether capitals count as small letters.
+        ignore_case: Whether capitals count as small letters, and full-width forms as plain ones.
     """
 
     pattern: str | re.Pattern[str]
@@ -193,39 +158,27 @@ class Regex(Check):
     full: bool = False
     ignore_case: bool = False
 
+    version = 2
     fault = "The output does not match the pattern."
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._compiled = compiled(self.pattern, re.IGNORECASE if self.ignore_case else 0)
+        pattern = compiled(self.pattern, re.IGNORECASE if self.ignore_case else 0)
+        self._compiled = normalized_pattern(pattern, self.ignore_case)
 
     def __call__(self, output: Any) -> bool:
         match = self._compiled.fullmatch if self.full else self._compiled.search
-        return match(as_text(output)) is not None
-
-    def sql(self) -> str | None:
-        pattern, flags = self._compiled.pattern, self._compiled.flags & ~re.UNICODE
-        repeats = pattern.count("{") > 1 and ")" in pattern  # RE2 limits their product.
-        if flags & ~re.IGNORECASE or repeats or not pattern.isascii():
-            return None
-        if not _PORTABLE.fullmatch(pattern):
-            return None
-        sure = sql_is_text("output")
-        if flags or re.search(r"\\[dDwWsSb]", pattern):
-            sure += f" and {sql_is_plain('output')}"
-        if "$" in pattern:  # Python's also matches before a last line break.
-            sure += " and not ends_with(output, chr(10))"
-        match = "regexp_full_match" if self.full else "regexp_matches"
-        options = "i" if flags else "c"
-        return f"case when {sure} then {match}(output, {literal(pattern)}, '{options}') end"
+        return match(normalized(as_text(output), ignore_width=self.ignore_case)) is not None
 
 
 @dataclass(eq=False)
 class NumericMatch(Check):
-    """Whether the last number in the output is the last one in `expected`, or near it.
+    r"""Whether the answer is the expected number, or near it.
 
-    It reads 1,234.5, -$3, 2e-3, 3/4, 10^3, 2.5 million and their LaTeX, and compares them exactly,
-    not as floats.
+    The answer is the one that is marked, as by `\boxed{}`, `####` or "The answer is", or else the
+    last number. It is read whole, as in -$1,234.50, 7,5, 2e-3, 3/4, 10³ or 5k, and compared
+    exactly, not as a float. A formula, a pair, a time or a range is not a number: as the output
+    it fails, and as `expected` it is an error. `MathMatch` compares those.
 
     Attributes:
         tolerance: The largest difference allowed.
@@ -238,6 +191,8 @@ class NumericMatch(Check):
     relative: float = 0
     extract: Extract | None = None
 
+    version = 2
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(is_number(limit) and limit >= 0 for limit in (self.tolerance, self.relative)):
@@ -245,19 +200,30 @@ class NumericMatch(Check):
         self.extract = checked_extract(self.extract)
 
     def __call__(self, output: Any, expected: Any) -> bool | Metric:
-        options = expected if isinstance(expected, list | tuple) else listed(expected, of=object)
-        options = options or [expected]
-        wanted = [number for number in map(last_number, options) if number is not None]
+        options = expected if isinstance(expected, list | tuple) else listed(expected)
+        wanted = [number for number in map(read_number, options or [expected]) if number]
         if not wanted:
-            raise ValueError(f"`expected` holds no number: {as_text(expected)[:80]!r}.")
-        found = last_number(extracted(self.extract, as_text(output)) if self.extract else output)
+            raise ValueError(
+                f"`expected` is not one number: {as_text(expected)[-80:]!r}. "
+                "For formulas, pairs and the like, use ek.MathMatch()."
+            )
+        found = read_number(extracted(self.extract, as_text(output)) if self.extract else output)
         if found is None:
-            return Metric(False, reason="The output holds no number, or ends in a formula.")
-        tolerance, relative = Fraction(str(self.tolerance)), Fraction(str(self.relative))
-        if any(abs(found - number) <= max(tolerance, relative * abs(number)) for number in wanted):
+            return Metric(False, reason="The answer is not one number.")
+        if any(self._is_near(found, number) for number in wanted):
             return True
-        shown = Decimal(found.numerator) / found.denominator  # A float could overflow.
-        return Metric(False, reason=f"The answer is {shown:.17g}.")
+        shown = Decimal(found.value.numerator) / found.value.denominator  # A float could overflow.
+        return Metric(False, reason=f"The answer is {shown:.17g} {found.unit or ''}".strip() + ".")
+
+    def _is_near(self, found: Number, wanted: Number) -> bool:
+        if found.unit and wanted.unit and found.unit != wanted.unit:
+            return False
+        tolerance, relative = Fraction(str(self.tolerance)), Fraction(str(self.relative))
+        if abs(found.value - wanted.value) <= max(tolerance, relative * abs(wanted.value)):
+            return True
+        # 25% is 25, where the question asked for a percentage, and is also 0.25.
+        share, wanted_share = (n.value / 100 if n.unit == "%" else n.value for n in (found, wanted))
+        return abs(share - wanted_share) <= relative * abs(wanted_share)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -265,10 +231,12 @@ class EditSimilarity(Score):
     """1 less the Levenshtein distance to `expected`, as a share of the longer text.
 
     Attributes:
-        ignore_case: Whether capitals count as small letters.
+        ignore_case: Whether capitals count as small letters, and full-width forms as plain ones.
     """
 
     ignore_case: bool = False
+
+    version = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -277,11 +245,8 @@ class EditSimilarity(Score):
     def __call__(self, output: Any, expected: Any) -> float | Metric:
         from rapidfuzz.distance import Levenshtein
 
-        answer, wanted = as_text(output), references(expected)
+        answer = normalized(as_text(output), self.ignore_case)
+        wanted = [normalized(text, self.ignore_case) for text in references(expected)]
         if not wanted:
             return Metric(None, reason="`expected` is empty.")
-        fold = str.casefold if self.ignore_case else None
-        return max(
-            Levenshtein.normalized_similarity(answer, reference, processor=fold)
-            for reference in wanted
-        )
+        return max(Levenshtein.normalized_similarity(answer, reference) for reference in wanted)

@@ -6,7 +6,6 @@ that put no spaces between words. A list in `expected` is several references.
 
 import functools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import Score, preload
-from evalkit.evaluators.text import as_text, references
+from evalkit.evaluators.text import as_text, normalized, references
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
@@ -29,13 +28,15 @@ _TOKEN = (
 
 def tokens(text: str) -> list[str]:
     """The words, numbers and symbols of a text; its punctuation only if it has nothing else."""
-    folded = _THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold())
+    folded = _THOUSANDS.sub("", normalized(text, ignore_case=True))
     return _tokenizer().findall(folded) or folded.split()
 
 
 @dataclass(kw_only=True, eq=False)
 class _Overlap(Score):
     threshold: float | None = 0.5
+
+    version = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -37,6 +37,10 @@ class Evaluator:
     threshold: float | None = None
     higher_is_better: bool = True
 
+    # Raised when a built-in comes to mean something else, so that its old scores are set apart.
+    version: ClassVar[int | None] = None
+    # Whether it is a built-in that can take long, and so must not run on the event loop.
+    blocks: ClassVar[bool] = False
     # The summary's own metric, for an evaluator that stores nothing per row.
     reports: ClassVar[str | None] = None
     # The reason that goes with a bare False.

@@ -12,7 +12,7 @@ from typing import Any
 from evalkit.core.errors import whole_number
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import Score
-from evalkit.evaluators.text import as_text, parse_cell
+from evalkit.evaluators.text import as_text, normalized, parse_cell, unpadded
 
 _KEYS = ("id", "text", "content", "page_content")
 
@@ -20,6 +20,8 @@ _KEYS = ("id", "text", "content", "page_content")
 @dataclass(eq=False)
 class _AtK(Score):
     k: int | None = None
+
+    version = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,13 +97,17 @@ def _as_list(documents: Any) -> list[Any]:
     return list(documents) if isinstance(documents, list | tuple | set) else [documents]
 
 
+def _name(value: Any) -> str:
+    return normalized(as_text(value))
+
+
 def _names(document: Any) -> list[str]:
     match document:
         case [found, float()]:  # With its score, as vector stores return it.
-            return [as_text(document), *_names(found)]
+            return [_name(document), *_names(found)]
     if not isinstance(document, Mapping):
-        return [as_text(document)]
-    names = [as_text(document[key]) for key in _KEYS if document.get(key) is not None]
+        return [_name(document)]
+    names = [_name(document[key]) for key in _KEYS if document.get(key) is not None]
     if not names:
         raise ValueError(f"A document needs `id` or `text`, but one has only {list(document)}.")
     return names
@@ -109,5 +115,6 @@ def _names(document: Any) -> list[str]:
 
 def _grades(relevant: Any) -> dict[str, float]:
     if isinstance(relevant, Mapping):
-        return {as_text(name): float(grade) for name, grade in relevant.items() if grade > 0}
+        graded = unpadded(dict(relevant)).items()
+        return {_name(name): float(grade) for name, grade in graded if grade > 0}
     return {_names(document)[0]: 1.0 for document in _as_list(relevant)}

@@ -10,14 +10,12 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
 from evalkit.evaluators.protocol import Check, Score
-from evalkit.evaluators.text import as_texts, parse_cell, sql_is_text
+from evalkit.evaluators.text import as_texts, normalized, parse_cell
 
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
-# Where DuckDB's parser is more lenient than JSON (NaN, trailing commas) or stricter than Python
-# (lone surrogates, huge numbers, a byte order mark).
-_DISPUTED = r"(?i)[\s:,\[-](nan|inf)|^(nan|inf)|,\s*[\]}]|\\ud|\de|\d{300}|\x{feff}|\x00"
 _NOT_JSON = "The output is not JSON."
-_ABSENT = object()
+_NO_OBJECT = object()
+_JSON_START = re.compile(r'[ \t\n\r]*(?:[\[{"\d-]|true|false|null)')
 
 
 def parse_json(value: Any, *, allow_fence: bool = False) -> Any:
@@ -30,7 +28,7 @@ def parse_json(value: Any, *, allow_fence: bool = False) -> Any:
         return plain(value)
     text = unfenced(value or "") if allow_fence else value or ""
     try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        return _DECODER.decode(text)
     except RecursionError:  # From a model that is stuck on "[".
         raise ValueError("It is nested too deeply.") from None
 
@@ -41,10 +39,22 @@ def unfenced(text: str) -> str:
     return match[1] if match else text
 
 
+def normalized_json(value: Any) -> Any:
+    """A JSON value with its keys and texts `normalized`."""
+    if isinstance(value, dict):
+        return {normalized(key): normalized_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [normalized_json(item) for item in value]
+    return normalized(value) if isinstance(value, str) else value
+
+
 def same_json(left: Any, right: Any) -> bool:
-    """Equality as JSON has it: 1 is 1.0, but true is not 1."""
+    """Equality as JSON has it: 1 is 1.0, but true is not 1.
+
+    A null field equals an absent one, since Parquet gives each dict the fields of every other row.
+    """
     if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(same_json(left[k], right[k]) for k in left)
+        return all(same_json(left.get(key), right.get(key)) for key in left.keys() | right.keys())
     if isinstance(left, list) and isinstance(right, list):
         return len(left) == len(right) and all(map(same_json, left, right))
     return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
@@ -63,21 +73,13 @@ class ValidJson(Check):
     fault = _NOT_JSON
 
     def __call__(self, output: Any) -> bool:
+        if type(output) is str and not self.allow_fence and not _JSON_START.match(output):
+            return False  # Much quicker than the parser's exception.
         try:
             parse_json(output, allow_fence=self.allow_fence)
         except ValueError:
             return False
         return True
-
-    def sql(self) -> str | None:
-        if self.allow_fence:
-            return None
-        shallow = "strlen(output) - strlen(replace(replace(output, '[', ''), '{', '')) < 200"
-        undisputed = f"not regexp_matches(output, '{_DISPUTED}')"
-        return (
-            f"case when {sql_is_text('output')} and {shallow} and {undisputed} "
-            "then json_valid(output) end"
-        )
 
 
 @dataclass(eq=False)
@@ -138,7 +140,8 @@ class JsonSchema(Check):
 class JsonMatch(Score):
     """The share of the fields of `expected` that the output has right.
 
-    Nested objects count field by field, and a list counts as one value.
+    Nested objects count field by field, and a list counts as one value. A null field is the same
+    as an absent one, so leaving it out earns nothing, and filling it in is wrong.
 
     Attributes:
         fields: The fields that count, such as "address.city" or "address"; by default all.
@@ -153,6 +156,8 @@ class JsonMatch(Score):
     allow_fence: bool = False
     threshold: float | None = 1
 
+    version = 2
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fields is not None and not self.fields:
@@ -162,28 +167,36 @@ class JsonMatch(Score):
 
     def __call__(self, output: Any, expected: Any) -> Metric:
         reference = parse_cell(expected) if isinstance(expected, str) else expected
-        wanted = self._chosen(expected_fields := dict(_leaves(plain(reference))))
+        expected_fields = dict(_leaves(normalized_json(plain(reference))))
         for name in as_texts(self.fields or []):
-            if not any(_is_within(path, name) for path in wanted):
+            if not any(_is_within(path, name) for path in expected_fields):
                 known = suggest(name, map(".".join, expected_fields))
                 raise ValueError(f"`expected` has no field {name!r}. {known}")
         try:
-            found = self._chosen(dict(_leaves(parse_json(output, allow_fence=self.allow_fence))))
+            answer = normalized_json(parse_json(output, allow_fence=self.allow_fence))
         except ValueError:
             return Metric(0, reason=_NOT_JSON)
-        faults = [
-            f"{'.'.join(path) or 'the value'} is "
-            + (
-                f"{to_json(found[path])[:80]}, not {to_json(value)[:80]}"
-                if path in found
-                else "missing"
-            )
-            for path, value in wanted.items()
-            if not same_json(found.get(path, _ABSENT), value)
-        ]
-        extra = [] if self.allow_extra else [path for path in found if path and path not in wanted]
-        share = (len(wanted) - len(faults)) / (len(wanted) + len(extra))
-        faults += [f"{'.'.join(path)} is not expected" for path in extra]
+        right, faults = 0, []
+        wanted = self._chosen(expected_fields)
+        for path, value in wanted.items():
+            found = _at(answer, path)
+            if value is None and found is None and path:
+                continue
+            if same_json(found, value):
+                right += 1
+            else:
+                shown = f"{to_json(found)[:80]}, not {to_json(value)[:80]}"
+                shown = "missing" if found is None or found is _NO_OBJECT else shown
+                faults.append(f"{'.'.join(path) or 'the value'} is {shown}")
+        if not self.allow_extra:
+            # What stands above or below an expected field has been judged with that field.
+            faults += [
+                f"{'.'.join(path)} is not expected"
+                for path, value in self._chosen(dict(_leaves(answer))).items()
+                if value is not None
+                and not any(path[: len(other)] == other[: len(path)] for other in wanted)
+            ]
+        share = right / (right + len(faults)) if faults else 1.0
         return Metric(share, reason="; ".join(faults[:10]) or None)
 
     def _chosen(self, leaves: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
@@ -206,7 +219,16 @@ def _fits_model(model: Any, value: Any) -> bool | Metric:
 
 
 def _is_within(path: tuple[str, ...], field: str) -> bool:
-    return f"{'.'.join(path)}.".startswith(f"{field}.")
+    return f"{'.'.join(path)}.".startswith(f"{normalized(field)}.")
+
+
+def _at(value: Any, path: tuple[str, ...]) -> Any:
+    """A field's value: None if it is left out, and `_NO_OBJECT` if its parent is no object."""
+    for depth, key in enumerate(path):
+        if not isinstance(value, dict):
+            return None if value is None and depth else _NO_OBJECT
+        value = value.get(key)
+    return value
 
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -219,3 +241,6 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"JSON has no {name}.")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)

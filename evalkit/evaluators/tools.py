@@ -9,8 +9,8 @@ from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
 from evalkit.evaluators.protocol import Score, check_choice, preload
-from evalkit.evaluators.structure import parse_json, same_json
-from evalkit.evaluators.text import parse_cell
+from evalkit.evaluators.structure import normalized_json, parse_json, same_json
+from evalkit.evaluators.text import normalized, parse_cell, unpadded
 
 _ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters")
 
@@ -46,6 +46,8 @@ class ToolCalls(Score):
     allow_extra: bool = False
     count_repeats: bool = True
     threshold: float | None = 1
+
+    version = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,17 +91,7 @@ class ToolCalls(Score):
         given = {} if call.arguments is None else call.arguments
         if self.arguments == "subset" and isinstance(given, dict):
             given = {key: value for key, value in given.items() if key in want.arguments}
-        return same_json(_with_nulls(given, want.arguments), want.arguments)
-
-
-def _with_nulls(given: Any, wanted: Any) -> Any:
-    """Arguments plus the wanted nulls that they omit. Parquet pads each call with such nulls."""
-    if isinstance(given, dict) and isinstance(wanted, dict):
-        nulls = {key: None for key, value in wanted.items() if value is None}
-        return nulls | {key: _with_nulls(value, wanted.get(key)) for key, value in given.items()}
-    if isinstance(given, list) and isinstance(wanted, list) and len(given) == len(wanted):
-        return list(map(_with_nulls, given, wanted))
-    return given
+        return same_json(given, want.arguments)
 
 
 def new_calls(messages: Any, input: Any) -> list[Any]:
@@ -122,20 +114,21 @@ def _calls(calls: Any) -> list[_Call]:
 
 def _call(call: Any) -> _Call:
     if isinstance(call, str):
-        return _Call(call, None)
+        return _Call(normalized(call), None)
     if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
         call = call["function"]
     if not isinstance(call, Mapping) or "name" not in call:
         raise ValueError(f"A tool call needs a `name`: {to_json(call)[:200]}")
-    key = next((key for key in _ARGUMENT_KEYS if key in call), None)
-    if key is None and (others := call.keys() - {"name", "id", "call_id", "type"}):
+    key = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), None)
+    others = unpadded(call).keys() - {"name", "id", "call_id", "type"}
+    if others and not call.keys() & _ARGUMENT_KEYS:
         raise ValueError(f"Put a call's arguments under 'arguments', not {min(others)!r}.")
     arguments = call.get(key)
     if isinstance(arguments, str):
         # Broken arguments are the agent's fault: they stay text, and match nothing.
         with suppress(ValueError):
             arguments = parse_json(arguments or "{}")
-    return _Call(call["name"], arguments)
+    return _Call(normalized(str(call["name"])), normalized_json(arguments))
 
 
 def _match(fits: list[list[bool]]) -> dict[int, int]:

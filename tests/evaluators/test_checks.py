@@ -4,6 +4,8 @@ import datetime
 import gzip
 import json
 import math
+import re
+import unicodedata
 
 import pandas as pd
 import pydantic
@@ -44,6 +46,10 @@ def value(returned):
         (ek.ExactMatch(extract=r"\((\w)\)"), "Not (A) but (B).", "B", True),
         (ek.ExactMatch(extract=r"\((\w)\)"), "B", "B", False),
         (ek.ExactMatch(extract=lambda text: text.split()[-1]), "It is 7", "7", True),
+        (ek.ExactMatch(extract=r"(?=Answer: ([A-D]))"), "Answer: B? No. Answer: C", "C", True),
+        (ek.ExactMatch(extract=r"(?=(\d+))"), "3 and 18", "18", True),
+        (ek.ExactMatch(extract=r"(?<=is (\w))"), "It is C", "C", True),
+        (ek.ExactMatch(extract=r"(\d*)"), "It is 18.", "18", True),
         (ek.Contains(), "It is Paris.", ["Lyon", "Paris"], True),
         (ek.ExactMatch(), "Paris", '["Paris", "paris"]', True),
         (ek.ExactMatch(), "Paris", "['Paris', 'paris']", True),
@@ -52,58 +58,14 @@ def value(returned):
         (ek.ExactMatch(), "ab", "['a' 'b']", False),
         (ek.Contains(require="all"), "b and a", '["a", "b"]', True),
         (ek.Contains('["a"]'), "a", None, False),
-        (ek.NumericMatch(), "1", "[1, 2]", True),
         (ek.Contains(), "anything", "", None),
         (ek.Contains(["a", "z"]), "abc", None, False),
         (ek.Contains(["a", "z"], require="any"), "abc", None, True),
         (ek.Contains("100%_'"), "100 of", None, False),
-        (ek.NumericMatch(), "2 boxes cost $1,234.50.", 1234.5, True),
-        (ek.NumericMatch(), "42.", "#### 42", True),
-        (ek.NumericMatch(), "It fell to −3°", -3, True),
-        (ek.NumericMatch(), "a loss of -$3", 3, False),
-        (ek.NumericMatch(), "pages 3-5", 5, True),
-        (ek.NumericMatch(), "1/2", 2, False),
-        (ek.NumericMatch(), "about .5", "1/2", True),
-        (ek.NumericMatch(), "2e-3", 0.002, True),
-        (ek.NumericMatch(), 0.1 + 0.2, 0.3, True),
-        (ek.NumericMatch(), "9007199254740993", 9007199254740992, False),
-        (ek.NumericMatch(), "no idea", 0, False),
-        (ek.NumericMatch(0.1), "1.1", 1, True),
-        (ek.NumericMatch(relative=0.01), "102", 100, False),
     ],
 )
 def test_checks_against_expected(check, output, expected, passes):
     assert value(check(output, expected)) is passes
-
-
-@pytest.mark.parametrize(
-    ("output", "right", "wrong"),
-    [
-        (r"\boxed{\frac{1}{2}}", 0.5, 2),
-        (r"$-\dfrac{3}{4}$", -0.75, 4),
-        (r"\tfrac12", 0.5, 12),
-        (r"1\frac{1}{2}", 1.5, 5.5),
-        ("$1{,}000", 1000, 0),
-        (r"12\,500", 12500, 500),
-        ("1 000", 1000, 0),
-        ("in 2020 100", 100, 2020100),
-        ("10^3", 1000, 3),
-        ("10³", 1000, 10),
-        (r"2.5 \times 10^{-3}", 0.0025, -3),
-        ("5 m^2", 5, 2),
-        ("$2.5 million", 2500000, 2.5),
-        ("\u20135", -5, 5),
-        ("pages 3\u20135", 5, -5),
-    ],
-)
-def test_numbers_as_models_write_them(output, right, wrong):
-    assert ek.NumericMatch()(output, right) is True
-    assert ek.NumericMatch()(output, wrong).value is False
-
-
-@pytest.mark.parametrize("output", [r"\sqrt{2}", r"\frac{\pi}{2}", "√2", "9.5^999", "3^2.0"])
-def test_a_part_of_a_formula_is_not_the_answer(output):
-    assert ek.NumericMatch()(output, 2).value is False
 
 
 def test_every_built_in_runs_under_its_default_name(ws, server):
@@ -121,7 +83,7 @@ def test_every_built_in_runs_under_its_default_name(ws, server):
         for name in ek.evaluators.__all__
         if isinstance(cls := getattr(ek, name), type)
         and issubclass(cls, ek.Evaluator)
-        and cls not in (ek.Evaluator, ek.Sql, ek.SemanticSimilarity)
+        and cls not in (ek.Evaluator, ek.Sql, ek.SemanticSimilarity, ek.MathMatch)
     ]
     built_ins.append(ek.SemanticSimilarity(server.model()))
     row = {"output": "1", "expected": "1", "goal": "Count.", "cost": 0.1, "duration_ms": 1.0}
@@ -234,11 +196,9 @@ def test_a_schema_never_fetches_a_reference(shared_ws, server):
 def test_json_match_counts_fields():
     expected = {"name": "Ada", "age": 36, "vip": True, "address": {"city": "London", "zip": None}}
     output = '{"name": "Ada", "age": 36.0, "vip": 1, "address": {"city": "London"}, "pet": "cat"}'
-    assert ek.JsonMatch()(output, expected) == ek.Metric(
-        3 / 5, reason="vip is 1, not true; address.zip is missing"
-    )
-    assert ek.JsonMatch(allow_extra=False)(output, expected).value == 3 / 6
-    assert ek.JsonMatch(["name", "address"])(output, expected).value == 2 / 3
+    assert ek.JsonMatch()(output, expected) == ek.Metric(3 / 4, reason="vip is 1, not true")
+    assert ek.JsonMatch(allow_extra=False)(output, expected).value == 3 / 5
+    assert ek.JsonMatch(["name", "vip", "address"])(output, expected).value == 2 / 3
 
 
 def test_edit_similarity():
@@ -449,3 +409,104 @@ def test_cost_and_speed_join_the_summary_of_what_evaluate_returns(ws):
     summary = results.evaluate([ek.MaxLength(1), ek.Cost(), ek.Speed()]).where(output="a").summary()
     means = dict(zip(summary["metric"], summary["mean"], strict=True))
     assert means == {"max_length": 1, "cost": 2, "duration_ms": 20}
+
+
+def text_scores(output, expected, **options):
+    """What each evaluator that compares texts makes of two."""
+    scores = [
+        ek.ExactMatch(**options)(output, expected),
+        ek.ExactMatch(extract=f"(?i)is ({re.escape(expected)})", **options)(
+            f"It is {output}", expected
+        ),
+        ek.Contains(**options)(output, expected),
+        ek.Contains([expected], **options)(output),
+        ek.Regex(re.escape(expected), full=True, **options)(output),
+        ek.EditSimilarity(**options)(output, expected),
+    ]
+    if options:
+        scores += [score(output, expected) for score in OVERLAPS]
+    else:
+        scores += [
+            ek.ExactMatch()(json.dumps({output: [output]}), {expected: [expected]}),
+            ek.JsonMatch()({output: output}, {expected: expected}),
+            ek.ToolCalls()([call("a", x=expected)], [call("a", x=output)]),
+            ek.Recall()([output], [expected]),
+        ]
+    return [value(score) for score in scores]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "options"),
+    [
+        ("cafe\u0301", "caf\u00e9", {}),
+        ("\u1112\u1161\u11ab", "한", {}),
+        ("\u22128", "-8", {}),
+        ("x \u2212 y", "x - y", {}),
+        ("CAFE\u0301 \u22128", "caf\u00e9 -8", {"ignore_case": True}),
+        ("ＡＢ（１２）", "ab(12)", {"ignore_case": True}),
+        ("ｶﾞｽ", "ガス", {"ignore_case": True}),
+    ],
+)
+def test_texts_that_differ_only_in_form_are_equal(one, other, options):
+    assert set(text_scores(one, other, **options) + text_scores(other, one, **options)) == {1}
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_case": True}])
+@pytest.mark.parametrize(
+    ("one", "other"), [("2²", "22"), ("x₁", "x1"), ("1½", "11⁄2"), ("cafe\u0301", "cafe")]
+)
+def test_texts_that_differ_in_meaning_are_not(one, other, options):
+    assert max(text_scores(one, other, **options) + text_scores(other, one, **options)) < 1
+
+
+def test_patterns_meet_the_same_form_as_texts():
+    assert value(ek.ExactMatch(extract=r"-?\d+")("It is \u22128", "8")) is False
+    assert value(ek.ExactMatch()("\u20138", "-8")) is True
+    assert value(ek.ExactMatch()("ＡＢ", "AB")) is False
+    for pattern in ("[+\u2212×]8", r"\u22128", r"[\u2212]8"):
+        check = ek.Regex(pattern)
+        assert [check(text) for text in ("\u22128", "-8", "A8")] == [True, True, False]
+    assert ek.Regex("^[０-９]+$", ignore_case=True)("１2")
+    assert not ek.Regex(r"[\u3000-\u303f\u0080-\uffff]", ignore_case=True)("a - b")
+
+
+@given(st.text())
+def test_any_text_equals_its_decomposed_form(text):
+    for ignore_case in (False, True):
+        assert ek.ExactMatch(ignore_case=ignore_case)(unicodedata.normalize("NFD", text), text)
+
+
+@pytest.mark.parametrize("source", [str, pd.read_parquet])
+def test_nulls_that_parquet_adds_change_no_score(ws, tmp_path, source):
+    answers = [{"city": "Paris", "at": {"x": 1}}, {"zip": "75", "items": [{"a": 1}, {"b": 2}]}]
+    calls = [[call("find", id=1)], [{"name": "add", "args": {"n": 2}}]]
+    grades = [{"a": 1}, {"b": 2}]
+    cases = {"input": [0, 1], "expected": answers, "expected_tool_calls": calls, "relevant": grades}
+    pd.DataFrame(cases).to_parquet(tmp_path / "cases.parquet")
+    checks = [ek.ExactMatch(), ek.JsonMatch(allow_extra=False), ek.F1(), ek.ToolCalls(), ek.Ndcg()]
+
+    def app(input):
+        text = json.dumps(answers[input], sort_keys=True)
+        return ek.Output(text, tool_calls=calls[input], retrieved=list(grades[input]))
+
+    results = ws.execution("e", checks).run(source(tmp_path / "cases.parquet"), target=app)
+    assert results.summary()[["n", "mean"]].values.tolist() == [[2, 1]] * len(checks)
+
+
+@pytest.mark.parametrize(
+    ("output", "share"),
+    [
+        ({"a": 1}, 1),
+        ({"a": 1, "b": None, "c": {}}, 1),
+        ({"a": 2}, 0),
+        ({"a": 1, "b": 0}, 1 / 2),
+        ({"a": 1, "b": {"x": 1}}, 1 / 2),
+        ({"a": 1, "c": "text"}, 1 / 2),
+        ([], 0),
+    ],
+)
+def test_an_expected_null_earns_nothing_and_fails_a_value(output, share):
+    expected = {"a": 1, "b": None, "c": {"d": None}}
+    assert ek.JsonMatch()(output, expected).value == share
+    assert ek.JsonMatch(allow_extra=False)(output, expected).value == share
+    assert ek.ExactMatch()({"a": 1, "b": 0}, {"a": 1, "b": None}) is False

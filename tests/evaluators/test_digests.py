@@ -167,15 +167,34 @@ RELEASED = {
     "with_settings(ignore_case=True, extract=['A: (\\\\w)', 32])": "7be3a9f6301c",
     "wrapping(judge=judge)": "b6a3610cf10f",
 }
-REVISED = {}
+REVISED = {
+    "bleu()": "29f1b860d3fc",
+    "chrf()": "c58903efad94",
+    "contains()": "e5e8f04ff401",
+    "edit_similarity()": "98f0083b72b4",
+    "exact_match()": "07848b9fc7e5",
+    "f1()": "035e38987f92",
+    "gleu()": "f2b5968afd37",
+    "json_match()": "d2f18914b390",
+    "mrr()": "5fc52287fcb0",
+    "ndcg()": "3c7ea5b8702d",
+    "numeric_match()": "b93cc0285105",
+    "precision()": "9aa0754a6d6f",
+    "recall()": "754f0234ea0e",
+    "regex(pattern='\\\\d+')": "267a39be7179",
+    "rouge()": "dec37e54c4dc",
+    "tool_calls_match()": "009f4ea3f028",
+    "with_settings(ignore_case=True, extract=['A: (\\\\w)', 32])": "986184d1e8f4",
+}
 
 
 def stored_identities(folder):
     """Each evaluator's identity, as stored for a failed call, which no evaluator is shown."""
     (folder / "checks.py").write_text(USERS)
-    classes = [getattr(ek, name) for name in ek.evaluators.__all__ if name[0].isupper()]
+    others = ("evaluator", "Evaluator", "MathMatch")  # The last needs an extra.
+    classes = [getattr(ek, name) for name in ek.evaluators.__all__ if name not in others]
     evaluators = [
-        *(cls(*ARGUMENTS.get(cls.__name__, ())) for cls in classes if cls is not ek.Evaluator),
+        *(cls(*ARGUMENTS.get(cls.__name__, ())) for cls in classes),
         ek.ExactMatch(name="with_settings", ignore_case=True, extract=r"A: (\w)"),
         ek.MaxLength(20, name="in_words", unit="words"),
         *runpy.run_path(str(folder / "checks.py"))["EVALUATORS"],

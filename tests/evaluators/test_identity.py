@@ -1,14 +1,17 @@
 """`metrics.evaluator` changes with whatever can change a score, and with nothing else."""
 
+import importlib.util
 import itertools
 import os
 import runpy
 import subprocess
 import sys
 
+import pydantic
 import pytest
 
 import evalkit as ek
+from evalkit.evaluators import identity
 from evalkit.evaluators.identity import identify
 from evalkit.evaluators.protocol import as_evaluator
 from tests.support.scoring import results_of
@@ -196,3 +199,150 @@ def brief(output):
     return bool(Reply.model_validate_json(output))
 """
     assert define(source) == define(source) != define(source.replace("200", "100"))
+
+
+@pytest.mark.parametrize(
+    ("data", "use"),
+    [
+        ("pd.DataFrame({'a': ['x'] * 99 + ['y200'], 'b': 1})", "output in data['a'].tolist()"),
+        ("pd.DataFrame({'a': [[200], [1]]})", "data.a"),
+        ("pd.DataFrame({'a200': [1]})", "data"),
+        ("pd.Series([1], index=['200'])", "data[output]"),
+        ("np.array([0] * 5000 + [200] + [0] * 5000)", "data.sum()"),
+        ("{'gold': [np.array(['200'])]}", "data"),
+        ("pa.table({'a': [200]})", "data"),
+        ("sparse.csr_array([[0, 200]])", "data @ output"),
+        ("collections.deque([200])", "output in data"),
+        ("types.MappingProxyType({'a': 200})", "data[output]"),
+        ("fractions.Fraction(1, 200)", "output < data"),
+        ("pathlib.Path('gold-200.txt')", "data.read_text()"),
+        ("[Rule(200)]", "all(rule.holds(output) for rule in data)"),
+        ("Rule(pd.DataFrame({'a': [200]}))", "data.holds(output)"),
+        ("Rule(200)", "helper(data)"),
+        ("Rule(200)", "output in data"),
+        ("Rule(Rule(200))", "data.limit.limit"),
+        ("Settings(200)", "dataclasses.asdict(data)"),
+        ("Slotted(200)", "data.limit"),
+    ],
+)
+def test_data_counts_by_its_content(define, data, use):
+    source = f"""
+import collections, dataclasses, fractions, pathlib, time, types
+import numpy as np, pandas as pd, pyarrow as pa
+from scipy import sparse
+
+class Rule:
+    def __init__(self, limit):
+        self.limit = limit
+        self.started = time.perf_counter()
+    def holds(self, text):
+        return self.started and text in self.limit
+    def __contains__(self, text):
+        return text in self.limit
+
+Settings = dataclasses.make_dataclass("Settings", ["limit"], namespace={{"__module__": __name__}})
+Slotted = dataclasses.make_dataclass(
+    "Slotted", ["limit"], slots=True, namespace={{"__module__": __name__}}
+)
+data = {data}
+
+def helper(rule):
+    return rule.limit
+
+def brief(output):
+    return {use}
+"""
+    assert define(source) == define(source) != define(source.replace("200", "100"))
+
+
+PLUGIN = """
+import functools
+import evalkit as ek
+SLACK = 5
+_cache = {}
+
+def remember(text):
+    _cache[text] = len(text)
+
+def size(text):
+    return _cache.get(text) or len(text.strip())
+
+def is_brief(output):
+    remember(output)
+    return size(output) < 200 + SLACK
+
+class Base:
+    margin = 7
+    def fits(self, output):
+        return is_brief(output[self.margin:])
+
+class Plain(Base):
+    def __init__(self, limit=3):
+        self.limit = limit
+    @functools.cached_property
+    def end(self):
+        return "."
+    def __call__(self, output):
+        return self.fits(output * self.limit + self.end)
+    def fits(self, output):
+        return super().fits(output)
+
+class Brief(Plain, ek.Evaluator):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "brief = plugin.is_brief",
+        "brief = plugin.Brief()",
+        "brief = plugin.Plain()",
+        "brief = plugin.Plain().fits",
+        "def brief(output): return plugin.is_brief(output)",
+        "check = plugin.Plain()\ndef brief(output): return check(output)",
+        "def brief(output): return plugin.Plain()(output)",
+        "class Mine(plugin.Brief): pass\nbrief = Mine()",
+    ],
+)
+@pytest.mark.parametrize("installed", [True, False])
+def test_an_edit_to_a_package_counts(tmp_path, monkeypatch, use, installed):
+    if installed:
+        libraries = (*identity._LIBRARIES, str(tmp_path / "site"))
+        monkeypatch.setattr(identity, "_LIBRARIES", libraries)
+    (tmp_path / "use.py").write_text(f"import plugin\n{use}")
+
+    def with_package(source):
+        path = tmp_path / f"site-{next(_numbers)}.py"
+        path.write_text(source)
+        spec = importlib.util.spec_from_file_location("plugin", path)
+        monkeypatch.setitem(sys.modules, "plugin", importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules["plugin"])
+        brief = runpy.run_path(str(tmp_path / "use.py"))["brief"]
+        before = identity_of(brief)
+        brief("Some text")
+        assert not installed or identity_of(brief) == before
+        return before
+
+    original = with_package(PLUGIN)
+    assert with_package(f"# A comment.\n{PLUGIN}\ndef unused(): pass") == original
+    edits = [("200", "100"), ("SLACK = 5", "SLACK = 6"), (".strip()", "")]
+    if "is_brief" not in use:
+        edits += [("margin = 7", "margin = 8"), ("limit=3", "limit=4")]
+    for old, new in edits:
+        assert with_package(PLUGIN.replace(old, new)) != original, old
+
+
+def test_a_models_validators_count():
+    def schema(limit):
+        class Reply(pydantic.BaseModel):
+            text: str
+
+            @pydantic.field_validator("text")
+            @classmethod
+            def is_brief(cls, text):
+                assert len(text) < limit
+
+        return identity_of(ek.JsonSchema(Reply))
+
+    assert schema(1) == schema(1) != schema(2)
