@@ -41,7 +41,7 @@ def between(low: Any, high: Any) -> Filter:
 
 
 def contains(text: str) -> Filter:
-    """Holds exactly this text somewhere. On `tags`: has this tag."""
+    """Holds exactly this text somewhere, however JSON escapes it. On `tags`: has this tag."""
     return Filter("contains", (text,))
 
 

@@ -1,6 +1,6 @@
 """`column=value` as SQL, with every value bound and none pasted in."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -10,8 +10,7 @@ from evalkit.store import schema
 from evalkit.store.conditions import Match
 from evalkit.store.filters import Filter
 from evalkit.store.sql import identifier
-
-Bind = Callable[[Any], str]
+from evalkit.store.substrings import Bind, holds
 
 _SIGNS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 ENTRIES = {"metadata_key": "json_keys(metadata)", "metadata_value": "(metadata ->> '$.*')"}
@@ -87,7 +86,7 @@ class _Compiler:
             case Filter("contains", (tag,)) if kind == schema.TAGS:
                 return self.test(sql, kind, tag)
             case Filter("contains", (str() | int() | float() as part,)) if kind not in _EXPECTED:
-                return f"contains({sql}, {self._bind(to_text(part))})"
+                return holds(sql, str(to_text(part)), self._bind)
             case Filter(operator, (value,)) if operator in _SIGNS:
                 return self._compare(sql, kind, _SIGNS[operator], value)
             case str() if kind == schema.TIME and (day := _day(wanted)):

@@ -16,10 +16,11 @@ from evalkit.store import parts, schema
 from evalkit.store.catalog import Catalog
 from evalkit.store.conditions import Condition, Expression, Listed, Match
 from evalkit.store.engine import Connection, Params, connect, execute, relation
-from evalkit.store.predicates import ENTRIES, Bind, predicate
+from evalkit.store.predicates import ENTRIES, predicate
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
+from evalkit.store.substrings import Bind
 from evalkit.store.views import POSITION, Needs, wide
 
 # The order in which rows are shown: by time, and without one, as they were added.
