@@ -8,9 +8,9 @@ from evalkit.api.copies import Copy, find_copies
 from evalkit.core.errors import InputError
 from evalkit.core.interrupts import interruptible
 from evalkit.display.tables import Card, Displayable
-from evalkit.models.cache import Cache
 from evalkit.runs.record import PROMPT_VERSIONS
 from evalkit.store import deletion, doomed
+from evalkit.store.cache import Cache
 from evalkit.store.selection import Selection
 
 _COUNTS = ("results", "logs", "evaluator_logs", "metrics", "feedback", "cached_replies")

@@ -9,9 +9,9 @@ from evalkit.api.base import WorkspaceBase
 from evalkit.api.removal import Removal
 from evalkit.core.errors import WorkspaceError
 from evalkit.display.tables import Card, Displayable
-from evalkit.models.cache import Cache
 from evalkit.runs.retention import outdated
 from evalkit.store import deletion, doomed
+from evalkit.store.cache import Cache
 from evalkit.store.checking import find_problems
 from evalkit.store.combining import combine
 from evalkit.store.store import Store

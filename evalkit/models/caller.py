@@ -9,11 +9,11 @@ from typing import Any, Literal
 from evalkit.core.errors import InputError, whole_number
 from evalkit.core.values import several
 from evalkit.models.budget import Budget, unpriced
-from evalkit.models.cache import Cache
 from evalkit.models.channel import Channel
 from evalkit.models.exchange import write_logs
 from evalkit.models.model import Model, as_model
 from evalkit.models.scope import Scope
+from evalkit.store.cache import Cache
 from evalkit.store.store import Store
 
 DEFAULT_CONCURRENCY = 16

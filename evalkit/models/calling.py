@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from evalkit.models.bodies import Call, read_call
-from evalkit.models.cache import Entry
 from evalkit.models.channel import Channel, is_transient
 from evalkit.models.errors import EndpointError, StopError
 from evalkit.models.exchange import Exchange
 from evalkit.models.model import Model, as_response_format
+from evalkit.store.cache import Entry
 
 if TYPE_CHECKING:
     from evalkit.models.scope import Scope

@@ -12,11 +12,11 @@ from evalkit.core.errors import describe
 from evalkit.core.stamps import new_id, now
 from evalkit.models.bodies import Call, read_call, request_type_of
 from evalkit.models.budget import Hold
-from evalkit.models.cache import Entry
 from evalkit.models.estimate import token_bound
 from evalkit.models.keys import encode_request, may_share
 from evalkit.models.prices import Price, find_price
 from evalkit.models.privacy import Privacy
+from evalkit.store.cache import Entry
 from evalkit.store.store import Store
 
 if TYPE_CHECKING:

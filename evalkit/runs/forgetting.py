@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from evalkit.models.cache import Cache
 from evalkit.store import deletion, doomed, parts
+from evalkit.store.cache import Cache
 from evalkit.store.store import Store
 
 

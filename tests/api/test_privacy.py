@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import evalkit as ek
-from evalkit.models.cache import Cache
 from evalkit.store import aligned
+from evalkit.store.cache import Cache
 from tests.support.openai_server import OpenAIServer
 from tests.support.rows import add_logs, ids, plain_duckdb
 

@@ -8,7 +8,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.core.loop import run_sync
-from evalkit.models.cache import Cache, Entry
+from evalkit.store.cache import Cache, Entry
 from tests.support.calls import ask, ask_all, logged, new_caller, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer
 
@@ -142,7 +142,7 @@ def test_a_cache_that_cannot_be_opened_does_not_stop_calls(ws, server, caplog):
 
 def test_processes_share_it_and_a_killed_one_loses_nothing(tmp_path):
     code = (
-        "import os, sys, pathlib; from evalkit.models.cache import Cache, Entry\n"
+        "import os, sys, pathlib; from evalkit.store.cache import Cache, Entry\n"
         "for n in range(200): Cache(pathlib.Path(sys.argv[1]))"
         ".put(f'{sys.argv[2]}{n}'.encode(), Entry('x', 0, 1, 1), 'log', None)\n"
         "os._exit(0)"

@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from evalkit.models.budget import Hold
-from evalkit.models.cache import Entry
 from evalkit.models.caller import Caller
 from evalkit.models.exchange import write_logs
 from evalkit.models.prices import Price
+from evalkit.store.cache import Entry
 from evalkit.store.store import Store
 
 

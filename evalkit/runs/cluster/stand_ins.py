@@ -7,10 +7,10 @@ from typing import Any, NoReturn, cast
 
 from evalkit.core.errors import ClusterError
 from evalkit.models.budget import Budget, Hold
-from evalkit.models.cache import Cache, Entry
 from evalkit.models.caller import Caller
 from evalkit.models.prices import Price
 from evalkit.runs.cluster.link import Link
+from evalkit.store.cache import Cache, Entry
 from evalkit.store.store import Store
 
 
