@@ -5,9 +5,9 @@ from typing import Any
 
 from evalkit.api.demo import demo_file
 from evalkit.core.errors import NotFoundError, suggest
+from evalkit.core.message import as_chat
 from evalkit.core.values import to_json
 from evalkit.models.model import Model
-from evalkit.models.prompt import as_messages
 
 _NOT_RECORDED = (
     "A demo model only replays the bundled cases under the bundled prompts. For anything else, "
@@ -25,7 +25,7 @@ def demo_model(name: str) -> Model:
     from openai import AsyncOpenAI
 
     logs = [json.loads(line) for line in demo_file("logs.jsonl").read_bytes().splitlines()]
-    recorded = {to_json(as_messages(log["input"])): log for log in logs if log["model"] == name}
+    recorded = {to_json(as_chat(log["input"])): log for log in logs if log["model"] == name}
     if not recorded:
         known = sorted({log["model"] for log in logs})
         raise NotFoundError(f"There is no recording of {name!r}. {suggest(name, known)}")

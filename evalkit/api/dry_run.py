@@ -6,7 +6,7 @@ import pandas as pd
 
 from evalkit.core.loop import run_sync
 from evalkit.display.tables import Card, Displayable
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.dry_run import estimate_run
 from evalkit.runs.run import Plan

@@ -16,7 +16,7 @@ from evalkit.core.values import several
 from evalkit.display.formats import units_of
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators import Cost, HumanFeedback, Speed
-from evalkit.models.caller import Caller
+from evalkit.models.caller import new_caller
 from evalkit.models.model import Model
 from evalkit.runs import evaluation as records
 from evalkit.runs.scoring.records import Interpret
@@ -179,7 +179,7 @@ class Evaluating(WorkspaceBase):
         scoring = [each for each, reported in zip(listed, names, strict=True) if not reported]
         for rows in chosen.values():  # So that a mistake is refused before anything is recorded.
             Scorer(self._store, scoring, judge, interpret, rows.stored_table, concurrency)
-        caller = Caller(self._store, budget_usd=budget_usd, concurrency=concurrency)
+        caller = new_caller(self._store, budget_usd=budget_usd, concurrency=concurrency)
 
         def score(rows: Selection) -> list[str]:
             return evaluate(rows, scorer_for(rows, scoring, judge, interpret, concurrency), caller)

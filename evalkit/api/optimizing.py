@@ -13,7 +13,7 @@ from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.loop import run_sync
 from evalkit.display.tables import Card, Displayable
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import job

@@ -18,11 +18,17 @@ from evalkit.core.errors import (
     NotFoundError,
     WorkspaceError,
 )
+from evalkit.core.files import File
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.evaluators import *
 from evalkit.importers.cases import read_cases
-from evalkit.models import *
+from evalkit.models.capture import log_context, log_id
+from evalkit.models.errors import BudgetError, CallError, EndpointError, StopError
+from evalkit.models.hooks import Capture
+from evalkit.models.model import Model
+from evalkit.models.prices import Price
+from evalkit.models.prompt import Prompt
 from evalkit.optimize.config import OptimizerConfig
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed

@@ -10,7 +10,7 @@ from evalkit.core.interrupts import interruptible
 from evalkit.display.tables import Card, Displayable
 from evalkit.runs.record import PROMPT_VERSIONS
 from evalkit.store import deletion, doomed
-from evalkit.store.cache import Cache
+from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
 
 _COUNTS = ("results", "logs", "evaluator_logs", "metrics", "feedback", "cached_replies")
@@ -82,7 +82,7 @@ def delete_rows(rows: Selection, *, dry_run: bool) -> Removal:
         if dry_run:
             return Removal(True, **counts, _copies=copies)
         # The replies first: once the rows are gone, nothing leads to them.
-        replies = Cache(store.state_dir).forget(plan.ids())
+        replies = SqliteCache(store.state_dir).forget(plan.ids())
         unused = doomed.prompt_versions(plan.now)
         plan.notify(calls_stay=False)
         plan.carry_out()

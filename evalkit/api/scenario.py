@@ -1,5 +1,6 @@
 """One case run by hand, as in a test, and its scores."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,9 +17,9 @@ from evalkit.core.output import Output
 from evalkit.core.stamps import new_id
 from evalkit.core.values import several
 from evalkit.display.tables import Card, Displayable
+from evalkit.models.hooks import load_http_libraries, watching
 from evalkit.runs.by_hand import HandRun
 from evalkit.runs.clients import ScenarioClient
-from evalkit.runs.failures import failure_text
 from evalkit.runs.results import (
     Outcome,
     Row,
@@ -26,6 +27,7 @@ from evalkit.runs.results import (
     case_columns,
     result_error,
     usage_columns,
+    with_transcript,
 )
 from evalkit.runs.targets import as_output
 from evalkit.runs.variants import Variant
@@ -120,7 +122,8 @@ class Scenario:
         self._caching_keys = caching_keys
         self._caller = run.settings.caller()
         self._scope = self._caller.scope(name, iteration, new_id(), "logs", caching_keys)
-        self._scope.label = variant.name
+        self._scope.label, self._scope.prices = variant.name, variant.prices
+        self._inside = contextlib.ExitStack()
         self.client = ScenarioClient(self._scope)
         self._started = time.perf_counter()
         # Until `evaluate`, the case's content is unknown, so it pairs with any of its name.
@@ -129,18 +132,20 @@ class Scenario:
         self._stored = False
 
     def __enter__(self) -> Self:
-        self._scope.__enter__()
+        load_http_libraries()
+        self._inside.enter_context(watching())
+        self._inside.enter_context(self._scope)
         self._started = time.perf_counter()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._scope.__exit__()
+        self._inside.close()
         # An assertion about a stored result is a verdict on it, and leaves its scores standing.
         is_verdict = self._stored and isinstance(error, AssertionError)
         if isinstance(error, Exception | SystemExit) and not is_verdict:
-            self._store(failure_text(error))
+            self._store(error)
 
     def evaluate(
         self,
@@ -182,11 +187,11 @@ class Scenario:
     def __repr__(self) -> str:
         return f"Scenario({self.name!r}, iteration={self.iteration})"
 
-    def _store(self, error: str | None, evaluators: Sequence[Any] = ()) -> Outcome:
+    def _store(self, error: BaseException | None, evaluators: Sequence[Any] = ()) -> Outcome:
         elapsed_ms = (time.perf_counter() - self._started) * 1000
         columns = {
             **case_columns(self._case, self._tags),
-            **answer_columns(self._answer, self._case.metadata),
+            **answer_columns(with_transcript(self._answer, self._scope), self._case.metadata),
             **usage_columns(self._scope, max(elapsed_ms + self._scope.extra_ms, 0.0)),
             "case_version": self._case.version or None,
             "iteration": self.iteration,

@@ -13,8 +13,8 @@ from evalkit.core.values import several
 from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import as_evaluator
-from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine
 from evalkit.runs.scoring import pairs, stored
@@ -76,7 +76,7 @@ class Scoring(Rows):
         """
         evaluators = [as_evaluator(each) for each in several(evaluators)]
         scorer = stored.scorer_for(self._rows, evaluators, judge, interpret, concurrency)
-        caller = Caller(
+        caller = new_caller(
             self._rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency
         )
         if dry_run:
@@ -129,9 +129,9 @@ class Scoring(Rows):
         assert model is not None
         shown = pairs.showings(self._rows, by, baseline)
         store = self._rows.store
-        caller = Caller(store, cache=cache, budget_usd=budget_usd, concurrency=concurrency)
+        caller = new_caller(store, cache=cache, budget_usd=budget_usd, concurrency=concurrency)
         if dry_run:
             estimate = run_sync(pairs.estimate_all(shown, pairwise, model, caller))
             return JudgingEstimate(**vars(estimate))
         caller.check([model])
-        return Ranking(pairs.judge_all(shown, pairwise, model, caller, concurrency))
+        return Ranking(pairs.judge_all(store, shown, pairwise, model, caller, concurrency))

@@ -11,7 +11,7 @@ from evalkit.core.errors import WorkspaceError
 from evalkit.display.tables import Card, Displayable
 from evalkit.runs.retention import outdated
 from evalkit.store import deletion, doomed
-from evalkit.store.cache import Cache
+from evalkit.store.cache import SqliteCache
 from evalkit.store.checking import find_problems
 from evalkit.store.combining import combine
 from evalkit.store.store import Store
@@ -72,7 +72,7 @@ class Upkeep(WorkspaceBase):
                 which `check` reports.
             dry_run: Only say what would go.
         """
-        store, cache = self._store, Cache(self._store.state_dir)
+        store, cache = self._store, SqliteCache(self._store.state_dir)
         old = outdated(store, replaced=replaced, keep_executions=keep_executions)
 
         def remove(*, dry_run: bool) -> Removal:

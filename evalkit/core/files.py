@@ -155,6 +155,17 @@ def is_image(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
+def file_of_image(image: Any) -> File:
+    """A PIL image as a file. It is encoded once, and kept for as long as the image lives."""
+    if id(image) not in _of_images:
+        _of_images[id(image)] = File(image)
+        weakref.finalize(image, _of_images.pop, id(image), None)
+    return _of_images[id(image)]
+
+
+_of_images: dict[int, File] = {}
+
+
 def _bytes_of(source: Any) -> bytes:
     if is_image(source):
         buffer = io.BytesIO()

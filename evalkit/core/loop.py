@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from evalkit.core.connections import close_idle_connections
 from evalkit.core.errors import EvalkitError
+from evalkit.core.internals import close_idle_connections, loop_set_aside
 
 T = TypeVar("T")
 _starting = threading.Lock()
@@ -55,17 +55,24 @@ def outside_callers_loop() -> Iterator[None]:
     That loop stands still until the cell ends, but would make `asyncio.run` refuse in the user's
     functions. And the user may await one client both there and on our loop.
     """
-    paused = asyncio._get_running_loop()
+    paused = running_loop()
     if paused is None or threading.current_thread().name == _THREAD:
         yield
         return
     _free_clients()
-    asyncio._set_running_loop(None)
     try:
-        yield
+        with loop_set_aside(paused):
+            yield
     finally:
-        asyncio._set_running_loop(paused)
         _free_clients()
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """The event loop that runs in this thread, if one does."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
 def _free_clients() -> None:

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from evalkit.core.errors import InputError
-from evalkit.core.files import PREFIX, File, is_image
+from evalkit.core.files import PREFIX, File, file_of_image, is_image
 from evalkit.core.values import plain, to_text
 
 ChatMessage = dict[str, Any]
@@ -31,10 +31,9 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Thought:
-    """A model's reasoning. Some providers take it back only with its `signature`."""
+    """A model's reasoning."""
 
     text: str
-    signature: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +47,6 @@ class ToolCall:
     name: str
     arguments: Any = None
     id: str | None = None
-    signature: str | None = None
 
     @property
     def parsed_arguments(self) -> Any:
@@ -241,13 +239,8 @@ def read_tool_call(call: Any) -> ToolCall:
     name = _first(named, "name", "toolName", "tool_name", "function")
     if not isinstance(name, str):
         raise ValueError(f"A tool call needs a `name`: {to_text(call)!s:.200}")
-    signature = _first(call, "thoughtSignature", "thought_signature")
-    return ToolCall(
-        name,
-        _first(named, *_ARGUMENTS),
-        _first(call, *_CALL_ID) or _first(named, *_CALL_ID),
-        signature if isinstance(signature, str) else None,
-    )
+    call_id = _first(call, *_CALL_ID) or _first(named, *_CALL_ID)
+    return ToolCall(name, _first(named, *_ARGUMENTS), call_id)
 
 
 def split_files(value: Any) -> list[Part]:
@@ -282,7 +275,9 @@ def _as_file(value: Any) -> File | None:
             "Bytes cannot be sent to a model as they are. Wrap them in ek.File(...), or decode "
             "them if they are text."
         )
-    return File(value) if isinstance(value, PurePath) or is_image(value) else File.of(value)
+    if is_image(value):
+        return file_of_image(value)
+    return File(value) if isinstance(value, PurePath) else File.of(value)
 
 
 def _is_file_part(item: Any) -> bool:
@@ -434,8 +429,7 @@ def _thought(body: Mapping[str, Any]) -> Thought:
         said = "\n\n".join(
             part.text for part in read_parts(said) if isinstance(part, Text | Thought)
         )
-    signature = body.get("signature")
-    return Thought(said, signature if isinstance(signature, str) else None)
+    return Thought(said)
 
 
 def _call_or_unknown(call: Any) -> ToolCall | Unknown:
@@ -499,6 +493,45 @@ def _listed(value: Any) -> Sequence[Any]:
 def to_chat(messages: Iterable[Message], *, thoughts: bool = True) -> list[ChatMessage]:
     """Turns as OpenAI's chat messages, with any reasoning under `reasoning_content`."""
     return [_chat_message(message, thoughts) for message in messages]
+
+
+def as_chat(value: Any) -> list[ChatMessage]:
+    """A case's input as chat messages to send. Those that are in that form stay as they are."""
+    if not (messages := read_messages(value)):
+        return to_chat(read_input("" if value is None else value))
+    turns = list(map(_as_turn, value))
+    if not all(map(_is_chat_message, turns)):
+        return to_chat(messages, thoughts=False)
+    # Parquet and the SDK's objects fill a turn's absent fields with None, which APIs refuse.
+    return [
+        {k: v for k, v in turn.items() if v is not None or k == "content"} for turn in plain(turns)
+    ]
+
+
+def _is_chat_message(turn: Mapping[str, Any]) -> bool:
+    def is_chat_part(part: Any) -> bool:
+        if not (isinstance(part, Mapping) and isinstance(kind := part.get("type"), str)):
+            return False
+        if kind in ("image_url", "input_audio", "file"):
+            return (
+                isinstance(part.get(kind), Mapping) and PREFIX not in str(plain(part[kind]))[:400]
+            )
+        return (
+            kind in ("text", "refusal")
+            or kind not in _TEXTS | _THOUGHTS | _CALLS | _RESULTS | _FILES
+        )
+
+    content, calls = turn.get("content"), _listed(turn.get("tool_calls"))
+    return (
+        turn.get("role") in ("system", "developer", "user", "assistant", "tool", "function")
+        and turn.keys().isdisjoint(("parts", "contents"))
+        and all(isinstance(call, Mapping) and "args" not in call for call in calls)
+        and (
+            content is None
+            or (isinstance(content, str) and not _is_reference(content))
+            or (not isinstance(content, Mapping) and all(map(is_chat_part, _listed(content))))
+        )
+    )
 
 
 def to_input(messages: Sequence[Message]) -> Any:

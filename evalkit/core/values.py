@@ -13,7 +13,7 @@ from typing import Any, cast
 import pandas as pd
 
 from evalkit.core.errors import InputError
-from evalkit.core.files import File
+from evalkit.core.files import File, file_of_image, is_image
 
 _ALREADY_PLAIN = {str, int, bool, type(None)}
 _TEXT_LIKE = (bytes, bytearray, UserString)  # Sequences that are one value.
@@ -74,6 +74,8 @@ def plain(value: Any) -> Any:
         return sorted((plain(item) for item in value), key=repr)
     if isinstance(value, date | time):
         return value.isoformat()
+    if is_image(value):
+        return file_of_image(value).reference
     if hasattr(value, "model_dump"):
         return plain(value.model_dump())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

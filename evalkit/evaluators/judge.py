@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.core.loop import run_sync
+from evalkit.core.message import as_chat
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import checked_scale
 from evalkit.evaluators.replies import without_thoughts
 from evalkit.evaluators.verdicts import Question, UnreadableReplyError
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import Scope
 from evalkit.models.errors import CallError
-from evalkit.models.estimate import Estimate, estimate_call
 from evalkit.models.model import Model
-from evalkit.models.prompt import as_messages
-from evalkit.models.scope import Scope
 
 _VERDICT_TOKENS = 80
 # The parameters that some endpoints refuse, with words by which they say so.
@@ -45,7 +45,7 @@ class Judge:
 
     def __call__(self, prompt: str | Sequence[Mapping[str, Any]], **params: Any) -> Any:
         """The text of the reply to a message or a conversation, sent as it is."""
-        return self._result(self._text(as_messages(prompt), params))
+        return self._result(self._text(as_chat(prompt), params))
 
     def score(
         self,
@@ -128,7 +128,7 @@ class DryJudge(Judge):
         return without_thoughts(cached.text if cached else None)
 
     async def _embed(self, texts: Sequence[str]) -> list[list[float]]:
-        self.estimate += estimate_call({"input": list(texts)}, self.model.find_price(), 0)
+        self.estimate += self._scope.estimate_embedding(self.model, texts)
         return [[1.0] for _ in texts]
 
     async def _ask(self, question: Question) -> Any:

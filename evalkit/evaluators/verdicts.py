@@ -11,7 +11,7 @@ from evalkit.core.values import to_json, to_text
 from evalkit.evaluators.protocol import is_number
 from evalkit.evaluators.replies import REASON_KEYS, objects_with, without_thoughts
 from evalkit.evaluators.structure import unfenced
-from evalkit.models.calling import Reply
+from evalkit.models.providers.provider import Exchange
 
 INSTRUCTIONS = """\
 You are grading the work of an AI system.
@@ -76,7 +76,7 @@ class Question:
         """A valid score, to stand in during a dry run."""
         return self.labels[0] if self.labels else self.scale[0] if self.scale else False
 
-    def read(self, reply: Reply) -> tuple[bool | float | str, str]:
+    def read(self, reply: Exchange) -> tuple[bool | float | str, str]:
         """The score and the reason in a reply.
 
         Raises:

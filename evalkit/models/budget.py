@@ -1,49 +1,153 @@
-"""A limit on spending that allows for the calls in flight."""
+"""What a call may cost, and a limit on spending that allows for the calls in flight."""
 
 import math
 import threading
 from collections import deque
-from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol, Self
 
 from evalkit.core.errors import InputError
+from evalkit.core.files import File
+from evalkit.core.stamps import new_id
+from evalkit.core.values import to_json
 from evalkit.models.errors import BudgetError
-from evalkit.models.estimate import output_cap, token_bound
-from evalkit.models.prices import Price
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Price, Usage
+from evalkit.models.providers.provider import Json, Provider
 
-_LONG_REPLY_TOKENS = 16_384
+_BYTES_PER_TOKEN = 4
+_USUAL_REPLY_TOKENS = 256
+_LONGEST_REPLY_TOKENS = 128_000
+_USUAL_FILE_TOKENS = 1500
+_MOST_IMAGE_TOKENS = 50_000  # gpt-4o-mini bills up to 48,169 for one image.
+_LARGEST_CONTEXT = 1_000_000
 
 
 def unpriced(model: object) -> str:
     """Why a budget refuses a model, and what to do."""
     return (
         f"budget_usd cannot be kept, because {model!r} has no known price. Give it one, as in "
-        "ek.Model(name, price=ek.Price(input=0.2, output=0.8)) or ws.client(client, "
-        "prices={name: ek.Price(...)}), in dollars per million tokens, or leave out budget_usd."
+        "ek.Model(name, price=ek.Price(input=0.2, output=0.8)) or ws.capture(prices={name: "
+        "ek.Price(...)}), in dollars per million tokens, or leave out budget_usd."
     )
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Estimate:
+    """Calls that would be made. Estimates add up, and multiply by a count.
+
+    Attributes:
+        calls: The calls that would be paid for. The tokens and cost are theirs.
+        cached: The calls that the cache would answer.
+        cost: US dollars, or None if any of the calls is to an unpriced model.
+    """
+
+    calls: int = 0
+    cached: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    cost: float | None = 0.0
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(
+            self.calls + other.calls,
+            self.cached + other.cached,
+            self.tokens_in + other.tokens_in,
+            self.tokens_out + other.tokens_out,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+    def __mul__(self, times: float) -> "Estimate":
+        return Estimate(
+            round(self.calls * times),
+            round(self.cached * times),
+            round(self.tokens_in * times),
+            round(self.tokens_out * times),
+            None if self.cost is None else self.cost * times,
+        )
+
+
+@dataclass(frozen=True)
+class Size:
+    """How large a request is, and how large it lets its reply be, in tokens.
+
+    Attributes:
+        text: The bytes of its text. No token is shorter than a byte.
+        files: How many files it has.
+        is_open_ended: Whether more may be billed than can be told from the request, as for a PDF,
+            a web search or an earlier response.
+        cap: The most that all of its answers may have, if it says.
+        choices: How many answers it asks for.
+        cap_is_default: Whether the cap is there only because the API demands one.
+    """
+
+    text: int
+    files: int
+    is_open_ended: bool
+    cap: int | None
+    choices: int
+    cap_is_default: bool
+
+    @classmethod
+    def of(cls, api: Provider, request: Json) -> Self:
+        """Measure a request."""
+        files = [file for message in api.conversation(request) for file in message.files]
+        in_base64 = sum(len(file.data) * 4 // 3 for file in files if isinstance(file, File))
+        only_images = all(file.media_type.startswith("image/") for file in files)
+        _, cap = api.cap(request) or (None, None)
+        cap, choices = 0 if api.request_type == "embeddings" else cap, api.choices(request)
+        return cls(
+            text=max(len(to_json(request).encode()) - in_base64, 0),
+            files=len(files),
+            is_open_ended=bool(api.continues(request) or api.has_unseen_input(request))
+            or not only_images,
+            cap=cap and cap * choices,
+            choices=choices,
+            cap_is_default=cap == api.default_cap,
+        )
+
+    def estimate(self, price: Price | None, expect_out: int | None = None) -> Estimate:
+        """One call, whose reply is `expect_out` tokens long unless the request caps it lower."""
+        tokens_in = self.text // _BYTES_PER_TOKEN + 1 + self.files * _USUAL_FILE_TOKENS
+        tokens_out = (_USUAL_REPLY_TOKENS if expect_out is None else expect_out) * self.choices
+        tokens_out = tokens_out if self.cap is None else min(tokens_out, self.cap)
+        cost = price.cost(Usage(tokens_in, tokens_out)) if price else None
+        return Estimate(1, 0, tokens_in, tokens_out, cost)
+
+
+@dataclass(frozen=True)
 class Hold:
-    """Money set aside for one call, which may start once `granted` is done."""
+    """A call's claim on the budget, from before it is sent until its cost is known."""
 
     model: str
     price: Price
-    tokens_in: int
-    cap: int | None
-    granted: Future[None] = field(default_factory=Future)
-    assumed: float = 0.0
+    size: Size
+    id: str = field(default_factory=new_id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
 
-class Budget:
-    """Admits calls, in order, while their worst case fits. Threads may share it.
+class Budget(Protocol):
+    """What a `Call` asks of a budget. Every hold that is reserved must be settled."""
 
-    A call's worst case is its whole request at a token a byte, with the longest reply that it
-    allows. One that allows any length is counted as very long while others are in flight. When
-    that no longer fits, calls go one at a time, each counted as twice the longest reply so far.
+    limit: float | None
+
+    def reserve(self, hold: Hold, may_wait: bool) -> Future[None]:
+        """A future that is done when the call may start, or that raises `BudgetError`."""
+
+    def assume(self, hold: Hold) -> None:
+        """Count a call that may stay open for long as a dear one, so that none waits for it."""
+
+    def settle(self, hold: Hold | None, cost: float | None, usage: Usage) -> None:
+        """Count a call that has ended. A cost of None is unknown, and counts as a dear call."""
+
+
+class SharedBudget:
+    """The `Budget` of one run, which threads may share. It admits calls in order.
+
+    A call may start if the most that those in flight can cost, and what it is itself likely to
+    cost at worst, fit in what is left. So only the last call admitted can pass the limit.
 
     Attributes:
         limit: US dollars, or None for no limit.
@@ -57,105 +161,124 @@ class Budget:
         self.limit = limit
         self.spent = 0.0
         self.headroom = 0.0
-        self._assumed = 0.0  # For calls that may have been billed, but did not say for how much.
         self._lock = threading.RLock()
-        self._waiting: deque[Hold] = deque()
-        self._in_flight: dict[Hold, float] = {}
+        self._waiting: deque[tuple[Hold, Future[None]]] = deque()
+        self._in_flight: set[Hold] = set()
+        self._open: dict[Hold, float] = {}  # Assumed for now, and still to be settled.
+        self._assumed = 0.0  # For calls that may have been billed, but did not say for how much.
         self._dearest: dict[str, float] = {}
         self._longest: dict[str, int] = {}
+        self._reasons_past_cap: set[str] = set()
 
-    def hold(
-        self, request: Mapping[str, Any], price: Price | None, *, generates: bool, may_wait: bool
-    ) -> Hold:
-        """Queue a call, or unless it `may_wait`, decide at once. Every hold must be settled."""
-        model = str(request.get("model"))
-        if price is None:
-            raise BudgetError(unpriced(model))
-        hold = Hold(model, price, token_bound(request), output_cap(request) if generates else 0)
+    def reserve(self, hold: Hold, may_wait: bool) -> Future[None]:
+        granted: Future[None] = Future()
         with self._lock:
             if may_wait:
-                self._waiting.append(hold)
+                self._waiting.append((hold, granted))
                 self._admit()
             else:
-                self._decide(hold)
-        return hold
+                self._decide(hold, granted)
+        return granted
 
     def assume(self, hold: Hold) -> None:
-        """Count a call in flight as a dear one, until `settle` knows better. None waits for it."""
         with self._lock:
-            if self._in_flight.pop(hold, None) is not None:
-                hold.assumed = self._likely_worst(hold)
-                self._assumed += hold.assumed
+            if hold in self._in_flight:
+                self._in_flight.remove(hold)
+                self._open[hold] = self._likely_worst(hold)
             self._admit()
 
-    def settle(self, hold: Hold | None, cost: float | None, tokens_out: int | None = None) -> None:
-        """Count a call that has ended.
-
-        A cost of None is unknown, and counts as a dear call, with `tokens_out` at the least.
-        """
+    def settle(self, hold: Hold | None, cost: float | None, usage: Usage) -> None:
         with self._lock:
             self.spent += cost or 0.0
             if hold is None:
                 return
-            hold.granted.cancel()
-            started = self._in_flight.pop(hold, None) is not None or hold.assumed > 0
-            self._assumed -= hold.assumed
-            if cost is None:
-                cost = self._worst(hold, tokens_out or 0) if started else 0.0
-                self._assumed += cost
-                if tokens_out:
-                    self._dearest[hold.model] = cost
-            elif cost or tokens_out:
-                self._dearest[hold.model] = max(self._dearest.get(hold.model, 0.0), cost)
-                self._longest[hold.model] = max(self._longest.get(hold.model, 0), tokens_out or 0)
+            started = hold in self._in_flight or hold in self._open
+            self._in_flight.discard(hold)
+            self._open.pop(hold, None)
+            if not started:
+                self._waiting = deque(each for each in self._waiting if each[0] != hold)
+            elif cost is None:
+                assumed = self._likely_worst(hold, usage.tokens_out or 0)
+                self._assumed += assumed
+                if usage.tokens_out:
+                    self._dearest[hold.model] = assumed
+            elif cost or usage.tokens_out:
+                self._learn(hold, cost, usage)
             self._admit()
+
+    def _learn(self, hold: Hold, cost: float, usage: Usage) -> None:
+        model, tokens_out = hold.model, usage.tokens_out or 0
+        self._dearest[model] = max(self._dearest.get(model, 0.0), cost)
+        self._longest[model] = max(self._longest.get(model, 0), tokens_out)
+        if usage.reasons_apart or tokens_out > (hold.size.cap or math.inf):
+            self._reasons_past_cap.add(model)
 
     def _admit(self) -> None:
         while self._waiting:
-            hold = self._waiting[0]
-            if self._in_flight and not hold.granted.cancelled() and not self._has_room(hold):
+            hold, granted = self._waiting[0]
+            if self._in_flight and not granted.cancelled() and not self._has_room(hold):
                 return
-            self._decide(self._waiting.popleft())
+            self._decide(*self._waiting.popleft())
 
     def _has_room(self, hold: Hold) -> bool:
         # A model's first call goes alone, in case it is billed for more than was sent.
         untried = hold.model not in self._dearest
         if untried and any(other.model == hold.model for other in self._in_flight):
             return False
-        held = sum(self._in_flight.values())
-        return self._worst(hold, _LONG_REPLY_TOKENS) + held <= self._left()
+        return self._likely_worst(hold) + sum(map(self._most, self._in_flight)) <= self._left()
 
-    def _decide(self, hold: Hold) -> None:
-        if not hold.granted.set_running_or_notify_cancel():
+    def _decide(self, hold: Hold, granted: Future[None]) -> None:
+        if not granted.set_running_or_notify_cancel():
             return
         self.headroom = max(self.headroom, self._likely_worst(hold))
         if sum(map(self._likely_worst, (hold, *self._in_flight))) > self._left():
-            hold.granted.set_exception(self._exhausted())
+            granted.set_exception(self._exhausted(hold))
         else:
-            self._in_flight[hold] = self._worst(hold, _LONG_REPLY_TOKENS)
-            hold.granted.set_result(None)
+            self._in_flight.add(hold)
+            granted.set_result(None)
 
     def _left(self) -> float:
-        return (math.inf if self.limit is None else self.limit) - self.spent - self._assumed
+        limit = math.inf if self.limit is None else self.limit
+        return limit - self.spent - self._assumed - sum(self._open.values())
 
-    def _likely_worst(self, hold: Hold) -> float:
-        return self._worst(hold, 0)
-
-    def _worst(self, hold: Hold, uncapped_tokens: int) -> float:
-        tokens_out = hold.cap
-        if tokens_out is None:
-            tokens_out = max(uncapped_tokens, 2 * self._longest.get(hold.model, 128))
-        cost = hold.price.cost(Usage(hold.tokens_in, tokens_out)) or 0.0
+    def _likely_worst(self, hold: Hold, at_least_out: int = 0) -> float:
+        """Its cost with the longest reply that it allows or, with no cap, twice the longest yet."""
+        size = hold.size
+        tokens_out = size.cap
+        if tokens_out is None or size.cap_is_default:
+            longest = self._longest.get(hold.model, _USUAL_REPLY_TOKENS // 2)
+            tokens_out = min(max(at_least_out, 2 * longest), size.cap or _LONGEST_REPLY_TOKENS)
+        tokens_in = size.text + size.files * _USUAL_FILE_TOKENS * _BYTES_PER_TOKEN
+        cost = hold.price.cost(Usage(tokens_in, tokens_out)) or 0.0
         return max(cost, self._dearest.get(hold.model, 0.0))
 
-    def _exhausted(self) -> BudgetError:
+    def _most(self, hold: Hold) -> float:
+        """The most that it can really cost."""
+        size, price = hold.size, hold.price
+        tokens_in = size.text + size.files * _MOST_IMAGE_TOKENS
+        if size.is_open_ended:
+            tokens_in = max(tokens_in, price.context_window or _LARGEST_CONTEXT)
+        tokens_out = size.cap
+        # xAI's cap is on the answer alone, and leaves the reasoning free.
+        if tokens_out is None or hold.model in self._reasons_past_cap or "grok" in hold.model:
+            tokens_out = (tokens_out or 0) + _LONGEST_REPLY_TOKENS * size.choices
+        return max(price.most(tokens_in, tokens_out), self._likely_worst(hold))
+
+    def _exhausted(self, hold: Hold) -> BudgetError:
+        limit = self.limit or 0.0
+        if round(self.spent - limit, 12) > 0:
+            why = f"${self.spent:.4g}: the last reply took it past the ${limit:.4g} budget"
+        else:
+            why = (
+                f"${self.spent:.4g} of the ${limit:.4g} budget, because the next call could cost "
+                f"${self._likely_worst(hold):.2g} and exceed it"
+            )
         message = (
-            f"Stopped at ${self.spent:.4g} of the ${self.limit:.4g} budget, because the next call "
-            "could exceed it. Raise budget_usd and run again: cached calls are not paid twice."
+            f"Stopped at {why}. Raise budget_usd and run again: cached calls are not paid twice."
         )
-        if round(self._assumed, 12):
+        if assumed := round(self._assumed + sum(self._open.values()), 12):
             message += (
-                f" Another ${self._assumed:.4g} is allowed for calls of unknown cost, such as "
+                f" Another ${assumed:.4g} is allowed for calls of unknown cost, such as "
                 "timeouts, and streams without stream_options={'include_usage': True}."
             )
         return BudgetError(message)

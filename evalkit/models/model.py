@@ -2,29 +2,36 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from evalkit.core.credentials import body_without_credentials, public_url
 from evalkit.core.errors import InputError
 from evalkit.core.values import plain, to_json
-from evalkit.models.keys import key_digest, routing
+from evalkit.models.cache import key_digest, routing
 from evalkit.models.prices import LOOPBACK, Price, find_price, provider_of
+from evalkit.models.providers import provider_named
 
-OPENAI_URL = "https://api.openai.com/v1"
+Api = Literal["openai", "responses", "anthropic", "gemini"]
 _NOT_IN_A_BODY = {"extra_query", "default_query", "default_headers", "headers"}
 
 
 class Model:
-    """A model behind an OpenAI-compatible endpoint. Only the parameters given are sent.
+    """A model, where it is served, and its parameters. Only the parameters given are sent.
+
+    >>> ek.Model("gpt-5-mini", max_completion_tokens=500)
+    >>> ek.Model("claude-sonnet-4-5", api="anthropic")
 
     Args:
         name: The name that the endpoint knows, or an Azure deployment.
+        api: "openai" (chat completions, the default), "responses", "anthropic" or "gemini".
         label: What results call it; by default its name.
-        base_url: The endpoint; by default `OPENAI_BASE_URL`, else OpenAI's.
-        api_key: It is never stored or shown. For OpenAI, `OPENAI_BASE_URL` and this machine, the
-            default is `OPENAI_API_KEY`.
-        client: An OpenAI or Azure client, sync or async, to call in place of `base_url`.
+        base_url: The endpoint, as the SDK of the API's maker takes it. The default is that SDK's:
+            a variable such as `OPENAI_BASE_URL`, else the maker's own.
+        api_key: It is never stored or shown. For the default endpoint and for this machine, the
+            default is that SDK's variable, such as `OPENAI_API_KEY`.
+        client: A client of the openai or anthropic package, sync or async, to call in place of
+            `base_url`.
         price: Your own price, for a model that the price list lacks or gets wrong.
         provider: What logs call the provider; by default it is told from the URL.
         extra_headers: HTTP headers for each call. They are never stored.
@@ -40,6 +47,7 @@ class Model:
         self,
         name: str,
         *,
+        api: Api | None = None,
         label: str | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
@@ -56,7 +64,8 @@ class Model:
             raise InputError(f"price= takes ek.Price(input=..., output=...), not {price!r}.")
         if client is not None and (base_url or api_key or not hasattr(client, "post")):
             raise InputError(
-                "client= takes an OpenAI or Azure client, which has its own base_url and api_key."
+                "client= takes a client of the openai or anthropic package, which has its own "
+                "base_url and api_key."
             )
         if "timeout" in params or "messages" in params or "model" in params:
             raise InputError(
@@ -68,6 +77,12 @@ class Model:
                 f"A Model takes no {misplaced[0]}, which would be sent and stored as a field of "
                 "the request. Put a query in base_url=, and headers in extra_headers=."
             )
+        is_anthropics = hasattr(client, "messages")
+        self.api = provider_named(api or ("anthropic" if is_anthropics else "openai"))
+        if client is not None and (
+            api == "gemini" or is_anthropics != (self.api.name == "anthropic")
+        ):
+            raise InputError(f"A {type(client).__name__} cannot call api={api!r}. Leave one out.")
         self.name = name
         self.label = label or name
         self.base_url = None if base_url is None else _check_url(str(base_url))
@@ -86,7 +101,7 @@ class Model:
         """The base URL that calls go to. It may hold credentials: show `endpoint` instead."""
         if self.client is not None:
             return str(self.client.base_url)
-        return self.base_url or _check_url(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+        return self.base_url or self._default_url
 
     @property
     def endpoint(self) -> str:
@@ -104,31 +119,19 @@ class Model:
         return bool(self._provider or self.base_url or self.client)
 
     @property
-    def environment(self) -> Mapping[str, str]:
-        """The OPENAI_ variables, if they are meant for this host. No other company may get them."""
-        theirs = urlsplit(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL).hostname
-        host = urlsplit(self.url).hostname or ""
-        meant = host == theirs or host in LOOPBACK or f".{host}".endswith(".api.openai.com")
-        return os.environ if meant else {}
-
-    @property
     def headers(self) -> dict[str, str]:
         """The headers that it adds to a request, its key among them, with names in lower case."""
-        given: dict[str, object]
+        api = self.api
         if self.client is not None:
-            given = {
-                "authorization": f"Bearer {self.client.api_key}",
-                **self.client.default_headers,
-            }
+            given = {**api.headers(self.client.api_key or "", {}), **self.client.default_headers}
         else:
-            environment = self.environment
-            key = (self.api_key or environment.get("OPENAI_API_KEY") or "").strip()
-            lines = environment.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
-            custom = (line.partition(":") for line in lines)
-            given = {
-                "authorization": key and f"Bearer {key}",
-                **{name.strip(): value.strip() for name, _, value in custom},
-            }
+            environment = self._environment
+            keys = (self.api_key, *map(environment.get, api.key_variables))
+            custom = (
+                line.partition(":") for line in environment.get(api.variables[1], "").split("\n")
+            )
+            given = api.headers(next(filter(None, keys), "").strip(), environment)
+            given |= {name.strip(): value.strip() for name, _, value in custom}
         lowered = {name.lower(): value for name, value in (given | self.extra_headers).items()}
         return {name: value for name, value in lowered.items() if value and isinstance(value, str)}
 
@@ -138,23 +141,17 @@ class Model:
         return key_digest(self.url, self._sent)
 
     @property
-    def _sent(self) -> list[tuple[str, str]]:
-        query = {} if self.client is None else self.client.default_query
-        return [
-            *self.headers.items(),
-            *(pair for pair in query.items() if isinstance(pair[1], str)),
-        ]
-
-    @property
     def routing(self) -> str:
         """A digest of the headers and query by which a gateway may choose what answers."""
-        return routing(self.url, self._sent)
+        # Those that its API needs in any case, such as the organization, belong with the key.
+        usual = self.api.headers("", self._environment) if self.client is None else {}
+        return routing(self.url, (pair for pair in self._sent if usual.get(pair[0]) != pair[1]))
 
     @property
     def identity(self) -> str:
         """A text that is equal for models that answer alike, whatever their labels and keys."""
         route = f"{self.endpoint}#{self.routing}".removesuffix("#")
-        return to_json([self.name, route, self.params], sort_keys=True)
+        return to_json([self.name, route, self.params, *self._other_api.values()], sort_keys=True)
 
     def find_price(self) -> Price | None:
         """Its own price, else today's list price, else None."""
@@ -168,7 +165,29 @@ class Model:
             "label": self.label,
             "base_url": self.endpoint if self.base_url or self.client else None,
             "extra_body": self.params,
+            **self._other_api,
         }
+
+    @property
+    def _other_api(self) -> dict[str, str]:
+        return {} if self.api.name == "openai" else {"api": self.api.name}
+
+    @property
+    def _default_url(self) -> str:
+        return _check_url(os.environ.get(self.api.variables[0]) or self.api.default_url)
+
+    @property
+    def _environment(self) -> Mapping[str, str]:
+        """The SDK's variables, if they are meant for this host. No other company may get them."""
+        host = urlsplit(self.url).hostname or ""
+        is_makers = f".{host}".endswith(f".{urlsplit(self.api.default_url).hostname}")
+        meant = is_makers or host in (*LOOPBACK, urlsplit(self._default_url).hostname)
+        return os.environ if meant else {}
+
+    @property
+    def _sent(self) -> list[tuple[str, str]]:
+        query = {} if self.client is None else self.client.default_query
+        return [*self.headers.items(), *((k, v) for k, v in query.items() if isinstance(v, str))]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and (self.label, self.identity) == (
@@ -181,6 +200,7 @@ class Model:
 
     def __repr__(self) -> str:
         shown = {
+            **self._other_api,
             "label": None if self.label == self.name else self.label,
             "base_url": self.to_dict()["base_url"],
             **self.params,

@@ -1,17 +1,17 @@
-"""What a call costs: the user's own prices, or the list prices in genai-prices."""
+"""What a call used, and what that costs by the user's prices or by those in genai-prices."""
 
+import contextlib
 import functools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError
 from evalkit.core.stamps import now
-from evalkit.models.usage import Usage
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
@@ -30,10 +30,70 @@ _LISTED_RATES = {
     "output": "output_mtok",
     "cached": "cache_read_mtok",
     "cache_write": "cache_write_mtok",
+    "cache_write_1h": "cache_write_1h_mtok",
     "reasoning": "output_reasoning_mtok",
     "audio_in": "input_audio_mtok",
     "audio_out": "output_audio_mtok",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts, None where unknown.
+
+    Cached, cache-write and audio tokens are part of `tokens_in` or `tokens_out`, and reasoning
+    tokens are part of `tokens_out`.
+
+    Attributes:
+        cache_write_1h: Those of `cache_write` that are kept for an hour, at a higher price.
+        reasons_apart: Whether the provider left the reasoning out of its own count of the output.
+    """
+
+    tokens_in: int | None = None
+    tokens_out: int | None = None
+    tokens_total: int | None = None
+    cached: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+    audio_in: int | None = None
+    audio_out: int | None = None
+    cache_write_1h: int | None = None
+    web_searches: int | None = None
+    reasons_apart: bool = False
+
+    def reconciled(self) -> Self:
+        """These counts, made to add up to the total. Tokens that only the total shows are billed.
+
+        They are input if they are just those of the cache, which some gateways count apart.
+        Otherwise they are reasoning, as xAI and Google report it.
+        """
+        if self.tokens_in is None or self.tokens_out is None:
+            return self
+        listed = self.tokens_in + self.tokens_out
+        if self.tokens_total is None:
+            return replace(self, tokens_total=listed)
+        if (unlisted := self.tokens_total - listed) <= 0:
+            return self
+        if unlisted == (self.cached or 0) + (self.cache_write or 0) and unlisted != self.reasoning:
+            return replace(self, tokens_in=self.tokens_in + unlisted)
+        reasoning = self.reasoning or unlisted
+        tokens_out = self.tokens_out + unlisted
+        return replace(self, tokens_out=tokens_out, reasoning=reasoning, reasons_apart=True)
+
+    def columns(self) -> dict[str, int | None]:
+        """The counts that a log has columns for."""
+        return {
+            "tokens_in": self.tokens_in,
+            "tokens_out": self.tokens_out,
+            "tokens_total": self.tokens_total,
+            "tokens_cached": self.cached,
+            "tokens_reasoning": self.reasoning,
+        }
+
+
+def count(value: object) -> int | None:
+    """A count of tokens in a reply, or None if it is not one."""
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**63 else None
 
 
 @dataclass(frozen=True)
@@ -45,11 +105,14 @@ class Price:
         output: Tokens generated.
         cached: Input tokens read from the provider's prompt cache.
         cache_write: Input tokens written to that cache.
+        cache_write_1h: Those written to it for an hour.
         reasoning: Output tokens spent on reasoning.
         audio_in: Input tokens of audio.
         audio_out: Output tokens of audio.
         per_call: Dollars for each call, on top of its tokens.
+        per_search: Dollars for each web search that the provider runs.
         tiers: Rising pairs of an input length and the price of calls that are longer.
+        context_window: The most tokens that the model takes, which bounds what a call can cost.
     """
 
     input: float
@@ -57,16 +120,19 @@ class Price:
     cached: float | None = None
     _: KW_ONLY
     cache_write: float | None = None
+    cache_write_1h: float | None = None
     reasoning: float | None = None
     audio_in: float | None = None
     audio_out: float | None = None
     per_call: float = 0.0
+    per_search: float = 0.0
     tiers: tuple[tuple[int, "Price"], ...] = ()
+    context_window: int | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in (*_LISTED_RATES, "per_call"):
+        for name in (*_LISTED_RATES, "per_call", "per_search"):
             rate = getattr(self, name)
-            if rate is None and name not in ("input", "output", "per_call"):
+            if rate is None and name not in ("input", "output", "per_call", "per_search"):
                 continue
             if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
                 raise InputError(f"A price's {name} must be a number of 0 or more, not {rate!r}.")
@@ -78,11 +144,13 @@ class Price:
         for length, price in reversed(self.tiers):
             if usage.tokens_in > length:
                 return price.cost(usage)
+        for_an_hour = (usage.cache_write_1h or 0) if self.cache_write_1h is not None else 0
         sent = _charge(
             usage.tokens_in,
             self.input,
             (usage.cached, self.cached),
-            (usage.cache_write, self.cache_write),
+            (for_an_hour, self.cache_write_1h),
+            ((usage.cache_write or 0) - for_an_hour, self.cache_write),
             (usage.audio_in, self.audio_in),
         )
         generated = _charge(
@@ -91,7 +159,18 @@ class Price:
             (usage.reasoning, self.reasoning),
             (usage.audio_out, self.audio_out),
         )
-        return (sent + generated) / 1e6 + self.per_call
+        return (
+            (sent + generated) / 1e6 + self.per_call + (usage.web_searches or 0) * self.per_search
+        )
+
+    def most(self, tokens_in: int, tokens_out: int) -> float:
+        """The most that so many tokens can cost, whatever kind of token they turn out to be."""
+        price = next((tier for length, tier in reversed(self.tiers) if tokens_in > length), self)
+        sent = max(
+            price.input, price.cache_write or 0, price.cache_write_1h or 0, price.audio_in or 0
+        )
+        made = max(price.output, price.reasoning or 0, price.audio_out or 0)
+        return (tokens_in * sent + tokens_out * made) / 1e6 + price.per_call
 
 
 def _charge(tokens: int, plain_rate: float, *parts: tuple[int | None, float | None]) -> float:
@@ -170,8 +249,9 @@ def _listed_price(
     def price_above(length: int) -> Price:
         given = {name: _rate(rate, length) for name, rate in rates.items() if rate is not None}
         fee = _rate(listed.requests_kcount or 0, length) / 1000
-        fields: dict[str, Any] = {"input": 0.0, "per_call": fee, **given}
-        return Price(**fields)
+        search = _rate(listed.web_searches_kcount or 0, length) / 1000
+        fields: dict[str, Any] = {"input": 0.0, "per_call": fee, "per_search": search, **given}
+        return Price(**fields, context_window=listing.context_window)
 
     lengths = {tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())}
     return replace(price_above(-1), tiers=tuple((n, price_above(n)) for n in sorted(lengths)))
@@ -194,11 +274,13 @@ def _listing(model: str, provider: str | None) -> Any:
 
     snapshot = price_list()
     seller = find_provider_by_id(snapshot.providers, provider) if provider else None
-    try:
-        if seller is not None:
-            return snapshot.find_provider_model(model, seller, None, None)[1]
-        if maker is not None:
-            return snapshot.find_provider_model(name, None, maker, None)[1]
-    except LookupError:
-        pass
+    # Google's own hosts name a model `models/gemini-…` or `google/gemini-…`.
+    for spelling in (model, name):
+        with contextlib.suppress(LookupError):
+            if seller is not None:
+                return snapshot.find_provider_model(spelling, seller, None, None)[1]
+            if maker is not None:
+                return snapshot.find_provider_model(name, None, maker, None)[1]
+        if maker is None:
+            break
     return None

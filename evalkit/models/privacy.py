@@ -21,6 +21,13 @@ class Privacy:
     store_text: bool = True
     redact: Callable[[str], str] | None = None
 
+    def keeps(self, value: Any) -> bool:
+        """Whether a part of a call may be stored as it is."""
+        try:
+            return self.store_text and (self.redact is None or _redact(value, self.redact) == value)
+        except Exception:
+            return False
+
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:
         """A log's row as it may be stored."""
         if self.store_text and self.redact is None:

@@ -10,10 +10,19 @@ from typing import Any, Self
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.files import File
+from evalkit.core.message import (
+    ChatMessage,
+    Link,
+    Text,
+    as_chat,
+    chat_part,
+    read_messages,
+    split_files,
+)
 from evalkit.core.values import plain, to_json, to_text
 from evalkit.models.model import as_response_format
 
-Message = dict[str, Any]
 _NAME = r"[^\W\d]\w*"
 _TEMPLATE = re.compile(
     rf"""
@@ -121,16 +130,17 @@ class Prompt:
 
     def messages(
         self, case: Case | Mapping[str, Any] | None = None, /, **values: Any
-    ) -> list[Message]:
+    ) -> list[ChatMessage]:
         """The chat messages for a case, or for the values given by name."""
         values = _variables(case, values)
-        turns = self._turns(values)
-        if self.instructions:
-            opening = [{"role": "system", "content": self._fill(self.instructions, values)}]
-        else:
-            opening = [turn for turn in turns if _is_system(turn)]
+        files: list[File | Link] = []
+        instructions = self._fill(self.instructions, values, files)
+        turns = self._turns(values, files)
         if not (self.instructions or self.examples):
             return turns
+        opening = [turn for turn in turns if _is_system(turn)]
+        if self.instructions:
+            opening = [{"role": "system", "content": instructions}]
         return [*opening, *self._example_turns, *(turn for turn in turns if not _is_system(turn))]
 
     def check(self, cases: Iterable[Case]) -> None:
@@ -156,36 +166,45 @@ class Prompt:
         return cls(**fields)
 
     @functools.cached_property
-    def _example_turns(self) -> list[Message]:
+    def _example_turns(self) -> list[ChatMessage]:
         turns = []
         for number, example in enumerate(self.examples, 1):
             values = _variables(example, {"scenario": f"example {number}"})
-            turns += [turn for turn in self._turns(values) if not _is_system(turn)]
+            turns += [turn for turn in self._turns(values, []) if not _is_system(turn)]
             turns.append({"role": "assistant", "content": to_text(example["output"])})
         return turns
 
-    def _turns(self, values: Mapping[str, Any]) -> list[Message]:
+    def _turns(self, values: Mapping[str, Any], files: list[File | Link]) -> list[ChatMessage]:
+        """The conversation. The `files` of the instructions join those of the user's last turn."""
         given = values.get("input")
-        turns = _conversation(given)
-        if not turns or "input" not in _variables_in(self.user):
-            return [{"role": "user", "content": self._fill(self.user, values)}]
-        last = next((turn for turn in reversed(turns) if turn["role"] == "user"), None)
-        if last is None or self.user == "{input}":
-            return turns
-        if isinstance(last.get("content"), list):  # Parts, such as a question and its image.
-            text = "\n".join(part["text"] for part in last["content"] if "text" in part)
-            filled = {"type": "text", "text": self._fill(self.user, {**values, "input": text})}
-            last["content"] = [filled, *(part for part in last["content"] if "text" not in part)]
-        else:
-            last["content"] = self._fill(self.user, {**values, "input": last.get("content")})
+        if self.user == "{input}" and "input" in values and not files:
+            return as_chat(given)
+        is_conversation = "input" in _variables_in(self.user) and read_messages(given)
+        turns: list[ChatMessage] = as_chat(given) if is_conversation else [{"role": "user"}]
+        last = next((turn for turn in reversed(turns) if turn["role"] == "user"), {})
+        others: list[Any] = []
+        if is_conversation:
+            given = last.get("content")
+            if isinstance(given, list):  # Parts, such as a question and its image.
+                others = [part for part in given if "text" not in part]
+                given = "\n".join(part["text"] for part in given if "text" in part)
+            values = {**values, "input": given}
+        text = self._fill(self.user, values, files)
+        others += map(chat_part, files)
+        is_parts = others or isinstance(last.get("content"), list)
+        last["content"] = [chat_part(Text(text)), *others] if is_parts else text
         return turns
 
-    def _fill(self, template: str, values: Mapping[str, Any]) -> str:
+    def _fill(self, template: str, values: Mapping[str, Any], files: list[File | Link]) -> str:
+        """A template filled in with the text of some values, whose files are added to `files`."""
+
         def text(match: re.Match[str]) -> str:
             self._check_placeholder(match, values)
-            if match["variable"]:
-                return to_text(values[match["variable"]]) or ""
-            return match[0] if match["raw"] is None else match["raw"]
+            if not match["variable"]:
+                return match[0] if match["raw"] is None else match["raw"]
+            parts = split_files(values[match["variable"]])
+            files.extend(p for p in parts if isinstance(p, File | Link) and p not in files)
+            return "\n".join(part.text for part in parts if isinstance(part, Text))
 
         return _TEMPLATE.sub(text, template)
 
@@ -220,21 +239,7 @@ def _variables_in(template: str) -> frozenset[str]:
     return frozenset(filter(None, (match["variable"] for match in _TEMPLATE.finditer(template))))
 
 
-def _conversation(value: Any) -> list[Message]:
-    """A copy of the chat messages in a list or an array, or none if it holds anything else."""
-    turns = plain(value)
-    if not (isinstance(turns, list) and all(isinstance(t, dict) and "role" in t for t in turns)):
-        return []
-    # Parquet and the SDK's objects fill a turn's absent fields with None, which APIs refuse.
-    return [{k: v for k, v in turn.items() if v is not None or k == "content"} for turn in turns]
-
-
-def as_messages(input: Any) -> list[Message]:
-    """The messages for an input with no prompt: a conversation as it is, else one user turn."""
-    return _conversation(input) or [{"role": "user", "content": to_text(input) or ""}]
-
-
-def _is_system(turn: Message) -> bool:
+def _is_system(turn: ChatMessage) -> bool:
     return turn["role"] in ("system", "developer")
 
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
 from evalkit.models.model import Model
 from evalkit.optimize.ledger import BASELINE, Trial
 from evalkit.optimize.parts import TEXT_KINDS, texts

@@ -8,9 +8,9 @@ from typing import Any
 from evalkit.core.errors import InputError, warn
 from evalkit.core.progress import end_early, progress
 from evalkit.core.stamps import new_id, now
+from evalkit.models.caller import Scope
 from evalkit.models.errors import EndpointError
 from evalkit.models.model import Model
-from evalkit.models.scope import Scope
 from evalkit.optimize import spending
 from evalkit.optimize.bench import LiveBench
 from evalkit.optimize.journal import Journal

@@ -10,13 +10,13 @@ import pandas as pd
 from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
+from evalkit.core.message import ChatMessage
 from evalkit.core.values import clean_text, to_json, to_text
 from evalkit.evaluators.replies import objects_with, without_thoughts
-from evalkit.models.calling import Reply
+from evalkit.models.caller import Reply, Scope
 from evalkit.models.errors import CallError, EndpointError
 from evalkit.models.model import Model
-from evalkit.models.prompt import Message, Prompt
-from evalkit.models.scope import Scope
+from evalkit.models.prompt import Prompt
 from evalkit.optimize import parts
 from evalkit.optimize.ledger import Candidate
 from evalkit.optimize.sources import Attempt, Brief, Source, UnusableProposalError
@@ -103,7 +103,7 @@ def reflection_source(
     return Source("proposer", propose, _MODEL_PATIENCE)
 
 
-def reflection_request(brief: Brief, tune: Collection[str], notes: str | None) -> list[Message]:
+def reflection_request(brief: Brief, tune: Collection[str], notes: str | None) -> list[ChatMessage]:
     """What a model is asked for one proposal."""
     texts = parts.texts(brief.parent.prompt)
     task = {

@@ -6,14 +6,14 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import metadata_sql
-from evalkit.models.caller import Caller
-from evalkit.models.scope import Scope
+from evalkit.models.budget import SharedBudget
+from evalkit.models.caller import Caller, Scope, new_caller
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 from evalkit.store.views import failed_sql
 
 
-class SearchCaller(Caller):
+class SearchCaller(Caller[SharedBudget]):
     """Logs every call in `evaluator_logs`, with its `role`: agent, judge or proposer.
 
     Attributes:
@@ -21,7 +21,8 @@ class SearchCaller(Caller):
     """
 
     def __init__(self, store: Store, **settings: Any) -> None:
-        super().__init__(store, **settings)
+        plain = new_caller(store, **settings)
+        super().__init__(store, plain.cache, plain.budget, plain.limits)
         self.labels: dict[str, str] = {}
         self._scopes: dict[str, list[Scope]] = defaultdict(list)
 

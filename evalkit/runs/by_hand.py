@@ -9,7 +9,7 @@ from typing import Any
 
 from evalkit.core.case import Case
 from evalkit.core.stamps import now
-from evalkit.models.scope import Scope
+from evalkit.models.caller import Scope
 from evalkit.runs.record import RunRecord
 from evalkit.runs.results import Outcome, Row
 from evalkit.runs.scoring.scorer import Scorer

@@ -8,15 +8,15 @@ from typing import Any
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
+from evalkit.core.message import ChatMessage
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id, now
-from evalkit.models.caller import Caller
+from evalkit.models.caller import LocalCaller, Scope
+from evalkit.models.hooks import load_http_libraries, watching
 from evalkit.models.model import Model
-from evalkit.models.prompt import Message
-from evalkit.models.scope import Scope
 from evalkit.runs.clients import ScenarioClient
 from evalkit.runs.conversation import Conversation, SimulatedUser
-from evalkit.runs.failures import failure_text, raised_at
+from evalkit.runs.failures import raised_at
 from evalkit.runs.results import (
     Outcome,
     Row,
@@ -25,6 +25,7 @@ from evalkit.runs.results import (
     reply_as_output,
     result_error,
     usage_columns,
+    with_transcript,
 )
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch, Target, case_values
@@ -46,7 +47,7 @@ class CaseRunner:
 
     def __init__(
         self,
-        caller: Caller,
+        caller: LocalCaller,
         scorer: Scorer,
         user: SimulatedUser | None = None,
         judge: Model | str | None = None,
@@ -80,6 +81,8 @@ class CaseRunner:
             models.append(self.user.model)
             for case in cases:
                 self.user.for_case(case)
+        if any(variant.target for variant in variants):
+            load_http_libraries()
         if not dry_run:
             self.caller.check(model for model in models if model is not None)
 
@@ -99,7 +102,7 @@ class CaseRunner:
         """
         started = now()  # So that results are listed in the order of their cases.
         scope = self.caller.scope(case.scenario, iteration, new_id())
-        scope.label = variant.name
+        scope.label, scope.prices = variant.name, variant.prices
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
             answer, failure = await self._answer(attempt)
@@ -108,9 +111,7 @@ class CaseRunner:
             **answer_columns(answer, case.metadata),
             **usage_columns(scope, attempt.duration_ms),
             "created_at": started,
-            "error": result_error(
-                answer, None if failure is None else failure_text(failure), scope
-            ),
+            "error": result_error(answer, failure, scope),
         }
         metrics = await self.scorer.ascore(result, self._helper_scope(attempt))
         return Outcome(result, metrics, None if failure is None else raised_at(failure))
@@ -144,8 +145,9 @@ class CaseRunner:
         if stop := attempt.scope.stop_cause(failure):
             raise stop
         if self.user is not None:
-            answer = conversation.output()
-        return answer, failure
+            return conversation.output(attempt.scope.transcript.tool_calls), failure
+        is_targets = attempt.variant.target is not None
+        return with_transcript(answer, attempt.scope) if is_targets else answer, failure
 
     def _helper_scope(self, attempt: "_Attempt") -> Scope:
         """For the calls of judges and simulated users, which are not the application's."""
@@ -167,19 +169,19 @@ class _Attempt:
     duration_ms: float | None = None
     _stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
-    async def answer(self, input: Any, history: list[Message] | None = None) -> Output:
+    async def answer(self, input: Any, history: list[ChatMessage] | None = None) -> Output:
         if self.variant.target is None:
             return await self._ask_model(self.variant.messages(self.case, history or input))
         return await self._call_target(self.variant.target, input, history)
 
-    async def _ask_model(self, messages: list[Message]) -> Output:
+    async def _ask_model(self, messages: list[ChatMessage]) -> Output:
         assert self.variant.model is not None
         reply = await self.scope.chat(self.variant.model, messages, **self.variant.params)
         self.duration_ms = (self.duration_ms or 0.0) + reply.duration_ms
-        return reply_as_output(messages, reply)
+        return reply_as_output(messages, reply.exchange)
 
     async def _call_target(
-        self, target: Target, input: Any, history: list[Message] | None
+        self, target: Target, input: Any, history: list[ChatMessage] | None
     ) -> Output:
         values = {"iteration": self.iteration, **case_values(self.case), "input": input}
         given = {"model": self.variant.model, "prompt": self.variant.prompt}
@@ -189,7 +191,7 @@ class _Attempt:
         if target.needs("client"):
             values.setdefault("client", ScenarioClient(self.scope))
         try:
-            with self.scope:
+            with watching(), self.scope:
                 return await target.call(values, self._stopwatch, self.timeout, self.alone)
         finally:
             self.duration_ms = max(self._stopwatch.seconds * 1000 + self.scope.extra_ms, 0.0)

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from evalkit.core.case import Case
 from evalkit.core.errors import EvalkitError, InputError
+from evalkit.core.message import ChatMessage, as_chat, read_messages
 from evalkit.core.output import Output
 from evalkit.core.values import plain, several, to_text
 from evalkit.evaluators.replies import without_thoughts
-from evalkit.models.calling import Reply
+from evalkit.models.caller import Scope
 from evalkit.models.errors import CallError
 from evalkit.models.model import Model
-from evalkit.models.prompt import Message, as_messages
-from evalkit.models.scope import Scope
+from evalkit.models.providers.provider import Exchange
 
 # In brackets or on a line of its own, since "I give up" may also be said to the assistant.
 _ENDING = re.compile(
@@ -86,7 +86,7 @@ class SimulatedUser:
         except InputError as error:
             raise InputError(f"In the case {case.scenario!r}: {error}") from None
 
-    def messages(self, goal: Any, transcript: Sequence[Message]) -> list[Message]:
+    def messages(self, goal: Any, transcript: Sequence[ChatMessage]) -> list[ChatMessage]:
         """The request for the next turn. Sides are swapped, and tools and prompts are hidden."""
         turns = min(self.desired_turns or 0, self.max_turns)
         instructions = _ROLE.format(
@@ -108,24 +108,24 @@ class SimulatedUser:
 class Conversation:
     """What has been said so far. It outlives a turn that fails."""
 
-    transcript: list[Message] = field(default_factory=list)
+    transcript: list[ChatMessage] = field(default_factory=list)
     replies: list[Output] = field(default_factory=list)
     ended: str = "error"
     # The transcript less tool calls that have no results, which a chat API would refuse.
-    _history: list[Message] = field(default_factory=list)
+    _history: list[ChatMessage] = field(default_factory=list)
 
     async def play(
         self,
         user: SimulatedUser,
         case: Case,
         scope: Scope,
-        answer: Callable[[Any, list[Message]], Awaitable[Output]],
+        answer: Callable[[Any, list[ChatMessage]], Awaitable[Output]],
     ) -> None:
         """Take turns, giving `answer` the user's latest message and the conversation so far."""
         user = user.for_case(case)
         ending = None
         if case.input is not None:
-            self._add(as_messages(case.input))
+            self._add(as_chat(case.input))
         while ending is None and len(self.replies) < user.max_turns:
             if not self.transcript or self.transcript[-1]["role"] != "user":
                 text, ending = await self._hear(user, case, scope)
@@ -136,22 +136,28 @@ class Conversation:
             self._add_reply(await answer(self._history[-1].get("content"), self._history))
         self.ended = ending or "max_turns"
 
-    def output(self) -> Output:
-        """The last reply, with all that happened on the way."""
+    def output(self, captured_calls: list[Any] | None) -> Output:
+        """The last reply, with all that happened on the way.
+
+        Args:
+            captured_calls: The tools that the target's models called, if its calls were seen.
+        """
         metadata: dict[str, Any] = {}
         for reply in self.replies:
             metadata.update(reply.metadata or {})
         retrieved = [item for reply in self.replies for item in several(reply.retrieved)]
+        given = [call for reply in self.replies for call in several(reply.tool_calls)]
+        is_known = any(r.tool_calls is not None or r.messages is not None for r in self.replies)
         return Output(
             self.replies[-1].output if self.replies else None,
             retrieved=retrieved or None,
-            tool_calls=[call for reply in self.replies for call in several(reply.tool_calls)],
+            tool_calls=given if is_known else captured_calls,
             messages=self.transcript,
             metadata={**metadata, "turns": len(self.replies), "ended": self.ended},
         )
 
     async def _hear(self, user: SimulatedUser, case: Case, scope: Scope) -> tuple[str, str | None]:
-        def read(reply: Reply) -> tuple[str, str | None]:
+        def read(reply: Exchange) -> tuple[str, str | None]:
             text, ending = without_thoughts(reply.text), None
             if marks := _ENDING.findall(text):
                 text = _ENDING.sub("", text)
@@ -172,9 +178,12 @@ class Conversation:
         heard: tuple[str, str | None] = reply.parsed
         return heard
 
-    def _add(self, messages: list[Message]) -> None:
+    def _add(self, messages: list[ChatMessage]) -> None:
         self.transcript += messages
-        self._history += messages
+        # Some providers refuse to be sent their own reasoning.
+        self._history += (
+            {k: v for k, v in m.items() if k != "reasoning_content"} for m in messages
+        )
 
     def _add_reply(self, reply: Output) -> None:
         steps = self._new_messages(reply)
@@ -183,17 +192,18 @@ class Conversation:
         if last.get("role") != "assistant" or (reply.output and not last.get("content")):
             steps.append({"role": "assistant", "content": to_text(reply.output) or ""})
         self._add(steps)
-        if reply.tool_calls is None:
+        if reply.tool_calls is None and reply.messages is not None:
             reply = replace(reply, tool_calls=calls)
         elif not calls and several(reply.tool_calls):
             self.transcript[-1] = {**steps[-1], "tool_calls": plain(several(reply.tool_calls))}
         self.replies.append(reply)
 
-    def _new_messages(self, reply: Output) -> list[Message]:
+    def _new_messages(self, reply: Output) -> list[ChatMessage]:
         """This turn's part of what a target returned, whether that was all of it or not."""
-        messages: list[Message] = plain(several(reply.messages))
-        if not all(isinstance(message, dict) and "role" in message for message in messages):
+        given = several(reply.messages)
+        if given and not read_messages(given):
             raise InputError("An output's messages must be chat messages, each with a `role`.")
+        messages = as_chat(given) if given else []
         asked = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
         return messages[asked + 1 :]
 

@@ -3,10 +3,10 @@
 import asyncio
 
 from evalkit.core.case import Case
+from evalkit.core.message import ChatMessage, as_chat
 from evalkit.core.output import Output
-from evalkit.models.estimate import Estimate
-from evalkit.models.prompt import Message, as_messages
-from evalkit.models.scope import Scope
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import Scope
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.results import answer_columns, reply_as_output
@@ -63,7 +63,7 @@ def _longest_conversation(
     variant: Variant, case: Case, scope: Scope, user: SimulatedUser
 ) -> tuple[Stages, Output]:
     assert user.model is not None
-    transcript = [] if case.input is None else as_messages(case.input)
+    transcript = [] if case.input is None else as_chat(case.input)
     asking = answering = Estimate()
     for _ in range(user.max_turns):
         if not transcript or transcript[-1]["role"] != "user":
@@ -78,6 +78,6 @@ def _longest_conversation(
     return {**stages, "simulated user": asking}, _stand_in(transcript)
 
 
-def _stand_in(transcript: list[Message] | None) -> Output:
+def _stand_in(transcript: list[ChatMessage] | None) -> Output:
     """A target's answer with all that a judge may need, so that none is left out of the count."""
     return Output(_REPLY, retrieved=[_REPLY], tool_calls=[{"name": "tool"}], messages=transcript)

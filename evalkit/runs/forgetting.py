@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evalkit.store import deletion, doomed, parts
-from evalkit.store.cache import Cache
+from evalkit.store.cache import SqliteCache
 from evalkit.store.store import Store
 
 
@@ -29,6 +29,6 @@ def _delete_again(store: Store, notices: Path) -> None:
     with deletion.planning(store) as plan:
         doomed.add_gone(plan.now, f"from {rows} where not calls_stay")
         doomed.add_calls(plan.now)
-        Cache(store.state_dir).forget(plan.ids())
+        SqliteCache(store.state_dir).forget(plan.ids())
         doomed.add_gone(plan.now, f"from {rows} where calls_stay")
         plan.carry_out()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalkit.core.progress import progress
-from evalkit.models.caller import Caller
+from evalkit.models.caller import LocalCaller
 from evalkit.runs.results import Outcome
 from evalkit.runs.variants import Variant
 
@@ -26,7 +26,7 @@ class Meter:
         unanswered: How many have neither an answer of any kind nor an error.
     """
 
-    def __init__(self, variants: Sequence[Variant], caller: Caller) -> None:
+    def __init__(self, variants: Sequence[Variant], caller: LocalCaller) -> None:
         self.done = self.errors = self.unanswered = 0
         self.first_error: str | None = None
         self._variants = variants

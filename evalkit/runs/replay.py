@@ -9,7 +9,7 @@ import pandas as pd
 from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError, warn
 from evalkit.importers.conversations import answer_of, find_conversation
-from evalkit.models.bodies import read_call
+from evalkit.models.providers import read_exchange
 from evalkit.store import frames
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
@@ -50,7 +50,7 @@ def _conversation(log: dict[str, Any]) -> Any:
     # An imported log's input may be only the last message of its request.
     with suppress(TypeError, ValueError):
         if isinstance(request := json.loads(log["request"]), dict):
-            return read_call(request, None).input or log["input"]
+            return read_exchange(request, None).input or log["input"]
     return log["input"]
 
 

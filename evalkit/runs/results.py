@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evalkit.core.case import Case
 from evalkit.core.credentials import without_credentials
+from evalkit.core.message import ChatMessage
 from evalkit.core.output import Output
 from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import plain
-from evalkit.models.calling import Reply
-from evalkit.models.prompt import Message
-from evalkit.models.scope import Scope
+from evalkit.models.caller import Scope
+from evalkit.models.capture import CLOSED_EARLY
+from evalkit.models.providers.provider import Exchange
+from evalkit.runs.failures import failure_text
 
 Row = dict[str, Any]
 
@@ -60,6 +62,14 @@ def answer_columns(answer: Output, case_metadata: Mapping[str, Any]) -> Row:
     }
 
 
+def with_transcript(answer: Output, scope: Scope) -> Output:
+    """An answer with the tool calls and messages of its calls, where it gives none of its own."""
+    if not scope.calls or answer.messages is not None:
+        return answer
+    tool_calls = scope.transcript.tool_calls if answer.tool_calls is None else answer.tool_calls
+    return replace(answer, tool_calls=tool_calls, messages=scope.transcript.messages)
+
+
 def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
     """What the answer took, with the cache's replies at their original cost."""
     return {
@@ -72,12 +82,20 @@ def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
     }
 
 
-def result_error(answer: Output, failure: str | None, scope: Scope) -> str | None:
-    """A result's error, which names the limit if a reply that was cut off left it no answer."""
-    cut_off = scope.last and scope.last.cut_off_error
-    if cut_off and failure:
-        return failure if cut_off in failure else f"{cut_off} Then: {failure}"
-    return cut_off if cut_off and _is_blank(answer.output) else failure
+def result_error(answer: Output, failure: BaseException | None, scope: Scope) -> str | None:
+    """A result's error: what was raised, or why its last call left it without a whole answer."""
+    raised = None if failure is None else failure_text(failure, scope.credentials)
+    if (last := scope.last) is None:
+        return raised
+    cause = last.cut_off_error
+    if last.error and last.status == 200 and last.error != CLOSED_EARLY:
+        # The SDK raises nothing for these, so the application may have taken half for the whole.
+        cause = last.error
+        if last.streamed or last.output:
+            return raised or cause
+    if cause and raised:
+        return raised if cause in raised else f"{cause} Then: {raised}"
+    return cause if cause and _is_blank(answer.output) else raised
 
 
 def _is_blank(value: Any) -> bool:
@@ -92,9 +110,7 @@ def _public(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     return metadata if public == stored else public
 
 
-def reply_as_output(messages: list[Message], reply: Reply) -> Output:
+def reply_as_output(messages: list[ChatMessage], reply: Exchange) -> Output:
     """A model's reply as an answer. One with no text is an empty answer, not a missing one."""
-    message = reply.message
-    return Output(
-        message["content"] or "", tool_calls=reply.tool_calls, messages=[*messages, message]
-    )
+    text = reply.text or reply.refusal or ""
+    return Output(text, tool_calls=reply.tool_calls, messages=[*messages, reply.message])

@@ -11,6 +11,7 @@ from typing import Any
 from evalkit.core.case import Case
 from evalkit.core.loop import run_sync
 from evalkit.models.errors import BudgetError
+from evalkit.models.hooks import watching
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.crew import Crew, LocalCrew
@@ -80,7 +81,7 @@ class Run:
             whole=not plan.append,
             planned=len(plan.cases) * plan.repeats,
         )
-        with self._store.alive(plan.run):
+        with self._store.alive(plan.run), watching():
             record.write(False, self._details())
             try:
                 run_sync(self._work())
@@ -144,6 +145,12 @@ class Run:
             )
         if 0 < meter.unanswered == meter.done:
             _warn("The target gave None for every case. Does it lack a `return`?")
+        caller = self._runner.caller
+        if caller.budget.limit is not None and meter.done and not caller.calls:
+            _warn(
+                "The budget saw no call to a model, so it limited nothing. It sees the SDKs that "
+                "send with httpx or aiohttp from this process."
+            )
         # With nothing done, an error that is about to be raised says it all.
         if isinstance(error, BudgetError) or (error is not None and meter.done):
             why = f" {error}" if isinstance(error, BudgetError) else ""

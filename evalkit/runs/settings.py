@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.core.metric import Metric
 from evalkit.evaluators.protocol import as_evaluator
-from evalkit.models.caller import Caller
+from evalkit.models.caller import LocalCaller, new_caller
 from evalkit.models.model import Model
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.store.store import Store
@@ -32,9 +32,9 @@ class Settings:
         """The columns that evaluators such as `Cost` ask a summary to show."""
         return [name for each in self.evaluators if (name := as_evaluator(each).reports)]
 
-    def caller(self, **limits: Any) -> Caller:
+    def caller(self, **limits: Any) -> LocalCaller:
         """The model calls of one run, within limits such as `budget_usd`."""
-        return Caller(
+        return new_caller(
             self.store,
             cache=self.cache,
             cache_ttl=self.cache_ttl,

@@ -10,8 +10,8 @@ from evalkit.core.case import Case
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.output import Output
 from evalkit.core.values import to_json
-from evalkit.models.bodies import read_call
 from evalkit.models.errors import CallError
+from evalkit.models.providers import read_reply_object
 from evalkit.runs.threads import in_main_thread, in_task, in_thread
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
@@ -165,24 +165,12 @@ def as_output(returned: Any) -> Output:
 
 
 def _read_reply(returned: Any) -> Output | None:
-    """The answer in a reply of the OpenAI SDK, in its message, or in its chat stream's chunks."""
-
-    def is_sdks(value: Any, *kinds: str) -> bool:
-        return type(value).__module__.startswith("openai.") and getattr(value, "object", 0) in kinds
-
-    if is_sdks(returned, "chat.completion", "response"):
-        call = read_call(None, returned.model_dump(warnings=False))
-    elif type(returned).__module__.startswith("openai.") and hasattr(returned, "tool_calls"):
-        call = read_call(None, {"choices": [{"message": returned.model_dump(warnings=False)}]})
-    elif type(returned) is list and returned and is_sdks(returned[-1], "chat.completion.chunk"):
-        call = read_call(None, "".join(f"data: {to_json(chunk)}\n" for chunk in returned))
-    else:
+    """The answer in an SDK's reply, in its message, or in its stream's chunks."""
+    if (reply := read_reply_object(returned)) is None:
         return None
-    if call.error:
-        raise CallError(call.error)
-    if call.cut_off_error and call.usage.tokens_out != 1:  # The request's limit is not known here.
-        raise CallError(call.cut_off_error)
-    return Output(call.text or call.refusal or "", tool_calls=call.tool_calls)
+    if error := reply.error or reply.cut_off_error:
+        raise CallError(error)
+    return Output(reply.text or reply.refusal or "", tool_calls=reply.tool_calls)
 
 
 def copied(value: Any) -> Any:

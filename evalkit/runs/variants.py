@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
+from evalkit.core.message import ChatMessage, as_chat, read_input
 from evalkit.core.values import several, to_text
 from evalkit.models.model import Model, as_model
-from evalkit.models.prompt import Message, Prompt, as_messages
+from evalkit.models.prices import Price
+from evalkit.models.prompt import Prompt
 from evalkit.runs.targets import Target
 
 Item = TypeVar("Item")
@@ -63,9 +65,15 @@ class Variant:
         """What the prompt adds to a request, besides the messages."""
         return self.prompt.params if self.prompt else {}
 
-    def messages(self, case: Case, input: Any) -> list[Message]:
+    @property
+    def prices(self) -> dict[str, Price]:
+        """Its model's own price, which holds for a target's calls to that model too."""
+        model = self.model
+        return {model.name: model.price} if isinstance(model, Model) and model.price else {}
+
+    def messages(self, case: Case, input: Any) -> list[ChatMessage]:
         """The messages that put an input, or a conversation, to the model."""
-        return self.prompt.messages(case, input=input) if self.prompt else as_messages(input)
+        return self.prompt.messages(case, input=input) if self.prompt else as_chat(input)
 
 
 def variants(
@@ -112,6 +120,9 @@ def variants(
         _require_input(cases)
     elif function is not None and function.needs("input") and not simulated:
         _require_input(cases, in_all=False)
+    if function is None or function.needs("messages"):
+        for case in cases:  # Refuses now what could not be sent, such as a file that is gone.
+            read_input(None if isinstance(case.input, str) else case.input)
     return [
         Variant(function, label, model, prompt)
         for model in models or [None]

@@ -4,11 +4,14 @@ import functools
 import logging
 import math
 import sqlite3
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 
@@ -38,7 +41,7 @@ class Entry(NamedTuple):
     Attributes:
         waited_ms: The time that the call added to its result. It is less than `duration_ms`
             where calls ran side by side.
-        asker: Who made the call, as `keys.may_share` takes it; None if that was not recorded.
+        asker: Who made the call, as `models.cache.may_share` takes it, if that is known.
     """
 
     response: str
@@ -48,12 +51,31 @@ class Entry(NamedTuple):
     asker: str | None = None
 
 
-class Cache:
-    """Replies by key. If the file cannot be used, every lookup is a miss."""
+class InFlight:
+    """The keys of the calls under way, so that identical ones are made only once."""
+
+    def __init__(self) -> None:
+        self._ends: dict[bytes, Future[None]] = {}
+
+    def join(self, key: bytes) -> tuple[bool, Future[Any] | None]:
+        mine: Future[None] = Future()
+        mine.set_running_or_notify_cancel()  # So that no waiter can cancel it for the others.
+        first = self._ends.setdefault(key, mine)
+        return (True, None) if first is mine else (False, first)
+
+    def leave(self, key: bytes) -> None:
+        self._ends.pop(key).set_result(None)
+
+
+class SqliteCache(InFlight):
+    """A workspace's replies, by key. If the file cannot be used, every lookup is a miss."""
 
     def __init__(self, folder: Path, ttl: timedelta | None = None) -> None:
+        super().__init__()
         self._file = _file_at(folder / "cache.sqlite")
         self._ttl = math.inf if ttl is None else ttl.total_seconds()
+        self._links: deque[tuple[bytes, str, str | None]] = deque()
+        self._linking = threading.Lock()
         self._warned = False
 
     def get(self, key: bytes) -> Entry | None:
@@ -70,7 +92,6 @@ class Cache:
         return Entry(*rows[0]) if rows else None
 
     def put(self, key: bytes, entry: Entry, log_id: str, result_id: str | None) -> None:
-        """Keep a reply, and note the log and result that it belongs to."""
         moment = time.time()
 
         def write(db: sqlite3.Connection) -> None:
@@ -82,8 +103,12 @@ class Cache:
 
         self._attempt(write)
 
-    def link(self, uses: Iterable[tuple[bytes, str, str | None]]) -> None:
-        """Note more logs and results that replies belong to, each as (key, log id, result id)."""
+    def link(self, key: bytes, log_id: str, result_id: str | None) -> None:
+        self._links.append((key, log_id, result_id))
+
+    def write_links(self) -> None:
+        with self._linking:
+            uses = [self._links.popleft() for _ in range(len(self._links))]
 
         def write(db: sqlite3.Connection) -> None:
             db.execute("begin immediate")
@@ -102,9 +127,9 @@ class Cache:
 
     def forget(self, ids: Iterable[str]) -> int:
         """Remove from the disk the replies that these logs or results used; return how many."""
-        doomed = "(select value from json_each(?1))"
+        listed = "(select value from json_each(?1))"
         return self._drop(
-            f"key in (select key from uses where log_id in {doomed} or result_id in {doomed})",
+            f"key in (select key from uses where log_id in {listed} or result_id in {listed})",
             to_json(list(ids)),
         )
 

@@ -7,7 +7,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.store import aligned
-from evalkit.store.cache import Cache
+from evalkit.store.cache import SqliteCache
 from tests.support.openai_server import OpenAIServer
 from tests.support.rows import add_logs, ids, plain_duckdb
 
@@ -160,7 +160,7 @@ def test_an_optimization_that_used_the_rows_is_named_and_can_be_deleted(ws, mode
 def test_a_row_logged_during_a_deletion_does_not_set_off_a_merge_that_undoes_it(ws, monkeypatch):
     for _ in range(15):  # One short of a merge.
         add_logs(ws, {}, {})
-    monkeypatch.setattr(Cache, "forget", lambda *_: ws._store.append(logs=[{"id": "late"}]))
+    monkeypatch.setattr(SqliteCache, "forget", lambda *_: ws._store.append(logs=[{"id": "late"}]))
     ws.logs.where(id="log-0").delete()
     assert ids(ws.logs) == sorted(["late", *(f"log-{n}" for n in range(1, 30))])
 

@@ -5,8 +5,11 @@ import sys
 import pytest
 
 import evalkit as ek
-from evalkit.models.caller import Caller
-from evalkit.runs.cluster.desk import Desk
+from evalkit.models.budget import Hold, Size
+from evalkit.models.caller import new_caller
+from evalkit.models.prices import Usage
+from evalkit.models.providers import CHAT
+from evalkit.runs.cluster.calls import WorkerCalls
 from evalkit.store.places import Source, UnreadableError, places, relocated
 from tests.support.rows import add_logs
 from tests.support.running import questions, shout
@@ -28,19 +31,20 @@ def test_an_unknown_engine_is_refused(ws):
 
 
 def test_a_dead_workers_calls_count_as_paid_and_hold_up_no_other(ws):
-    caller = Caller(ws._store, budget_usd=0.025)
-    dead, alive = Desk(caller, []), Desk(caller, [])
-    one_cent = ({"model": "m", "max_tokens": 1}, ek.Price(input=0, output=10_000), True, True)
+    caller = new_caller(ws._store, budget_usd=0.025)
+    dead, alive = WorkerCalls(caller, []), WorkerCalls(caller, [])
+    size = Size.of(CHAT, {"max_tokens": 1})
+    cents = [Hold("m", ek.Price(input=0, output=10_000), size) for _ in range(4)]
     assert dead.join(b"key") is None
-    assert dead.hold(1, *one_cent).done()
-    dead.hold(2, *one_cent)  # A model's first call goes alone, so this one is never sent.
-    twin, granted = alive.join(b"key"), alive.hold(1, *one_cent)
-    assert not (twin.done() or granted.done())
+    assert dead.reserve(cents[0], True).done()
+    dead.reserve(cents[1], True)  # A model's first call goes alone, so this one is never sent.
+    same, granted = alive.join(b"key"), alive.reserve(cents[2], True)
+    assert not (same.done() or granted.done())
     dead.close()
-    assert twin.result(0) is None and granted.result(0) is None
-    alive.settle(1, 0.01, 1)
+    assert same.result(0) is None and granted.result(0) is None
+    alive.settle(cents[2], 0.01, Usage(0, 1))
     with pytest.raises(ek.BudgetError):
-        alive.hold(2, *one_cent).result(0)
+        alive.reserve(cents[3], True).result(0)
 
 
 def read(rows, found, columns):

@@ -6,8 +6,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.importers.tables import grid, objects
-from evalkit.models.prices import find_price
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage, find_price
 
 ROWS = [
     {"created_at": "2026-03-01T10:00:00Z", "model": "m", "input": "007", "tokens_in": 10},

@@ -1,6 +1,6 @@
 import pytest
 
-from evalkit.models import channel
+from evalkit.models import endpoint
 from tests.support.openai_server import OpenAIServer
 
 
@@ -12,4 +12,4 @@ def server():
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(channel, "FIRST_PAUSE_SECONDS", 0.002)
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE_SECONDS", 0.002)

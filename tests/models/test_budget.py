@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalkit as ek
-from evalkit.models.budget import Budget
+from evalkit.models.budget import Hold, SharedBudget, Size
+from evalkit.models.prices import Usage
+from evalkit.models.providers import CHAT
 from tests.support.calls import ask, ask_all, chat, new_caller
 from tests.support.openai_server import Answer, Fault
 from tests.support.running import questions, shout
@@ -45,31 +47,39 @@ def test_an_unpriced_model_is_refused(ws, server):
         new_caller(ws, budget_usd=1).check([server.model("unheard-of")])
 
 
+def hold(model, cap=None):
+    return Hold(model, A_CENT_A_TOKEN, Size.of(CHAT, {"model": model, "max_tokens": cap}))
+
+
 def test_calls_of_unknown_cost_are_not_free():
-    budget, request = Budget(3.5), {"model": "m", "max_tokens": 100}
+    budget = SharedBudget(3.5)
     for _ in range(3):
-        budget.settle(budget.hold(request, A_CENT_A_TOKEN, generates=True, may_wait=True), None)
-    last = budget.hold(request, A_CENT_A_TOKEN, generates=True, may_wait=True)
-    assert isinstance(last.granted.exception(), ek.BudgetError)
+        budget.reserve(held := hold("m", 100), may_wait=True)
+        budget.settle(held, None, Usage())
+    assert isinstance(budget.reserve(hold("m", 100), may_wait=True).exception(), ek.BudgetError)
 
 
 @pytest.mark.parametrize("limit", [-1, "5", float("nan")])
-def test_a_bad_limit_is_refused(limit):
+def test_a_bad_limit_is_refused(ws, limit):
     with pytest.raises(ek.InputError, match="budget_usd"):
-        Budget(limit)
+        ws.execution().run(questions(1), target=shout, budget_usd=limit)
 
 
-@given(st.floats(0, 30), st.lists(st.integers(1, 500), max_size=30), st.randoms())
-def test_capped_calls_never_overspend_or_wait_for_ever(limit, caps, random):
-    budget = Budget(limit)
-    requests = [{"model": random.choice("ab"), "max_tokens": cap} for cap in caps]
-    holds = [budget.hold(each, A_CENT_A_TOKEN, generates=True, may_wait=True) for each in requests]
-    while holds:
-        hold = random.choice([hold for hold in holds if hold.granted.done()])
-        holds.remove(hold)
-        tokens = 0 if hold.granted.exception() else random.randint(1, hold.cap)
-        budget.settle(hold, tokens / 100, tokens)
-    assert budget.spent <= limit + 1e-9
+CAPS = st.lists(st.integers(1, 500), max_size=30)
+
+
+@given(st.floats(0, 30) | st.floats(0, 9000), CAPS | st.just([None] * 30), st.randoms())
+def test_no_call_waits_for_ever_and_at_most_one_uncapped_reply_overspends(limit, caps, random):
+    budget, dearest_uncapped = SharedBudget(limit), 0
+    holds = [hold(random.choice("ab"), cap) for cap in caps]
+    waiting = {held: budget.reserve(held, may_wait=True) for held in holds}
+    while waiting:
+        held = random.choice([held for held in waiting if waiting[held].done()])
+        tokens = random.randint(1, held.size.cap or random.choice([50, 128_000]))
+        tokens *= waiting.pop(held).exception() is None
+        budget.settle(held, tokens / 100, Usage(0, tokens))
+        dearest_uncapped = max(dearest_uncapped, 0 if held.size.cap else tokens / 100)
+    assert budget.spent <= limit + dearest_uncapped + 1e-9
 
 
 def test_streams_that_report_no_usage_cannot_take_the_spending_over(ws, server, capsys):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import evalkit as ek
-from evalkit.models.prompt import as_messages
+from evalkit.core.message import as_chat
 
 DATA = Path(__file__).parents[2] / "data"
 
@@ -30,7 +30,7 @@ def test_each_result_has_the_call_that_its_prompt_makes_of_its_case(demo):
     assert len(logs) == 900
     for result, log in zip(results.itertuples(), logs.loc[results.id].itertuples(), strict=True):
         prompt, case = prompts[result.prompt], cases[result.scenario]
-        assert as_messages(log.input) == prompt.messages(case)
+        assert as_chat(log.input) == prompt.messages(case)
         assert (log.output, result.expected) == (result.output, case.expected)
         assert result.prompt_version == prompt.version
 

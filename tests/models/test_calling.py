@@ -10,9 +10,8 @@ import pytest
 import evalkit as ek
 from evalkit.core.loop import run_sync
 from evalkit.core.stamps import now
-from evalkit.models import transport
-from evalkit.models.channel import Throttle, retry_after
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
+from evalkit.models.endpoint import Throttle, retry_after
 from tests.support.calls import ask, ask_all, logged, new_caller, on_disk, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer, Raw
 
@@ -64,7 +63,7 @@ def test_the_key_in_the_environment_is_not_for_other_companies(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "mine")
     monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example.com/v1")
     hosts = ("gateway.example.com", "api.openai.com", "localhost", "other.example.com")
-    headers = [transport._headers(ek.Model("m", base_url=f"https://{host}/v1")) for host in hosts]
+    headers = [ek.Model("m", base_url=f"https://{host}/v1").headers for host in hosts]
     assert ["authorization" in each for each in headers] == [True, True, True, False]
 
 

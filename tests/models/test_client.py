@@ -232,7 +232,7 @@ def test_a_stream_of_an_odd_shape_reaches_the_application(ws, server):
     events = 'data: {"choices":[7]}\n\ndata: {"choices":[{"delta":"x"}]}\n\ndata: [DONE]\n\n'
     server.script = lambda _: Raw(events, headers={"content-type": "text/event-stream"})
     assert len(list(chat(ws.client(server.client()), stream=True))) == 2
-    assert "not in the OpenAI format" in logged(ws)[0]["error"]
+    assert "not in its API's format" in logged(ws)[0]["error"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import pytest
 
 import evalkit as ek
 from evalkit.core.loop import run_sync
-from tests.support.calls import chat, logged, new_caller, on_disk, says
+from evalkit.runs.clients import ScenarioClient
+from tests.support.calls import answering, chat, logged, new_caller, on_disk, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer, Raw
 
 
@@ -93,12 +94,12 @@ def test_variants_that_share_a_step_pay_for_it_once(ws, server, stream):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(variant, range(3))) == ["#1"] * 3
-    assert not caller.in_flight
+    assert len(server.requests) == 1
 
 
 def test_a_pinned_client_works_in_any_thread_and_keeps_its_settings(ws, server):
     scope = new_caller(ws).scope("case", result_id="r")
-    client = scope.client(ws.client(server.client(), metadata={"app": "a"}))
+    client = ScenarioClient(scope)(ws.client(server.client(), metadata={"app": "a"}))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(chat, [client] * 3))
     assert [(row["result_id"], row["metadata"]) for row in logged(ws)] == [("r", {"app": "a"})] * 3
@@ -181,11 +182,12 @@ def test_only_errors_that_every_case_would_share_stop_the_run(ws):
     def cause(client):
         try:
             try:
-                chat(client)
+                with answering(new_caller(ws).scope()) as scope:
+                    chat(client)
             except openai.APIError as error:
                 raise RuntimeError("the application's own wrapper") from error
         except RuntimeError as error:
-            return new_caller(ws).scope().stop_cause(error)
+            return scope.stop_cause(error)
 
     with OpenAIServer(lambda _: Fault(500), api_key="sk-the-right-one") as server:
         assert cause(server.client(max_retries=0)) is None

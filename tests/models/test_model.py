@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalkit as ek
-from evalkit.models.bodies import read_call
+from evalkit.models.providers import read_exchange
 
 
 @pytest.mark.parametrize("name", ["extra_query", "default_query", "default_headers", "headers"])
@@ -66,7 +66,7 @@ JSON = st.recursive(
 
 @given(st.dictionaries(FIELDS, JSON) | st.text(), st.sampled_from([200, 500]))
 def test_any_body_can_be_read(body, status):
-    call = read_call({"model": "gpt-4o"}, body, status)
+    call = read_exchange({"model": "gpt-4o"}, body, status)
     assert call.columns()["success"] == (call.error is None)
     assert call.error or status == 200
     assert (call.cost("openai")[0] or 0) >= 0

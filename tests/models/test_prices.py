@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import evalkit as ek
-from evalkit.models.bodies import read_call
-from evalkit.models.prices import find_price, provider_of
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage, find_price, provider_of
+from evalkit.models.providers import read_exchange
+from evalkit.models.providers.openai import read_usage
 
 LISTED = [(provider.id, model.id) for provider in providers for model in provider.models]
 TIMES = st.datetimes(datetime(2024, 1, 1), datetime(2027, 1, 1), timezones=st.just(UTC))
@@ -76,13 +76,13 @@ def test_unknown_counts_make_an_unknown_cost():
 
 def test_reasoning_that_is_counted_beside_the_output_is_still_billed():
     counts = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 115}
-    usage = Usage.of({**counts, "completion_tokens_details": {"reasoning_tokens": 100}})
+    usage = read_usage({**counts, "completion_tokens_details": {"reasoning_tokens": 100}})
     assert usage.tokens_out == 105
 
 
 def test_own_prices_come_before_the_providers_word():
     usage = {"prompt_tokens": 1_000_000, "completion_tokens": 0, "cost": 0.5}
-    call = read_call({"model": "gpt-4o"}, {"model": "gpt-4o-2024-08-06", "usage": usage})
+    call = read_exchange({"model": "gpt-4o"}, {"model": "gpt-4o-2024-08-06", "usage": usage})
     assert call.cost("openai") == (0.5, "reported")
     assert call.cost("openai", prices={"gpt-4o": ek.Price(2, 0)}) == (2, "computed")
 
@@ -95,7 +95,7 @@ def test_a_bad_rate_is_refused(rate):
 
 def test_geminis_thinking_is_billed_as_output_though_only_the_total_shows_it():
     usage = {"prompt_tokens": 10, "completion_tokens": 20, "total_tokens": 530}
-    call = read_call({"model": "gemini-2.5-pro"}, {"usage": usage})
+    call = read_exchange({"model": "gemini-2.5-pro"}, {"usage": usage})
     assert (call.usage.tokens_out, call.usage.reasoning) == (520, 500)
     assert ek.Price(1, 10).cost(call.usage) == pytest.approx((10 + 5200) / 1e6)
-    assert read_call({"model": "other"}, {"usage": usage}).usage.tokens_out == 20
+    assert read_exchange({"model": "other"}, {"usage": usage}).usage.tokens_out == 520

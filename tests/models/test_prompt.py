@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.core.case import Case
-from evalkit.models.prompt import as_messages
+from evalkit.core.message import as_chat
 from tests.support.calls import says
 
 CONVERSATION = [
@@ -49,8 +49,8 @@ def test_the_expected_answer_is_not_available():
 
 
 def test_conversations():
-    assert as_messages(CONVERSATION) == ek.Prompt("p").messages(input=CONVERSATION) == CONVERSATION
-    assert as_messages(["a", "b"]) == says('["a","b"]')
+    assert as_chat(CONVERSATION) == ek.Prompt("p").messages(input=CONVERSATION) == CONVERSATION
+    assert as_chat(["a", "b"]) == says('["a","b"]')
     prompt = ek.Prompt("p", system="New rules.", user="Q: {input}")
     assert contents(prompt.messages(input=CONVERSATION)) == [
         "New rules.",
@@ -109,7 +109,7 @@ def test_a_conversation_may_come_from_parquet_or_hold_the_sdks_messages(tmp_path
 
     named = [*CONVERSATION, {"role": "user", "content": "Well?", "name": "first"}]
     pd.DataFrame({"input": [named]}).to_parquet(tmp_path / "cases.parquet")
-    assert as_messages(pd.read_parquet(tmp_path / "cases.parquet")["input"][0]) == named
+    assert as_chat(pd.read_parquet(tmp_path / "cases.parquet")["input"][0]) == named
     mixed = [CONVERSATION[1], ChatCompletionMessage(role="assistant", content="Hello")]
     assert ek.Prompt("plain").messages(input=mixed) == CONVERSATION[1:3]
 

@@ -12,4 +12,4 @@ def server():
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("evalkit.models.channel.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("evalkit.models.endpoint.FIRST_PAUSE_SECONDS", 0.001)

@@ -395,7 +395,7 @@ def test_a_target_that_never_returns_anything_is_pointed_out(build, capsys):
 
 
 def test_making_a_client_is_no_part_of_a_duration(build, server, monkeypatch):
-    monkeypatch.setattr("evalkit.models.client.price_list", lambda: time.sleep(0.5))
+    monkeypatch.setattr("evalkit.models.hooks.price_list", lambda: time.sleep(0.5))
     [row] = rows(build.run(questions(1), target=lambda client: client.base_url.host))
     assert (row["output"], row["duration_ms"] < 500) == ("127.0.0.1", True)
 

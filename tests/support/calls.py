@@ -1,10 +1,12 @@
 """Shorthand for the tests of model calls."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
 from evalkit.core.loop import run_sync
-from evalkit.models.caller import Caller
+from evalkit.models import caller
+from evalkit.models.hooks import watching
 from evalkit.store.encoding import decode
 
 
@@ -12,20 +14,27 @@ def says(text):
     return [{"role": "user", "content": text}]
 
 
+@contextlib.contextmanager
+def answering(scope):
+    """The scope as a run enters it."""
+    with watching(), scope:
+        yield scope
+
+
 def new_caller(ws, **options):
-    return Caller(ws._store, **options)
+    return caller.new_caller(ws._store, **options)
 
 
 def ask(scope, model, text="hello", **params):
     return run_sync(scope.chat(model, says(text), **params))
 
 
-def ask_all(caller, model, count):
+def ask_all(calls, model, count):
     """Each of `count` calls made at once, as its reply or its error."""
 
     async def together():
-        calls = (caller.scope(f"case-{n}").chat(model, says(f"q{n}")) for n in range(count))
-        return await asyncio.gather(*calls, return_exceptions=True)
+        each = (calls.scope(f"case-{n}").chat(model, says(f"q{n}")) for n in range(count))
+        return await asyncio.gather(*each, return_exceptions=True)
 
     return run_sync(together())
 

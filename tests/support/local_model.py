@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from evalkit.models import Model
+from evalkit import Model
 
 
 @pytest.fixture(scope="session")

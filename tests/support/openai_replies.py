@@ -122,12 +122,17 @@ def chat_events(request, answer):
 
 def response(request, answer):
     content = [{"type": "output_text", "text": answer.text, "annotations": []}]
+    said = [{"type": "message", "id": "msg", "role": "assistant", "content": content}]
+    calls = [
+        {"type": "function_call", "call_id": f"call_{n}", "name": name, "arguments": as_text(args)}
+        for n, (name, args) in enumerate(answer.tool_calls or ())
+    ]
     return {
         "id": f"resp_{request.number}",
         "object": "response",
         "status": "completed",
         "model": request.model,
-        "output": [{"type": "message", "id": "msg", "role": "assistant", "content": content}],
+        "output": calls or said,
         "usage": {"input_tokens": answer.tokens_in, "output_tokens": answer.tokens_out},
     }
 

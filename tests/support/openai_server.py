@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on loopback, whose answers a test scripts.
+"""A server of OpenAI's, Anthropic's and Google's APIs on loopback, whose answers a test scripts.
 
     with OpenAIServer(lambda request: request.text.upper()) as server:
         server.client().chat.completions.create(model="gpt-4o-mini", messages=[...])
@@ -16,11 +16,19 @@ import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from evalkit.models import Model
+from evalkit import Model
 from tests.support import openai_replies as replies
+from tests.support import other_replies
 from tests.support.openai_replies import Answer
 
 __all__ = ["Answer", "Fault", "OpenAIServer", "Raw", "Request"]
+
+_REPLIES = {
+    "/completions": (replies.chat, replies.chat_events),
+    "/responses": (replies.response, replies.response_events),
+    "/messages": (other_replies.anthropic, other_replies.anthropic_events),
+    "enerateContent": (other_replies.gemini, other_replies.gemini_events),
+}
 
 
 @dataclass
@@ -34,7 +42,8 @@ class Request:
 
     @property
     def model(self):
-        return self.body.get("model")
+        in_path = re.search(r"/models/(.+):", self.path)
+        return in_path[1] if in_path else self.body.get("model")
 
     @property
     def messages(self):
@@ -95,7 +104,8 @@ class OpenAIServer:
         self._lock = threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
         self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        self.root = f"http://127.0.0.1:{self._http.server_port}"
+        self.url = f"{self.root}/v1"
 
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
@@ -107,7 +117,8 @@ class OpenAIServer:
         self._http.server_close()
 
     def model(self, name="gpt-4o-mini", **options):
-        return Model(name, **{"base_url": self.url, "api_key": self._key, **options})
+        url = self.root if options.get("api") in ("anthropic", "gemini") else self.url
+        return Model(name, **{"base_url": url, "api_key": self._key, **options})
 
     def client(self, **options):
         from openai import OpenAI
@@ -170,7 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._fail(outcome)
         elif re.search(r"/embeddings\b", self.path):
             self._send(Raw(json.dumps(replies.embeddings(request, outcome))))
-        elif re.search(r"/(completions|responses)\b", self.path):
+        elif re.search(r"/(completions|responses|messages)\b|enerateContent", self.path):
             self._answer(request, replies.complete(request, outcome))
         else:
             self._fail(Fault(404, f"Nothing is served at {self.path}."))
@@ -181,15 +192,14 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _answer(self, request, answer):
-        chat = "/completions" in self.path
-        if not request.body.get("stream"):
-            body = (replies.chat if chat else replies.response)(request, answer)
-            self._send(Raw(json.dumps(body)))
+        whole, events = next(forms for end, forms in _REPLIES.items() if end in self.path)
+        if not (request.body.get("stream") or ":stream" in self.path):
+            self._send(Raw(json.dumps(whole(request, answer))))
             return
         self._start(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
-        events = (replies.chat_events if chat else replies.response_events)(request, answer)
-        for event in events[: answer.cut_after]:
-            data = f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+        for event in events(request, answer)[: answer.cut_after]:
+            name = f"event: {event['type']}\n" if "/messages" in self.path else ""
+            data = f"{name}data: {replies.as_text(event)}\n\n".encode()
             self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
             time.sleep(answer.gap)
         self.wfile.write(b"0\r\n\r\n")

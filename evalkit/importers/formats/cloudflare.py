@@ -10,7 +10,7 @@ from evalkit.importers.formats.format import Format, Json, Row, parsed, read_doc
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.tables.documents import Document
 from evalkit.importers.tables.table import Cell, Table, Work
-from evalkit.models.bodies import read_call
+from evalkit.models.providers import read_exchange
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import literal
 
@@ -106,7 +106,9 @@ def log(item: Json) -> Json:
         parsed(item.get(f"{side}_head")) or None for side in ("request", "response")
     )
     whole_reply = item.get("response_head_complete", True)
-    call = read_call(_innermost(request), response if whole_reply else None, url=item.get("path"))
+    call = read_exchange(
+        _innermost(request), response if whole_reply else None, url=item.get("path")
+    )
     return row | {
         "request": request,
         "response": call.body

@@ -13,9 +13,8 @@ from evalkit.core.values import to_json
 from evalkit.importers.problems import Place
 from evalkit.importers.tables.documents import Document, documents
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import Call
-from evalkit.models.prices import find_price
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage, find_price
+from evalkit.models.providers.provider import Exchange
 from evalkit.store import schema
 
 Json = dict[str, Any]
@@ -104,7 +103,7 @@ def present(**values: Any) -> Json:
     return {key: value for key, value in values.items() if value not in (None, "", [], {})}
 
 
-def call_columns(work: Work, call: Call, provider: str | None, at: datetime | None) -> Json:
+def call_columns(work: Work, call: Exchange, provider: str | None, at: datetime | None) -> Json:
     """The columns of a log that an OpenAI-style call decides, with its cost."""
     usage = call.body.get("usage") or {}
     if any(isinstance(count, str) for name, count in usage.items() if name.endswith("_tokens")):

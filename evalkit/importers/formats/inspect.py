@@ -28,8 +28,7 @@ from evalkit.importers.options import MAX_DOCUMENT_BYTES
 from evalkit.importers.problems import Place
 from evalkit.importers.tables.documents import Document
 from evalkit.importers.tables.table import Work
-from evalkit.models.prices import find_price
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage, find_price
 
 _GRADES = {"C": True, "I": False, "N": False, "P": 0.5}
 _WORDS = {"yes": True, "true": True, "no": False, "false": False}

@@ -23,8 +23,8 @@ from evalkit.importers.formats.format import (
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.tables.documents import Document
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import read_call
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage
+from evalkit.models.providers import read_exchange
 
 _CALLS = ("GENERATION", "EMBEDDING")
 
@@ -136,7 +136,7 @@ def _usage(item: Json) -> Usage:
 
 def _output(output: Any) -> Any:
     if isinstance(output, dict) and ("choices" in output or isinstance(output.get("output"), list)):
-        return read_call(None, output).output
+        return read_exchange(None, output).output
     return as_output(output)
 
 

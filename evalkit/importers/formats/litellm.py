@@ -14,7 +14,7 @@ from evalkit.importers.formats.format import (
     read_documents,
 )
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import read_call
+from evalkit.models.providers import read_exchange
 
 _KEPT = ("model_group", "request_tags", "end_user", "user", "team_id", "session_id")
 
@@ -43,7 +43,7 @@ def _log(record: Json) -> Json:
     request = present(**record.get("model_parameters") or {}, messages=messages)
     if isinstance(sent := parsed(record.get("proxy_server_request")), dict) and not messages:
         request = sent.get("body", sent)
-    call = read_call(request, response if isinstance(response, dict) else None)
+    call = read_exchange(request, response if isinstance(response, dict) else None)
     failure = record.get("error_information") or metadata.get("error_information") or {}
     failed = record.get("status") == "failure"
     code = str(failure.get("error_code"))
@@ -55,7 +55,9 @@ def _log(record: Json) -> Json:
         "created_at": start,
         "provider": record.get("custom_llm_provider"),
         "model": record["model"],
-        "request_type": "embeddings" if "embedding" in record["call_type"] else call.request_type,
+        "request_type": "embeddings"
+        if "embedding" in record["call_type"]
+        else call.api.request_type,
         "success": not failed,
         "status_code": int(code) if failed and code.isdigit() else None,
         "error": (record.get("error_str") or failure.get("error_message")) if failed else None,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalkit.core.values import to_text
-from evalkit.models.bodies import read_call
+from evalkit.models.providers import read_exchange
 
 Message = dict[str, Any]
 
@@ -22,7 +22,7 @@ def chat(messages: Any) -> Any:
 
 def as_input(messages: Any) -> Any:
     """A conversation as an input: the text of a lone user message, else the whole."""
-    return read_call({"messages": chat(messages)}, None).input or None
+    return read_exchange({"messages": chat(messages)}, None).input or None
 
 
 def as_output(messages: Any) -> Any:

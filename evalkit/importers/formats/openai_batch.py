@@ -15,7 +15,7 @@ from evalkit.importers.formats.format import (
 )
 from evalkit.importers.tables.documents import first_object
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import read_call
+from evalkit.models.providers import read_exchange
 
 _DISCOUNT = 0.5  # OpenAI bills a batch at half the list price.
 Requests = dict[str, Json]
@@ -102,7 +102,7 @@ def _batch_name(path: Path) -> tuple[Path, str]:
 def _log(work: Work, request: Json, line: Json) -> Json:
     response = line["response"] or {}
     body = response.get("body") or {"error": line.get("error") or "The batch gave no reply."}
-    call = read_call(request.get("body"), body, response.get("status_code"), request.get("url"))
+    call = read_exchange(request.get("body"), body, response.get("status_code"), request.get("url"))
     at = instant(body.get("created") or body.get("created_at"))
     columns = call_columns(work, call, "openai", at)
     if columns["cost_source"] == "computed" and call.model not in (work.options.prices or {}):

@@ -22,12 +22,12 @@ from evalkit.importers.options import MAX_ROW_BYTES
 from evalkit.importers.problems import Place
 from evalkit.importers.tables.documents import Document
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import read_call
 from evalkit.models.prices import provider_of
-from evalkit.models.streams import is_stream
+from evalkit.models.providers import is_stream, read_exchange
 
 _REPLIES = ("chat.completion", "text_completion", "response")
 _ENVELOPE = ("method", "url", "status", "request_body", "response_body", "request", "response")
+_COUNTS_TOKENS = re.compile(r"[/:](count_tokens|countTokens|count-tokens|input_tokens)\b")
 _UNIQUE_ID_LENGTH = 20  # Local servers use short ids, which repeat.
 
 
@@ -51,7 +51,8 @@ def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
                     unfinished.setdefault(body["id"], exchange)
                     continue
                 exchange = unfinished.pop(body["id"], exchange)
-            yield Row("logs", _log(work, exchange, body), place)
+            if not _COUNTS_TOKENS.search(str(exchange.get("url"))):
+                yield Row("logs", _log(work, exchange, body), place)
     if unfinished:
         work.problems.note(
             f"Background calls that had not finished were left out: {len(unfinished)}."
@@ -78,7 +79,7 @@ def _log(work: Work, exchange: Json, body: Any) -> Json:
     if isinstance(status, int) and status >= 400 and body:  # The server may quote the key.
         keys = credentials_in([request, exchange.get("request_headers"), exchange.get("headers")])
         body = parsed(hide_credentials(body if isinstance(body, str) else to_json(body), keys))
-    call = read_call(request, body, status if isinstance(status, int) else None, url)
+    call = read_exchange(request, body, status if isinstance(status, int) else None, url)
     at = instant(call.body.get("created") or call.body.get("created_at"))
     headers = {
         key.lower(): value for key, value in (exchange.get("response_headers") or {}).items()

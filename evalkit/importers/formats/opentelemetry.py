@@ -20,8 +20,8 @@ from evalkit.importers.formats.format import (
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.formats.spans import Span, holds_spans, read_spans
 from evalkit.importers.tables.table import Work
-from evalkit.models.bodies import read_call
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage
+from evalkit.models.providers import read_exchange
 
 _NAMES = {
     "asked": "gen_ai.request.model",
@@ -151,7 +151,7 @@ def _is_twin(inner: Span, outer: Span) -> bool:
 
 
 def _model(span: Span) -> str | None:
-    return read_call(
+    return read_exchange(
         present(model=_get(span, "asked")), present(model=_get(span, "answered"))
     ).model
 
@@ -193,7 +193,7 @@ def _with_lists(node: Any) -> Any:
 
 
 def _log(work: Work, span: Span) -> Json:
-    counts = {name: int(n) for name in _COUNTS if (n := _get(span, name)) is not None}
+    counts: Json = {name: int(n) for name in _COUNTS if (n := _get(span, name)) is not None}
     at = EPOCH + timedelta(microseconds=span.start // 1000)
     provider = str(_get(span, "provider") or "").lower() or None
     attributes = span.attributes

@@ -22,7 +22,7 @@ from evalkit.importers.formats.format import (
 from evalkit.importers.formats.messages import as_input
 from evalkit.importers.tables.documents import Document
 from evalkit.importers.tables.table import Work
-from evalkit.models.usage import Usage
+from evalkit.models.prices import Usage
 
 _CALL_FAILED = 2  # Its failureReason. With 1, `error` holds only why an assertion failed.
 _GRADED = (

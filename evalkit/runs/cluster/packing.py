@@ -5,23 +5,32 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray import cloudpickle
 
 from evalkit.core.errors import InputError, describe
+from evalkit.core.internals import is_default_http_client
 from evalkit.evaluators.protocol import preload
 from evalkit.models.caller import Caller
+from evalkit.models.capture import captures
+from evalkit.models.hooks import Capture, load_http_libraries, logging_client, logging_of
+from evalkit.runs.cluster.calls import RemoteLog, remote_caller
 from evalkit.runs.cluster.link import Link
 from evalkit.runs.cluster.readings import Reader
-from evalkit.runs.cluster.stand_ins import RemoteCaller, RemoteStore
 from evalkit.runs.scoring.records import Recorder
 from evalkit.store.store import Store
 
 # The variables that decide where a model's calls go, and with which key.
-_MODEL_VARIABLES = ("OPENAI_", "AZURE_OPENAI_")
+_MODEL_VARIABLES: tuple[str, ...] = (
+    "OPENAI_",
+    "AZURE_OPENAI_",
+    "ANTHROPIC_",
+    "GEMINI_",
+    "GOOGLE_API_KEY",
+)
+_MODEL_VARIABLES += ("GOOGLE_GEMINI_",)
 # Evaluators load these when they are made, which unpickling does not repeat.
 _SLOW_IMPORTS = ("rapidfuzz.distance", "sacrebleu", "scipy.optimize")
 _LINK = "link"
@@ -47,7 +56,11 @@ class Package:
             def persistent_load(self, _: object) -> Link:
                 return link
 
-        return Unpickler(io.BytesIO(self.content)).load()
+        work, capturing = Unpickler(io.BytesIO(self.content)).load()
+        load_http_libraries()
+        for how in capturing:
+            Capture(how)
+        return work
 
 
 def pack(work: object, concurrency: int, variables: tuple[str, ...]) -> tuple[Package, list[Store]]:
@@ -61,7 +74,7 @@ def pack(work: object, concurrency: int, variables: tuple[str, ...]) -> tuple[Pa
     file = io.BytesIO()
     pickler = _Pickler(file, concurrency)
     try:
-        pickler.dump(work)
+        pickler.dump((work, captures[-1:]))
     except Exception as error:
         raise InputError(
             "A target or an evaluator uses something that cannot be sent to Ray's workers "
@@ -89,36 +102,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Store):
             self.stores.append(item)
-            return RemoteStore, (Link, len(self.stores) - 1, item.path)
+            return RemoteLog, (Link, len(self.stores) - 1, item.path)
         if isinstance(item, Caller):
-            return self._remote_caller(item), (Link, item.store, item.cache is not None)
+            limits = replace(item.limits, concurrency=self._concurrency)
+            settings = (item.cache is not None, item.budget.limit, limits, item.caching_keys)
+            return remote_caller, (Link, *settings)
         if isinstance(item, Recorder):
             return Reader, (item.evaluator.name,)
         return _reduce_client(item) or super().reducer_override(item)
 
-    def _remote_caller(self, caller: Caller) -> Callable[..., RemoteCaller]:
-        _, timeout, retries = caller.channel_settings
-        return functools.partial(
-            RemoteCaller,
-            caching_keys=caller.caching_keys,
-            budget_usd=caller.budget.limit,
-            concurrency=self._concurrency,
-            timeout=timeout,
-            retries=retries,
-        )
-
 
 def _reduce_client(item: Any) -> Any:
-    """An OpenAI client keeps its settings, and gets new connections and hooks on the worker."""
-    if "openai" not in sys.modules:
-        return None
-    from openai import AsyncOpenAI, OpenAI, _base_client
-
-    kind: Any = type(item)
-    if kind in (_base_client.SyncHttpxClientWrapper, _base_client.AsyncHttpxClientWrapper):
-        return functools.partial(kind, base_url=item.base_url, timeout=item.timeout), ()
-    if issubclass(kind, OpenAI | AsyncOpenAI) and hasattr(item, "_evalkit_settings"):
-        from evalkit.models.client import logging_client
-
-        return logging_client, (type(item).copy(item), item._evalkit_settings)
+    """An SDK's client keeps its settings, and gets new connections and hooks on the worker."""
+    if is_default_http_client(item):
+        return functools.partial(item.__class__, base_url=item.base_url, timeout=item.timeout), ()
+    if not isinstance(item, type) and (how := logging_of(item)) and hasattr(item, "with_options"):
+        return logging_client, (type(item).copy(item), how)
     return None

@@ -11,8 +11,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evalkit.core.errors import ClusterError, describe
-from evalkit.models.caller import Caller
-from evalkit.runs.cluster.desk import Desk
+from evalkit.models.caller import LocalCaller
+from evalkit.runs.cluster.calls import WorkerCalls
 from evalkit.runs.cluster.link import DRIVER, Link, Post
 from evalkit.runs.cluster.mailbox import Mailbox
 from evalkit.runs.cluster.packing import pack
@@ -57,7 +57,7 @@ class Pool:
     def __init__(
         self,
         work: Work,
-        caller: Caller,
+        caller: LocalCaller,
         *,
         workers: int,
         slots: int,
@@ -142,7 +142,7 @@ class Pool:
         """Start a worker and wait for its end. Return whether it got ready, and why it ended."""
         name = next(self._names)
         link = self._post.link(name)
-        link.handler = Desk(self._caller, self._stores)
+        link.handler = WorkerCalls(self._caller, self._stores)
         actor = _start(Worker, num_cpus=1)
         greeting = asyncio.wrap_future(link.ask("greet"))
         greeting.add_done_callback(lambda done: None if done.exception() else self._admit(link))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from evalkit.core.errors import ClusterError, warn
 from evalkit.core.loop import run_sync
-from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
+from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller
 from evalkit.models.errors import StopError
 from evalkit.runs.cluster.pool import Pool, worker_count
 from evalkit.runs.cluster.readings import COLUMNS, Recorders
@@ -44,7 +44,7 @@ class _Scored(NamedTuple):
     stopped: StopError | None
 
 
-def score_on_ray(rows: Selection, scorer: Scorer, caller: Caller, keep: Keep) -> None:
+def score_on_ray(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep) -> None:
     """Hand `keep` each row's metrics once, a finished job at a time."""
     if not (count := rows.count()):
         return
@@ -135,7 +135,7 @@ class _Cutter:
 class _Work:
     source: Source
     scorer: Scorer
-    caller: Caller
+    caller: LocalCaller
     concurrency: int | None
 
     async def __call__(self, place: Place) -> _Scored:

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.core.loop import run_sync
-from evalkit.models.caller import DEFAULT_CONCURRENCY, Caller
-from evalkit.models.scope import Scope
+from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
 from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.expressions import Expression
 from evalkit.runs.scoring.records import Record
@@ -54,7 +53,7 @@ def select_sql(scorer: Scorer) -> str:
 
 
 def score_batch(
-    scorer: Scorer, batch: pa.RecordBatch, caller: Caller, keep: Keep, concurrency: int | None
+    scorer: Scorer, batch: pa.RecordBatch, caller: LocalCaller, keep: Keep, concurrency: int | None
 ) -> None:
     """Score the rows of `select_sql`, handing metrics to `keep` as they come, even if interrupted.
 
@@ -84,7 +83,7 @@ def score_batch(
         sheet.hand_over()
 
 
-def scope_of(caller: Caller, row: Mapping[str, Any]) -> Scope:
+def scope_of(caller: LocalCaller, row: Mapping[str, Any]) -> Scope:
     """The scope of the calls that score a row. It is a run's, so that they share the cache."""
     return caller.scope(row.get("scenario"), row.get("iteration"), row["id"], "evaluator_logs")
 
@@ -131,7 +130,9 @@ def _score_expression(
     sheet.add_values(step, ids, values)
 
 
-def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet: "Sheet") -> None:
+def _score_in_turn(
+    step: Step, rows: list[dict[str, Any]], caller: LocalCaller, sheet: "Sheet"
+) -> None:
     # A scope costs more than a quick function does, so one serves until a call is made in it.
     pending = iter(rows)
     while True:
@@ -146,7 +147,7 @@ def _score_in_turn(step: Step, rows: list[dict[str, Any]], caller: Caller, sheet
 
 
 def _score_at_once(
-    jobs: Iterator[tuple[Step, dict[str, Any]]], caller: Caller, sheet: "Sheet", workers: int
+    jobs: Iterator[tuple[Step, dict[str, Any]]], caller: LocalCaller, sheet: "Sheet", workers: int
 ) -> None:
     async def score(job: tuple[Step, dict[str, Any]]) -> None:
         step, row = job

@@ -16,9 +16,9 @@ from evalkit.core.progress import progress
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.pairwise import BACKGROUND, Pairwise
 from evalkit.evaluators.verdicts import UnreadableReplyError
-from evalkit.models.caller import Caller
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import LocalCaller
 from evalkit.models.errors import CallError
-from evalkit.models.estimate import Estimate
 from evalkit.models.model import Model
 from evalkit.runs.forgetting import following_deletions
 from evalkit.runs.schedule import work_through
@@ -26,6 +26,7 @@ from evalkit.runs.scoring.batches import scope_of
 from evalkit.runs.scoring.records import error_text
 from evalkit.store.encoding import decode
 from evalkit.store.selection import IN_ORDER, Selection
+from evalkit.store.store import Store
 
 Result = dict[str, Any]  # With its variant's label under "variant".
 Showing = tuple[Result, Result]  # Two results of one case, in the order that the judge sees.
@@ -85,7 +86,12 @@ def showings(rows: Selection, by: str | Sequence[str] | None, baseline: Any) -> 
 
 
 def judge_all(
-    shown: Sequence[Showing], pairwise: Pairwise, model: Model, caller: Caller, workers: int
+    store: Store,
+    shown: Sequence[Showing],
+    pairwise: Pairwise,
+    model: Model,
+    caller: LocalCaller,
+    workers: int,
 ) -> list[Verdict]:
     """The verdict on each showing."""
     verdicts: dict[int, Verdict] = {}
@@ -99,13 +105,13 @@ def judge_all(
         verdicts[index] = await _verdict(pairwise, judge, first, second)
         bar.update()
 
-    with following_deletions(caller.store), progress("Judging", len(shown), "verdicts") as bar:
+    with following_deletions(store), progress("Judging", len(shown), "verdicts") as bar:
         run_sync(work_through(iter(range(len(shown))), judge_one, workers))
     return [verdicts[index] for index in range(len(shown))]
 
 
 async def estimate_all(
-    shown: Sequence[Showing], pairwise: Pairwise, model: Model, caller: Caller
+    shown: Sequence[Showing], pairwise: Pairwise, model: Model, caller: LocalCaller
 ) -> Estimate:
     """The calls that `judge_all` would make."""
     total = Estimate()

@@ -17,9 +17,9 @@ from evalkit.evaluators.judge import Dialect
 from evalkit.evaluators.judged import together
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator, is_built_in
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import Scope
 from evalkit.models.model import Model, as_model
-from evalkit.models.scope import Scope
 from evalkit.runs.scoring.expressions import Expression, bound, first_line
 from evalkit.runs.scoring.records import Interpret, Record, Recorder
 from evalkit.runs.scoring.steps import CALL_FAILED, Step

@@ -12,10 +12,9 @@ from evalkit.core.loop import run_sync
 from evalkit.core.values import is_missing, plain
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, is_built_in
-from evalkit.models.caller import DEFAULT_CONCURRENCY
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import DEFAULT_CONCURRENCY, Scope
 from evalkit.models.model import Model
-from evalkit.models.scope import Scope
 from evalkit.runs.scoring.records import Record, Recorder, error_text
 from evalkit.runs.targets import copied
 from evalkit.runs.threads import in_main_thread, in_thread

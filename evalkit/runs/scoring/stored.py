@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from evalkit.analysis.columns import metadata_keys
 from evalkit.core.loop import outside_callers_loop, run_sync
 from evalkit.core.progress import progress
-from evalkit.models.caller import Caller
-from evalkit.models.estimate import Estimate
+from evalkit.models.budget import Estimate
+from evalkit.models.caller import LocalCaller
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.forgetting import following_deletions
@@ -36,7 +36,7 @@ _DRY_RUN_ROWS = 1000
 
 
 def evaluate(
-    rows: Selection, scorer: Scorer, caller: Caller, engine: Engine = "local"
+    rows: Selection, scorer: Scorer, caller: LocalCaller, engine: Engine = "local"
 ) -> list[str]:
     """Score rows, store their metrics, and return the metrics' names.
 
@@ -71,13 +71,13 @@ def evaluate(
     return scorer.names
 
 
-def _score_here(rows: Selection, scorer: Scorer, caller: Caller, keep: Keep) -> None:
+def _score_here(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep) -> None:
     with outside_callers_loop(), closing(_read_batches(rows, scorer)) as batches:
         for batch in batches:
             score_batch(scorer, batch, caller, keep, scorer.concurrency)
 
 
-def estimate(rows: Selection, scorer: Scorer, caller: Caller) -> Estimate:
+def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> Estimate:
     """The calls that `evaluate` would make, from a sample of the rows if there are many."""
     count = rows.count()
     sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)

@@ -1,12 +1,14 @@
-"""What makes two requests the same to the cache."""
+"""What makes two requests the same, and what a call asks of a cache of their replies."""
 
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Protocol
 from urllib.parse import parse_qsl, urlsplit
 
 from evalkit.core.values import to_json
+from evalkit.store.cache import Entry
 
 Headers = Iterable[tuple[str, str]]
 
@@ -21,6 +23,28 @@ _API_KEY = re.compile(
     r"|(x-(goog-|portkey-|litellm-)?)?api[-_]?key|x-(auth|access|amz-security)-token"
     r"|(ocp-apim-)?subscription-key"
 )
+
+
+class Cache(Protocol):
+    """What a `Call` asks of a cache."""
+
+    def join(self, key: bytes) -> tuple[bool, Future[Any] | None]:
+        """Whether a call is the first in flight with its key, and what to wait for before `get`."""
+
+    def leave(self, key: bytes) -> None:
+        """Let the calls that wait for the first one with this key go ahead."""
+
+    def get(self, key: bytes) -> Entry | None:
+        """The reply under a key."""
+
+    def put(self, key: bytes, entry: Entry, log_id: str, result_id: str | None) -> None:
+        """Keep a reply, and note the log and result that it belongs to."""
+
+    def link(self, key: bytes, log_id: str, result_id: str | None) -> None:
+        """Note, by the next `write_links`, one more log and result that a reply belongs to."""
+
+    def write_links(self) -> None:
+        """Store the links that have been noted."""
 
 
 def encode_request(request: Mapping[str, Any]) -> bytes:
