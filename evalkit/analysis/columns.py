@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from textwrap import shorten
 
 from evalkit.core.errors import InputError, suggest
-from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 
 
 def has_cases(rows: Selection) -> bool:
     """Whether the rows are results, whose unit is the case. A log is its own unit."""
-    return rows.stored_table == "results"
+    return rows.stored.unit == "case"
 
 
 def require_name(name: object) -> None:
@@ -27,9 +26,12 @@ def column_sql(rows: Selection, name: str) -> str:
     For `tags` it gives a row for each tag, so it can stand only in a select list.
     """
     require_name(name)
-    own = schema.shown_columns(rows.stored_table)
+    own = rows.stored.shown
     if name == "tags" and name in own:
         return "unnest(if(len(tags) > 0, tags, [null]))"
+    is_added = name in rows.stored.added and name not in rows.definitions()
+    if is_added and len(rows.where(metadata_key=name).query("select 1 from rows limit 1")):
+        return f"coalesce({metadata_sql(name)}, {name}::varchar)"
     if name in own or name in rows.columns():
         return identifier(name)
     key = name.removeprefix("metadata.")

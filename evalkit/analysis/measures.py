@@ -11,7 +11,7 @@ from evalkit.stats.estimate import PASS_FAIL, Scale
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
-from evalkit.store.views import failed_sql, field
+from evalkit.store.views import field
 
 HUMAN = "human"
 NEVER = "false"
@@ -79,7 +79,7 @@ def listed(names: str | Iterable[str]) -> list[str]:
 
 def failed(rows: Selection) -> str:
     """SQL, never NULL, for whether a row's call failed."""
-    return failed_sql(rows.stored_table)
+    return rows.stored.failed
 
 
 def choices(
@@ -216,7 +216,7 @@ def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
         return Measure(name, PASS_FAIL, True, f"{up}::double", passed=up, sampled=True)
     if name == "feedback":
         return Measure(name, Scale("bounded", -1, 1), True, "feedback::double", sampled=True)
-    columns = schema.shown_columns(rows.stored_table)
+    columns = rows.stored.shown
     usable = [
         c for c, kind in columns.items() if kind in (schema.NUMBER, schema.COUNT, schema.FLAG)
     ]

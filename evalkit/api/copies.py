@@ -130,7 +130,7 @@ def _is_only_in_doomed(plan: Deletion, text: str) -> bool:
     """A text that other rows have too, such as an application's name, tells nothing of these."""
 
     def occurs(table: str, *, among_doomed: bool) -> bool:
-        columns = [name for name in (*TEXTS, "scenario") if name in schema.TABLES[table]]
+        columns = [name for name in (*TEXTS, "scenario") if name in schema.TABLES[table].columns]
         holds = " or ".join(f"contains({name}, $1)" for name in columns)
         sql = f"select 1 from {plan.now.stored(table)} where {is_doomed(table)} = {among_doomed}"
         return bool(_column(plan, f"{sql} and ({holds}) limit 1", text))

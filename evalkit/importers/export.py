@@ -24,7 +24,7 @@ from evalkit.importers.tables.typed import DEFINITIONS
 from evalkit.store.encoding import decode
 from evalkit.store.frames import select_list
 from evalkit.store.pieces import in_pieces
-from evalkit.store.schema import METRIC_FIELDS, TEXT, shown_columns
+from evalkit.store.schema import METRIC_FIELDS, TEXT
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
@@ -88,7 +88,7 @@ def _details(rows: Selection) -> list[str]:
 
 def _types(rows: Selection, *, empty_texts: bool) -> list[str]:
     """SQL for the columns that list a row's values that are not text, and those that are ""."""
-    texts = [name for name, kind in shown_columns(rows.stored_table).items() if kind == TEXT]
+    texts = [name for name, kind in rows.stored.shown.items() if kind == TEXT]
     names = ", ".join(f"if({name} = '', '{name}', null)" for name in texts)
     listed = {"json_fields": "json_fields"}
     if empty_texts:

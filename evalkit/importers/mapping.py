@@ -12,10 +12,10 @@ from evalkit.importers.tables.table import Cell, Table, Work
 from evalkit.store import schema
 
 FIELDS = {
-    "logs": schema.shown_columns("logs"),
-    "results": schema.shown_columns("results"),
+    "logs": schema.LOGS.shown,
+    "results": schema.RESULTS.shown,
     "cases": {
-        name: schema.TABLES["results"][name]
+        name: schema.RESULTS.columns[name]
         for name in (
             *("scenario", "input", "expected", "context", "expected_tool_calls", "goal"),
             *("tags", "metadata"),
@@ -159,7 +159,9 @@ def _match(work: Work, mapping: ColumnMapping, unset: list[str]) -> dict[str, tu
         names = {name: table.known.get(name, name) for name in unset}
         return {name: (theirs, 1.0) for name, theirs in names.items() if theirs in free}
     if mapping.kind == "results" and not _has_our_ids(work, table):
-        unset = [name for name in unset if name not in _OURS_ALONE]
+        unset = [name for name in unset if name not in (*_OURS_ALONE, *schema.RESULTS.added)]
+    elif mapping.kind == "logs":  # They stay in metadata, where filters on them find them.
+        unset = [name for name in unset if name not in schema.LOGS.added]
     found = recognize(table.name, mapping.kind, unset, free)
     if mapping.kind == "results" and not {"input", "scenario"} & {*found, *mapping.fields}:
         if "prompt" in found:

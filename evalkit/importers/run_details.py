@@ -42,7 +42,7 @@ def exported(rows: Selection) -> str | None:
 def run_rows(work: Work, results: str) -> str:
     """SQL for the rows of the runs table, from a query for results with `run_details`."""
     key = ", ".join(_VARIANT_OF_RUN)
-    shape = literal(to_json({name: schema.TABLES["runs"][name] for name in _CARRIED}))
+    shape = literal(to_json({name: schema.RUNS.columns[name] for name in _CARRIED}))
     public = without_credentials(work, "run_details", "true")
     records = f"""SELECT {key}, unnest(json_transform({public}, {shape}))
         FROM (SELECT DISTINCT {key}, run_details FROM ({results}) WHERE run_details IS NOT NULL)"""

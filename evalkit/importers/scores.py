@@ -19,7 +19,7 @@ from evalkit.store import schema
 from evalkit.store.sql import literal
 
 # What a row's `scores` and an export's `metric_details` say of each metric.
-DETAILS = {name: schema.TABLES["metrics"][name] for name in ("metric", *schema.METRIC_FIELDS)}
+DETAILS = {name: schema.METRICS.columns[name] for name in ("metric", *schema.METRIC_FIELDS)}
 _LIST = f"STRUCT({', '.join(f'{name} {kind}' for name, kind in DETAILS.items())})[]"
 _OUTCOME = ("value", "label", "error")
 _DEFINITION = ("passed", "kind", "scale_low", "scale_high", "higher_is_better")

@@ -27,6 +27,7 @@ from evalkit.core.credentials import (
 )
 from evalkit.core.errors import InputError, NotFoundError, describe
 from evalkit.core.internals import raw_stream
+from evalkit.core.sessions import session_in
 from evalkit.core.values import plain
 from evalkit.models.cache import key_digest, routing
 from evalkit.models.call import Call, LogSink, Route
@@ -78,6 +79,7 @@ class LogContext:
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
     event_id: str | None = None
+    session_id: str | None = None
     id_lists: tuple[list[str], ...] = ()
 
 
@@ -90,7 +92,10 @@ _log_of_reply_id: OrderedDict[str, str] = OrderedDict()
 
 @contextlib.contextmanager
 def log_context(
-    *, metadata: Mapping[str, Any] | None = None, event_id: str | None = None
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    event_id: str | None = None,
+    session_id: str | None = None,
 ) -> Iterator[list[str]]:
     """Label the calls that are logged within the block, in this thread or task.
 
@@ -100,6 +105,7 @@ def log_context(
     Args:
         metadata: Joins the client's metadata, and that of enclosing blocks.
         event_id: Groups the calls, such as those that serve one request of a user.
+        session_id: The conversation that they are part of.
 
     Yields:
         The ids of the calls' logs, in a list that grows as they are made.
@@ -109,6 +115,7 @@ def log_context(
         LogContext(
             {**outer.metadata, **check_metadata(metadata)},
             outer.event_id if event_id is None else str(event_id),
+            outer.session_id if session_id is None else str(session_id),
             (*outer.id_lists, ids),
         )
     )
@@ -189,7 +196,9 @@ class Watch:
             label=scope.label if scope else "",
             prices={**((scope and scope.prices) or {}), **how.prices},
         )
-        columns = {"event_id": context.event_id, "metadata": {**how.metadata, **context.metadata}}
+        metadata = {**how.metadata, **context.metadata}
+        session_id = context.session_id or session_in(metadata) or session_in(request)
+        columns = {"event_id": context.event_id, "session_id": session_id, "metadata": metadata}
         sink = scope.sink if scope else how.sink
         self.call = Call(sink, scope, route, request, columns, how.privacy, is_handed_over)
         self.awaits_sdk = False

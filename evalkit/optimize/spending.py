@@ -8,9 +8,9 @@ import pandas as pd
 from evalkit.analysis.columns import metadata_sql
 from evalkit.models.budget import SharedBudget
 from evalkit.models.caller import Caller, Scope, new_caller
+from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
-from evalkit.store.views import failed_sql
 
 
 class SearchCaller(Caller[SharedBudget]):
@@ -44,7 +44,11 @@ class SearchCaller(Caller[SharedBudget]):
 
 def usage(store: Store, job: str) -> pd.DataFrame:
     """The calls of an optimization, by stage, role and model."""
-    stage, role, failed = metadata_sql("stage"), metadata_sql("role"), failed_sql("evaluator_logs")
+    stage, role, failed = (
+        metadata_sql("stage"),
+        metadata_sql("role"),
+        schema.TABLES["evaluator_logs"].failed,
+    )
     table = calls_of(store, job).query(f"""
         select {stage} as stage, {role} as role, model, count(*) as calls,
             count(*) filter (cached) as cached, count(*) filter ({failed}) as errors,

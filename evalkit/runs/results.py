@@ -10,13 +10,11 @@ from evalkit.core.credentials import without_credentials
 from evalkit.core.message import ChatMessage
 from evalkit.core.output import Output
 from evalkit.core.thoughts import without_thoughts
-from evalkit.core.values import plain
+from evalkit.core.values import Row, plain
 from evalkit.models.caller import Scope
 from evalkit.models.capture import CLOSED_EARLY
 from evalkit.models.providers.provider import Exchange
 from evalkit.runs.failures import failure_text
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -79,6 +77,8 @@ def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
         "tokens_out": scope.tokens_out,
         "cost": scope.cost,
         "cost_source": scope.cost_source,
+        "cached": 0 < scope.hits == scope.calls,
+        "finish_reason": scope.last.finish_reason if scope.last else None,
     }
 
 

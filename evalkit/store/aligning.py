@@ -16,7 +16,7 @@ from evalkit.store.folder import Folder
 from evalkit.store.sql import literal
 
 FIELDS = [*schema.METRIC_FIELDS, "created_at"]
-_TEXTS = [name for name in FIELDS if schema.TABLES["metrics"][name] == schema.TEXT]
+_TEXTS = [name for name in FIELDS if schema.METRICS.columns[name] == schema.TEXT]
 _CHUNK_ROWS = 2 * parts.GROUP_ROWS
 _NO_VALUE = -1
 _WRITING = {"compression": "zstd", "store_schema": False, "write_statistics": False}

@@ -109,7 +109,7 @@ def _distinct_names(columns: Mapping[str, Column]) -> dict[str, Column]:
 
 def check_names(names: Iterable[str], table: str, existing: Iterable[str]) -> None:
     """Refuse metric names that could not be columns of this stored table."""
-    columns = {name.lower() for name in (*schema.TABLES[table], *_RESERVED)}
+    columns = {name.lower() for name in (*schema.TABLES[table].reserved, *_RESERVED)}
     metrics = {name.lower(): name for name in existing}
     for name in names:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():

@@ -45,7 +45,7 @@ def combine(store: Store, other: Store) -> Combined:
                 table: stage.write(table, source, unique=_IDENTITY[table])
                 for table, source in sources.items()
             }
-        for table in schema.CONTENT:
+        for table in schema.with_ids():
             _refuse_clashes(stage, table, parts.scan_local(staged[table]), other)
         rows = stage.publish()
     return Combined(
@@ -54,7 +54,7 @@ def combine(store: Store, other: Store) -> Combined:
 
 
 def _refuse_clashes(stage: Stage, table: str, theirs: str, other: Store) -> None:
-    digests = f"select id, hash({schema.CONTENT[table]}) as content from"
+    digests = f"select id, hash({schema.TABLES[table].content}) as content from"
     with stage.stored() as ours:
         clashes = stage.db.execute(f"""
             select id from ({digests} {theirs}) as a join ({digests} {ours.stored(table)}) as b

@@ -58,7 +58,7 @@ class Deletion:
 
     def _remove(self, table: str, condition: str) -> None:
         for file, replaces in self._files_with(table, condition):
-            kept = f"select {', '.join(schema.TABLES[table])} from {file}"
+            kept = f"select {', '.join(schema.TABLES[table].columns)} from {file}"
             self._stage.write(table, f"{kept} where ({condition}) is not true", replaces=replaces)
 
     def _mark_calls(self) -> None:

@@ -52,7 +52,7 @@ class Doubles:
     def remember(self) -> None:
         """Tell this machine's other processes which files need no search."""
         if self._folder.written:
-            live = {f"{t}/{name}" for t in schema.CONTENT for name in self._listings[t].live}
+            live = {f"{t}/{name}" for t in schema.with_ids() for name in self._listings[t].live}
             self._searched = (self._searched | self._folder.written) & live
             self._folder.written.clear()
             with suppress(sqlite3.Error):  # On a full disk, they will search again.
@@ -62,7 +62,7 @@ class Doubles:
         # On S3 most files are other machines', and only a lease that ran out can double rows.
         return {
             f"{table}/{name}"
-            for table in schema.CONTENT
+            for table in schema.with_ids()
             for listing in [self._listings[table]]
             for name in (listing.overlapping if self._folder.is_shared else listing.live)
         }
@@ -101,7 +101,7 @@ def _find_copies(db: Connection, table: str, rows: str) -> list[int]:
     repeated = f"select hash(id) from {rows} group by 1 having count(*) > 1"
     if db.execute(f"create temp table repeated as {repeated}").fetchall() == [(0,)]:
         return []
-    same = f"partition by id, hash({schema.CONTENT[table]})"
+    same = f"partition by id, hash({schema.TABLES[table].content})"
     db.execute(f"""create temp table copies as select file_index as file, file_row_number as row,
             row_number() over ({same} order by file_index, file_row_number) as nth
         from {rows} where hash(id) in (from repeated) qualify count(*) over ({same}) > 1""")

@@ -18,15 +18,10 @@ from evalkit.core.values import clean_text, is_missing, to_json, to_text
 from evalkit.store import schema
 
 _MICROSECOND = timedelta(microseconds=1)
-_REQUIRED = {
-    "metrics": ("row_id", "metric", "row_table"),
-    "feedback": ("row_id", "row_table"),
-    "runs": ("run",),
-}
 JSON_COLUMNS = frozenset(
     name
-    for columns in schema.TABLES.values()
-    for name, kind in columns.items()
+    for table in schema.TABLES.values()
+    for name, kind in table.columns.items()
     if kind == schema.JSON
 )
 
@@ -66,38 +61,34 @@ _BY_TYPE: dict[str, Callable[[Any], Any]] = {
     schema.COUNT: _count,
     schema.NUMBER: _number,
 }
-_ENCODERS = {
-    table: {name: _BY_TYPE[kind] for name, kind in columns.items()}
-    for table, columns in schema.TABLES.items()
-}
 
 
 def encode(table: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    """A row in JSON's types, which `schema.arrow_schema(table)` is sure to accept."""
-    encoders = _ENCODERS[table]
+    """A row in JSON's types, which `schema.TABLES[table].arrow` is sure to accept."""
+    kinds = schema.TABLES[table].columns
     encoded: dict[str, Any] = {}
     for name, value in row.items():
-        if name not in encoders:
+        if name not in kinds:
             raise InputError(f"The {table} table has no column {name!r}.")
         # Plain text is two thirds of all values, and this runs for every logged call.
-        if type(value) is str and encoders[name] is to_text and value.isascii():
+        if type(value) is str and kinds[name] is schema.TEXT and value.isascii():
             encoded[name] = value
             continue
         if value is None or is_missing(value):
             continue
         try:
-            encoded[name] = encoders[name](value)
+            encoded[name] = _BY_TYPE[kinds[name]](value)
         except (TypeError, OverflowError, AttributeError):
-            kind = schema.TABLES[table][name]
+            kind = kinds[name]
             raise InputError(f"{table}.{name} holds {kind} values, not {value!r}.") from None
         if name in schema.ANY_VALUE and not isinstance(value, str):
             encoded.setdefault("json_fields", []).append(name)
-    for name in _REQUIRED.get(table, ("id",)):
+    for name in schema.TABLES[table].required:
         if name not in encoded:
             raise InputError(f"A row of {table} needs a value for {name}.")
     if "created_at" not in encoded:
         encoded["created_at"] = _micros(now())
-    if table == "results" and "stored_at" not in encoded:
+    if "stored_at" in kinds and "stored_at" not in encoded:
         encoded["stored_at"] = _micros(now())
     return encoded
 

@@ -18,7 +18,7 @@ def explain(error: duckdb.Error, catalog: Catalog) -> InputError:
         known = {
             name: None
             for table, metrics in catalog.items()
-            for name in (*schema.shown_columns(table), *metrics)
+            for name in (*schema.TABLES[table].shown, *metrics)
             if name != column[1]
         }
         hint = f"{suggest(column[1], known)} " if known else ""

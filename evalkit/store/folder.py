@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from evalkit.core.stamps import new_id
 from evalkit.store import parts, schema
 from evalkit.store.engine import Connection
 
@@ -94,7 +95,17 @@ class Folder:
 
     def scan(self, table: str, names: Iterable[str]) -> str:
         """SQL that reads some of a table's files, in this order."""
-        return parts.scan(self.pattern(f"{table}/{name}") for name in names)
+        return parts.scan((self.pattern(f"{table}/{name}") for name in names), table)
+
+    def no_rows(self, table: str) -> Path:
+        """A local file with all of a table's columns. An older workspace may have no such file."""
+        path = self.state_dir / "empty" / f"{table}-{len(schema.TABLES[table].columns)}.parquet"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            draft = path.with_name(new_id())
+            parts.write_rows(table, [], draft)
+            draft.replace(path)
+        return path
 
     def attach(self, db: Connection) -> None:
         """Let a DuckDB connection read this folder, which any can."""

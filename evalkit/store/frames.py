@@ -38,7 +38,7 @@ def load(rows: Selection, columns: list[str] | None = None, *added: str) -> pa.T
 def _refuse_too_many(rows: Selection, columns: list[str] | None) -> None:
     if (count := rows.count()) < _ALWAYS_FITS:
         return
-    stored = schema.shown_columns(rows.stored_table)
+    stored = rows.stored.shown
     sizes = [
         f"coalesce(strlen({name}), 0) * {_GROWTH[stored[name]]}"
         for name in columns or stored

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from evalkit.core.errors import WorkspaceError
 from evalkit.core.interrupts import raise_if_interrupted
@@ -60,6 +62,14 @@ class Inventory:
                 parts.write_rows(table, rows[table], draft)
                 self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
 
+    def _write_empty_files(self) -> None:
+        """Give each table the file from which `views.sql` takes columns that no other has yet."""
+        for name, table in schema.TABLES.items():
+            path = f"{name}/{parts.EMPTY}"
+            stored = self._folder.read(path)
+            if not stored or pq.read_schema(pa.BufferReader(stored)).names != table.arrow.names:
+                self._folder.write(path, self._folder.no_rows(name).read_bytes())
+
     def _has_whole_file(self, table: str, stem: str) -> bool:
         """Whether an earlier try wrote this file of a batch. What is not whole is removed."""
         for name in self._folder.sizes(table):
@@ -93,6 +103,7 @@ class Inventory:
         if self.catalog is not self._scripted and not self._folder.read_only:
             text = script(self.catalog).encode()
             if self._folder.read("views.sql") != text:
+                self._write_empty_files()
                 self._folder.write("views.sql", text)
             self._scripted = self.catalog
         return files

@@ -106,10 +106,5 @@ def _is_ours(folder: Folder, table: str, name: str) -> bool:
 
 
 def create(folder: Folder) -> None:
-    """Write the files of an empty workspace. The caller holds its lock."""
-    draft = folder.state_dir / "draft"
-    for table in schema.TABLES:
-        parts.write_rows(table, [], draft)
-        folder.put(draft, f"{table}/{parts.EMPTY}")
-    # Last, so that a creation that was cut short is done again.
+    """Make a folder a workspace. The caller holds its lock, and flushes to add the rest."""
     folder.write(MARKER, json.dumps({"format": schema.FORMAT_VERSION}).encode() + b"\n")

@@ -64,9 +64,18 @@ def is_intact(name: str, file: BinaryIO) -> bool:
     return name.endswith(f"-{_checksum(file)}.parquet")
 
 
-def scan(patterns: Iterable[str]) -> str:
-    """SQL that reads files. Without the option, a folder `model=x` would overwrite that column."""
-    return f"read_parquet([{', '.join(map(literal, patterns))}], hive_partitioning = false)"
+def scan(patterns: Iterable[str], table: str | None = None) -> str:
+    """SQL that reads files. Those of a `table` have all its columns, however old they are."""
+    # Without this, a folder `model=x` would overwrite that column.
+    options = "hive_partitioning = false"
+    if table and schema.TABLES[table].added:
+        fields = (
+            f"'{name}': {{name: '{name}', type: '{kind.replace(schema.JSON, schema.TEXT)}', "
+            "default_value: null}"
+            for name, kind in schema.TABLES[table].columns.items()
+        )
+        options += f", schema = map {{{', '.join(fields)}}}"
+    return f"read_parquet([{', '.join(map(literal, patterns))}], {options})"
 
 
 def scan_local(path: Path) -> str:
@@ -76,14 +85,14 @@ def scan_local(path: Path) -> str:
 
 def write_rows(table: str, rows: list[dict[str, object]], draft: Path) -> None:
     """Write encoded rows."""
-    arrow = pa.Table.from_pylist(rows, schema.arrow_schema(table))
+    arrow = pa.Table.from_pylist(rows, schema.TABLES[table].arrow)
     pq.write_table(arrow, draft, compression="zstd", store_schema=False)
 
 
 def write_metrics(metrics: pa.Table, draft: Path) -> None:
     """Write metrics, in a third of DuckDB's time if their texts are dictionary arrays already."""
     columns = {}
-    for field in schema.arrow_schema("metrics"):
+    for field in schema.METRICS.arrow:
         if field.name not in metrics.column_names:
             value = now() if field.name == "created_at" else None
             column = pa.repeat(pa.scalar(value, field.type), len(metrics))

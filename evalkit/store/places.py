@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.store import layout, parts, schema
+from evalkit.store import layout
 from evalkit.store.conditions import Match
 from evalkit.store.engine import connect, relation
 from evalkit.store.folder import Folder
@@ -52,7 +52,7 @@ class Place:
 
 def places(rows: Selection, columns: Iterable[str]) -> Generator[Place]:
     """The places of the rows as they are now, for a reader that wants these columns."""
-    in_files = schema.TABLES[rows.stored_table].keys() - {"feedback"}
+    in_files = rows.stored.columns.keys() - {"feedback"}
     joined = [identifier(name) for name in sorted(set(columns) - in_files)]
     sql = f"select {', '.join(['id', POSITION, *joined])} from rows"
     with rows.held(sql) as now:
@@ -97,12 +97,13 @@ class Source:
         first, last = pc.min_max(place.rows[POSITION]).as_py().values()
         given = [name for name in place.rows.column_names if name not in ("id", POSITION)]
         stored = "f.* exclude (feedback)" if "feedback" in given else "f.*"
+        table, _, name = place.file.partition("/")
         count = 0
         try:
             with connect() as db:
                 self._folder.attach(db)
                 db.register("place", place.rows)
-                file = parts.scan([self._folder.pattern(place.file)])
+                file = self._folder.scan(table, [name])
                 query = f"""with rows as not materialized (
                     select {", ".join([stored, *(f"p.{identifier(name)}" for name in given)])}
                     from {file} as f join place as p on p.{POSITION} = f.file_row_number

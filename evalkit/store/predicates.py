@@ -1,6 +1,6 @@
 """`column=value` as SQL, with every value bound and none pasted in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -25,9 +25,19 @@ _EXPECTED = {
 }
 
 
-def predicate(match: Match, columns: Mapping[str, str], bind: Bind) -> str:
-    """SQL for a match on one of `columns`, which maps names to types."""
+def predicate(
+    match: Match, columns: Mapping[str, str], bind: Bind, added: Collection[str] = ()
+) -> str:
+    """SQL for a match on one of `columns`, which maps names to types.
+
+    For a column that is `added`, a row's metadata key of that name is matched in its place.
+    """
     name, wanted = match.column, match.wanted
+    if name in added and columns.get(name) in (schema.TEXT, schema.FLAG):
+        in_metadata = predicate(Match("metadata", {name: wanted}), columns, bind)
+        is_flags = columns[name] == schema.FLAG and isinstance(wanted, str)
+        in_column = "false" if is_flags else predicate(match, columns, bind)
+        return f"if(json_exists(metadata, '/{name}'), {in_metadata}, {in_column})"
     if name in ENTRIES:
         return _Compiler(name, bind).any_entry(ENTRIES[name], _LOOSE, wanted)
     if name not in columns:

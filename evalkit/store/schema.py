@@ -1,46 +1,88 @@
-"""The columns of every table, as stored and as shown."""
+"""Every stored table as data: its columns, what counts as a failure, and what its unit is."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 import pyarrow as pa
+
+from evalkit.core.values import Row
 
 FORMAT_VERSION = 1
 
 TEXT, JSON, TAGS = "VARCHAR", "JSON", "VARCHAR[]"
 TIME, FLAG, COUNT, NUMBER = "TIMESTAMPTZ", "BOOLEAN", "BIGINT", "DOUBLE"
 
-_LOGS = {
-    "id": TEXT,
-    "event_id": TEXT,
-    "created_at": TIME,
-    "provider": TEXT,
-    "model": TEXT,
-    "request_type": TEXT,
-    "success": FLAG,
-    "status_code": COUNT,
-    "error": TEXT,
-    "cached": FLAG,
-    "duration_ms": NUMBER,
-    "ttft_ms": NUMBER,
-    "tokens_in": COUNT,
-    "tokens_out": COUNT,
-    "tokens_total": COUNT,
-    "tokens_cached": COUNT,
-    "tokens_reasoning": COUNT,
-    "cost": NUMBER,
-    "input": TEXT,
-    "output": TEXT,
-    "request": TEXT,
-    "response": TEXT,
-    "metadata": JSON,
-    "feedback": COUNT,  # As imported. The feedback table overrides it.
-    "result_id": TEXT,
-    "attempts": COUNT,
-    "cost_source": TEXT,  # "reported" by the provider or the file, or "computed" from prices.
-    "json_fields": TAGS,
+# These hold text as it is and any other value as JSON; `json_fields` lists which were not text.
+ANY_VALUE = ("input", "output", "expected", "context", "goal")
+HIDDEN = ("json_fields", "stored_at", "row_table")
+
+_ARROW_TYPES = {
+    TEXT: pa.string(),
+    JSON: pa.string(),
+    TAGS: pa.list_(pa.string()),
+    TIME: pa.timestamp("us", tz="UTC"),
+    FLAG: pa.bool_(),
+    COUNT: pa.int64(),
+    NUMBER: pa.float64(),
 }
 
-TABLES: dict[str, dict[str, str]] = {
-    # In the order in which a batch is published: no row is ever seen without its metrics.
-    "metrics": {
+
+@dataclass(frozen=True)
+class Table:
+    """One stored table. To give it a column, put that in `columns` and in `added`.
+
+    Attributes:
+        columns: Their SQL types, by name.
+        added: The columns that older files lack, and read as NULL. Users may have given such a
+            name to a metric or a metadata key before it was ours, so theirs comes first.
+        required: The columns that every row must have.
+        unit: What was drawn independently: the "case" that results repeat, or each "row". It is
+            None for a table that is no dataset.
+        success: A column that says whether a row succeeded, where `error` alone does not.
+        content: What tells a copy of a row from another row that has the same id.
+    """
+
+    name: str
+    columns: Mapping[str, str]
+    _: KW_ONLY
+    added: tuple[str, ...] = ()
+    required: tuple[str, ...] = ("id",)
+    unit: Literal["case", "row"] | None = None
+    success: str | None = None
+    content: str | None = None
+
+    @property
+    def failed(self) -> str:
+        """SQL, never NULL, for whether a row is an error."""
+        has_error = "error is not null"
+        return f"coalesce(not {self.success}, {has_error})" if self.success else f"({has_error})"
+
+    def has_failed(self, row: Row) -> bool:
+        """`failed`, for a row that has been read."""
+        succeeded = row.get(self.success or "")
+        return row.get("error") is not None if succeeded is None else not succeeded
+
+    @cached_property
+    def shown(self) -> dict[str, str]:
+        """The columns that users see, with their types."""
+        return {name: kind for name, kind in self.columns.items() if name not in HIDDEN}
+
+    @cached_property
+    def reserved(self) -> frozenset[str]:
+        """The names that no metric of this table may take."""
+        return frozenset(self.columns).difference(self.added)
+
+    @cached_property
+    def arrow(self) -> pa.Schema:
+        """The one schema of its files. An inferred one would let the first file set the types."""
+        return pa.schema([(name, _ARROW_TYPES[kind]) for name, kind in self.columns.items()])
+
+
+METRICS = Table(
+    "metrics",
+    {
         "row_id": TEXT,
         "metric": TEXT,
         "value": NUMBER,
@@ -57,9 +99,17 @@ TABLES: dict[str, dict[str, str]] = {
         "created_at": TIME,
         "row_table": TEXT,
     },
-    "feedback": {"row_id": TEXT, "feedback": COUNT, "created_at": TIME, "row_table": TEXT},
-    # A row for each variant when a run starts, and another when it stops.
-    "runs": {
+    required=("row_id", "metric", "row_table"),
+)
+FEEDBACK = Table(
+    "feedback",
+    {"row_id": TEXT, "feedback": COUNT, "created_at": TIME, "row_table": TEXT},
+    required=("row_id", "row_table"),
+)
+# A row for each variant when a run starts, and another when it stops.
+RUNS = Table(
+    "runs",
+    {
         "run": TEXT,
         "execution": TEXT,
         "target": TEXT,
@@ -73,9 +123,50 @@ TABLES: dict[str, dict[str, str]] = {
         "started_at": TIME,
         "created_at": TIME,
     },
-    "logs": _LOGS,
-    "evaluator_logs": _LOGS,
-    "results": {
+    required=("run",),
+)
+LOGS = Table(
+    "logs",
+    {
+        "id": TEXT,
+        "event_id": TEXT,
+        "created_at": TIME,
+        "provider": TEXT,
+        "model": TEXT,
+        "request_type": TEXT,
+        "success": FLAG,
+        "status_code": COUNT,
+        "error": TEXT,
+        "cached": FLAG,
+        "duration_ms": NUMBER,
+        "ttft_ms": NUMBER,
+        "tokens_in": COUNT,
+        "tokens_out": COUNT,
+        "tokens_total": COUNT,
+        "tokens_cached": COUNT,
+        "tokens_reasoning": COUNT,
+        "cost": NUMBER,
+        "input": TEXT,
+        "output": TEXT,
+        "request": TEXT,
+        "response": TEXT,
+        "metadata": JSON,
+        "feedback": COUNT,  # As imported. The feedback table overrides it.
+        "result_id": TEXT,
+        "attempts": COUNT,
+        "cost_source": TEXT,  # "reported" by the provider or the file, or "computed" from prices.
+        "session_id": TEXT,
+        "finish_reason": TEXT,
+        "json_fields": TAGS,
+    },
+    added=("session_id", "finish_reason"),
+    unit="row",
+    success="success",
+    content="created_at, model, input, output, tokens_in, tokens_out, duration_ms",
+)
+RESULTS = Table(
+    "results",
+    {
         "id": TEXT,
         "execution": TEXT,
         "run": TEXT,
@@ -107,26 +198,24 @@ TABLES: dict[str, dict[str, str]] = {
         "expected_tool_calls": JSON,
         "goal": TEXT,
         "cost_source": TEXT,
+        "cached": FLAG,
+        "finish_reason": TEXT,
         "json_fields": TAGS,
         "stored_at": TIME,  # Orders replacements, since an import's created_at may be years old.
     },
-}
+    added=("cached", "finish_reason"),
+    unit="case",
+    content="execution, scenario, iteration, target, model, prompt, input, output",
+)
 
-# These hold text as it is and any other value as JSON; `json_fields` lists which were not text.
-ANY_VALUE = ("input", "output", "expected", "context", "goal")
-HIDDEN = ("json_fields", "stored_at", "row_table")
-# What tells a copy of a row from another row that has the same id.
-_CALL = "created_at, model, input, output, tokens_in, tokens_out, duration_ms"
-CONTENT = {
-    "logs": _CALL,
-    "evaluator_logs": _CALL,
-    "results": "execution, scenario, iteration, target, model, prompt, input, output",
+# In the order in which a batch is published: no row is ever seen without its metrics.
+TABLES = {
+    table.name: table
+    for table in (METRICS, FEEDBACK, RUNS, LOGS, replace(LOGS, name="evaluator_logs"), RESULTS)
 }
 # What is known of one value of a metric.
 METRIC_FIELDS = tuple(
-    name
-    for name in TABLES["metrics"]
-    if name not in ("row_id", "row_table", "metric", "created_at")
+    name for name in METRICS.columns if name not in ("row_id", "row_table", "metric", "created_at")
 )
 
 # The tables that a dataset can filter, and the stored table behind each.
@@ -137,22 +226,7 @@ SOURCES = {
     "history": "results",
 }
 
-_ARROW_TYPES = {
-    TEXT: pa.string(),
-    JSON: pa.string(),
-    TAGS: pa.list_(pa.string()),
-    TIME: pa.timestamp("us", tz="UTC"),
-    FLAG: pa.bool_(),
-    COUNT: pa.int64(),
-    NUMBER: pa.float64(),
-}
 
-
-def shown_columns(table: str) -> dict[str, str]:
-    """The columns of a stored table that users see, with their types."""
-    return {name: kind for name, kind in TABLES[table].items() if name not in HIDDEN}
-
-
-def arrow_schema(table: str) -> pa.Schema:
-    """The one schema of a table's files. An inferred one would let the first file set the types."""
-    return pa.schema([(name, _ARROW_TYPES[kind]) for name, kind in TABLES[table].items()])
+def with_ids() -> list[str]:
+    """The names of the tables whose rows have an id of their own."""
+    return [table.name for table in TABLES.values() if table.content]

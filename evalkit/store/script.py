@@ -29,7 +29,7 @@ def view(
     if name == "runs":
         return current.latest_runs(stored("runs"))
     if name == "metrics":
-        return f"""select {", ".join(schema.shown_columns("metrics"))} from {stored("metrics")}
+        return f"""select {", ".join(schema.METRICS.shown)} from {stored("metrics")}
 qualify row_number() over (partition by row_table, row_id, metric order by created_at desc) = 1"""
     table = schema.SOURCES[name]
     return wide(
@@ -63,7 +63,7 @@ set TimeZone = 'UTC';
 
 def _live_files(table: str) -> str:
     files = f"'{table}/part-*.parquet'"
-    return f"""select * from read_parquet({files}, hive_partitioning = false)
+    return f"""select * from read_parquet({files}, hive_partitioning = false, union_by_name = true)
 -- A merged file lists those that it replaces, which a crash may have left behind.
 where parse_filename(filename) not in (
     select unnest(decode(value)::json::varchar[]) from parquet_kv_metadata({files})

@@ -21,7 +21,7 @@ from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
 from evalkit.store.substrings import Bind
-from evalkit.store.views import POSITION, Needs, wide
+from evalkit.store.views import POSITION, Needs, own_columns, wide
 
 # The order in which rows are shown: by time, and without one, as they were added.
 IN_ORDER = f"created_at nulls last, {POSITION}"
@@ -42,6 +42,16 @@ class Selection:
         """The stored table that holds these rows."""
         return schema.SOURCES[self.table]
 
+    @property
+    def stored(self) -> schema.Table:
+        """The description of that table."""
+        return schema.TABLES[self.stored_table]
+
+    def own(self, column: str) -> str:
+        """SQL for one of the table's added columns; NULL if a metric has taken its name."""
+        is_free = column in own_columns(self.stored_table, self.store.catalog()[self.stored_table])
+        return column if is_free else f"null::{self.stored.columns[column]}"
+
     def where(self, /, *sql: str, **matches: Any) -> "Selection":
         """Narrow by SQL conditions and by `column=value`."""
         narrowed = self.narrow(*map(conditions_.expression, sql))
@@ -52,12 +62,12 @@ class Selection:
     def matching(self, matches: Mapping[str, Any]) -> "Selection":
         """Narrow by the values of columns or metadata keys, whatever their names."""
         added = [Match(name, conditions_.normalize(wanted)) for name, wanted in matches.items()]
-        columns = schema.shown_columns(self.stored_table)
-        if not matches.keys() <= columns.keys():
+        columns = self.stored.shown
+        if not matches.keys() <= columns.keys() - set(self.stored.added):
             columns = self.columns()
             added = [m if m.column in columns else self._in_metadata(m) for m in added]
         for match in added:
-            predicate(match, columns, repr)  # So that a mistake is reported now.
+            predicate(match, columns, repr, self.stored.added)  # So that a mistake is reported now.
         return self.narrow(*added)
 
     def narrow(self, *conditions: Condition) -> "Selection":
@@ -214,7 +224,7 @@ class Selection:
         types = {
             metric.name: schema.TEXT if metric.is_label else schema.NUMBER for metric in metrics
         }
-        return schema.shown_columns(self.stored_table) | types
+        return own_columns(self.stored_table, catalog[self.stored_table]) | types
 
     def _in_metadata(self, match: Match) -> Match:
         """A match on a name that is no column, as one on metadata if any row has such a key."""
@@ -228,7 +238,7 @@ class Selection:
     def _test(self, now: Snapshot, condition: Condition, bind: Bind) -> str:
         match condition:
             case Match():
-                return predicate(condition, self._columns(now.catalog), bind)
+                return predicate(condition, self._columns(now.catalog), bind, self.stored.added)
             case Expression(sql):
                 now.create_views(sql)
                 return sql

@@ -41,16 +41,18 @@ class Snapshot:
 
     def patterns(self, table: str) -> list[str]:
         """What DuckDB must be given to read each of a table's files."""
-        paths = [f"{table}/{name}" for name in self.files[table] or [parts.EMPTY]]
+        if not self.files[table]:
+            return [glob.escape(str(self.folder.no_rows(table)))]
+        paths = [f"{table}/{name}" for name in self.files[table]]
         return [self.copies.get(path) or self.folder.pattern(path) for path in paths]
 
     def stored(self, table: str) -> str:
         """SQL for every stored row of a table."""
-        return parts.scan(self.patterns(table))
+        return parts.scan(self.patterns(table), table)
 
     def with_positions(self, table: str) -> str:
         """Like `stored`, with each row's position."""
-        return self._positioned(self.patterns(table))
+        return self._positioned(self.patterns(table), table)
 
     def with_metrics(self, table: str, needs: Needs) -> Stored:
         """A table's rows, with those of the needed metrics that are large enough to be cached."""
@@ -161,9 +163,9 @@ class Snapshot:
         # thread and filters last, so it would unpack the text of every row.
         return not needs.text
 
-    def _positioned(self, patterns: list[str]) -> str:
+    def _positioned(self, patterns: list[str], table: str | None = None) -> str:
         position = f"(file_index::bigint << {ROW_BITS}) + file_row_number"
-        return f"(select *, {position} as {POSITION} from {parts.scan(patterns)})"
+        return f"(select *, {position} as {POSITION} from {parts.scan(patterns, table)})"
 
 
 @dataclass(kw_only=True)
@@ -189,10 +191,10 @@ class _Part(Snapshot):
     def _can_zip(self, needs: Needs) -> bool:
         return False
 
-    def _positioned(self, patterns: list[str]) -> str:
+    def _positioned(self, patterns: list[str], table: str | None = None) -> str:
         selects = (
             f"""select *, {index << ROW_BITS} + file_row_number as {POSITION}
-            from {parts.scan([patterns[index]])} where {condition}"""
+            from {parts.scan([patterns[index]], table)} where {condition}"""
             for index, condition in (self.rows or {0: "false"}).items()
         )
         return f"({' union all '.join(selects)})"

@@ -82,10 +82,12 @@ class Stage:
             self.db.register("_staged", source)
             given, source = source.schema.names, "select * from _staged"
         elif complete:
-            given = list(schema.TABLES[table])
+            given = list(schema.TABLES[table].columns)
         else:
             given = [row[0] for row in execute(self.db, f"describe {source}", params).fetchall()]
-        columns = ", ".join(_conform(table, name, name in given) for name in schema.TABLES[table])
+        columns = ", ".join(
+            _conform(table, name, name in given) for name in schema.TABLES[table].columns
+        )
         select = f"select {columns} from ({source}\n)"
         count = parts.write_query(self.db, select, path, params, replaces)
         self._drafts.append(_Draft(table, path, count, unique, replaces))
@@ -148,7 +150,7 @@ class Stage:
 
 
 def _conform(table: str, name: str, is_given: bool) -> str:
-    kind = schema.TABLES[table][name]
+    kind = schema.TABLES[table].columns[name]
     if not is_given:
         stamped = name == "stored_at" or (name == "created_at" and table in ("metrics", "feedback"))
         sql = f"'{now().isoformat()}'" if stamped else "null"

@@ -23,11 +23,10 @@ def field(metric: str, name: str) -> str:
     return f'"{name}:{metric.encode().hex()}"'
 
 
-def failed_sql(table: str) -> str:
-    """SQL, never NULL, for whether the call of a stored table's row failed."""
-    if table == "results":
-        return "(error is not null)"
-    return "coalesce(not success, error is not null)"
+def own_columns(table: str, metrics: Mapping[str, Column]) -> dict[str, str]:
+    """A table's shown columns, less any added one whose name a metric has."""
+    taken = {name.lower() for name in metrics}
+    return {name: kind for name, kind in schema.TABLES[table].shown.items() if name not in taken}
 
 
 def mentions(sql: str, name: str) -> bool:
@@ -51,7 +50,7 @@ class Needs:
         """Read the needs off the text of a query."""
         star = _STAR.search(sql) is not None
         fields = [(bytes.fromhex(code).decode(), name) for name, code in _FIELD.findall(sql)]
-        hidden = [name for name in schema.HIDDEN if name in schema.TABLES[table]]
+        hidden = [name for name in schema.HIDDEN if name in schema.TABLES[table].columns]
         return cls(
             metrics=tuple(key for key in columns if star or mentions(sql, columns[key].name)),
             feedback=star or mentions(sql, "feedback"),
@@ -105,7 +104,7 @@ def wide(
 
     def newest(metric: str, name: str) -> str:
         if metric not in columns or name in columns[metric].absent:
-            return f"null::{schema.TABLES['metrics'][name]}"
+            return f"null::{schema.METRICS.columns[name]}"
         if metric in rows.metrics:
             return f"r.{field(metric, name)}"
         chosen = f"metric = {literal(metric)}" + ("" if narrow else f" and {ours}")
@@ -114,7 +113,7 @@ def wide(
         pivot[alias] = f"arg_max_null({name}, if({chosen}, created_at, null))"
         return f"m.{alias}"
 
-    shown = {name: f"r.{name}" for name in (*schema.shown_columns(table), *needs.hidden)}
+    shown = {name: f"r.{name}" for name in (*own_columns(table, columns), *needs.hidden)}
     for metric in needs.metrics:
         column = columns[metric]
         shown[identifier(column.name)] = newest(metric, "label" if column.is_label else "value")

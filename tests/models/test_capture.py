@@ -245,3 +245,14 @@ def test_another_sdks_reply_stands_for_its_text_and_tool_calls(ws, server, sdk, 
         gemini = module.Client(api_key="k", http_options={"base_url": server.root})
     [result] = rows(ws.execution("e").run(questions(1), target=app))
     assert (result["output"], result["tool_calls"][0]["function"]["name"]) == ("Looking.", "sky")
+
+
+def test_a_session_comes_from_the_context_or_from_the_usual_names(ws, server):
+    client = ws.client(server.client())
+    with ek.log_context(session_id=81, metadata={"thread_id": "other"}):
+        chat(client)
+    with ek.log_context(metadata={"conversationId": "a"}):
+        chat(client)
+    chat(client, metadata={"session_id": "b"})
+    chat(client)
+    assert [log["session_id"] for log in logged(ws)] == ["81", "a", "b", None]

@@ -66,3 +66,13 @@ def test_by_hand(ws, build, server):
         scores = scenario.evaluate("q", output=reply.choices[0].message.content, expected="")
     assert not scores
     assert "max_tokens=9" in rows(ws.results)[0]["error"]
+
+
+def test_results_and_logs_say_how_a_reply_ended_and_whether_it_was_replayed(ws, build, server):
+    server.script = lambda request: Answer(
+        "Q0", finish_reason="length" if "1" in request.text else None
+    )
+    build.run(questions(1), models=[MODEL])
+    results = build.run(questions(2), models=[MODEL]).df(["finish_reason", "cached", "exact_match"])
+    assert results.values.tolist() == [["stop", True, 1], ["length", False, 0]]
+    assert len(ws.logs.where(finish_reason="length", success=True)) == 1

@@ -10,7 +10,6 @@ from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import shown, unit_of
 from evalkit.display.scores import stored_score
 from evalkit.display.transcript import clipped, transcript
-from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 
@@ -68,7 +67,7 @@ def detail(rows: Selection, row_id: str) -> Payload:
                 label_of(rows, name).partition(" (")[0],
                 clipped(_fact(name, row[name]), _VALUE_LETTERS),
             ]
-            for name in schema.shown_columns(rows.stored_table)
+            for name in rows.stored.shown
             if row[name] not in (None, [], {})
             and name not in (*_SHOWN_ELSEWHERE, *_REFERENCES, *_BODIES)
         ],

@@ -75,7 +75,7 @@ _LEFT_TO_SQL = ("params", "retrieved", "tool_calls", "messages", "expected_tool_
 
 def label_of(rows: Selection, name: str) -> str:
     """A column's name on screen. A metric keeps the name that its owner gave it."""
-    ours = name in schema.TABLES[rows.stored_table] or name in _ENTRIES
+    ours = name in rows.stored.columns or name in _ENTRIES
     return LABELS.get(name, name.replace("_", " ").capitalize()) if ours else name
 
 

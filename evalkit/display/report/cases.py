@@ -12,7 +12,6 @@ from evalkit.display.report.changes import changes_by_result, count_regressions
 from evalkit.display.report.content import Report
 from evalkit.display.report.records import Record, metric_columns, record_of
 from evalkit.display.tree import status_sql
-from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.engine import relation
 
@@ -100,7 +99,7 @@ def _ranked(
 def _whole_rows(
     report: Report, ranked: Mapping[str, list[str]], metrics: Sequence[str]
 ) -> Iterator[Record]:
-    names = (*schema.shown_columns(report.rows.stored_table), "json_fields")
+    names = (*report.rows.stored.shown, "json_fields")
     columns = {name: name for name in names} | metric_columns(metrics)
     select = f"""select {select_list(columns)}, status, place from rows join (
         select unnest($id::varchar[]) as id, unnest($status::varchar[]) as status,

@@ -14,14 +14,14 @@ FORMULA = r"'*[=+\-@\t\r]"
 def recognize(table: Table, into: str | None) -> Table | None:
     """The table marked as an export, if it has every column of logs or of results."""
     for holds in ("logs", "results"):
-        if schema.shown_columns(holds).keys() <= table.columns.keys():
+        if schema.TABLES[holds].shown.keys() <= table.columns.keys():
             if into not in (None, holds):
                 raise InputError(f"{table.name} is an export of {holds}. Use import_{holds}.")
             columns = dict(table.columns)
             if table.format in ("CSV", "TSV"):
                 columns = {name: _unguarded(cell) for name, cell in columns.items()}
             if table.format in ("CSV", "TSV", "Excel", "Parquet"):
-                columns = _from_text(columns, schema.shown_columns(holds))
+                columns = _from_text(columns, schema.TABLES[holds].shown)
             format = f"evalkit {table.format}"
             return dataclasses.replace(
                 table, format=format, columns=columns, known={}, exported=True

@@ -145,7 +145,7 @@ def metric_name(name: str) -> str:
     """Another tool's name for a metric in snake case, and apart from our columns' names."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", unicodedata.normalize("NFKC", str(name)))
     snake = re.sub(r"\W+", "_", words).strip("_").lower() or "metric"
-    taken = {*schema.TABLES["logs"], *schema.TABLES["results"], "metadata_key", "metadata_value"}
+    taken = {*schema.LOGS.reserved, *schema.RESULTS.reserved, "metadata_key", "metadata_value"}
     return f"{snake}_score" if snake in taken else snake
 
 

@@ -284,6 +284,7 @@ class Exchange:
             **self.usage.columns(),
             "cost": self.reported_cost,
             "cost_source": None if self.reported_cost is None else "reported",
+            "finish_reason": self.finish_reason,
             "input": self.input,
             "output": self.output,
             "request": body_without_credentials(self.request) or None,

@@ -19,13 +19,12 @@ from evalkit.runs.scoring.steps import CALL_FAILED, Step
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.sql import identifier
-from evalkit.store.views import failed_sql
 
 # Takes some metrics, and how many pairs of a row and an evaluator they complete.
 Keep = Callable[[pa.Table, int], None]
 
 _HAND_OVER_SECONDS = 0.5
-_RECORD_SCHEMA = pa.schema([schema.arrow_schema("metrics").field(name) for name in Record._fields])
+_RECORD_SCHEMA = pa.schema([schema.METRICS.arrow.field(name) for name in Record._fields])
 
 
 def select_sql(scorer: Scorer) -> str:
@@ -43,7 +42,7 @@ def select_sql(scorer: Scorer) -> str:
         for name in scorer.columns_read(step):
             wanted.setdefault(name, []).append(when)
     answers = {_answer_column(scorer, step): sql for step, sql in checks.items()}
-    answers["_failed"] = failed_sql(scorer.table)
+    answers["_failed"] = schema.TABLES[scorer.table].failed
     inner = [*map(identifier, wanted), *(f"{sql} as {name}" for name, sql in answers.items())]
     outer = [
         f"if({' or '.join(when)}, {identifier(name)}, null) as {identifier(name)}"

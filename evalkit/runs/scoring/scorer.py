@@ -64,7 +64,7 @@ class Scorer:
         self.store = store
         self.table = schema.SOURCES[table]
         self._everything = Selection(store, table).everything()
-        self.columns = self._everything.columns() if rescoring else schema.shown_columns(self.table)
+        self.columns = self._everything.columns() if rescoring else schema.TABLES[self.table].shown
         self._owners: dict[str, Evaluator] = {}
         self._dialects: dict[Model | None, Dialect] = {}
         self.steps: list[Step] = []
@@ -201,7 +201,7 @@ class Scorer:
         """The column behind each input of a step, which is `metadata` for a case's own fields."""
         # A user's metric called `tools` or `relevant` is not the field that a built-in means.
         own_only = is_built_in(step.evaluator) and step not in self.expressions
-        columns = schema.TABLES[self.table] if own_only else self.columns
+        columns = schema.TABLES[self.table].columns if own_only else self.columns
         return [name if name in columns else "metadata" for name in step.inputs]
 
     def _bind(self, step: Step) -> None:
@@ -253,7 +253,7 @@ class Scorer:
     def _inputs_of(self, evaluator: Evaluator) -> dict[str, Any]:
         inputs = evaluator.inputs()
         if "**" in inputs:
-            inputs = dict.fromkeys(schema.shown_columns(self.table)) | inputs
+            inputs = dict.fromkeys(schema.TABLES[self.table].shown) | inputs
         return {name: default for name, default in inputs.items() if name not in ("judge", "**")}
 
     def _claim(self, evaluator: Evaluator, name: str) -> None:

@@ -21,11 +21,11 @@ from evalkit.runs.scoring.batches import Keep, scope_of, score_batch, select_sql
 from evalkit.runs.scoring.records import Interpret
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.scoring.troubles import Troubles
+from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
-from evalkit.store.views import failed_sql
 
 _BATCH_BYTES = 8 << 20
 _MOST_BATCH_ROWS = 100_000
@@ -110,7 +110,7 @@ def scorer_for(
             return exists(f"{identifier(name)} is not null")
         return exists("list_contains(json_keys(metadata), $key)", name)
 
-    if scorer.steps and exists(f"not {failed_sql(scorer.table)}"):
+    if scorer.steps and exists(f"not {schema.TABLES[scorer.table].failed}"):
         scorer.check_inputs(has, lambda: metadata_keys(rows), "row")
     return scorer
 

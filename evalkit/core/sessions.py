@@ -1,0 +1,36 @@
+"""The usual names for the id of a conversation, which becomes a log's `session_id`."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# In lower case and without punctuation, so that `sessionId` and `session.id` are the first.
+SESSION_NAMES: tuple[str, ...] = (
+    "sessionid",
+    "conversationid",
+    "threadid",
+    "chatid",
+    "session",
+    "conversation",
+)
+SESSION_NAMES += ("genaiconversationid", "litellmsessionid", "langfusesessionid")
+
+
+def session_in(fields: Mapping[str, Any]) -> str | None:
+    """The id of a conversation in some metadata, or in a request's fields or its `metadata`."""
+    found = [
+        (_rank(name), str(value))
+        for name, value in fields.items()
+        if type(value) in (str, int) and value != "" and _rank(name) is not None
+    ]
+    if found:
+        return min(found)[1]
+    within = fields.get("metadata")
+    return session_in(within) if isinstance(within, Mapping) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _rank(name: str) -> int | None:
+    folded = re.sub(r"[\W_]", "", name.lower())
+    return SESSION_NAMES.index(folded) if folded in SESSION_NAMES else None
