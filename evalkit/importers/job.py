@@ -10,7 +10,7 @@ import duckdb
 
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.metric import Definition
-from evalkit.importers import logs, results, run_details, scores
+from evalkit.importers import corrections, logs, results, run_details, scores
 from evalkit.importers.cloudflare.datasets import save_datasets
 from evalkit.importers.expressions import UnknownColumnError
 from evalkit.importers.mapping import ColumnMapping, map_columns
@@ -112,22 +112,26 @@ class Job:
     def publish(self) -> Outcome:
         """Add everything to the workspace."""
         outcome, work = self.outcome, self.work
-        final_results = None
+        final_results, staged = None, {}
         if parts := self._parts.get("results"):
-            final_results = self._stage_results(parts)
+            final_results = staged["results"] = self._stage_results(parts)
             outcome.replaced = self._count_replaced(final_results)
         for table in ("logs", "evaluator_logs"):
             if parts := self._parts.get(table):
-                self._stage_logs(table, parts, final_results)
+                staged[table] = self._stage_logs(table, parts, final_results)
         read = [part.path for part in self._parts[outcome.table]]
         [count] = work.row(f"SELECT count(*) FROM {scan(read)}") if read else [0]
-        counts = self._stage.publish()
+        with self._stage.stored() as now:
+            for table, rows in staged.items():
+                exported = any(part.exported for part in self._parts[table])
+                corrections.correct(work, self._stage, now, table, rows, exported=exported)
+            counts = self._stage.publish()
         outcome.added = counts[outcome.table].added
         outcome.duplicates += count - outcome.added
         outcome.beside = {
             table: done.added
             for table, done in counts.items()
-            if done.added and table != outcome.table
+            if done.added and table not in (outcome.table, "feedback")
         }
         outcome.datasets = save_datasets(self._store, self.datasets, work.problems)
         return outcome
@@ -145,11 +149,11 @@ class Job:
             self._stage.write("runs", runs, unique=run_details.SAME_RECORD)
         return rows
 
-    def _stage_logs(self, table: str, parts: list[Part], linked: str | None) -> None:
+    def _stage_logs(self, table: str, parts: list[Part], linked: str | None) -> str:
         with self._stage.stored() as now:
-            if now.files[table]:
-                logs.refuse_clashes_with(self.work, parts, now, table)
-        settled = logs.settle_logs(self.work, parts)
+            logs.refuse_clashes_with(self.work, parts, now, table)
+            stored = now.stored(table) if now.files[table] else None
+            settled = logs.settle_logs(self.work, parts, stored)
         rows = settled or f"SELECT * FROM {scan([part.path for part in parts])}"
         if table != self.outcome.table:
             rows = _linked(rows, linked)
@@ -158,6 +162,7 @@ class Job:
                 self._stage.discard(part.path)
             self._stage.write(table, rows, unique=["id"])
         self._stage_metrics(table, parts, rows)
+        return rows
 
     def _stage_metrics(self, table: str, parts: list[Part], rows: str) -> None:
         if not any(part.scored for part in parts):

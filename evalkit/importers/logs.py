@@ -6,25 +6,33 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
 from evalkit.importers import numbers
 from evalkit.importers.convert import convert
+from evalkit.importers.corrections import with_new_keys
 from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.mapping import FIELDS, ColumnMapping, Source
 from evalkit.importers.names import folded
-from evalkit.importers.parts import Part, amended, indexes, may_repeat
+from evalkit.importers.parts import (
+    MADE,
+    Part,
+    amended,
+    canonical,
+    indexes,
+    is_made,
+    may_repeat,
+    stored_among,
+)
+from evalkit.importers.same_calls import find_same_calls
 from evalkit.importers.tables.table import Cell, Work, scan
 from evalkit.importers.usage import find_usage
-from evalkit.store.schema import JSON, TEXT
+from evalkit.store.schema import TEXT
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
-from evalkit.store.views import POSITION
 
-_MADE = "row-"
 _FAILED = (
     "(.*[ _-])?(error|errored|failed|failure)([ _:-].*)?|time(d[ _-]?)?out|cancell?ed|aborted"
     "|rate[ _-]?limit(ed)?|too many requests|throttled|rejected|blocked|denied|unauthorized"
     "|forbidden|expired|incomplete|pending|queued|running|in[ _-]progress"
 )
 _LEADING_CODE = r"^(?:http )?([1-5]\d\d)\b"
-_FEW_REPEATS = 5000
 # What two records of one call cannot disagree about.
 _IDENTITY = {
     "created_at": "epoch_ms(created_at) // 1000",
@@ -51,7 +59,7 @@ def log_rows(work: Work, mapping: ColumnMapping) -> str:
     has_ids = mapping.table.known is not None and "id" in mapping.fields
     content = f"json_array({', '.join(FIELDS['logs'])})" if has_ids else _content(work, mapping)
     filled = {
-        "id": f"coalesce(id, '{_MADE}' || left(md5({content}), 24))",
+        "id": f"coalesce(id, '{MADE}' || left(md5({content}), 24))",
         "status_code": code,
         "success": f"coalesce(success, ({failed}) IS NOT TRUE)",
         "tokens_total": "coalesce(tokens_total, tokens_in + tokens_out)",
@@ -80,55 +88,91 @@ def _content(work: Work, mapping: ColumnMapping) -> str:
     """SQL for a row as its source has it, so that another mapping does not make it a new row."""
     cells = {folded(name): cell for name, cell in mapping.table.columns.items()}
     cells |= {f"={name}": cell for name, cell in mapping.constants.items()}
-    entries = [f"{literal(name)} || ':' || {_canonical(cells[name])}" for name in sorted(cells)]
+    entries = [f"{literal(name)} || ':' || {canonical(cells[name])}" for name in sorted(cells)]
     defaults = literal(to_json(work.options.defaults, sort_keys=True))
     return f"concat_ws(chr(31), {', '.join([defaults, *entries])})"
 
 
-def _canonical(cell: Cell) -> str:
-    """A value spelled alike whether it came from CSV, JSON or a DataFrame."""
-    text = cell.text
-    nested = f"WHEN left({cell.json}, 1) = '{{' THEN json_normalize({cell.json})::VARCHAR"
-    return f"""CASE {nested if cell.type == JSON or cell.nested else ""}
-        WHEN {text} LIKE '____-__-__%' AND strlen({text}) < 40
-        THEN coalesce(epoch_us(try_cast({text} AS TIMESTAMPTZ))::VARCHAR, {text})
-        WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
-        WHEN ends_with({text}, '.0') THEN ({text})[:-3] ELSE nullif({text}, '') END"""
-
-
-def settle_logs(work: Work, parts: Sequence[Part]) -> str | None:
+def settle_logs(work: Work, parts: Sequence[Part], stored: str | None) -> str | None:
     """SQL for the final logs of an import, or None if its parts need no change.
 
     Equal rows of one file are numbered, so that all count and a grown file adds only its new
-    ones. An id that is still repeated is one call, which is kept once.
+    ones. A known call that comes with other columns gets the id that it has. An id that is still
+    repeated is one call, which is kept once.
+
+    Args:
+        work: The import.
+        parts: Its converted logs.
+        stored: SQL for the workspace's logs, if it has any.
     """
     files = scan([part.path for part in parts])
     repeats = may_repeat(work, files, "id")
-    rows = f"SELECT *, file_index, file_row_number, id AS new_id, true AS keep FROM {files}"
+    rows = f"SELECT *, file_index, file_row_number, id AS new_id FROM {files}"
     if repeats:
         _refuse_clashes_within(work, parts)
-        rows = f"""WITH counted AS (
-                SELECT *, file_index, file_row_number,
-                    row_number() OVER (PARTITION BY id, file_index ORDER BY file_row_number) AS nth,
-                    if(nth > 1 AND starts_with(id, '{_MADE}') AND length(id) = {len(_MADE) + 24},
-                        id || '-' || nth, id) AS new_id
-                FROM {files}
-            )
-            SELECT *, row_number() OVER (PARTITION BY new_id ORDER BY file_index, nth) = 1 AS keep
-            FROM counted"""
+        nth = "row_number() OVER (PARTITION BY id, file_index ORDER BY file_row_number)"
+        numbered = f"""SELECT file_index, file_row_number, id || '-' || {nth} AS same_id
+            FROM {files} WHERE {is_made("id")} AND length(id) = {len(MADE) + 24}
+            QUALIFY {nth} > 1"""
+        work.db.execute(f"CREATE OR REPLACE TEMP TABLE numbered AS {numbered}")
+        rows = _with_ids(rows, "numbered")
+    if same := find_same_calls(work, parts, rows, stored):
+        rows = _with_ids(rows, same)
+        [count] = work.row(f"SELECT count(*) FROM {same}")
+        work.problems.note(
+            f"{count:,} of the rows are known calls with other columns: they have the same time, "
+            "and agree in all that both have. They were not added again."
+        )
+    if is_merged := (repeats or same) and may_repeat(work, f"({rows})", "new_id"):
+        rows = _merged(work, rows)
+    else:
+        rows = f"SELECT *, true AS keep FROM ({rows})"
     billed = f"success AND cached IS NOT TRUE AND file_index IN {indexes(parts, exported=False)}"
     written = count_in_metadata("tokens_cache_write")
     priced = with_costs(work, f"SELECT *, {written} AS tokens_cache_write FROM ({rows})", billed)
-    if not repeats and not priced:
+    if not (repeats or same or priced):
         return None
-    new = {"id": "new_id"} | ({"cost": "new_cost", "cost_source": "new_source"} if priced else {})
+    new = {"id": "new_id"}
+    if is_merged:
+        new |= {"cost": "cost", "cost_source": "cost_source", "feedback": "feedback"}
+        new |= {"metadata": "more_metadata"}
+    if priced:
+        new |= {"cost": "new_cost", "cost_source": "new_source"}
     return amended(work, [part.path for part in parts], priced or rows, new)
+
+
+def _with_ids(rows: str, ids: str) -> str:
+    return f"""SELECT log.* REPLACE (coalesce(same_id, new_id) AS new_id)
+        FROM ({rows}) AS log LEFT JOIN {ids} USING (file_index, file_row_number)"""
+
+
+def _merged(work: Work, rows: str) -> str:
+    """SQL that keeps the first row of each call, with the last cost and thumb that it was given."""
+    place = "(file_index::BIGINT << 40) + file_row_number"
+    repeated = f"SELECT new_id FROM ({rows}) GROUP BY new_id HAVING count(*) > 1"
+    work.db.execute(f"""CREATE OR REPLACE TEMP TABLE merged AS
+        SELECT new_id, min({place}) AS first_place, arg_max(feedback, {place}) AS last_feedback,
+            arg_max(cost, {place}) AS last_cost,
+            arg_max(cost_source, {place}) FILTER (cost IS NOT NULL) AS last_source,
+            min(cost) <> max(cost) OR min(feedback) <> max(feedback) AS is_changed,
+            arg_min_null(metadata, {place}) AS first_metadata,
+            arg_max(metadata, {place}) AS last_metadata
+        FROM ({rows}) WHERE new_id IN ({repeated}) GROUP BY new_id""")
+    if count := work.row("SELECT count(*) FROM merged WHERE is_changed")[0]:
+        work.problems.note(
+            f"{count:,} of the calls came again with another cost or feedback. The last was taken."
+        )
+    return f"""SELECT log.* REPLACE (coalesce(last_feedback, feedback) AS feedback,
+            coalesce(last_cost, cost) AS cost, coalesce(last_source, cost_source) AS cost_source),
+        {with_new_keys("first_metadata", "last_metadata")} AS more_metadata,
+        coalesce({place} = first_place, true) AS keep
+        FROM ({rows}) AS log LEFT JOIN merged USING (new_id)"""
 
 
 def _given_ids(parts: Sequence[Part]) -> str | None:
     """SQL for the rows whose ids come from a table of the user's own, so may not be unique."""
     paths = [part.path for part in parts if part.unsure_ids]
-    return f"(SELECT * FROM {scan(paths)} WHERE NOT starts_with(id, '{_MADE}'))" if paths else None
+    return f"(SELECT * FROM {scan(paths)} WHERE NOT {is_made('id')})" if paths else None
 
 
 def _refuse_clashes_within(work: Work, parts: Sequence[Part]) -> None:
@@ -139,16 +183,8 @@ def _refuse_clashes_within(work: Work, parts: Sequence[Part]) -> None:
 
 def refuse_clashes_with(work: Work, parts: Sequence[Part], now: Snapshot, table: str) -> None:
     """Stop at a row that has a stored log's id but is another call. It would be dropped."""
-    if not (given := _given_ids(parts)):
+    if not (given := _given_ids(parts)) or not (stored := stored_among(work, now, table, given)):
         return
-    # Ids first, so that only the row groups that hold a repeat have their text unpacked.
-    found = work.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
-        SEMI JOIN {given} USING (id) LIMIT {_FEW_REPEATS}""").fetchall()
-    if not found:
-        return
-    stored = now.stored(table)
-    if len(found) < _FEW_REPEATS:
-        stored = now.at_positions(table, [position for (position,) in found]).stored(table)
     shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
     both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"
     _refuse_clashes(work, parts, both, "a log in the workspace")

@@ -9,7 +9,13 @@ import numpy as np
 
 from evalkit.importers.mapping import ColumnMapping
 from evalkit.importers.options import Options
-from evalkit.importers.tables.table import Work, scan
+from evalkit.importers.tables.table import Cell, Work, scan
+from evalkit.store.schema import JSON
+from evalkit.store.snapshot import Snapshot
+from evalkit.store.views import POSITION
+
+MADE = "row-"  # How an id starts that evalkit made for a log.
+_FEW_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Part:
     Attributes:
         name: The source, as messages call it.
         path: The Parquet file.
+        columns: The names of the source's columns.
         scored: Whether the rows have metrics.
         has_runs: Whether the rows may have `run_details`.
         exported: Whether evalkit wrote the source, so that nothing is to be filled in.
@@ -28,6 +35,7 @@ class Part:
 
     name: str
     path: Path
+    columns: frozenset[str]
     scored: bool
     has_runs: bool
     exported: bool
@@ -42,6 +50,7 @@ class Part:
         return cls(
             table.name,
             path,
+            frozenset(table.columns),
             mapping.scored,
             "run_details" in mapping.side,
             table.exported,
@@ -72,10 +81,45 @@ def amended(work: Work, paths: Sequence[Path], changes: str, columns: Mapping[st
         work: The import.
         paths: Parquet files.
         changes: A query with `file_index`, `file_row_number` and `keep` for every row.
-        columns: For each column to replace, the column of `changes` that replaces it.
+        columns: For each column to replace, the column of `changes` that replaces it if not NULL.
     """
-    replaced = ", ".join(f"new.{source} AS {name}" for name, source in columns.items())
+    replaced = ", ".join(
+        f"coalesce(new.{source}, old.{name}) AS {name}" for name, source in columns.items()
+    )
     narrow = work.save(f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
         ORDER BY file_index, file_row_number""")
     return f"""SELECT old.* REPLACE ({replaced})
         FROM {scan(paths)} AS old POSITIONAL JOIN {scan([narrow])} AS new WHERE new.keep"""
+
+
+def stored_among(work: Work, now: Snapshot, table: str, rows: str) -> str | None:
+    """SQL for stored rows that include all with the ids of these, or None if there are none."""
+    if not now.files[table]:
+        return None
+    # Ids first, so that only the row groups that hold one have their text unpacked.
+    found = work.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
+        SEMI JOIN {rows} USING (id) LIMIT {_FEW_ROWS}""").fetchall()
+    if 0 < len(found) < _FEW_ROWS:
+        return now.at_positions(table, [position for (position,) in found]).stored(table)
+    return now.stored(table) if found else None
+
+
+def is_made(id: str) -> str:
+    """SQL for whether evalkit made a log's id, as its source had none."""
+    return f"starts_with({id}, '{MADE}')"
+
+
+def metadata_entries(metadata: str) -> str:
+    """SQL for a list of the `key` and the JSON `value` of each entry."""
+    return f"map_entries(try_cast(({metadata})::JSON AS MAP(VARCHAR, JSON)))"
+
+
+def canonical(cell: Cell) -> str:
+    """A value spelled alike whether it came from CSV, JSON or a DataFrame."""
+    text = cell.text
+    nested = f"WHEN left({cell.json}, 1) = '{{' THEN json_normalize({cell.json})::VARCHAR"
+    return f"""CASE {nested if cell.type == JSON or cell.nested else ""}
+        WHEN {text} LIKE '____-__-__%' AND strlen({text}) < 40
+        THEN coalesce(epoch_us(try_cast({text} AS TIMESTAMPTZ))::VARCHAR, {text})
+        WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
+        WHEN ends_with({text}, '.0') THEN ({text})[:-3] ELSE nullif({text}, '') END"""

@@ -93,6 +93,32 @@ class Stage:
         self._drafts.append(_Draft(table, path, count, unique, replaces))
         return path
 
+    def amend(self, now: Snapshot, table: str, changes: str) -> None:
+        """Stage new values for stored rows, by replacing their files. Publish while `now` holds.
+
+        Args:
+            now: What `stored` gave.
+            table: The stored table.
+            changes: A query with an `id` and some columns, in which NULL changes nothing.
+        """
+        names = [row[0] for row in self.db.execute(f"describe {changes}").fetchall()]
+        replaced = ", ".join(f"coalesce(new.{n}, old.{n}) as {n}" for n in names if n != "id")
+        listing = self._store.listings[table]
+        for name in now.files[table]:
+            file = now.folder.scan(table, [name])
+            if self.db.execute(f"from ({changes}) semi join {file} using (id) limit 1").fetchall():
+                listing.verify(name)
+                # Only ids are joined and sorted: whole rows would take memory for all their text.
+                parts.write_query(
+                    self.db,
+                    f"""select new.* from {file} as old left join ({changes}) as new using (id)
+                        order by old.file_row_number""",
+                    narrow := self.folder / f"changes-{next(self._numbers)}.parquet",
+                )
+                rows = f"""select old.* replace ({replaced})
+                    from {file} as old positional join {parts.scan_local(narrow)} as new"""
+                self.write(table, rows, replaces=listing.replaces(name))
+
     def discard(self, path: Path) -> None:
         """Take back what `write` staged. The file can still be read."""
         self._drafts = [draft for draft in self._drafts if draft.path != path]
@@ -110,11 +136,12 @@ class Stage:
         with self.stored() as now:
             for draft in self._drafts:
                 duplicates = self._drop_duplicates(draft, now.stored(draft.table))
-                added, before = draft.count - duplicates, counts[draft.table]
+                added = 0 if draft.replaces else draft.count - duplicates
+                before = counts[draft.table]
                 counts[draft.table] = Published(
                     before.added + added, before.duplicates + duplicates
                 )
-                if added and draft.table == "metrics" and not draft.replaces:
+                if added and draft.table == "metrics":
                     self._check_metric_names(draft)
                 if added or draft.replaces:
                     parts.add_to_batch(draft.path, batch, draft.table, draft.replaces)
