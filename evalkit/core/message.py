@@ -333,7 +333,7 @@ def _role_of(turn: Any) -> str | None:
         ("kind", "parts"),
     ):
         if isinstance(turn.get(key), str) and content in turn:
-            role = turn[key].lower()
+            role = turn[key].strip().lower()
             return "assistant" if (key, role) == ("from", "function_call") else _ROLES.get(role)
     return "user" if turn.keys() == {"parts"} else None  # Gemini needs no role for one turn.
 

@@ -164,6 +164,11 @@ def _read_conversation(case: Case, overruled: list[str]) -> dict[str, Any]:
         names = conversations.FIELDS[: None if case.expected is None else -1]
         held = next((own.pop(name) for name in names if name in own), None)
     if (found := conversations.find_conversation(held)) is None:
+        if (turn := conversations.unreadable_turn(held)) is not None:
+            raise InputError(
+                f"The conversation of case {case.scenario!r} has a turn that cannot be read: "
+                f"{turn!r:.120}. Write it as {{'role': 'user', 'content': ...}}."
+            )
         return {}
     own = {**found.beside, **own}
     changes: dict[str, Any] = {}

@@ -5,9 +5,11 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from evalkit.core.message import Message, ToolCall, ToolResult, read_messages, to_chat
 from evalkit.core.thoughts import without_thoughts
@@ -62,27 +64,23 @@ class Conversation(NamedTuple):
 
 def find_conversation(value: Any) -> Conversation | None:
     """The conversation in a value of any usual shape: also wrapped, or as JSON text."""
-    given, beside = value, {}
-    if isinstance(value, str):
-        value = _parsed(value)
-    if isinstance(value, Mapping):
-        # Beside other entries, a `conversation` is more likely a thing to ask about.
-        names = FIELDS[:-1] if len(value) > 1 else (*FIELDS, "turns", "chat", "dialog", "dialogue")
-        name = next((name for name in names if name in value), None)
-        beside = {key: item for key, item in value.items() if name and key != name}
-        value = value[name] if name else [value] if "role" in value else None
-    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
-        return None
-    turns = value if isinstance(value, list | tuple) else plain(value)
+    turns, beside = _unwrapped(value)
     if not (messages := read_messages(turns)):
-        turns = _unwrapped(plain(turns))
-        messages = read_messages(turns)
-    if not messages:
         return None
     if all(map(_is_chat_message, turns)):
-        return Conversation(list(turns), not _is_same(turns, given), beside)
+        return Conversation(list(turns), not _is_same(turns, value), beside)
     if any(message.role == "user" and message.parts for message in messages):
         return Conversation(to_chat(_with_call_ids(messages), thoughts=False), True, beside)
+    return None
+
+
+def unreadable_turn(value: Any) -> Any:
+    """Of a value that is no conversation only because of some turn, that turn. Else None."""
+    turns = [turn for turn in _unwrapped(value)[0] if isinstance(turn, Mapping)]
+    # Records of other things have roles and senders too, but nothing that an assistant says.
+    said = [(turn, next(iter(read_messages([turn])), None)) for turn in turns]
+    if any(message and message.role == "assistant" and message.text for _, message in said):
+        return next((turn for turn, message in said if not (message and message.parts)), None)
     return None
 
 
@@ -106,13 +104,29 @@ def _parsed(text: str) -> Any:
     return None
 
 
-def _unwrapped(lists: list[Any]) -> list[Any]:
-    """The turns of one list within a list, or of several with only questions, as in BFCL."""
-    if not all(isinstance(each, list) for each in lists):
-        return []
-    turns = list(itertools.chain(*lists))
-    answered = any(message.role == "assistant" for message in read_messages(turns))
-    return [] if answered and len(lists) > 1 else turns
+def _unwrapped(value: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The list in a value that may be of turns, and the other entries of a dict around it."""
+    beside = {}
+    if isinstance(value, str):
+        value = _parsed(value)
+    if isinstance(value, Mapping):
+        # Beside other entries, a `conversation` is more likely a thing to ask about.
+        names = FIELDS[:-1] if len(value) > 1 else (*FIELDS, "turns", "chat", "dialog", "dialogue")
+        name = next((name for name in names if name in value), None)
+        beside = {key: item for key, item in value.items() if name and key != name}
+        value = value[name] if name else [value] if "role" in value else None
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":  # A list that was in Parquet.
+        value = plain(value)
+    if not isinstance(value, list | tuple):
+        return [], beside
+    if value and all(
+        isinstance(each, list) and each and not isinstance(each[0], str) for each in value
+    ):
+        # One list within a list, or several with only questions, as in BFCL.
+        turns = list(itertools.chain(*value))
+        if len(value) == 1 or all(message.role != "assistant" for message in read_messages(turns)):
+            return turns, beside
+    return value, beside
 
 
 def _is_chat_message(turn: Any) -> bool:
@@ -125,7 +139,7 @@ def _is_chat_message(turn: Any) -> bool:
 
 
 def _is_same(turns: Any, given: Any) -> bool:
-    return turns is given or (hasattr(given, "ndim") and turns == plain(given))
+    return turns is given or (isinstance(given, np.ndarray) and turns == plain(given))
 
 
 def _with_call_ids(messages: list[Message]) -> Iterator[Message]:

@@ -92,7 +92,11 @@ def read_scores(
         known = detailed.get(name)
         if known and known.definition.kind:
             options = known.as_declared()
-        if _holds_labels(work, mapping, source, options):
+        defined = mapping.table.definitions.get(name)
+        was_labels = defined and defined.kind == "label" and source.cell.type == schema.TEXT
+        if was_labels and options == Declared():
+            label = source.cell.text
+        elif _holds_labels(work, mapping, source, options):
             label = f"nullif(trim({source.cell.text}), '')"
         else:
             number = numbers.number(source.cell, habits.decimal, semicolons=habits.semicolons)

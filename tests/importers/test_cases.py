@@ -154,3 +154,9 @@ def test_promptfoo_s_assertions_are_not_answers(ws, write):
             "contains: nuts",
             None,
         ]
+
+
+@pytest.mark.parametrize("turn", [{"from": "hooman", "value": "Hi"}, {"from": "human"}])
+def test_a_conversation_with_a_broken_turn_is_refused(turn):
+    with pytest.raises(ek.InputError, match=r"case 'a' has a turn that cannot be read.*'h"):
+        ek.read_cases([{"scenario": "a", "input": [turn, SHAREGPT[2]]}])

@@ -180,3 +180,13 @@ def test_a_frame_has_more_columns_only_where_its_rows_need_them(cut_short):
     assert list(whole.df(["input"])) == ["input"]
     [batch] = cut_short.results.where(execution="early").batches()
     assert "ZeroDivisionError" in batch.metric_errors.dropna().iloc[0]
+
+
+def test_a_frame_s_labels_stay_labels(ws, tmp_path):
+    def stars(input):
+        return input
+
+    frame = ws.execution("e", [stars]).run([{"input": x} for x in ("1", "a")], target=stars).df()
+    copy = ek.open(tmp_path / "copy")
+    copy.import_results(frame)
+    assert copy.results.df().stars.tolist() == ["1", "a"]
