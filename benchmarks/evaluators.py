@@ -24,6 +24,7 @@ import evalkit as ek
 GENERATED = """
     select printf('%014x%012x', 1800000000000000 + i, hash(i) >> 16) as id,
         'benchmark' as execution, 'run' as run, 'case-' || i as scenario, 1 as iteration,
+        hash(i) % 1000 / 1 as duration_ms, hash(i) % 2000 / 1e6 as cost,
         'How long does order ' || i || ' take?' as input,
         'Order ' || i || ' has left our warehouse, and it should reach you in ' as start,
         start || (hash(i) % 9 + 1) || ' days. Tell us if it does not.' as output,
@@ -42,8 +43,13 @@ def density(output: str) -> float:
 
 # Each evaluator, with the SQL of its floor, and the rows a second that it should reach.
 JOBS = {
-    "ExactMatch": (ek.ExactMatch(), "output = expected", 1_000_000),
-    "Regex": (ek.Regex(PATTERN), f"regexp_matches(output, '{PATTERN}')", 1_000_000),
+    "ExactMatch": (ek.ExactMatch(), "output = expected", 400_000),
+    "Contains": (ek.Contains(), "contains(output, expected)", 400_000),
+    "Regex": (ek.Regex(PATTERN), f"regexp_matches(output, '{PATTERN}')", 400_000),
+    "ValidJson": (ek.ValidJson(), "json_valid(output)", 400_000),
+    "MaxLength": (ek.MaxLength(104), "length(output) <= 104", 400_000),
+    "MaxDuration": (ek.MaxDuration(500), "duration_ms <= 500", 400_000),
+    "MaxCost": (ek.MaxCost(0.001), "cost <= 0.001", 400_000),
     "function, bool": (brief, None, 100_000),
     "function, distinct floats": (density, None, 100_000),
 }

@@ -6,6 +6,7 @@ from typing import Any
 from evalkit.analysis import grouping
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.consistency import require_consistent
 from evalkit.analysis.contrasts import Contrast, contrasts
 from evalkit.analysis.grouping import Cell
 from evalkit.analysis.labels import trimmed
@@ -70,6 +71,7 @@ def compare(
             found = [contrast for contrast in found if contrast.measure.label is None] or found
         if found:
             break
+    notes += require_consistent(pairing, found)
     asked = metrics is not None
     return Comparison(pairing, columns, found, runs, notes, asked, include_errors, cluster)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from evalkit.analysis.columns import has_cases, require_name
+from evalkit.analysis.evaluator_records import scoring_again
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.stats.estimate import PASS_FAIL, Scale
@@ -158,8 +159,9 @@ def measure_of(
         ways = " and by ".join(str(measure.evaluator) for measure in (first, *others))
         raise InputError(
             f"{name!r} was measured by different evaluators or judges: by {ways}. Their scores "
-            "cannot be pooled or compared. Score all the rows with one, as in "
-            "dataset.evaluate([...]), or choose other metrics=."
+            "cannot be pooled or compared. An edit, another judge or a new release of evalkit "
+            "makes another evaluator. Choose other metrics=, or score all the rows with one:\n"
+            f"{scoring_again(rows, name)}"
         )
     return first
 

@@ -19,7 +19,7 @@ from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.models.caller import new_caller
 from evalkit.models.model import Model
 from evalkit.runs import evaluation as records
-from evalkit.runs.scoring.records import Interpret
+from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.scoring.stored import evaluate, scorer_for
 from evalkit.store import frozen
@@ -182,7 +182,8 @@ class Evaluating(WorkspaceBase):
         caller = new_caller(self._store, budget_usd=budget_usd, concurrency=concurrency)
 
         def score(rows: Selection) -> list[str]:
-            return evaluate(rows, scorer_for(rows, scoring, judge, interpret, concurrency), caller)
+            scorer = scorer_for(rows, scoring, judge, interpret, concurrency)
+            return evaluate(rows, scorer, caller, strict=True)
 
         records.run(
             self._store, name, chosen, list(filter(None, names)), score if scoring else None

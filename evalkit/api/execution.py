@@ -132,7 +132,9 @@ class Execution(Displayable):
             repeats=repeats,
             concurrency=concurrency,
             append=append,
-            early_stop=EarlyStop(grid, repeats, len(runner.scorer.steps)) if until_clear else None,
+            early_stop=EarlyStop(grid, repeats, len(runner.scorer.evaluators))
+            if until_clear
+            else None,
             reports=settings.reports,
         )
         if dry_run:

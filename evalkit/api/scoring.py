@@ -18,7 +18,7 @@ from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine
 from evalkit.runs.scoring import pairs, stored
-from evalkit.runs.scoring.records import Interpret
+from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import model_of
 from evalkit.store.rescored import rescored
 
@@ -59,7 +59,8 @@ class Scoring(Rows):
     ) -> Self | JudgingEstimate:
         """Score every row, and return this dataset with a column for each metric.
 
-        A row whose own call failed, or on which an evaluator fails, gets an error and no value.
+        A row whose own call failed gets an error and no value. So does one on which an evaluator
+        fails, unless it has a score already: it keeps that, and a warning says so.
         If scoring is interrupted, what has been scored is kept. If the dataset filters on a metric
         that this call writes, the one returned holds the rows scored since the call began.
 

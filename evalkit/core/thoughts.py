@@ -1,7 +1,10 @@
-"""Tells a model's thoughts from its answer, where a reply holds both in one text."""
+"""Tells a model's thoughts from its answer."""
 
 import json
 import re
+from typing import Any
+
+from evalkit.core.message import read_messages
 
 # These mark thoughts wherever they stand in a reply.
 _OPENS = (
@@ -25,6 +28,13 @@ _CODE_OR_MARK = re.compile(
 _AROUND_ANSWER = re.compile(
     r"<\|(?:return|end|(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>"
 )
+# Where an assistant's message keeps its reasoning. Only the first name means nothing else.
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+_PART_FIELDS = {
+    *("type", "part_kind", "id", "index", "status", "provider_name", "provider_details", "extras"),
+    *("text", "content", "summary", "thinking", "reasoning", "reasoningContent", "thought"),
+    *("signature", "thoughtSignature", "thought_signature", "encrypted_content", "data"),
+}
 _WORD_BEFORE = re.compile(r"[^\W\d] $")
 _WORD_AFTER = re.compile(r" [a-z]|[.,;:?!](?:\s|$)")
 
@@ -38,7 +48,7 @@ def without_thoughts(text: str) -> str:
     >>> without_thoughts("<think>Oslo? No.</think> Bergen")
     'Bergen'
     """
-    if "<" not in text and "THINK]" not in text and "◁" not in text:
+    if not _may_think(text):
         return text
     start = 0
     while leading := _LEADING.match(text, start):
@@ -63,6 +73,60 @@ def without_thoughts(text: str) -> str:
     if not start:
         return text
     return _AROUND_ANSWER.sub("", "".join([*kept, text[start:]])).strip()
+
+
+def each_without_thoughts(texts: list[str]) -> list[str]:
+    """`without_thoughts` for many texts, of which often none has any."""
+    return list(map(without_thoughts, texts)) if _may_think("".join(texts)) else texts
+
+
+def has_thought_tag(text: str) -> bool:
+    """Whether a text holds a tag such as `</think>`, be it only as a quotation."""
+    return _MARK.search(text) is not None
+
+
+def answer_only(value: Any) -> Any:
+    """An output of any shape, such as a dict, a message or a list of parts, less its thoughts."""
+    if isinstance(value, str):
+        return without_thoughts(value)
+    if type(value) is list or type(value) is tuple:
+        return type(value)(answer_only(item) for item in value if not _is_thought(item))
+    if type(value) is dict:
+        apart = _THOUGHT_FIELDS if value.get("role") == "assistant" else _THOUGHT_FIELDS[:1]
+        return {key: answer_only(item) for key, item in value.items() if key not in apart}
+    if hasattr(value, "model_copy") and not isinstance(value, type):  # A pydantic model.
+        texts = {name: item for name, item in value if isinstance(item, str)}
+        answers = {name: without_thoughts(text) for name, text in texts.items()}
+        return value if answers == texts else value.model_copy(update=answers)
+    return value
+
+
+def turns_without_thoughts(messages: Any) -> Any:
+    """A conversation in the shape that it has, less the assistant's thoughts."""
+    if not isinstance(messages, list | tuple):
+        return messages
+
+    def is_others(turn: Any) -> bool:
+        return any(message.role != "assistant" for message in read_messages([turn]))
+
+    pairs = ((turn, answer_only(turn)) for turn in messages if not _is_thought(turn))
+    return [
+        turn if answer is turn or answer == turn or is_others(turn) else answer
+        for turn, answer in pairs
+    ]
+
+
+def _may_think(text: str) -> bool:
+    return "<" in text or "◁" in text or ("[" in text and "THINK]" in text)
+
+
+def _is_thought(part: Any) -> bool:
+    """Whether an item is a provider's block of reasoning, and no record of the user's own."""
+    if type(part) is not dict or not part.keys() <= _PART_FIELDS:
+        return False
+    kind = part.get("type") or part.get("part_kind")
+    is_marked = part.get("thought") is True or "reasoningContent" in part
+    return is_marked or kind in ("thinking", "redacted_thinking", "reasoning")
 
 
 def _is_mentioned(mark: re.Match[str]) -> bool:

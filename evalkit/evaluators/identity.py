@@ -41,7 +41,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from evalkit.evaluators.protocol import Evaluator, FunctionEvaluator, is_built_in
+from evalkit.evaluators.expression import Sql
+from evalkit.evaluators.protocol import Evaluator, FunctionEvaluator, is_built_in, snake_case
 from evalkit.evaluators.source import (
     ATTRIBUTE_LOADS,
     MUTATORS,
@@ -110,11 +111,7 @@ def identify(
 ) -> str:
     """Such as `relevance(judge=gpt-5-mini)#1f0c9a7be2d4`. The digest covers what is cut short."""
     cls = type(evaluator)
-    settings = {
-        name: value
-        for name, value in vars(evaluator).items()
-        if name != "name" and not name.startswith("_") and not _is_default(cls, name, value)
-    }
+    settings = _given_settings(evaluator)
     if isinstance(evaluator, FunctionEvaluator):
         function = evaluator.function
         code: Any = _Code(function) if isinstance(function, FunctionType) else function
@@ -149,6 +146,53 @@ def identify(
 def same_name(identity: str | None, evaluator: Evaluator) -> bool:
     """Whether a stored identity belongs to some version of this evaluator."""
     return identity is not None and identity.startswith(f"{evaluator.name}(")
+
+
+def as_code(
+    evaluator: Evaluator, judge: Model | None, interpret: Callable[..., Any] | None
+) -> tuple[str, str]:
+    """The evaluator as a user would type it, and the other arguments that `evaluate` would take."""
+    cls = type(evaluator)
+    if isinstance(evaluator, FunctionEvaluator):
+        name = getattr(evaluator.function, "__name__", "")
+        code = name if name.isidentifier() else evaluator.name
+        code = code if code == evaluator.name else f"ek.evaluator({code}, name={evaluator.name!r})"
+    elif is_built_in(evaluator):
+        settings = _given_settings(evaluator)
+        settings.pop("judge", None)
+        if evaluator.name != (cls.name or snake_case(cls.__name__)) or isinstance(evaluator, Sql):
+            settings["name"] = evaluator.name
+        if model := getattr(evaluator, "_model", None):
+            settings["schema"] = model
+        if len(ascii(settings.get("text"))) > _SETTING_CHARACTERS:  # It may be a key to look for.
+            settings["text"] = ...
+        code = f"ek.{cls.__name__}({', '.join(f'{n}={_typed(v)}' for n, v in settings.items())})"
+    else:
+        code = f"{cls.__name__}({'...' * bool(_given_settings(evaluator))})"
+    options = {"judge": judge, "interpret": interpret}
+    return code, "".join(f", {name}={_typed(value)}" for name, value in options.items() if value)
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, Model):
+        is_plain = value.identity == Model(value.name).identity
+        return repr(value.name) if is_plain else f"ek.Model({value.name!r}, ...)"
+    if isinstance(value, re.Pattern):
+        is_plain = value.flags == re.compile(value.pattern).flags
+        return repr(value.pattern) if is_plain else f"re.compile({value.pattern!r}, {value.flags})"
+    if callable(value):
+        name = getattr(value, "__name__", "")
+        return name if name.isidentifier() else "..."
+    return "..." if value is ... or len(repr(value)) > 10 * _SETTING_CHARACTERS else repr(value)
+
+
+def _given_settings(evaluator: Evaluator) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(evaluator).items()
+        if name != "name" and not name.startswith("_")
+        if not _is_default(type(evaluator), name, value)
+    }
 
 
 def _versions(cls: type) -> list[int]:

@@ -7,8 +7,8 @@ from typing import Any
 from evalkit.core.loop import run_sync
 from evalkit.core.message import as_chat
 from evalkit.core.metric import Metric
+from evalkit.core.thoughts import without_thoughts
 from evalkit.evaluators.protocol import checked_scale
-from evalkit.evaluators.replies import without_thoughts
 from evalkit.evaluators.verdicts import Question, UnreadableReplyError
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import Scope
@@ -125,7 +125,7 @@ class DryJudge(Judge):
     async def _text(self, messages: Sequence[Mapping[str, Any]], params: dict[str, Any]) -> str:
         self.estimate += self._scope.estimate(self.model, messages, **params)
         cached = self._scope.peek(self.model, messages, **params)
-        return without_thoughts(cached.text if cached else None)
+        return without_thoughts((cached and cached.text) or "").strip()
 
     async def _embed(self, texts: Sequence[str]) -> list[list[float]]:
         self.estimate += self._scope.estimate_embedding(self.model, texts)
@@ -138,7 +138,7 @@ class DryJudge(Judge):
 
 
 def _whole_text(reply: Any) -> str:
-    text = without_thoughts(reply.text)
+    text = without_thoughts(reply.text or "").strip()
     if reply.refusal or reply.finish_reason in ("length", "content_filter") or not text:
         raise UnreadableReplyError("The judge's reply is empty, refused or cut short.")
     return text

@@ -85,7 +85,8 @@ class ExactMatch(Check):
         return self._normal(answer) in map(self._normal, options)
 
     def _normal(self, text: str) -> str:
-        text = normalized(text, self.ignore_case)
+        if self.ignore_case or not text.isascii():
+            text = normalized(text, self.ignore_case)
         if self.ignore:
             for character in normalized(self.ignore, self.ignore_case):
                 text = text.replace(character, "")
@@ -126,7 +127,7 @@ class Contains(Check):
         return dict.fromkeys(["output", "expected"] if self.text is None else ["output"], REQUIRED)
 
     def __call__(self, output: Any, expected: Any = None) -> bool | Metric:
-        answer = normalized(as_text(output), self.ignore_case)
+        answer = normalized(output if type(output) is str else as_text(output), self.ignore_case)
         given = expected if self.text is None else self.text
         if type(given) is str and given[:1] not in ("", "["):
             return normalized(given, self.ignore_case) in answer
@@ -167,8 +168,10 @@ class Regex(Check):
         self._compiled = normalized_pattern(pattern, self.ignore_case)
 
     def __call__(self, output: Any) -> bool:
-        match = self._compiled.fullmatch if self.full else self._compiled.search
-        return match(normalized(as_text(output), ignore_width=self.ignore_case)) is not None
+        if type(output) is not str or not output.isascii():
+            output = normalized(as_text(output), ignore_width=self.ignore_case)
+        found = self._compiled.fullmatch(output) if self.full else self._compiled.search(output)
+        return found is not None
 
 
 @dataclass(eq=False)

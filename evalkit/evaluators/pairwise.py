@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from evalkit.core.metric import Kind, Metric
+from evalkit.core.thoughts import answer_only
 from evalkit.evaluators.judge import Judge
 from evalkit.evaluators.judged import Judged, check_criteria, material, together
 
@@ -56,7 +57,7 @@ class Pairwise(Judged):
         return None
 
     async def __call__(self, judge: Judge, **row: Any) -> dict[str, Metric]:
-        ours, theirs = row.pop("output"), row.pop(self.against)
+        ours, theirs = row.pop("output"), answer_only(row.pop(self.against))
         ahead, behind = await together(
             [self.ask(judge, row, ours, theirs), self.ask(judge, row, theirs, ours)]
         )

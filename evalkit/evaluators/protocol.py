@@ -120,14 +120,6 @@ class Evaluator:
             return "pass_fail"
         return "label" if returns == {"str"} else None
 
-    def sql(self) -> str | None:
-        """A faster way to the same value, as DuckDB SQL over the inputs.
-
-        A row for which it gives NULL goes to `__call__`, so it need only cover the rows on
-        which it is sure to agree.
-        """
-        return None
-
     def _returns(self) -> set[str]:
         """The types in a return annotation such as `bool | None`, which may be a string."""
         annotation = inspect.signature(self.function).return_annotation
@@ -225,6 +217,12 @@ def is_built_in(evaluator: Evaluator) -> bool:
     """Whether the evaluator's code is ours."""
     ours = type(evaluator).__module__.startswith("evalkit.")
     return ours and not isinstance(evaluator, FunctionEvaluator)
+
+
+def extends_built_in(evaluator: Evaluator) -> bool:
+    """Whether the evaluator is a built-in, or of a user's subclass of one."""
+    bases = set(type(evaluator).__mro__) - {Evaluator, FunctionEvaluator}
+    return any(base.__module__.startswith("evalkit.") for base in bases)
 
 
 def checked_scale(scale: Any) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Finding what a helper model has to say amid its thoughts and its prose."""
+"""Finding what a helper model has to say amid its prose."""
 
 import json
 import re
@@ -11,19 +11,6 @@ REASON_KEYS = ("reason", "reasoning", "explanation", "rationale", "comment")
 _OBJECT_START = re.compile(r'\{\s*"')
 _ESCAPE = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 _MOST_OBJECTS = 1000
-
-
-def without_thoughts(reply: str | None) -> str:
-    """What follows a reasoning model's thoughts, which is nothing if they never end.
-
-    Some chat templates put the opening tag in the prompt, so that a reply has only the closing one.
-    """
-    text = (reply or "").strip()
-    thoughts, closed, answer = text.partition("</think>")
-    if text.startswith("<think>"):
-        return answer.strip()
-    is_quoted = text.startswith(("{", "```")) or "<think>" in thoughts
-    return answer.strip() if closed and not is_quoted else text
 
 
 def objects_with(key: str, text: str) -> Iterator[tuple[dict[str, Any], bool]]:

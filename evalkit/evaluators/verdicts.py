@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.core.errors import EvalkitError
+from evalkit.core.thoughts import has_thought_tag, without_thoughts
 from evalkit.core.values import to_json, to_text
 from evalkit.evaluators.protocol import is_number
-from evalkit.evaluators.replies import REASON_KEYS, objects_with, without_thoughts
+from evalkit.evaluators.replies import REASON_KEYS, objects_with
 from evalkit.evaluators.structure import unfenced
 from evalkit.models.providers.provider import Exchange
 
@@ -93,14 +94,15 @@ class Question:
         return self._score(verdict["score"]), to_text(reasons[0]) or ""
 
     def _verdict(self, reply: str) -> dict[str, Any]:
-        found = list(objects_with("score", unfenced(without_thoughts(reply)).strip()))
+        answer = without_thoughts(reply)
+        found = list(objects_with("score", unfenced(answer).strip()))
         if len(found) != 1:
             raise UnreadableReplyError(f"The judge's reply is not one verdict: {reply[:200]!r}")
         [(verdict, alone)] = found
         texts = [t for t in _strings(self.material) if re.search(r"""(?i)score\\?["']""", t)]
         # Amid prose, an object may be a quotation, however it has been reworded. So may the tag
         # before it.
-        quoted = any(not alone or ("</think>" in t and "</think>" in reply) for t in texts)
+        quoted = any(not alone or (answer != reply and has_thought_tag(t)) for t in texts)
         planted = (item for text in texts for item, _ in objects_with("score", text))
         if quoted or verdict in planted:
             raise UnreadableReplyError("The judge's reply may be quoting a score from the text.")

@@ -81,7 +81,7 @@ class Plan:
         )
         self.runner = CaseRunner(self.caller, scorer, config.user, config.judge, config.timeout)
         self.weights = self._weights()
-        if all(step.evaluator.metric_names() for step in scorer.steps):
+        if all(each.evaluator.metric_names() for each in scorer.evaluators):
             self.check_metric_names()
         self.runner.check(grid, cases, dry_run)
         if isinstance(self.proposer, Model) and not dry_run:
@@ -142,7 +142,7 @@ class Plan:
             "guards": sorted(config.guards),
             "caps": config.caps or {},
             "seed": config.seed,
-            "evaluators": sorted(step.recorder.identity for step in self.runner.scorer.steps),
+            "evaluators": sorted(grader.identity for grader in self.runner.scorer.graders),
             "target": _identity(config.target),
             "proposer": _identity(self.proposer),
             "notes": config.notes,
@@ -186,7 +186,7 @@ class Plan:
         reported = [as_evaluator(each).reports for each in self.config.evaluators]
         if any(name not in (None, *USAGE) for name in reported):
             raise InputError("Nobody gives feedback during a search. Leave out HumanFeedback.")
-        if not self.runner.scorer.steps:
+        if not self.runner.scorer.evaluators:
             raise InputError(
                 "There is nothing to judge the answers by. Pass evaluators=[ek.ExactMatch()]."
             )

@@ -11,8 +11,9 @@ from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.message import ChatMessage
+from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import clean_text, to_json, to_text
-from evalkit.evaluators.replies import objects_with, without_thoughts
+from evalkit.evaluators.replies import objects_with
 from evalkit.models.caller import Reply, Scope
 from evalkit.models.errors import CallError, EndpointError
 from evalkit.models.model import Model
@@ -149,7 +150,7 @@ def _clipped(value: Any) -> Any:
 
 
 def _read(reply: Reply) -> tuple[dict[str, str], str | None]:
-    text = without_thoughts(reply.text)
+    text = without_thoughts(reply.text or "").strip()
     found = [answer for answer, _ in objects_with("changes", text)]
     answer = found[0] if len(found) == 1 else {}
     changes = answer.get("changes")

@@ -2,6 +2,7 @@
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Definition
+from evalkit.core.thoughts import answer_only
 from evalkit.optimize.ledger import Ledger, Trial
 from evalkit.optimize.objective import USAGE
 from evalkit.optimize.plan import Plan
@@ -12,8 +13,7 @@ def read_outcome(plan: Plan, ledger: Ledger, candidate: int, outcome: Outcome) -
     """The trial of an outcome. What it shows of its metrics' scales goes into the ledger."""
     result = outcome.result
     # An evaluator that has never yet succeeded has no metric to put its error under.
-    steps = plan.runner.scorer.steps
-    rows = [*outcome.metrics, *(r._asdict() for step in steps for _, r in step.recorder.owed())]
+    rows = [*outcome.metrics, *plan.runner.scorer.reconcile()]
     values = {}
     for row in rows:
         if reading := _reading(row, is_capped=row["metric"] in (plan.config.caps or ())):
@@ -26,6 +26,8 @@ def read_outcome(plan: Plan, ledger: Ledger, candidate: int, outcome: Outcome) -
     errors = {row["metric"]: row["error"] for row in rows if row["error"]}
     reasons = [f"{row['metric']}: {row['reason']}" for row in rows if row["reason"]]
     details = {name: result[name] for name in ("output", "tool_calls", "retrieved")}
+    # An answer may become an example in the prompt, which should not teach thinking aloud.
+    details["output"] = answer_only(details["output"])
     if plan.config.user or plan.config.target:  # Otherwise they only repeat the prompt.
         details["messages"] = result["messages"]
     return Trial(

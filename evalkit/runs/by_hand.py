@@ -53,7 +53,7 @@ class HandRun:
         if result["error"] is None:
             known = replace(case, metadata=result["metadata"])
             scorer.check_cases([known], retrieves=result["retrieved"] is not None)
-        metrics = scorer.score(result, scope)
+        metrics = scorer.grade(result["id"], scorer.call(result, scope))
         self._record(variant)
         self.settings.store.append(results=[result], metrics=metrics)
         late = [row for row in scorer.finish() if row["row_id"] == result["id"]]

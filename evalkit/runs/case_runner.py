@@ -100,6 +100,16 @@ class CaseRunner:
         Raises:
             StopError: The budget is spent or the endpoint unusable, so there is no result.
         """
+        return self.graded(*await self.run_ungraded(variant, case, iteration, turn))
+
+    def graded(self, outcome: Outcome, values: Sequence[Any]) -> Outcome:
+        """An outcome with the metrics of what the evaluators returned."""
+        return replace(outcome, metrics=self.scorer.grade(outcome.result["id"], values))
+
+    async def run_ungraded(
+        self, variant: Variant, case: Case, iteration: int, turn: asyncio.Lock | None = None
+    ) -> tuple[Outcome, list[Any]]:
+        """The part of `run` that another process can do, with what each evaluator returned."""
         started = now()  # So that results are listed in the order of their cases.
         scope = self.caller.scope(case.scenario, iteration, new_id())
         scope.label, scope.prices = variant.name, variant.prices
@@ -113,8 +123,8 @@ class CaseRunner:
             "created_at": started,
             "error": result_error(answer, failure, scope),
         }
-        metrics = await self.scorer.ascore(result, self._helper_scope(attempt))
-        return Outcome(result, metrics, None if failure is None else raised_at(failure))
+        values = await self.scorer.acall(result, self._helper_scope(attempt))
+        return Outcome(result, [], None if failure is None else raised_at(failure)), values
 
     def known_columns(self, variant: Variant, case: Case, iteration: int) -> Row:
         """The columns of a result that do not depend on the answer."""

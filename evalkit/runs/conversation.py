@@ -10,8 +10,8 @@ from evalkit.core.case import Case
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.message import ChatMessage, as_chat, read_messages
 from evalkit.core.output import Output
+from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import plain, several, to_text
-from evalkit.evaluators.replies import without_thoughts
 from evalkit.models.caller import Scope
 from evalkit.models.errors import CallError
 from evalkit.models.model import Model
@@ -158,7 +158,7 @@ class Conversation:
 
     async def _hear(self, user: SimulatedUser, case: Case, scope: Scope) -> tuple[str, str | None]:
         def read(reply: Exchange) -> tuple[str, str | None]:
-            text, ending = without_thoughts(reply.text), None
+            text, ending = without_thoughts(reply.text or ""), None
             if marks := _ENDING.findall(text):
                 text = _ENDING.sub("", text)
                 ending = "gave_up" if "GIVE" in str(marks).upper() else "goal_met"

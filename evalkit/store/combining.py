@@ -19,7 +19,14 @@ _IDENTITY = {
 # An imported score's time is that of the import. Importing one file on both sides is not news,
 # and must not displace a label that was given in between.
 _IMPORTED = ("row_id", "row_table", "metric", "value", "label", "error")
-DOCUMENT_KINDS = ("datasets", "evaluations", "optimizations", "prompts", "prompt_versions")
+DOCUMENT_KINDS = (
+    "datasets",
+    "evaluations",
+    "evaluators",
+    "optimizations",
+    "prompts",
+    "prompt_versions",
+)
 
 
 @dataclass(frozen=True)

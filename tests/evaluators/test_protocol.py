@@ -153,11 +153,21 @@ def test_a_failure_is_an_error_under_each_name_even_those_learnt_later(ws):
             ]
 
 
-def test_an_edited_evaluator_leaves_nothing_stale(ws):
+def test_a_metric_that_an_edited_evaluator_no_longer_gives_is_missing(ws):
     rows = numbered(ws, 2).evaluate([ek.evaluator(lambda: {"a": 1, "b": 2}, name="f")])
-    rows.evaluate([ek.evaluator(lambda output: {"a": 1 / output}, name="f")])
-    assert (column(rows, "a"), column(rows, "b")) == ([None, 1], [None, None])
-    assert [bool(error) for error in column(rows, "b", "error")] == [True, False]
+    with pytest.warns(UserWarning, match="not this evaluator's"):
+        rows.evaluate([ek.evaluator(lambda output: {"a": 3 / output}, name="f")])
+    assert (column(rows, "a"), column(rows, "b")) == ([1, 3], [2, None])
+
+
+def test_a_function_may_return_the_same_dict_each_time(ws):
+    scores = {}
+
+    def reusing(output):
+        scores["n"] = output
+        return scores
+
+    assert column(numbered(ws, 3).evaluate([reusing]), "n") == [0, 1, 2]
 
 
 def test_errors_are_reported_and_a_mended_function_clears_them(ws):
@@ -205,7 +215,7 @@ def test_interpret_overrides_the_verdict_and_keeps_the_rest(ws):
     assert set(column(rows, "stars", "reason")) == {"why"}
 
 
-def test_interpret_reaches_checks_that_run_in_sql(ws):
+def test_interpret_reaches_built_in_checks(ws):
     rows = results_of(ws, [{"output": "a"}, {"output": "b"}])
     rows.evaluate([ek.Contains("a")], interpret=lambda m: replace(m, passed=not m.passed))
     assert column(rows, "contains", "passed") == [False, True]
@@ -329,6 +339,14 @@ def test_a_plain_function_finds_its_connection_in_a_run(ws):
     results = ws.execution(evaluators=[runs]).run([{"input": "select 1"}], target=app)
     db.close()
     assert results.df()["runs"].tolist() == [1]
+
+
+def test_sql_reads_a_row_alike_in_a_run_and_afterwards(ws):
+    row = {"cost": 0.5, "metadata": {"n": 2}, "tags": ["x"], "output": {"a": 1}}
+    test = "cost * metadata.n::int = 1 and 'x' in tags and output->>'a' = '1'"
+    check = ek.Sql("s", f"{test} and created_at < now()")
+    assert scored(ws, check, **row)["passed"]
+    assert column(results_of(ws, [row]).evaluate([check]), "s") == [1]
 
 
 def test_a_subclass_is_an_evaluator(ws):

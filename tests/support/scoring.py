@@ -34,5 +34,6 @@ def column(dataset, metric, field="value"):
 
 def scored(ws, evaluator, scope=None, **row):
     """The one metrics row that an evaluator gives a row of Python values."""
-    [metric] = Scorer(ws._store, [evaluator]).score({"id": "row", **row}, scope)
+    scorer = Scorer(ws._store, [evaluator])
+    [metric] = scorer.grade("row", scorer.call({"id": "row", **row}, scope))
     return metric

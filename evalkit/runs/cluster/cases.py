@@ -4,7 +4,6 @@ import asyncio
 from collections import UserString
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any
 
 from evalkit.core.case import Case
@@ -13,8 +12,8 @@ from evalkit.core.stamps import now
 from evalkit.core.values import plain
 from evalkit.models.caller import DEFAULT_CONCURRENCY
 from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.cluster.packing import sendable
 from evalkit.runs.cluster.pool import Pool, worker_count
-from evalkit.runs.cluster.readings import COLUMNS, Recorders
 from evalkit.runs.results import Outcome, answer_columns
 from evalkit.runs.schedule import pace
 from evalkit.runs.variants import Variant
@@ -41,8 +40,7 @@ class RayCrew:
             calls=share or DEFAULT_CONCURRENCY,
         )
         self._variants = variants
-        self._scorer = runner.scorer
-        self._recorders = Recorders(runner.scorer)
+        self._runner = runner
 
     async def __aenter__(self) -> int:
         return (await self._pool.__aenter__()).capacity
@@ -52,11 +50,9 @@ class RayCrew:
 
     async def run(self, variant: Variant, case: Case, iteration: int) -> Outcome:
         started = now()  # Results are listed by it, and the workers' clocks may differ.
-        outcome: Outcome = await self._pool.do((self._variants.index(variant), case, iteration))
-        readings = map(itemgetter(*COLUMNS), outcome.metrics)
-        records = (record for reading in readings for record in self._recorders.record(*reading))
-        metrics = self._scorer.as_rows((outcome.result["id"], record) for record in records)
-        return replace(outcome, result=outcome.result | {"created_at": started}, metrics=metrics)
+        outcome, values = await self._pool.do((self._variants.index(variant), case, iteration))
+        outcome = replace(outcome, result=outcome.result | {"created_at": started})
+        return self._runner.graded(outcome, values)
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,13 @@ class _Work:
     variants: Sequence[Variant]
     turn: asyncio.Lock | None
 
-    async def __call__(self, job: tuple[int, Case, int]) -> Outcome:
+    async def __call__(self, job: tuple[int, Case, int]) -> tuple[Outcome, list[Any]]:
         variant, case, iteration = job
-        outcome = await self.runner.run(self.variants[variant], case, iteration, self.turn)
-        values = {name: _portable(outcome.result[name]) for name in _USERS_VALUES}
-        return replace(outcome, result=outcome.result | values)
+        outcome, values = await self.runner.run_ungraded(
+            self.variants[variant], case, iteration, self.turn
+        )
+        answer = {name: _portable(outcome.result[name]) for name in _USERS_VALUES}
+        return replace(outcome, result=outcome.result | answer), sendable(values)
 
 
 def _portable(value: Any) -> Any:

@@ -18,8 +18,7 @@ from evalkit.models.capture import captures
 from evalkit.models.hooks import Capture, load_http_libraries, logging_client, logging_of
 from evalkit.runs.cluster.calls import RemoteLog, remote_caller
 from evalkit.runs.cluster.link import Link
-from evalkit.runs.cluster.readings import Reader
-from evalkit.runs.scoring.records import Recorder
+from evalkit.runs.scoring.bound import Failure, error_text
 from evalkit.store.store import Store
 
 # The variables that decide where a model's calls go, and with which key.
@@ -90,6 +89,17 @@ def pack(work: object, concurrency: int, variables: tuple[str, ...]) -> tuple[Pa
     return Package(file.getvalue(), sent, modules), pickler.stores
 
 
+def sendable(values: list[Any]) -> list[Any]:
+    """Evaluators' return values, with a failure for each that cannot be sent to the driver."""
+    try:
+        cloudpickle.dumps(values)
+    except Exception as error:
+        if len(values) == 1:
+            return [Failure(error_text(error))]
+        return [sendable([value])[0] for value in values]
+    return values
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, concurrency: int) -> None:
         super().__init__(file)
@@ -107,8 +117,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             limits = replace(item.limits, concurrency=self._concurrency)
             settings = (item.cache is not None, item.budget.limit, limits, item.caching_keys)
             return remote_caller, (Link, *settings)
-        if isinstance(item, Recorder):
-            return Reader, (item.evaluator.name,)
         return _reduce_client(item) or super().reducer_override(item)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -12,10 +12,10 @@ from evalkit.core.errors import ClusterError, warn
 from evalkit.core.loop import run_sync
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller
 from evalkit.models.errors import StopError
+from evalkit.runs.cluster.packing import sendable
 from evalkit.runs.cluster.pool import Pool, worker_count
-from evalkit.runs.cluster.readings import COLUMNS, Recorders
 from evalkit.runs.schedule import work_through
-from evalkit.runs.scoring.batches import Keep, Sheet, score_batch, select_sql
+from evalkit.runs.scoring.batches import Keep, call_batch, select_sql
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch
 from evalkit.runs.threads import in_main_thread
@@ -37,15 +37,15 @@ _S3_VARIABLES = (
 
 
 class _Scored(NamedTuple):
-    """A job's readings, which are all there unless it was `stopped`."""
+    """What the evaluators returned in a job, which is all there unless it was `stopped`."""
 
-    readings: list[pa.Table]
+    returned: list[tuple[int, pa.Array, list[Any]]]
     seconds: float
     stopped: StopError | None
 
 
 def score_on_ray(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep) -> None:
-    """Hand `keep` each row's metrics once, a finished job at a time."""
+    """Hand `keep` each row's values once, a finished job at a time."""
     if not (count := rows.count()):
         return
     workers = worker_count(count, scorer.concurrency)
@@ -60,9 +60,8 @@ def score_on_ray(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Kee
         calls=calls,
         variables=_S3_VARIABLES if source.options else (),
     )
-    waits = any(step.waits for step in scorer.steps)
+    waits = any(each.waits for each in scorer.evaluators)
     cutter = _Cutter(count, workers, least=calls * _LEAST_ROUNDS if waits else 1)
-    recorders = Recorders(scorer)
     deleted = 0
 
     async def score(place: Place) -> None:
@@ -81,12 +80,13 @@ def score_on_ray(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Kee
                 await score(new)
             return
         cutter.learn(len(place), scored.seconds)
-        _record(scored.readings, recorders, Sheet(scorer.table, keep))
+        for part in scored.returned:
+            keep(*part)
         if scored.stopped:
             raise scored.stopped
 
     async def score_all() -> None:
-        columns = {name for step in scorer.steps for name in scorer.columns_read(step)}
+        columns = {name for each in scorer.evaluators for name in each.columns}
         with closing(places(rows, columns)) as found:
             async with pool:
                 await work_through(cutter.cut(found), score, pool.capacity)
@@ -94,16 +94,6 @@ def score_on_ray(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Kee
     run_sync(score_all())
     if deleted:
         warn(f"{deleted:,} rows were deleted before they could be scored.")
-
-
-def _record(readings: Iterable[pa.Table], recorders: Recorders, sheet: Sheet) -> None:
-    try:
-        for table in readings:
-            columns = (table[name].cast(pa.string()).to_pylist() for name in COLUMNS)
-            for reading in zip(*columns, strict=True):
-                sheet.add(reading[0], recorders.record(*reading))
-    finally:
-        sheet.hand_over()
 
 
 class _Cutter:
@@ -143,16 +133,17 @@ class _Work:
         return scored
 
     def _score(self, place: Place) -> _Scored:
-        readings: list[pa.Table] = []
+        returned: list[tuple[int, pa.Array, list[Any]]] = []
         scoring, stopped = Stopwatch(), None  # Reading costs about the same for a job of any size.
 
-        def keep(table: pa.Table, _: int) -> None:
-            readings.append(table.select(COLUMNS))
+        def keep(index: int, ids: pa.Array, values: list[Any]) -> None:
+            # A slice would take its whole array along.
+            returned.append((index, pa.concat_arrays([ids]), sendable(values)))
 
         try:
             for batch in self.source.read(place, select_sql(self.scorer)):
                 with scoring:
-                    score_batch(self.scorer, batch, self.caller, keep, self.concurrency)
+                    call_batch(self.scorer, batch, self.caller, keep, self.concurrency)
         except StopError as error:
             stopped = error
-        return _Scored(readings, scoring.seconds, stopped)
+        return _Scored(returned, scoring.seconds, stopped)

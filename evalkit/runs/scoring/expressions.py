@@ -63,7 +63,7 @@ class Expression(NamedTuple):
             raise_if_interrupted()
 
 
-def bound(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
+def bound_expression(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
     """A user's expression, once it is known to give one bool, number or label for each row."""
     named = {name.lower() for name in evaluator.inputs()}
     used = {name: kind for name, kind in columns.items() if name.lower() in named}

@@ -13,6 +13,7 @@ from evalkit.analysis.sides import Side, find, require_alike, sides_of, strata
 from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.progress import progress
+from evalkit.core.thoughts import answer_only, turns_without_thoughts
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.pairwise import BACKGROUND, Pairwise
 from evalkit.evaluators.verdicts import UnreadableReplyError
@@ -23,7 +24,7 @@ from evalkit.models.model import Model
 from evalkit.runs.forgetting import following_deletions
 from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.batches import scope_of
-from evalkit.runs.scoring.records import error_text
+from evalkit.runs.scoring.bound import error_text
 from evalkit.store.encoding import decode
 from evalkit.store.selection import IN_ORDER, Selection
 from evalkit.store.store import Store
@@ -138,10 +139,10 @@ async def _verdict(pairwise: Pairwise, judge: Judge, first: Result, second: Resu
 
 def _answer(result: Result) -> Any:
     if result["goal"] is not None and result["messages"]:
-        return result["messages"]
+        return turns_without_thoughts(result["messages"])
     if result["tool_calls"]:
-        return {"tool_calls": result["tool_calls"], "output": result["output"]}
-    return result["output"]
+        return {"tool_calls": result["tool_calls"], "output": answer_only(result["output"])}
+    return answer_only(result["output"])
 
 
 def _results_by_side(

@@ -5,24 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import duckdb
-
+from evalkit.analysis.evaluator_records import record_evaluator
 from evalkit.core.case import CONTENT_FIELDS, Case
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.loop import run_sync
 from evalkit.core.values import several
 from evalkit.evaluators.expression import Sql
-from evalkit.evaluators.identity import identify
+from evalkit.evaluators.identity import as_code, identify
 from evalkit.evaluators.judge import Dialect
 from evalkit.evaluators.judged import together
 from evalkit.evaluators.pairwise import Pairwise
-from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator, is_built_in
+from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import Scope
 from evalkit.models.model import Model, as_model
-from evalkit.runs.scoring.expressions import Expression, bound, first_line
-from evalkit.runs.scoring.records import Interpret, Record, Recorder
-from evalkit.runs.scoring.steps import CALL_FAILED, Step
+from evalkit.runs.scoring.bound import CALL_FAILED, BoundEvaluator
+from evalkit.runs.scoring.grading import Grader, Interpret, Record
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -43,6 +41,10 @@ class Scorer:
         table: The table of the rows.
         concurrency: How many rows a plain function may work on at once; by default one.
         rescoring: Whether the rows are stored already, and so may have metrics.
+
+    Attributes:
+        evaluators: Each evaluator, ready to be called.
+        graders: For each, what makes metrics of its values.
 
     Raises:
         InputError: If names clash, a judge is missing, or SQL cannot run.
@@ -66,32 +68,37 @@ class Scorer:
         self._everything = Selection(store, table).everything()
         self.columns = self._everything.columns() if rescoring else schema.TABLES[self.table].shown
         self._owners: dict[str, Evaluator] = {}
-        self._dialects: dict[Model | None, Dialect] = {}
-        self.steps: list[Step] = []
-        self.expressions: dict[Step, Expression] = {}
+        self._interpret = interpret
+        self._is_recorded = False
+        self.graders: list[Grader] = []
         stored = self._everything.definitions()
         judge = None if judge is None else _as_judge(judge)
+        models = []
         for evaluator in _listed(evaluators):
             self._claim(evaluator, evaluator.name)
-            model = model_of(evaluator, judge)
+            models.append(model := model_of(evaluator, judge))
             claim = functools.partial(self._claim, evaluator)
             identity = identify(evaluator, model, interpret)
-            recorder = Recorder(evaluator, identity, interpret, claim, stored, rescoring)
-            dialect = self._dialects.setdefault(model, Dialect())
-            inputs = self._inputs_of(evaluator)
-            self.steps.append(Step(evaluator, recorder, inputs, model, dialect, self.concurrency))
-        for step in self.steps:
-            self._bind(step)
+            self.graders.append(Grader(evaluator, identity, interpret, claim, stored, rescoring))
+        dialects = {model: Dialect() for model in models}
+        self.evaluators = [
+            self._bind(grader.evaluator, model, dialects[model])
+            for grader, model in zip(self.graders, models, strict=True)
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker of a cluster gets. It calls evaluators, and grades nothing."""
+        return {name: vars(self)[name] for name in ("evaluators", "table", "concurrency")}
 
     @property
     def names(self) -> list[str]:
         """The names of the metrics, as far as they are known yet."""
-        return [name for step in self.steps for name in step.recorder.blanks]
+        return [name for grader in self.graders for name in grader.blanks]
 
     @property
     def models(self) -> list[Model]:
         """The judges and embedding models that scoring calls."""
-        return [step.model for step in self.steps if step.model]
+        return [each.model for each in self.evaluators if each.model]
 
     @property
     def uses_models(self) -> bool:
@@ -125,16 +132,16 @@ class Scorer:
             keys: Gives the keys of the metadata, to suggest one.
             unit: What to call a row.
         """
-        for step in self.steps:
-            name = step.evaluator.name
-            for group in step.needs:
+        for bound in self.evaluators:
+            name = bound.evaluator.name
+            for group in bound.needs:
                 if not any(map(has, group)):
-                    hint = _RANK_HINT if isinstance(step.evaluator, Pairwise) else ""
+                    hint = _RANK_HINT if isinstance(bound.evaluator, Pairwise) else ""
                     raise InputError(
                         f"{name!r} needs {' or '.join(map(repr, group))}, which no {unit} has. "
                         f"Add it to the {unit}s, or leave this evaluator out.{hint}"
                     )
-            for asked, default in step.inputs.items():
+            for asked, default in bound.inputs.items():
                 if default is REQUIRED and asked not in self.columns and not has(asked):
                     raise InputError(
                         f"{name!r} asks for {asked!r}, which is neither a column nor in any "
@@ -142,102 +149,93 @@ class Scorer:
                         "A parameter with a default may be absent."
                     )
 
-    def score(self, row: Mapping[str, Any], scope: Scope | None = None) -> list[dict[str, Any]]:
-        """A row's metrics, for `store.append`. Plain functions run on this thread."""
-        if row.get("error") is not None:
-            return self._not_scored(row)
-        waiting = [step for step in self.steps if step.waits]
-        with scope or nullcontext():
-            found = [self._score_here(step, row, scope) for step in self.steps if not step.waits]
-            if waiting:
-                found += run_sync(together(step.ascore(row, scope) for step in waiting))
-        return self.as_rows((row["id"], record) for records in found for record in records)
-
-    async def ascore(
-        self, row: Mapping[str, Any], scope: Scope | None = None
-    ) -> list[dict[str, Any]]:
-        """Like `score`, for the event loop.
+    def call(self, row: Mapping[str, Any], scope: Scope | None = None) -> list[Any]:
+        """What each evaluator returns for a row. Plain functions run on this thread.
 
         Raises:
             StopError: The budget is spent, or the judge cannot be reached.
-            InputError: An evaluator returned a metric under a name that cannot be used.
         """
         if row.get("error") is not None:
-            return self._not_scored(row)
-        records: list[Record] = []
-        waiting = []
+            return [CALL_FAILED] * len(self.evaluators)
         with scope or nullcontext():
-            for step in self.steps:
-                if step.waits:
-                    waiting.append(step)
-                elif step in self.expressions:
-                    records += self._score_here(step, row, scope)
-                else:
-                    records += await step.ascore(row, scope)
-            if waiting:
-                for found in await together(step.ascore(row, scope) for step in waiting):
-                    records += found
-        return self.as_rows((row["id"], record) for record in records)
+            values = {each: each.call(row, scope) for each in self.evaluators if not each.waits}
+            if len(values) < len(self.evaluators):
+                values |= run_sync(self._call_waiting(row, scope))
+        return [values[each] for each in self.evaluators]
+
+    async def acall(self, row: Mapping[str, Any], scope: Scope | None = None) -> list[Any]:
+        """Like `call`, for the event loop."""
+        if row.get("error") is not None:
+            return [CALL_FAILED] * len(self.evaluators)
+        with scope or nullcontext():
+            values = {e: await e.acall(row, scope) for e in self.evaluators if not e.waits}
+            if len(values) < len(self.evaluators):
+                values |= await self._call_waiting(row, scope)
+        return [values[each] for each in self.evaluators]
+
+    def grade(self, row_id: str, values: Sequence[Any]) -> list[dict[str, Any]]:
+        """A row's metrics, for `store.append`, from what `call` gave.
+
+        Raises:
+            InputError: An evaluator returned a metric under a name that cannot be used.
+        """
+        pairs = zip(self.graders, values, strict=True)
+        return self._as_rows(
+            (row_id, record) for grader, value in pairs for record in grader.grade(row_id, value)
+        )
+
+    def reconcile(self) -> list[dict[str, Any]]:
+        """The metrics of the rows that failed before later ones showed the metrics' names."""
+        return self._as_rows(pair for grader in self.graders for pair in grader.reconcile())
 
     async def estimate(self, row: Mapping[str, Any], scope: Scope) -> Estimate:
         """The calls that scoring a row would make. Nothing is sent."""
-        return sum([await step.estimate(row, scope) for step in self.steps], Estimate())
+        return sum([await each.estimate(row, scope) for each in self.evaluators], Estimate())
 
     def finish(self) -> list[dict[str, Any]]:
         """Store, and return, what only the whole run could tell. Call it once rows are stored.
 
-        That is the errors of metrics whose names were learnt late, and the first values of a
-        metric that turned out to be of another kind.
+        That is what `reconcile` gives, and the first values of a metric that turned out to be of
+        another kind.
         """
-        rows = self.as_rows(pair for step in self.steps for pair in step.recorder.owed())
-        for step in self.steps:
-            while step.recorder.mixed:
-                rows += self.as_rows(self._conformed(step.recorder, step.recorder.mixed.pop()))
+        rows = self.reconcile()
+        for grader in self.graders:
+            while grader.mixed:
+                rows += self._as_rows(self._conformed(grader, grader.mixed.pop()))
         if rows:
             self.store.append(metrics=rows)
+        if not self._is_recorded:
+            for grader, bound in zip(self.graders, self.evaluators, strict=True):
+                code = as_code(bound.evaluator, bound.model, self._interpret)
+                record_evaluator(self.store, grader.identity, bound.names_read(), *code)
+            self._is_recorded = True
         return rows
 
-    def columns_read(self, step: Step) -> list[str]:
-        """The column behind each input of a step, which is `metadata` for a case's own fields."""
-        # A user's metric called `tools` or `relevant` is not the field that a built-in means.
-        own_only = is_built_in(step.evaluator) and step not in self.expressions
-        columns = schema.TABLES[self.table].columns if own_only else self.columns
-        return [name if name in columns else "metadata" for name in step.inputs]
+    async def _call_waiting(
+        self, row: Mapping[str, Any], scope: Scope | None
+    ) -> dict[BoundEvaluator, Any]:
+        waiting = [each for each in self.evaluators if each.waits]
+        values = await together(each.acall(row, scope) for each in waiting)
+        return dict(zip(waiting, values, strict=True))
 
-    def _bind(self, step: Step) -> None:
-        if isinstance(step.evaluator, Sql):
-            self._refuse_own_metrics(step, step.inputs)
-            self.expressions[step] = bound(step.evaluator, self.columns)
-            step.inputs = dict.fromkeys(self.expressions[step].columns)
-            return
-        self._refuse_own_metrics(step, self.columns_read(step))
-        # A log without output is an embedding, or one whose text was not kept: no empty answer.
-        reads_log = self.table != "results" and "output" in step.inputs
-        if reads_log and (step.model or is_built_in(step.evaluator)):
-            step.needs = [("output",), *step.needs]
+    def _bind(self, evaluator: Evaluator, model: Model | None, dialect: Dialect) -> BoundEvaluator:
+        if isinstance(evaluator, Sql):  # Before DuckDB says that there is no such column.
+            self._refuse_own_metrics(evaluator, evaluator.inputs())
+        bound = BoundEvaluator(
+            evaluator, self.table, self.columns, model, dialect, self.concurrency
+        )
+        self._refuse_own_metrics(evaluator, bound.columns)
+        return bound
 
-    def _score_here(self, step: Step, row: Mapping[str, Any], scope: Scope | None) -> list[Record]:
-        if step not in self.expressions:
-            return step.score(row, scope)
-        try:
-            value = self.expressions[step].on_row(self.table, row)
-        except duckdb.Error as error:
-            return step.recorder.failed(row["id"], first_line(error))
-        return step.recorder.returned(row["id"], value)
-
-    def _not_scored(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
-        found = (step.recorder.failed(row["id"], CALL_FAILED) for step in self.steps)
-        return self.as_rows((row["id"], record) for records in found for record in records)
-
-    def as_rows(self, pairs: Iterable[tuple[str, Record]]) -> list[dict[str, Any]]:
+    def _as_rows(self, pairs: Iterable[tuple[str, Record]]) -> list[dict[str, Any]]:
         """Rows' ids with their records, as rows for `store.append`."""
         return [
             dict(zip(Record._fields, record, strict=True), row_id=row_id, row_table=self.table)
             for row_id, record in pairs
         ]
 
-    def _conformed(self, recorder: Recorder, name: str) -> Iterator[tuple[str, Record]]:
-        blank = recorder.blanks[name]
+    def _conformed(self, grader: Grader, name: str) -> Iterator[tuple[str, Record]]:
+        blank = grader.blanks[name]
         value, label, passed, reason, kind, evaluator = (
             field(name, part)
             for part in ("value", "label", "passed", "reason", "kind", "evaluator")
@@ -246,15 +244,9 @@ class Scorer:
             {reason} as reason from rows
             where {evaluator} = $evaluator and {kind} in ('label', 'pass_fail') and {kind} != $kind
                 and ({value} is not null or {label} is not null)"""
-        weaker = self._everything.query(sql, {"evaluator": recorder.identity, "kind": blank.kind})
+        weaker = self._everything.query(sql, {"evaluator": grader.identity, "kind": blank.kind})
         for row in weaker.to_pylist():
-            yield row.pop("id"), recorder.conformed(blank._replace(**row))
-
-    def _inputs_of(self, evaluator: Evaluator) -> dict[str, Any]:
-        inputs = evaluator.inputs()
-        if "**" in inputs:
-            inputs = dict.fromkeys(schema.TABLES[self.table].shown) | inputs
-        return {name: default for name, default in inputs.items() if name not in ("judge", "**")}
+            yield row.pop("id"), grader.conformed(blank._replace(**row))
 
     def _claim(self, evaluator: Evaluator, name: str) -> None:
         owner = self._owners.setdefault(name.lower(), evaluator)
@@ -273,11 +265,11 @@ class Scorer:
             del self._owners[name.lower()]
             raise
 
-    def _refuse_own_metrics(self, step: Step, names: Iterable[str]) -> None:
+    def _refuse_own_metrics(self, evaluator: Evaluator, names: Iterable[str]) -> None:
         for name in names:
             if name.lower() in self._owners:
                 raise InputError(
-                    f"{step.evaluator.name!r} reads {name!r}, a metric that this same call writes. "
+                    f"{evaluator.name!r} reads {name!r}, a metric that this same call writes. "
                     "Score that first, and then call evaluate() again for this one."
                 )
 

@@ -1,15 +1,18 @@
 """Scoring stored rows: reading them in batches, and storing their metrics as they come."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.analysis.columns import metadata_keys
+from evalkit.core.errors import EvalkitError, warn
 from evalkit.core.loop import outside_callers_loop, run_sync
 from evalkit.core.progress import progress
 from evalkit.models.budget import Estimate
@@ -17,15 +20,16 @@ from evalkit.models.caller import LocalCaller
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.forgetting import following_deletions
-from evalkit.runs.scoring.batches import Keep, scope_of, score_batch, select_sql
-from evalkit.runs.scoring.records import Interpret
+from evalkit.runs.scoring.batches import Keep, call_batch, scope_of, select_sql
+from evalkit.runs.scoring.bound import CALL_FAILED
+from evalkit.runs.scoring.grading import Interpret, metrics_table
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.scoring.troubles import Troubles
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
+from evalkit.store.views import field
 
 _BATCH_BYTES = 8 << 20
 _MOST_BATCH_ROWS = 100_000
@@ -36,11 +40,19 @@ _DRY_RUN_ROWS = 1000
 
 
 def evaluate(
-    rows: Selection, scorer: Scorer, caller: LocalCaller, engine: Engine = "local"
+    rows: Selection,
+    scorer: Scorer,
+    caller: LocalCaller,
+    engine: Engine = "local",
+    strict: bool = False,
 ) -> list[str]:
     """Score rows, store their metrics, and return the metrics' names.
 
-    If it is interrupted, or stopped by the budget, what has been scored is kept.
+    If it is interrupted, or stopped by the budget, what has been scored is kept. A row on which an
+    evaluator fails keeps the score that it had, under the identity of the evaluator that gave it.
+
+    Raises:
+        EvalkitError: If `strict`, and rows are left with another evaluator's scores.
     """
     score_rows = _score_here
     if uses_ray(engine):
@@ -48,33 +60,39 @@ def evaluate(
 
         score_rows = score_on_ray
     caller.check(scorer.models)
-    if not scorer.steps:
+    if not scorer.evaluators:
         return []
-    total = rows.count() * len(scorer.steps)
+    total = rows.count() * len(scorer.evaluators)
     with following_deletions(rows.store), progress("Scoring", total, "scores") as bar:
-        publisher, troubles = _Publisher(rows.store), Troubles()
+        publisher, errors = _Publisher(rows.store), _Errors(rows)
 
-        def keep(metrics: pa.Table, done: int) -> None:
-            publisher.add(metrics)
-            troubles.note(metrics)
+        def keep(index: int, ids: pa.Array, values: list[Any]) -> None:
+            metrics = scorer.graders[index].grade_batch(scorer.table, ids, values)
+            publisher.add(errors.hold_back(metrics))
             if caller.calls:
                 bar.set_postfix_str(caller.spending(), refresh=False)
-            bar.update(done)
+            bar.update(len(ids))
 
         try:
             score_rows(rows, scorer, caller, keep)
         finally:
-            publisher.close()
-            troubles.note(pa.Table.from_pylist(scorer.finish()))
+            with closing(publisher):
+                if late := [pair for grader in scorer.graders for pair in grader.reconcile()]:
+                    ids, records = zip(*late, strict=True)
+                    table = metrics_table(scorer.table, pa.array(ids), records, np.arange(len(ids)))
+                    publisher.add(errors.hold_back(table))
+                for table in errors.release():
+                    publisher.add(table)
+            errors.count(pa.Table.from_pylist(scorer.finish()))
             rows.store.flush()
-    troubles.warn(scorer)
+    errors.report(scorer, strict)
     return scorer.names
 
 
 def _score_here(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep) -> None:
     with outside_callers_loop(), closing(_read_batches(rows, scorer)) as batches:
         for batch in batches:
-            score_batch(scorer, batch, caller, keep, scorer.concurrency)
+            call_batch(scorer, batch, caller, keep, scorer.concurrency)
 
 
 def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> Estimate:
@@ -110,17 +128,16 @@ def scorer_for(
             return exists(f"{identifier(name)} is not null")
         return exists("list_contains(json_keys(metadata), $key)", name)
 
-    if scorer.steps and exists(f"not {schema.TABLES[scorer.table].failed}"):
+    if scorer.evaluators and exists(f"not {schema.TABLES[scorer.table].failed}"):
         scorer.check_inputs(has, lambda: metadata_keys(rows), "row")
     return scorer
 
 
 def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
-    """The rows for `score_batch`, in batches of about equal bytes whatever their texts' length."""
+    """The rows for `call_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0
-    in_sql = all(step.evaluator.sql() for step in scorer.steps)  # Few texts are read, then.
-    for piece in rows.batches(select_sql(scorer), size=_READ_ROWS * (4 if in_sql else 1)):
+    for piece in rows.batches(select_sql(scorer), size=_READ_ROWS):
         pieces.append(piece)
         size, count = size + piece.get_total_buffer_size(), count + len(piece)
         if size >= _BATCH_BYTES or count >= _MOST_BATCH_ROWS:
@@ -128,6 +145,94 @@ def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
             pieces, size, count = [], 0, 0
     if pieces:
         yield pa.concat_batches(pieces)
+
+
+class _Errors:
+    """The evaluators' errors, which must not replace scores, and which the user is told of.
+
+    A row whose own call failed is no evaluator's error.
+    """
+
+    def __init__(self, rows: Selection) -> None:
+        self._rows = rows.everything()
+        self._has_scores = [name for name, ways in self._rows.definitions().items() if ways]
+        self._held: list[pa.Table] = []
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+        self._kept: dict[str, Counter[str | None]] = {}  # By metric, and by whose scores they are.
+        self._reached: set[str] = set()  # The evaluators that ran on some row without an error.
+        self._answered: set[str] = set()  # Those that gave a value, or said why not.
+
+    def count(self, metrics: pa.Table) -> pa.ChunkedArray | None:
+        """Take in rows of the metrics table, and say which are errors, if any are."""
+        if not len(metrics):
+            return None
+        evaluators, errors = metrics["evaluator"], metrics["error"].cast(pa.string())
+        answered = failed = pc.fill_null(pc.not_equal(errors, CALL_FAILED.error), False)
+        for name in ("value", "label", "reason"):
+            answered = pc.or_(answered, metrics[name].is_valid())
+        self._answered.update(evaluators.filter(answered).unique().to_pylist())
+        self._reached.update(evaluators.filter(errors.is_null()).unique().to_pylist())
+        names = metrics["metric"].filter(failed).cast(pa.string()).to_pylist()
+        for name, error in zip(names, errors.filter(failed).to_pylist(), strict=True):
+            self._counts[name] += 1
+            self._examples.setdefault(name, error)
+        return failed if names else None
+
+    def hold_back(self, metrics: pa.Table) -> pa.Table:
+        """Count rows of the metrics table, and return those that can replace no score."""
+        if (failed := self.count(metrics)) is None or not self._has_scores:
+            return metrics
+        scored = pc.is_in(metrics["metric"].cast(pa.string()), pa.array(self._has_scores))
+        self._held.append(metrics.filter(held := pc.and_(failed, scored)))
+        return metrics.filter(pc.invert(held))
+
+    def release(self) -> Iterator[pa.Table]:
+        """The errors that were held back, of the rows that turn out to have no score."""
+        if not self._held:
+            return
+        held = pa.concat_tables(self._held)
+        names = held["metric"].cast(pa.string())
+        for name in names.unique().to_pylist():
+            errors = held.filter(pc.equal(names, name))
+            value, label, evaluator = (
+                field(name, part) for part in ("value", "label", "evaluator")
+            )
+            scored = self._rows.query(
+                f"""select id, {evaluator} as evaluator from rows
+                where id in (select unnest($ids::varchar[]))
+                    and ({value} is not null or {label} is not null)""",
+                {"ids": errors["row_id"].to_pylist()},
+            )
+            self._kept[name] = Counter(scored["evaluator"].to_pylist())
+            yield errors.filter(pc.invert(pc.is_in(errors["row_id"], scored["id"])))
+
+    def report(self, scorer: Scorer, strict: bool) -> None:
+        """Warn of the evaluators that failed, or gave nothing."""
+        for grader in scorer.graders:
+            if grader.identity in self._reached - self._answered:
+                warn(
+                    f"{grader.evaluator.name!r} gave no value on any row. Does it lack a `return`?"
+                )
+        identities = {grader.identity for grader in scorer.graders}
+        for name, count in self._counts.items():
+            failed = f"{count:,} row{'s' * (count > 1)}"
+            first = f"The first: {self._examples[name]}"
+            if not (kept := self._kept.get(name)):
+                message = f"{name!r} has an error in place of a value on {failed}. {first}"
+            elif others := sorted(each or "an import" for each in kept.keys() - identities):
+                message = (
+                    f"{name!r} failed on {failed}. {kept.total():,} of them still show the scores "
+                    f"that {' and '.join(others)} gave, which are not this evaluator's. {first}"
+                )
+                if strict:
+                    raise EvalkitError(message)
+            else:
+                message = (
+                    f"{name!r} failed on {failed}. {kept.total():,} of them keep the scores that "
+                    f"it gave them before. {first}"
+                )
+            warn(message)
 
 
 class _Publisher:

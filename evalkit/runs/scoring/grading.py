@@ -1,22 +1,29 @@
-"""One evaluator's return values and failures as rows of the metrics table."""
+"""What an evaluator returned, as rows of the metrics table."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, count
+from operator import itemgetter
 from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from evalkit.core.metric import Definition, Kind, Metric
 from evalkit.core.values import clean_text
 from evalkit.evaluators.identity import same_name
 from evalkit.evaluators.protocol import Evaluator
 from evalkit.evaluators.readings import BadValueError, grade, graded, reinterpreted, split
-from evalkit.runs.failures import failure_text
+from evalkit.runs.scoring.bound import Failure, Skipped, error_text
+from evalkit.store import schema
 
 Interpret = Callable[[Metric], Metric | None]
 
 # A metric has one kind. Where a function returns several, the strongest wins: beside numbers a
 # bool is 0 or 1, and beside either a label is an error.
 _STRENGTH = {None: 0, "label": 1, "pass_fail": 2, "unbounded": 3, "bounded": 3}
-_MEMO_SIZE = 1000
+# The values that are graded once, however many rows have them.
+_REPEATING = {bool, int, float, str, type(None), Failure, Skipped}
 _HEADING = 6  # The fields of a record that describe its metric.
 
 
@@ -37,7 +44,23 @@ class Record(NamedTuple):
     error: str | None = None
 
 
-class Recorder:
+_SCHEMA = pa.schema([schema.METRICS.arrow.field(name) for name in Record._fields])
+
+
+class Unscored(NamedTuple):
+    """A row that got no value at a time when more of its evaluator's metrics could still show.
+
+    Attributes:
+        error: The evaluator's error, or None if it returned None.
+        known: How many of the metrics were known then.
+    """
+
+    row_id: str
+    error: str | None
+    known: int
+
+
+class Grader:
     """Keeps an evaluator's metrics whole, though their names and kinds may only show with time.
 
     Args:
@@ -68,8 +91,7 @@ class Recorder:
         self.mixed: set[str] = set()
         self._interpret = interpret
         self._claim = claim
-        self._memo: dict[tuple[type, Any], list[Record]] = {}
-        self._owed: list[tuple[str, str, int]] = []
+        self._unscored: list[Unscored] = []
         declared = evaluator.metric_names()
         self._is_open = declared is None or interpret is not None
         self._declared_kind = None if interpret else evaluator.kind()
@@ -88,45 +110,36 @@ class Recorder:
             elif rescoring and self._is_open and self._was_ours(name, definitions):
                 self._blank(name)
 
-    def returned(self, row_id: str, value: Any) -> list[Record]:
+    def grade(self, row_id: str, value: Any) -> list[Record]:
         """The records for a return value. A metric that it leaves out is missing, never stale."""
-        key = (type(value), value) if type(value) in (bool, int, float, str) else None
-        if key in self._memo:
-            return self._memo[key]
-        if type(value) is float and (record := self._plain_number(value)):
-            return [record]
-        try:
-            metrics = split(value, self.evaluator.name) if value is not None else {}
-        except Exception as error:  # A generator runs only now.
-            return self.failed(row_id, error_text(error))
-        if value is None and not self.blanks:
-            self._owed.append((row_id, "", 0))
-        given = [self._record(name, metric) for name, metric in metrics.items()]
-        records = list((self.blanks | {record.metric: record for record in given}).values())
-        if key and len(self._memo) < _MEMO_SIZE:
-            self._memo[key] = records
+        records = self._records(value)
+        self._note_unscored(row_id, value, len(records))
         return records
 
-    def failed(self, row_id: str, error: str) -> list[Record]:
-        """An error under each metric. Those whose names are not known yet are owed theirs."""
-        error = clean_text(error)
-        if self._is_open:
-            self._owed.append((row_id, error, len(self.blanks)))
-        return [blank._replace(error=error) for blank in self.blanks.values()]
+    def grade_batch(self, table: str, ids: pa.Array, values: list[Any]) -> pa.Table:
+        """`grade` for many rows, as a table of metrics."""
+        kinds = set(map(type, values))
+        distinct, codes = _distinct(values, kinds)
+        found = list(map(self._records, distinct))
+        if self._is_open and kinds & {Failure, type(None)}:
+            for row_id, value, code in zip(ids.to_pylist(), values, codes, strict=True):
+                self._note_unscored(row_id, value, len(found[code]))
+        sizes = np.fromiter(map(len, found), np.int32, len(found))
+        if not (sizes == 1).all():  # Each row is repeated, once for each of its records.
+            rows = np.repeat(np.arange(len(ids)), sizes[codes])
+            nth = np.arange(len(rows)) - np.searchsorted(rows, rows)
+            ids, codes = ids.take(rows), (sizes.cumsum() - sizes)[codes[rows]] + nth
+        return metrics_table(table, ids, list(chain.from_iterable(found)), codes)
 
-    def skipped(self, reason: str) -> list[Record]:
-        """A missing value under each metric."""
-        return [blank._replace(reason=reason) for blank in self.blanks.values()]
-
-    def owed(self) -> Iterator[tuple[str, Record]]:
-        """The records that rows are owed under names that were learnt after them."""
-        owed, self._owed = self._owed, []
-        if owed and not self.blanks:
+    def reconcile(self) -> Iterator[tuple[str, Record]]:
+        """The records of rows without a value, under the names that only later rows showed."""
+        unscored, self._unscored = self._unscored, []
+        if unscored and not self.blanks:
             self._blank(self.evaluator.name)
         blanks = list(self.blanks.values())
-        for row_id, error, known in owed:
+        for row_id, error, known in unscored:
             for blank in blanks[known:]:
-                yield row_id, blank._replace(error=error or None)
+                yield row_id, blank._replace(error=error)
 
     def conformed(self, record: Record) -> Record:
         """A record of a weaker kind than its metric's, in the metric's kind."""
@@ -143,6 +156,23 @@ class Recorder:
         # Numbers pass only by a threshold; a pass rate over just the bools would mislead.
         passed = None if self.evaluator.threshold is None else record.passed
         return blank._replace(value=record.value, passed=passed, reason=record.reason)
+
+    def _records(self, value: Any) -> list[Record]:
+        if type(value) is float and (record := self._plain_number(value)):
+            return [record]
+        if isinstance(value, Skipped):
+            return [blank._replace(reason=value.reason) for blank in self.blanks.values()]
+        if isinstance(value, Failure):
+            return [blank._replace(error=value.error) for blank in self.blanks.values()]
+        metrics = split(value, self.evaluator.name) if value is not None else {}
+        given = [self._record(name, metric) for name, metric in metrics.items()]
+        return list((self.blanks | {record.metric: record for record in given}).values())
+
+    def _note_unscored(self, row_id: str, value: Any, known: int) -> None:
+        if isinstance(value, Failure) and self._is_open:
+            self._unscored.append(Unscored(row_id, value.error, known))
+        elif value is None and not known:
+            self._unscored.append(Unscored(row_id, None, known))
 
     def _plain_number(self, value: float) -> Record | None:
         """A shorter way for the common case of a function that is declared to return numbers."""
@@ -171,7 +201,6 @@ class Recorder:
             low, high = self.evaluator.scale or (None, None)
             higher = bool(self.evaluator.higher_is_better)
             self.blanks[name] = Record(name, self.identity, higher, self._declared_kind, low, high)
-            self._memo.clear()
         return self.blanks[name]
 
     def _record(self, name: str, metric: Metric) -> Record:
@@ -201,14 +230,46 @@ class Recorder:
             if blank.kind is not None:
                 self.mixed.add(blank.metric)
             self.blanks[blank.metric] = Record(*heading)
-            self._memo.clear()
         return record
 
 
-def error_text(error: BaseException) -> str:
-    """What the `error` column says of an evaluator's failure."""
-    text = str(error) if isinstance(error, BadValueError) else failure_text(error)
-    return clean_text(text)[:2000]
+def metrics_table(table: str, ids: pa.Array, records: Sequence[Record], codes: Any) -> pa.Table:
+    """Rows of the metrics table: for each id, the record at its code. Each text is held once."""
+    zeros = np.zeros(len(ids), np.int32)
+
+    def constant(text: Any) -> pa.Array:
+        return pa.DictionaryArray.from_arrays(zeros, [text], safe=False)
+
+    columns = {"row_id": ids, "row_table": constant(table)}
+    for index, field in enumerate(_SCHEMA):
+        values = pa.array(map(itemgetter(index), records), field.type, size=len(records))
+        if field.type != pa.string():
+            columns[field.name] = values.take(codes)
+            continue
+        texts = values.dictionary_encode()
+        if not len(texts.dictionary):
+            columns[field.name] = pa.nulls(len(ids), texts.type)
+        elif len(texts.dictionary) == 1 and not texts.null_count:
+            columns[field.name] = constant(records[0][index])
+        else:
+            columns[field.name] = texts.take(codes)
+    return pa.table(columns)
+
+
+def _distinct(values: list[Any], kinds: set[type]) -> tuple[list[Any], Any]:
+    """The values that differ, and for each value its place among those."""
+    if kinds == {bool}:
+        first = values[0]
+        differs = np.frombuffer(bytes(values), np.bool_) != first
+        return [first, not first] if differs.any() else [first], differs.astype(np.int32)
+    keys = values
+    if len(kinds) > 1 or not kinds <= _REPEATING:  # By type too, since True equals 1.
+        keys = [
+            (type(value), value) if type(value) in _REPEATING else id(value) for value in values
+        ]
+    distinct = dict(zip(keys, values, strict=True))
+    place = dict(zip(distinct, count(), strict=False))
+    return list(distinct.values()), np.fromiter(map(place.__getitem__, keys), np.int32, len(keys))
 
 
 def _kind_of(metric: Metric) -> Kind:
