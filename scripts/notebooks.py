@@ -22,7 +22,7 @@ from nbclient.exceptions import CellExecutionError
 from nbformat import NotebookNode
 from PIL import Image
 
-from evalkit.display.images import DEFAULT_WIDTH, images
+from evalkit.display.charts.figure import DEFAULT_WIDTH, images
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = "application/vnd.plotly.v1+json"

@@ -10,14 +10,14 @@ from evalkit.analysis.slices import Search, find_regressed_slices
 from evalkit.api.exploring import explore_comparison
 from evalkit.core.errors import NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
-from evalkit.display import findings, verdicts
-from evalkit.display.tables import Card, Displayable
+from evalkit.display import verdicts
+from evalkit.display.cards import Card, Displayable
 from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
     from evalkit.api.dataset import Dataset
-    from evalkit.display.explorer.widget import Explorer
-    from evalkit.display.figure import Figure
+    from evalkit.display.charts.figure import Figure
+    from evalkit.display.widget import Explorer
 
 Opened = TypeVar("Opened")
 
@@ -99,11 +99,11 @@ class Slices(Displayable, Generic[Opened]):
         return self._open(self._search.found[which].rows)
 
     def _card(self) -> Card:
-        return findings.slices_card(self._search)
+        return verdicts.slices_card(self._search)
 
 
 class Agreement(Displayable, agreement.Agreement):
     """A judge's metric against people's. `dataset.agreement()` makes one."""
 
     def _card(self) -> Card:
-        return findings.agreement_card(self)
+        return verdicts.agreement_card(self)

@@ -7,7 +7,7 @@ from evalkit.api.plotting import Plotting
 from evalkit.api.scoring import Scoring
 from evalkit.api.statistics import Statistics
 from evalkit.core.interrupts import interruptible
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 
 
 @interruptible

@@ -13,8 +13,8 @@ from evalkit.api.saved import SavedDatasets
 from evalkit.core.errors import EvalkitError, InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.core.values import several
+from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import units_of
-from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.models.caller import new_caller
 from evalkit.models.model import Model

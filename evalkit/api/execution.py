@@ -10,7 +10,7 @@ from evalkit.core.errors import InputError, whole_number
 from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import new_run_id
 from evalkit.core.values import several
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.importers.cases import CaseSource, read_cases
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt

@@ -15,7 +15,7 @@ from evalkit.store.store import Store
 
 if TYPE_CHECKING:
     from evalkit.api.dataset import Dataset
-    from evalkit.display.explorer.widget import Explorer
+    from evalkit.display.widget import Explorer
 
 
 class Exploring(Rows):
@@ -47,7 +47,7 @@ class ExploringWorkspace(WorkspaceBase):
             evaluators: Your own, to offer in the Evaluations view beside the built-in ones.
             judge: The model for those that need one, unless another is named there.
         """
-        from evalkit.display.explorer.session import VIEWS
+        from evalkit.display.views.session import VIEWS
 
         tabs = _tabs(views or list(VIEWS), list(VIEWS))
         only_results = not views and not len(self.logs) and len(self.results)
@@ -63,14 +63,14 @@ class ExploringWorkspace(WorkspaceBase):
 
 def explore_comparison(comparison: Comparison) -> "Explorer[Dataset]":
     """The Compare view alone, opened on a comparison."""
-    from evalkit.display.explorer.variants import state_of
+    from evalkit.display.views.variants import state_of
 
     rows = comparison.rows
     return _explorer(rows.store, {"compare": state_of(comparison)}, only=rows)
 
 
 def _tabs(views: Sequence[str], offered: Sequence[str]) -> dict[str, Any]:
-    from evalkit.display.explorer.session import first_state
+    from evalkit.display.views.session import first_state
 
     for view in views:
         if view not in offered:
@@ -88,9 +88,9 @@ def _explorer(
 ) -> "Explorer[Dataset]":
     from evalkit.api.dataset import Dataset
     from evalkit.api.workspace import Workspace
-    from evalkit.display.explorer.scope import Scope
-    from evalkit.display.explorer.session import Session
-    from evalkit.display.explorer.widget import Explorer
+    from evalkit.display.views.scope import Scope
+    from evalkit.display.views.session import Session
+    from evalkit.display.widget import Explorer
 
     logs, results = (only or Selection(store, table) for table in ("logs", "results"))
     scope = Scope(Workspace(store), Dataset, logs, results, only, **tools)

@@ -2,8 +2,8 @@
 
 from evalkit.api.workspace import Workspace
 from evalkit.core.errors import EvalkitError, suggest
+from evalkit.display.cards import Card
 from evalkit.display.formats import units_of
-from evalkit.display.tables import Card
 
 
 def conclude(

@@ -9,8 +9,8 @@ from typing import Any, Unpack
 import pandas as pd
 
 from evalkit.api.base import WorkspaceBase
+from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import counted
-from evalkit.display.tables import Card, Displayable
 from evalkit.importers.importing import Source, import_source
 from evalkit.importers.job import Outcome
 from evalkit.importers.options import Columns, Metrics, Options, Spelling, checked

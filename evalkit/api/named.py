@@ -8,7 +8,7 @@ import pandas as pd
 
 from evalkit.core.errors import NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.store.store import Store
 
 T = TypeVar("T")

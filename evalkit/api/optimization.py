@@ -9,7 +9,7 @@ from evalkit.api.prompts import Prompts
 from evalkit.core.errors import CheckError, InputError, NotFoundError
 from evalkit.core.interrupts import interruptible
 from evalkit.display import optimization as view
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import spending
@@ -28,7 +28,7 @@ from evalkit.optimize.verdict import Gain
 from evalkit.store.store import Store
 
 if TYPE_CHECKING:
-    from evalkit.display.figure import Figure
+    from evalkit.display.charts.figure import Figure
 
 
 @interruptible

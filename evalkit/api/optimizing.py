@@ -12,7 +12,7 @@ from evalkit.api.prompts import Prompts
 from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.loop import run_sync
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.models.budget import Estimate
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt

@@ -7,8 +7,8 @@ import pandas as pd
 
 from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import EvalkitError
+from evalkit.display.cards import Card
 from evalkit.display.formats import counted, shorten, unit_of
-from evalkit.display.tables import Card
 from evalkit.display.totals import totals
 from evalkit.display.transcript import last_asked
 from evalkit.store import frames, schema

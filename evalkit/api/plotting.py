@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from evalkit.api.rows import Rows
 
 if TYPE_CHECKING:
-    from evalkit.display.plots import Plots
+    from evalkit.display.charts.plots import Plots
 
 
 class Plotting(Rows):
@@ -17,7 +17,7 @@ class Plotting(Rows):
     @property
     def plot(self) -> "Plots":
         """The charts, such as `plot.scores(by="model")`. Each is a plotly Figure."""
-        from evalkit.display.plots import Plots
+        from evalkit.display.charts.plots import Plots
 
         return Plots(self._rows)
 

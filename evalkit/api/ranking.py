@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from evalkit.core.errors import EvalkitError
+from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import counted, interval, quantity
-from evalkit.display.tables import Card, Displayable
 from evalkit.evaluators.pairwise import FIRST_WINS
 from evalkit.runs.scoring.pairs import Verdict
 from evalkit.stats.estimate import Sample, Scale
@@ -17,7 +17,7 @@ from evalkit.stats.means import mean_estimate
 from evalkit.stats.ranking import Match, bradley_terry
 
 if TYPE_CHECKING:
-    from evalkit.display.figure import Figure
+    from evalkit.display.charts.figure import Figure
 
 _SHARE = Scale("bounded", 0, 1)
 

@@ -7,7 +7,7 @@ from typing import Any
 from evalkit.api.copies import Copy, find_copies
 from evalkit.core.errors import InputError
 from evalkit.core.interrupts import interruptible
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.runs.record import PROMPT_VERSIONS
 from evalkit.store import deletion, doomed
 from evalkit.store.cache import SqliteCache

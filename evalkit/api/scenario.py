@@ -16,7 +16,7 @@ from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id
 from evalkit.core.values import several
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.models.hooks import load_http_libraries, watching
 from evalkit.runs.by_hand import HandRun
 from evalkit.runs.clients import ScenarioClient

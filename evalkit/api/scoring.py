@@ -10,7 +10,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.loop import run_sync
 from evalkit.core.stamps import now
 from evalkit.core.values import several
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import as_evaluator
 from evalkit.models.budget import Estimate

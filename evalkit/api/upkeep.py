@@ -8,7 +8,7 @@ from typing import Any
 from evalkit.api.base import WorkspaceBase
 from evalkit.api.removal import Removal
 from evalkit.core.errors import WorkspaceError
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.runs.retention import outdated
 from evalkit.store import deletion, doomed
 from evalkit.store.cache import SqliteCache

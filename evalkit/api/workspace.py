@@ -13,7 +13,7 @@ from evalkit.api.overview import workspace_card
 from evalkit.api.running import Running
 from evalkit.api.upkeep import Upkeep
 from evalkit.core.interrupts import interruptible
-from evalkit.display.tables import Card, Displayable
+from evalkit.display.cards import Card, Displayable
 from evalkit.store.store import Store
 
 

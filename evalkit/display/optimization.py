@@ -5,9 +5,9 @@ import statistics
 
 import pandas as pd
 
+from evalkit.display.cards import Card
 from evalkit.display.diff import Piece, word_diff
 from evalkit.display.formats import Unit, counted, interval, quantity, shorten
-from evalkit.display.tables import Card
 from evalkit.display.transcript import clipped
 from evalkit.optimize.ledger import BASELINE
 from evalkit.optimize.parts import unified_diff

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 import evalkit as ek
-from evalkit.display import aggregates, theme
+from evalkit.display.charts import theme
+from evalkit.display.charts.distributions import histogram_of
 from tests.support.results import ERROR, add_logs, add_results, on_scale
 
 START = datetime(2026, 3, 2, tzinfo=UTC)
@@ -128,7 +129,7 @@ def test_latency_leaves_out_calls_that_failed_fast(ws):
 )
 def test_a_histogram_holds_every_value_in_its_bin(ws, values):
     add_results(ws, values)
-    found = aggregates.histogram(ws.results._rows, "score")
+    found = histogram_of(ws.results._rows, "score")
     inside = np.clip(values, found.edges[0], None) if found.logarithmic else values
     assert found.groups["counts"][0] == np.histogram(inside, found.edges)[0].tolist()
     assert sum(found.groups["counts"][0]) == len(values)

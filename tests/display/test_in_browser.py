@@ -214,7 +214,7 @@ def test_a_saved_notebook_has_pictures_and_no_widgets_or_paths(tmp_path):
     pytest.importorskip("PIL")
     cells = [
         "import ipywidgets\nprint(42)\nipywidgets.Button()",
-        "from evalkit.display import theme\ntheme.empty('A chart', 'of nothing')",
+        "from evalkit.display.charts import theme\ntheme.empty('A chart', 'of nothing')",
     ]
     good, bad, leaky = (tmp_path / f"{name}.ipynb" for name in ("good", "bad", "leaky"))
     for path, sources in [(good, cells), (bad, ["1 / 0"]), (leaky, ["%pwd"])]:
@@ -241,9 +241,9 @@ def test_in_jupyterlab_prices_are_not_formulas_and_charts_offer_no_cloud(browser
         seen = watch(page := context.new_page())
         output = Notebook(page, address).run(
             "from IPython.display import HTML\n"
-            "from evalkit.display import tables, theme\n"
+            "from evalkit.display import cards\nfrom evalkit.display.charts import theme\n"
             "prices = 'from $1 to $2'\n"
-            "display(tables.Card(prices), HTML(prices), theme.empty(prices, 'Nothing'))"
+            "display(cards.Card(prices), HTML(prices), theme.empty(prices, 'Nothing'))"
         )
         expect(output.locator(".gtitle")).to_have_text("from $1 to $2")
         # The bare HTML shows that MathJax has been at work.

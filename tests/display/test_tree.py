@@ -1,6 +1,6 @@
 import pytest
 
-from evalkit.display.tree import Outcomes, scenario_tree
+from evalkit.display.views.scenarios import Outcomes, scenario_tree
 from tests.support.results import ERROR, JUDGE_ERROR, add_results
 
 

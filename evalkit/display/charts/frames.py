@@ -1,12 +1,14 @@
-"""Reading the tables that `analysis` makes."""
+"""The tables that charts are drawn from: their variants, measures and caveats."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from evalkit.analysis.columns import key_columns, select_list
 from evalkit.core.values import is_missing
 from evalkit.display.formats import Unit, counted, interval, quantity, unit_of
+from evalkit.store.selection import Selection
 
 Row = dict[Any, Any]
 MOST_VARIANTS = 60
@@ -29,6 +31,15 @@ def variant_name(row: Row, by: Sequence[str]) -> str:
     # Pandas turns a column of whole numbers into floats once one is missing.
     texts = (str(key).removesuffix(".0") if isinstance(key, float) else str(key) for key in keys)
     return " / ".join(texts) or ("(none)" if by else "all")
+
+
+def named_sql(rows: Selection, by: Sequence[str], facts: dict[str, str]) -> str:
+    """SQL for some facts of each row, and for its `variant` as `variant_name` would give it."""
+    keys = key_columns(rows, by)
+    texts = ", ".join(f"{key}::varchar" for key in keys)
+    name = f"coalesce(nullif(concat_ws(' / ', {texts}), ''), '(none)')" if keys else "'all'"
+    return f"""select {name} as variant, {", ".join(facts)}
+        from (select {select_list(keys | facts)} from rows)"""
 
 
 def first_variants(table: pd.DataFrame, by: Sequence[str]) -> tuple[pd.DataFrame, list[str], str]:

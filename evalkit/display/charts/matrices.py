@@ -7,10 +7,9 @@ import pandas as pd
 
 from evalkit.analysis.labels import ERROR
 from evalkit.analysis.measures import OTHER_LABELS
-from evalkit.display import theme
-from evalkit.display.charts import frames
+from evalkit.display.charts import frames, theme
+from evalkit.display.charts.figure import Figure
 from evalkit.display.charts.frames import Row, known
-from evalkit.display.figure import Figure
 from evalkit.display.formats import counted, interval, quantity
 
 _MAX_LABELS, _MAX_UNEXPECTED, _MAX_CELLS = 30, 2, 900

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from evalkit.display import theme
-from evalkit.display.figure import Figure
+from evalkit.display.charts import theme
+from evalkit.display.charts.figure import Figure
 from evalkit.display.formats import counted, quantity
 from evalkit.display.optimization import score_unit
 from evalkit.optimize.record import Record, finding_of

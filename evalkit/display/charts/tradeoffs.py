@@ -6,10 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.display import theme
-from evalkit.display.charts import frames
+from evalkit.display.charts import frames, theme
+from evalkit.display.charts.figure import Figure
 from evalkit.display.charts.frames import Row, known
-from evalkit.display.figure import Figure
 from evalkit.display.formats import counted, quantity, unit_of
 
 _MOST_NAMED = 8

@@ -7,11 +7,10 @@ from typing import Any
 import pandas as pd
 
 from evalkit.core.values import is_missing
-from evalkit.display import theme
-from evalkit.display.charts import frames
+from evalkit.display.charts import frames, theme
+from evalkit.display.charts.figure import Figure
 from evalkit.display.charts.frames import Row, known
-from evalkit.display.charts.panels import Panel, arrange
-from evalkit.display.figure import Figure
+from evalkit.display.charts.theme import Panel, arrange
 from evalkit.display.formats import Unit
 
 _MAX_TICKS, _LEGEND_ROW = 12, 20

@@ -1,17 +1,87 @@
 """Traffic, cost and errors over time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from evalkit.display import theme
-from evalkit.display.aggregates import Timeline
-from evalkit.display.charts.frames import Row, known
-from evalkit.display.figure import Figure
+import pandas as pd
+
+from evalkit.analysis.measures import failed
+from evalkit.core.errors import InputError
+from evalkit.display.charts import theme
+from evalkit.display.charts.figure import Figure
+from evalkit.display.charts.frames import Row, known, named_sql
 from evalkit.display.formats import Unit, counted, quantity
+from evalkit.store.selection import Selection
 
 _OTHERS = "all others"
 _LENGTHS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+_MOST_SERIES, _BUCKETS, _MOST_BUCKETS = 6, 90, 2000
+_STEPS = ("1s", "5s", "15s", "1min", "5min", "15min", "1h", "3h", "6h", "1D", "7D", "28D", "364D")
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What happened in each stretch of time.
+
+    Attributes:
+        table: `time`, `variant`, `calls`, `errors`, `cost` and `unpriced`, the calls with no cost.
+            `variant` is missing on the rows that stand for all the smaller groups.
+        step: The length of a stretch.
+        undated: The rows that have no time, and are not in the table.
+    """
+
+    table: pd.DataFrame
+    step: timedelta
+    undated: int
+
+
+def timeline_of(
+    rows: Selection, by: Sequence[str] = (), every: str | timedelta | None = None
+) -> Timeline:
+    """Calls, errors and spending over time, for the largest groups and for the rest together."""
+    [extent] = rows.query("""select epoch(max(created_at)) - epoch(min(created_at)) as span,
+        count(*) - count(created_at) as undated from rows""").to_pylist()
+    step = _step(timedelta(seconds=extent["span"] or 0), every)
+    facts = {"time": "epoch_us(created_at)", "bad": failed(rows), "spent": "cost"}
+    # Weeks start on a Monday, as 5 January 1970 was.
+    monday, micros = 4 * 86_400_000_000, step // timedelta(microseconds=1)
+    table = rows.query(f"""
+        with counted as (
+            select variant, floor((time - {monday}) / {micros})::bigint as bucket,
+                count(*) as calls, count_if(bad) as errors, sum(spent) as cost,
+                count_if(spent is null and not bad) as unpriced
+            from ({named_sql(rows, by, facts)}) where time is not null group by all
+        ), largest as (
+            select variant from counted group by variant
+            order by sum(calls) desc, variant limit {_MOST_SERIES}
+        )
+        select make_timestamp(bucket * {micros} + {monday}) as time, largest.variant,
+            sum(calls)::bigint as calls, sum(errors)::bigint as errors, sum(cost) as cost,
+            sum(unpriced)::bigint as unpriced
+        from counted left join largest on counted.variant = largest.variant
+        group by all order by largest.variant nulls last, time""")
+    return Timeline(table.to_pandas(), step, extent["undated"])
+
+
+def _step(span: timedelta, every: str | timedelta | None) -> timedelta:
+    if every is None:
+        steps = [pd.Timedelta(step).to_pytimedelta() for step in _STEPS]
+        return next((step for step in steps if span / step <= _BUCKETS), steps[-1])
+    advice = 'every= takes a length of time of a second or more, such as "15min", "1h" or "7D"'
+    try:
+        step = pd.Timedelta(every)
+    except ValueError:
+        raise InputError(f"{advice}, not {every!r}.") from None
+    if not step >= pd.Timedelta(seconds=1):
+        raise InputError(f"{advice}, not {every!r}.")
+    if span / step > _MOST_BUCKETS:
+        raise InputError(
+            f"every={every!r} makes {span / step:,.0f} bars, and the limit is {_MOST_BUCKETS:,}. "
+            "Choose a longer step, or filter on created_at."
+        )
+    return step.to_pytimedelta()
 
 
 def traffic(timeline: Timeline) -> Figure:

@@ -11,7 +11,7 @@ from evalkit.display.formats import counted
 from evalkit.display.report.changes import changes_by_result, count_regressions
 from evalkit.display.report.content import Report
 from evalkit.display.report.records import Record, metric_columns, record_of
-from evalkit.display.tree import status_sql
+from evalkit.display.views.scenarios import status_sql
 from evalkit.store.encoding import decode
 from evalkit.store.engine import relation
 

@@ -15,12 +15,12 @@ from evalkit.analysis.summary import summarize
 from evalkit.core.errors import whole_number
 from evalkit.core.stamps import now
 from evalkit.core.values import is_missing
-from evalkit.display.aggregates import in_time_order
+from evalkit.display.cards import Card
+from evalkit.display.executions import in_time_order
 from evalkit.display.formats import counted, shown, statistic_unit, units_of
 from evalkit.display.report.comparisons import Names, comparisons_of
-from evalkit.display.tables import Card
 from evalkit.display.totals import totals, totals_sql
-from evalkit.display.tree import Node, Outcomes, scenario_tree
+from evalkit.display.views.scenarios import Node, Outcomes, scenario_tree
 from evalkit.stats.estimate import ROUNDING
 from evalkit.store.selection import Selection
 

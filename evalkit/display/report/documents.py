@@ -8,11 +8,11 @@ import pandas as pd
 from evalkit.analysis.comparison import Comparison
 from evalkit.core import values
 from evalkit.display import verdicts
+from evalkit.display.cards import Card, escape_markdown
 from evalkit.display.report.cases import MOST_BYTES, collect
 from evalkit.display.report.changes import count_regressions, some_regressions
 from evalkit.display.report.comparisons import heading
 from evalkit.display.report.content import Report, without_blanks
-from evalkit.display.tables import Card, escape_markdown
 from evalkit.display.transcript import readable
 
 JSON_VERSION = 1

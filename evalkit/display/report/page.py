@@ -14,18 +14,19 @@ from plotly.offline import get_plotlyjs
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.measures import measures_of
-from evalkit.display import aggregates, charts, tables, verdicts
+from evalkit.display import cards, charts, verdicts
+from evalkit.display.charts.figure import CONFIG, Figure
 from evalkit.display.charts.frames import variant_name
+from evalkit.display.charts.plots import Plots
+from evalkit.display.charts.usage import timeline_of
 from evalkit.display.diff import word_diff
-from evalkit.display.figure import CONFIG, Figure
-from evalkit.display.plots import Plots
 from evalkit.display.report.cases import MOST_BYTES, Cases, collect, script_json
 from evalkit.display.report.changes import some_regressions
 from evalkit.display.report.comparisons import heading
 from evalkit.display.report.content import Report
 from evalkit.display.report.records import MOST_LETTERS, Record
 from evalkit.display.transcript import clipped, last_asked
-from evalkit.display.tree import Node
+from evalkit.display.views.scenarios import Node
 from evalkit.store.selection import Selection
 
 _MOST_ROWS, _MOST_REGRESSIONS, _MOST_TAGS = 200, 6, 500
@@ -46,7 +47,7 @@ def to_html(report: Report) -> str:
         "comparisons": [_comparison(comparison) for comparison in report.comparisons],
         "history": _history(report),
         "executions": report.executions_card(_MOST_ROWS),
-        "style": _asset("report.css") + tables.STYLE,
+        "style": _asset("report.css") + cards.STYLE,
         "script": _asset("report.js"),
         "plotly": get_plotlyjs(),
         "script_json": script_json,
@@ -119,7 +120,7 @@ def _history(report: Report) -> list[Figure]:
         return [charts.trend(report.summary, list(report.executions["execution"]))]
     if has_cases(report.rows):
         return []
-    timeline = aggregates.timeline(report.rows, report.summary.attrs["by"])
+    timeline = timeline_of(report.rows, report.summary.attrs["by"])
     return [draw(timeline) for draw in (charts.traffic, charts.cost, charts.errors)]
 
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from evalkit.display.cards import Card, Displayable, escape_markdown
 from evalkit.display.formats import interval, quantity, shorten, shown
-from evalkit.display.tables import Card, Displayable, escape_markdown
 from tests.support.results import ERROR, add_logs, add_results
 
 MARKUP = st.lists(
@@ -144,7 +144,7 @@ def test_a_displayable_shows_its_card():
 
 def test_tables_load_no_chart_library():
     code = (
-        "import sys, evalkit.display.tables; sys.exit(bool({'plotly', 'jinja2'} & {*sys.modules}))"
+        "import sys, evalkit.display.cards; sys.exit(bool({'plotly', 'jinja2'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

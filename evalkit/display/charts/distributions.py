@@ -1,13 +1,100 @@
-"""A distribution for each variant, with its percentiles."""
+"""A histogram for each variant, counted in DuckDB, with its percentiles."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from evalkit.display import theme
-from evalkit.display.aggregates import Histogram
-from evalkit.display.charts.frames import Row, caveat, known
-from evalkit.display.figure import Figure
+import numpy as np
+import pandas as pd
+
+from evalkit.analysis.measures import measure_of
+from evalkit.core.errors import InputError
+from evalkit.display.charts import theme
+from evalkit.display.charts.figure import Figure
+from evalkit.display.charts.frames import Row, caveat, known, named_sql
 from evalkit.display.formats import Unit, counted, quantity, unit_of
+from evalkit.store.selection import Selection
+
+_MOST_ROWS, _BINS = 40, 60
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """How a column's values are spread in each group.
+
+    Attributes:
+        column: The column or metric.
+        groups: `variant`, `n`, `errors`, `p50`, `p95`, `p99`, and `counts`, one for each bin.
+        edges: The bins' boundaries.
+        logarithmic: Whether the bins grow by a factor. The first then also holds any zeros.
+        left_out: How many smaller groups are not in `groups`.
+    """
+
+    column: str
+    groups: pd.DataFrame
+    edges: Sequence[float]
+    logarithmic: bool
+    left_out: int
+
+
+def histogram_of(
+    rows: Selection, column: str, by: Sequence[str] = (), *, include_errors: bool = False
+) -> Histogram:
+    """The spread of a numeric column or metric. As in a summary, failed calls are only counted."""
+    measure = measure_of(rows, column, include_errors)
+    if measure.scale.kind == "label":
+        raise InputError(f"{column!r} holds labels, not numbers. plot.scores() shows their shares.")
+    source = named_sql(rows, by, {"x": measure.value, "bad": measure.error})
+    groups = rows.query(f"""
+        select variant, count(x) as n, count_if(bad)::bigint as errors, count(*) over () as groups,
+            min(x) as least, min(x) filter (x > 0) as least_positive, max(x) as most,
+            coalesce(bool_and(x = floor(x)), true) as whole,
+            coalesce(quantile_cont(x, [0.5, 0.95, 0.99]), [null, null, null]) as percentiles
+        from ({source}) group by variant having n + errors > 0
+        order by n + errors desc, variant limit {_MOST_ROWS}""").to_pandas()
+    if not groups["n"].sum():
+        return Histogram(column, groups.iloc[:0], [], False, 0)
+    groups[["p50", "p95", "p99"]] = np.stack(groups["percentiles"].tolist())
+    edges, logarithmic = _edges(groups)
+    bins = len(edges) - 1
+    scaled = (
+        "ln(greatest(x, $low) / $low) / ln($high / $low)"
+        if logarithmic
+        else "(x - $low) / ($high - $low)"
+    )
+    found = rows.query(
+        f"""select variant, least(floor({scaled} * {bins}), {bins - 1})::int as bin, count(*) as n
+        from ({source}) where x is not null and variant in (select unnest($names)) group by all""",
+        {"low": edges[0], "high": edges[-1], "names": groups["variant"].tolist()},
+    )
+    counts = {name: [0] * bins for name in groups["variant"]}
+    for row in found.to_pylist():
+        # A row that arrived between the two queries may lie below the first bin.
+        counts[row["variant"]][max(0, row["bin"])] += row["n"]
+    groups["counts"] = pd.Series(list(counts.values()))
+    table = groups.sort_values("variant")[["variant", "n", "errors", "p50", "p95", "p99", "counts"]]
+    return Histogram(column, table, edges, logarithmic, groups["groups"][0] - len(groups))
+
+
+def _edges(groups: pd.DataFrame) -> tuple[list[float], bool]:
+    least, most = groups["least"].min(), groups["most"].max()
+    if groups["whole"].all() and most - least < _BINS:
+        return np.arange(least - 0.5, most + 1).tolist(), False
+    if least == most:
+        return [least - abs(least) / 20, most + abs(most) / 20], False
+    # Few values in many bins show only noise.
+    bins = min(_BINS, max(12, round(3 * math.sqrt(groups["n"].max()))))
+    typical = groups["p50"].min()
+    if least >= 0 and 0 < typical < most / 8:
+        start = max(groups["least_positive"].min(), typical / 1000)
+        return np.geomspace(start, most, bins + 1).tolist(), True
+    if groups["whole"].all():
+        # Whole widths, or some bins would hold more possible values than their neighbours.
+        width = math.ceil((most - least + 1) / bins)
+        return np.arange(least - 0.5, most + width, width).tolist(), False
+    return np.linspace(least, most, bins + 1).tolist(), False
+
 
 _MARKS = {"p50": "circle", "p95": "diamond", "p99": "line-ns"}
 # Where a row's histogram stands and how tall it grows, in rows.

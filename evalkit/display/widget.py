@@ -8,11 +8,11 @@ import anywidget
 import traitlets
 from plotly.offline import get_plotlyjs
 
-from evalkit.display.explorer.session import Session
+from evalkit.display.views.session import Session
 
 D = TypeVar("D")
 
-_STATIC = Path(__file__).with_name("static")
+_STATIC = Path(__file__).with_name("web")
 _STYLES = ("frame.css", "controls.css", "table.css", "conversation.css", "views.css")
 
 

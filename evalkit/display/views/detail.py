@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evalkit.core.errors import NotFoundError
-from evalkit.display.explorer import payload, table
-from evalkit.display.explorer.fields import label_of
-from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import shown, unit_of
 from evalkit.display.scores import stored_score
 from evalkit.display.transcript import clipped, transcript
+from evalkit.display.views import payload, table
+from evalkit.display.views.filters import label_of
+from evalkit.display.views.payload import Payload
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 

@@ -7,10 +7,10 @@ from typing import Any
 from evalkit.analysis.agreement import agreement
 from evalkit.analysis.measures import HUMAN, failed
 from evalkit.core.errors import InputError
-from evalkit.display.explorer import detail, table
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
 from evalkit.display.formats import MISSING, Unit, interval, quantity
+from evalkit.display.views import detail, table
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope
 from evalkit.store.annotations import give_label
 from evalkit.store.selection import Selection
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from evalkit.analysis.sides import UNNAMED
-from evalkit.display import theme
-from evalkit.display.figure import CONFIG, Figure
+from evalkit.display.charts import theme
+from evalkit.display.charts.figure import CONFIG, Figure
 from evalkit.display.scores import Score
 from evalkit.display.transcript import Turn, abridged, turn_records
 

@@ -5,8 +5,8 @@ from typing import Any
 from evalkit.analysis.grouping import grouped
 from evalkit.analysis.sides import Side
 from evalkit.display.diff import shared_start, word_diff
-from evalkit.display.explorer.payload import Payload
 from evalkit.display.transcript import clipped, readable
+from evalkit.display.views.payload import Payload
 from evalkit.runs.record import PROMPT_VERSIONS
 from evalkit.store.store import Store
 

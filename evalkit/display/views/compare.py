@@ -12,11 +12,11 @@ from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.display import charts, verdicts
-from evalkit.display.explorer import cases as case_lists
-from evalkit.display.explorer import payload, within
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
-from evalkit.display.explorer.variants import State, controls, setup_of
+from evalkit.display.views import cases as case_lists
+from evalkit.display.views import payload, within
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope
+from evalkit.display.views.variants import State, controls, setup_of
 from evalkit.stats.verdicts import Decision
 from evalkit.store.selection import Selection
 

@@ -4,12 +4,12 @@ from evalkit.analysis.columns import has_cases
 from evalkit.analysis.measures import measure_of
 from evalkit.analysis.tallies import tally
 from evalkit.core.errors import InputError
-from evalkit.display import theme
-from evalkit.display.explorer import payload
-from evalkit.display.explorer.payload import Payload
+from evalkit.display.charts import theme
+from evalkit.display.charts.plots import Plots
 from evalkit.display.formats import MISSING, counted, quantity
-from evalkit.display.plots import Plots
 from evalkit.display.totals import totals
+from evalkit.display.views import payload
+from evalkit.display.views.payload import Payload
 from evalkit.store.selection import Selection
 
 OVER_TIME = ("traffic", "errors", "cost")

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from evalkit.analysis.grouping import Cell, grouped, survey
-from evalkit.display.aggregates import in_time_order
-from evalkit.display.explorer import payload
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
+from evalkit.display.executions import in_time_order
+from evalkit.display.views import payload
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope
 from evalkit.store.selection import Selection
 
 # For each column, None for all its values, or a list of one value, which may itself be None.

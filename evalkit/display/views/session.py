@@ -8,9 +8,9 @@ from typing import Any
 
 from evalkit.core.errors import EvalkitError, InputError, describe
 from evalkit.core.values import plain
-from evalkit.display.explorer import compare, datasets, evaluations, history, label, rows
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
+from evalkit.display.views import compare, datasets, evaluations, history, label, rows
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope
 from evalkit.store.selection import Selection
 
 # Each module has a `State`, `selection`, `code`, and the `ACTIONS` that the page may ask for.

@@ -6,13 +6,13 @@ from typing import Any
 
 from evalkit.analysis.grouping import SETUP, Cell, Key, grouped
 from evalkit.display.charts.frames import variant_name
-from evalkit.display.explorer import payload, variants, within
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
+from evalkit.display.charts.plots import Plots
 from evalkit.display.formats import quantity
-from evalkit.display.plots import Plots
 from evalkit.display.transcript import clipped
-from evalkit.display.tree import Node, Outcomes, scenario_tree
+from evalkit.display.views import payload, variants, within
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scenarios import Node, Outcomes, scenario_tree
+from evalkit.display.views.scope import Scope
 from evalkit.store.selection import Selection
 
 _SPANS = (10, 30, 100)

@@ -13,10 +13,13 @@ from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize
 from evalkit.analysis.tradeoffs import tradeoffs
 from evalkit.core.errors import InputError
-from evalkit.display import aggregates, charts, theme
-from evalkit.display.charts import frames
-from evalkit.display.figure import Figure
-from evalkit.display.tables import Card, Displayable
+from evalkit.display import charts
+from evalkit.display.cards import Card, Displayable
+from evalkit.display.charts import frames, theme
+from evalkit.display.charts.distributions import histogram_of
+from evalkit.display.charts.figure import Figure
+from evalkit.display.charts.usage import timeline_of
+from evalkit.display.executions import in_time_order
 from evalkit.store.selection import Selection
 from evalkit.store.views import field
 
@@ -107,7 +110,7 @@ class Plots(Displayable):
         over = over or ("run" if self._rows.table == "history" else "execution")
         lines = [name for name in self._by(by) if by is not None or name != "execution"]
         summary = summarize(self._rows, [over, *lines], metrics)
-        return charts.trend(summary, list(aggregates.in_time_order(self._rows, over)), over)
+        return charts.trend(summary, list(in_time_order(self._rows, over)), over)
 
     def distribution(
         self, metric: str = "duration_ms", by: Names = None, *, include_errors: bool = False
@@ -116,9 +119,7 @@ class Plots(Displayable):
 
         Failed calls are counted beside it, and are in it only with `include_errors`.
         """
-        found = aggregates.histogram(
-            self._rows, metric, self._by(by), include_errors=include_errors
-        )
+        found = histogram_of(self._rows, metric, self._by(by), include_errors=include_errors)
         return charts.distribution(found)
 
     def latency(self, by: Names = None, *, include_errors: bool = False) -> Figure:
@@ -127,15 +128,15 @@ class Plots(Displayable):
 
     def traffic(self, by: Names = None, every: Step = None) -> Figure:
         """Calls over time. `every` is a step such as "1h"; by default one that suits the span."""
-        return charts.traffic(aggregates.timeline(self._rows, self._by(by), every))
+        return charts.traffic(timeline_of(self._rows, self._by(by), every))
 
     def cost(self, by: Names = None, every: Step = None) -> Figure:
         """Spending over time."""
-        return charts.cost(aggregates.timeline(self._rows, self._by(by), every))
+        return charts.cost(timeline_of(self._rows, self._by(by), every))
 
     def errors(self, by: Names = None, every: Step = None) -> Figure:
         """The share of calls that failed, over time."""
-        return charts.errors(aggregates.timeline(self._rows, self._by(by), every))
+        return charts.errors(timeline_of(self._rows, self._by(by), every))
 
     def frontier(self, metric: str | None = None, by: Names = None, x: str = "cost") -> Figure:
         """Quality against `cost` or `duration_ms`, with the variants that nothing beats."""

@@ -12,9 +12,9 @@ from evalkit.analysis.comparison import Comparison
 from evalkit.analysis.provenance import provenance
 from evalkit.analysis.sides import Side, require_alike, sides_of
 from evalkit.core.errors import InputError
-from evalkit.display.explorer.payload import Payload, options
-from evalkit.display.explorer.scope import Scope
-from evalkit.display.explorer.within import Within, cells_of, drop_downs, executions_of, narrowed
+from evalkit.display.views.payload import Payload, options
+from evalkit.display.views.scope import Scope
+from evalkit.display.views.within import Within, cells_of, drop_downs, executions_of, narrowed
 from evalkit.store.selection import Selection
 
 _RESULT_COLUMNS = ("execution", "prompt", "model", "target")

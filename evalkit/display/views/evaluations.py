@@ -15,10 +15,10 @@ from evalkit.core.stamps import now
 from evalkit.core.values import is_missing
 from evalkit.display import charts
 from evalkit.display.charts import frames
-from evalkit.display.explorer import payload
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
 from evalkit.display.formats import MISSING, Unit, counted, interval, quantity, shown
+from evalkit.display.views import payload
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope
 from evalkit.evaluators import Evaluator
 from evalkit.runs import evaluation as records
 from evalkit.store.selection import Selection

@@ -12,12 +12,12 @@ from evalkit.analysis.grouping import SETUP, grouped
 from evalkit.analysis.measures import Measure
 from evalkit.core.values import is_missing
 from evalkit.display.diff import Piece, word_diff
-from evalkit.display.explorer import detail, payload
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.prompts import prompt_diff
 from evalkit.display.formats import quantity, unit_of
 from evalkit.display.scores import compared_score
 from evalkit.display.transcript import as_asked, clipped, transcript
+from evalkit.display.views import detail, payload
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.prompts import prompt_diff
 from evalkit.store.selection import Selection
 
 Row = Mapping[Any, Any]

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import EvalkitError
-from evalkit.display.explorer.payload import Payload
-from evalkit.display.explorer.scope import Scope
 from evalkit.display.formats import MISSING
 from evalkit.display.transcript import clipped
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope
 from evalkit.store.selection import Selection
 
 

@@ -7,12 +7,12 @@ from evalkit.analysis.columns import has_cases
 from evalkit.analysis.grouping import VARIANT
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_text
-from evalkit.display.explorer import payload
-from evalkit.display.explorer.fields import label_of
-from evalkit.display.explorer.payload import Payload
 from evalkit.display.formats import MISSING, shorten, shown, unit_of
 from evalkit.display.scores import FIELDS, call_failed, stored_score
 from evalkit.display.transcript import last_asked
+from evalkit.display.views import payload
+from evalkit.display.views.filters import label_of
+from evalkit.display.views.payload import Payload
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection

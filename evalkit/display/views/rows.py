@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.grouping import VARIANT
 from evalkit.core.errors import NotFoundError
-from evalkit.display.explorer import detail as details
-from evalkit.display.explorer import fields, headlines, table, within
-from evalkit.display.explorer.payload import Payload, page_within
-from evalkit.display.explorer.scanning import scanned_once
-from evalkit.display.explorer.scope import Scope
+from evalkit.display.views import detail as details
+from evalkit.display.views import filters, headlines, table, within
+from evalkit.display.views.payload import Payload, page_within
+from evalkit.display.views.scanning import scanned_once
+from evalkit.display.views.scope import Scope
 from evalkit.store.annotations import give_feedback
 from evalkit.store.filters import ge
 from evalkit.store.selection import Selection
@@ -36,7 +36,7 @@ class State:
     Attributes:
         source: "logs" or "results".
         dataset: A saved dataset that stands in for the source.
-        filters: The controls in force, as `fields.apply` takes them.
+        filters: The controls in force, as `filters.apply` takes them.
         sql: The text of the SQL box.
         sort: The column by which the table is sorted.
         descending: Its direction.
@@ -63,7 +63,7 @@ class _Extent(NamedTuple):
 
 def selection(scope: Scope, state: State) -> Selection:
     """The rows that pass every filter."""
-    rows = fields.apply(_source(scope, state), state.filters)
+    rows = filters.apply(_source(scope, state), state.filters)
     return rows.where(state.sql.strip()) if state.sql.strip() else rows
 
 
@@ -86,7 +86,7 @@ def controls(scope: Scope, state: State) -> Payload:
     rows = _source(scope, State(state.source))
     example = "output <> expected" if has_cases(rows) else "tokens_out > 2 * tokens_in"
     return {
-        "fields": list(fields.fields(rows).values()),
+        "fields": list(filters.fields(rows).values()),
         "example": f"any SQL condition, such as {example}",
         "fixed": scope.only.describe() if scope.only else "",
     }
@@ -96,7 +96,7 @@ def values(scope: Scope, state: State, field: str, search: str) -> list[tuple[An
     """A field's commonest values among the rows that pass the other filters."""
     others = [one for one in state.filters if one["field"] != field]
     rows = selection(scope, State(state.source, state.dataset, others, state.sql))
-    return fields.commonest(rows, field, search)
+    return filters.commonest(rows, field, search)
 
 
 def overview(scope: Scope, state: State) -> Payload | None:
