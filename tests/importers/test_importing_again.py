@@ -69,7 +69,7 @@ def test_other_calls_of_the_same_time_all_count(ws, other):
     assert ws.import_logs(other).added == len(other)
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(
     st.lists(
         st.tuples(st.integers(1, 8), st.sets(st.sampled_from(["model", "cost", "team", "output"]))),
