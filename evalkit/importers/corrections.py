@@ -25,7 +25,7 @@ def correct(
     """
     if (stored := stored_among(work, now, table, f"({rows})")) is None:
         return
-    kinds = {n: kind for n, kind in schema.shown_columns(table).items() if n not in _NOT_COMPARED}
+    kinds = {n: kind for n, kind in schema.TABLES[table].shown.items() if n not in _NOT_COMPARED}
     content = ", ".join(f"{name}::{_stored_type(kind)}" for name, kind in kinds.items())
     [count] = work.row(f"""CREATE OR REPLACE TEMP TABLE differing AS SELECT id
         FROM (SELECT id, hash({content}) AS content FROM ({rows})) AS new
