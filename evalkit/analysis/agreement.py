@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.measures import Measure, listed, measure_of
+from evalkit.analysis.measures import Measure, listed, measure_of, with_measures
 from evalkit.core.errors import InputError
 from evalkit.stats.agreement import Correlation, cohens_kappa, correlation, krippendorffs_alpha
 from evalkit.stats.estimate import PASS_FAIL, Estimate, Sample
@@ -89,7 +89,9 @@ def agreement(rows: Selection, judge_metric: str, human_metrics: str | Sequence[
     names = listed(human_metrics)
     if not names:
         raise InputError("Name the metric that holds people's scores, as given to ws.label().")
-    judge, *humans = _on_common_terms(rows, [measure_of(rows, n) for n in (judge_metric, *names)])
+    measures = [measure_of(rows, name) for name in (judge_metric, *names)]
+    rows = with_measures(rows, *measures)
+    judge, *humans = _on_common_terms(rows, measures)
     scores = ", ".join(
         f"{measure.value} as rater_{i}" for i, measure in enumerate([judge, *humans])
     )

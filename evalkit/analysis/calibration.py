@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from evalkit.analysis.columns import key_columns, select_list, struct
 from evalkit.analysis.grouping import Key
-from evalkit.analysis.measures import Measure
+from evalkit.analysis.measures import Measure, with_measures
 from evalkit.analysis.tallies import moments, sample_of
 from evalkit.analysis.units import Units
 from evalkit.stats.calibration import calibrated_mean
@@ -34,6 +34,7 @@ def calibrate(
         "anywhere": judged,
     }
     keys = key_columns(rows, by)
+    rows = with_measures(rows, judge, human).with_columns(*by, *units.columns)
     source = units.select(keys, values)
     means = select_list({name: f"avg({name})" for name in values})
     for level in units.levels:

@@ -30,8 +30,11 @@ def changed_cases(
     page = f"""select scenario, change, baseline_value, value, diff, baseline_id, result as new_id
         from ({_cases(pairing, measure)}) where change is not null and {wanted}
         order by {order} {"" if limit is None else f"limit {limit:d}"}"""
-    found = pairing.rows.query(
-        f"""with page as materialized ({page}), texts as materialized (
+    found = (
+        pairing.rows_for(measure)
+        .with_columns("input", "output")
+        .query(
+            f"""with page as materialized ({page}), texts as materialized (
             select id, input, expected, output, json_fields,
                 coalesce(error, {measure.reason}) as reason
             from rows where id in (select unnest([baseline_id, new_id]) from page)
@@ -43,7 +46,8 @@ def changed_cases(
             old.reason as baseline_reason, old.json_fields as baseline_fields
         from page join texts as old on old.id = baseline_id join texts as new on new.id = new_id
         order by {order}""",
-        pairing.params,
+            pairing.params,
+        )
     )
     frame: pd.DataFrame = found.drop_columns(["json_fields", "baseline_fields"]).to_pandas()
     old = pa.table({"output": found["baseline_output"], "json_fields": found["baseline_fields"]})
@@ -57,7 +61,10 @@ def changed_cases(
 def count_changes(pairing: Pairing, measure: Measure) -> dict[Change, int]:
     """How many of one candidate's cases had each kind of change."""
     sql = f"select change, count(*) as n from ({_cases(pairing, measure)}) group by change"
-    found = {row["change"]: row["n"] for row in pairing.rows.query(sql, pairing.params).to_pylist()}
+    found = {
+        row["change"]: row["n"]
+        for row in pairing.rows_for(measure).query(sql, pairing.params).to_pylist()
+    }
     return {change: found.get(change, 0) for change in CHANGES}
 
 

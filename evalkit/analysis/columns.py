@@ -35,7 +35,9 @@ def column_sql(rows: Selection, name: str) -> str:
     if name in own or name in rows.columns():
         return identifier(name)
     key = name.removeprefix("metadata.")
-    found = rows.query(f"select 1 from rows where {metadata_sql(key)} is not null limit 1")
+    found = rows.with_columns("metadata").query(
+        f"select 1 from rows where {metadata_sql(key)} is not null limit 1"
+    )
     if not len(found) and rows.count():
         known = [*rows.columns(), *(f"metadata.{known}" for known in metadata_keys(rows))]
         raise InputError(f"There is no column or metadata key {name!r}. {suggest(key, known)}")
@@ -50,6 +52,7 @@ def metadata_sql(key: str) -> str:
 
 def metadata_keys(rows: Selection, limit: int = 50) -> list[str]:
     """The commonest metadata keys."""
+    rows = rows.with_columns("metadata")
     found = rows.query(f"""select key from (select unnest(json_keys(metadata)) as key from rows)
         group by key order by count(*) desc, key limit {limit:d}""")
     return list(found["key"].to_pylist())

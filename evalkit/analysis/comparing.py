@@ -1,6 +1,7 @@
 """Setting up a comparison: which variants, on which measures."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from evalkit.analysis import grouping
@@ -148,12 +149,18 @@ def _measures(pairing: Pairing, name: str, include_errors: bool) -> list[Measure
     if measure.scale.kind != "label":
         return [measure]
     right = f"{trimmed(measure.value)} = {trimmed('expected')}" if has_cases(rows) else "false"
-    [found] = rows.query(
-        f"select count({measure.passed}) as judged, bool_or({right}) as expected from rows"
-    ).to_pylist()
+    [found] = (
+        rows.with_columns(*measure.columns, "expected")
+        .query(f"select count({measure.passed}) as judged, bool_or({right}) as expected from rows")
+        .to_pylist()
+    )
     if found["judged"]:
         return [measure.as_pass_fail(str(measure.passed))]
-    return [measure.as_pass_fail(right)] if found["expected"] else label_shares(rows, measure)
+    return (
+        [replace(measure.as_pass_fail(right), columns=(*measure.columns, "expected"))]
+        if found["expected"]
+        else label_shares(rows, measure)
+    )
 
 
 def _across_runs(pairing: Pairing, name: str) -> Measure | None:

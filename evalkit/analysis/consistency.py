@@ -75,9 +75,10 @@ def _changes_on_equal_answers(
         counts.append(f"[count_if(change_{i} > 0), count_if(change_{i} < 0)]::bigint[]")
     cases = pairing.select(values | {name: sql for sql, name in digests.items()}, aggregates)
     query = f"select candidate, [{', '.join(counts)}] as counts from ({cases}) group by 1"
+    read_by_any = {*_ANSWER, *(name for names in inputs.values() for name in names)}
+    rows = pairing.rows_for(*measures).with_columns(*read_by_any)
     found = {
-        row["candidate"]: row["counts"]
-        for row in pairing.rows.query(query, pairing.params).to_pylist()
+        row["candidate"]: row["counts"] for row in rows.query(query, pairing.params).to_pylist()
     }
     for contrast in changed:
         number = next(i for i, side in enumerate(pairing.sides) if side is contrast.side)

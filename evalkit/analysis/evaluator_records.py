@@ -77,7 +77,8 @@ def _evaluators(rows: Selection, metric: str) -> list[tuple[str, dict[str, Any]]
     """The recorded evaluators that gave these rows a metric, newest first."""
     known = [each.evaluator for each in rows.definitions().get(metric, ()) if each.evaluator]
     if len(known) > 1:
-        used = rows.query(f"select distinct {field(metric, 'evaluator')} from rows")[0].to_pylist()
+        column = field(metric, "evaluator")
+        used = rows.with_columns(column).query(f"select distinct {column} from rows")[0].to_pylist()
         known = [identity for identity in known if identity in used]
     records = ((identity, rows.store.documents.get(_EVALUATORS, identity)) for identity in known)
     return [(identity, record) for identity, record in records if record]

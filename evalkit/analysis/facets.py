@@ -59,6 +59,7 @@ def _scenario_groups() -> Facet:
 
 def _input_length(rows: Selection) -> Facet:
     """The quarters by length, in characters or, for logs without text, in tokens."""
+    rows = rows.with_columns("input")
     has_text = len(rows.query("select 1 from rows where input is not null limit 1"))
     size, unit = ("length(input)", "characters") if has_text else ("tokens_in", "tokens")
     found = rows.query(f"select quantile_disc({size}, [0, 0.25, 0.5, 0.75, 1]) from rows")

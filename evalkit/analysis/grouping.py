@@ -62,6 +62,7 @@ def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
         facts |= {"form": form, "settings": "params"}
     # An import's parameters may differ in every row, so they cannot make cells of their own.
     constant = "if(min(settings) = max(settings), min(settings), null)"
+    rows = rows.with_columns(*names, *([POSITION] if has_cases(rows) else []))
     found = rows.query(f"""
         select {constant}, {", ".join(keys)},
             count(*), count_if(bad)::bigint, min(since), min(place), bit_or(form)

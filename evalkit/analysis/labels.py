@@ -65,7 +65,9 @@ def _counts(
         raise InputError("Logs have no `expected` to check labels against. Use results.")
     columns, cells = grouping(rows, by)
     keys = key_columns(rows, columns)
-    values = {"wanted": trimmed("expected"), "said": trimmed(_predicted(rows, metric))}
+    said, read = _predicted(rows, metric)
+    rows = rows.with_columns(*columns, "expected", *read)
+    values = {"wanted": trimmed("expected"), "said": trimmed(said)}
     case = ", ".join([*keys, "scenario", "content"])
     found = rows.query(f"""
         select {"".join(f"{key}, " for key in keys)} wanted as expected, said as predicted,
@@ -90,12 +92,12 @@ def trimmed(text: str) -> str:
     return rf"regexp_replace({text}, '^\s+|\s+$', '', 'g')"
 
 
-def _predicted(rows: Selection, metric: str | None) -> str:
+def _predicted(rows: Selection, metric: str | None) -> tuple[str, tuple[str, ...]]:
     """SQL for a result's label: a metric's or, if there is no label metric, the output itself."""
     kinds = {definition.kind for found in rows.definitions().values() for definition in found}
     if metric == "output" or (metric is None and "label" not in kinds):
-        return f"if(error is not null, '{ERROR}', output)"
+        return f"if(error is not null, '{ERROR}', output)", ()
     measure = measure_of(rows, main_metric(rows, metric, "label"))
     if measure.scale.kind != "label":
         raise InputError(f"{measure.name!r} holds no labels. Name a label metric, or 'output'.")
-    return f"if({measure.error}, '{ERROR}', {measure.value})"
+    return f"if({measure.error}, '{ERROR}', {measure.value})", measure.columns

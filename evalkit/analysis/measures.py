@@ -40,6 +40,7 @@ class Measure:
         expected: Whether every row should have it, as it should an evaluator's metric.
         sampled: Whether people give it, to some rows only.
         scores_errors: Whether failed calls keep their values.
+        columns: What its SQL reads, for `Selection.with_columns`.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Measure:
     expected: bool = False
     sampled: bool = False
     scores_errors: bool = False
+    columns: tuple[str, ...] = ()
 
     def as_pass_fail(self, test: str) -> "Measure":
         """The share of the measured rows for which a condition holds."""
@@ -76,6 +78,11 @@ def listed(names: str | Iterable[str]) -> list[str]:
     for name in given:
         require_name(name)
     return list(dict.fromkeys(given))
+
+
+def with_measures(rows: Selection, *measures: Measure) -> Selection:
+    """The rows, for queries that hold the SQL of these measures."""
+    return rows.with_columns(*(name for measure in measures for name in measure.columns))
 
 
 def failed(rows: Selection) -> str:
@@ -146,7 +153,11 @@ def measures_of(
         measures = [_one_of_several(rows, definition, definitions) for definition in definitions]
     can_fail = any(measure.error != NEVER for measure in measures)
     if can_fail and not every_failure and (outside := _outside_sample(rows, name)):
-        return [replace(m, error=f"({m.error} and not {outside})") for m in measures]
+        seen = field(name, "created_at")
+        return [
+            replace(m, error=f"({m.error} and not {outside})", columns=(*m.columns, seen))
+            for m in measures
+        ]
     return measures
 
 
@@ -203,6 +214,7 @@ def main_metric(rows: Selection, metric: str | None, *kinds: str) -> str:
 
 def label_shares(rows: Selection, measure: Measure) -> list[Measure]:
     """A pass/fail measure for each label, commonest first, with the rarest taken together."""
+    rows = with_measures(rows, measure)
     found = rows.query(f"""select {measure.value} from rows where {measure.value} is not null
         group by 1 order by count(*) desc, 1 limit {MOST_LABELS + 1}""")[0].to_pylist()
     tests = {label: f"{measure.value} = {literal(label)}" for label in found[:MOST_LABELS]}
@@ -213,11 +225,17 @@ def label_shares(rows: Selection, measure: Measure) -> list[Measure]:
 
 
 def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
-    if name == "thumbs_up":
+    if name in ("thumbs_up", "feedback"):
+        thumb = Measure(
+            name,
+            Scale("bounded", -1, 1),
+            True,
+            "feedback::double",
+            sampled=True,
+            columns=("feedback",),
+        )
         up = "(feedback > 0)"
-        return Measure(name, PASS_FAIL, True, f"{up}::double", passed=up, sampled=True)
-    if name == "feedback":
-        return Measure(name, Scale("bounded", -1, 1), True, "feedback::double", sampled=True)
+        return thumb if name == "feedback" else replace(thumb.as_pass_fail(up), passed=up)
     columns = rows.stored.shown
     usable = [
         c for c, kind in columns.items() if kind in (schema.NUMBER, schema.COUNT, schema.FLAG)
@@ -256,7 +274,8 @@ def _stored(rows: Selection, definition: Definition, ours: str | None = None) ->
         value = f"if({ours}, {value}, null)"
         error, own_error = f"({ours} and {error})", f"({ours} and {own_error})"
 
-    passed = field(name, "passed")
+    read = ("passed", "error", "reason", *(_DEFINING if ours else ()))
+    passed: str = field(name, "passed")
     if definition.kind == "pass_fail":
         passed = f"coalesce({passed}, {stored} = {int(definition.higher_is_better)})"
     return Measure(
@@ -270,6 +289,7 @@ def _stored(rows: Selection, definition: Definition, ours: str | None = None) ->
         reason=f"coalesce({field(name, 'error')}, {field(name, 'reason')})",
         expected=not by_person,
         sampled=by_person,
+        columns=(stored, *(field(name, part) for part in read)),
     )
 
 
@@ -285,6 +305,7 @@ def _outside_sample(rows: Selection, name: str) -> str | None:
     for test in (failed(rows), f"not {failed(rows)} and not {seen}"):
         if not len(rows.query(f"select 1 from rows where {test} limit 1")):
             return None
+        rows = rows.with_columns(field(name, "created_at"), field(name, "evaluator"))
     variant = "hash(run, execution, target, model, prompt)"
     # An import's empty cells leave no record, so there only a variant with no score at all tells.
     found = rows.query(f"""select {variant} from rows group by 1
@@ -296,6 +317,7 @@ def _outside_sample(rows: Selection, name: str) -> str | None:
 
 def _definitions_in_use(rows: Selection, name: str) -> list[Definition]:
     columns = ", ".join(f"{field(name, part)} as {part}" for part in _DEFINING)
+    rows = rows.with_columns(*(field(name, part) for part in ("value", "label", *_DEFINING)))
     found = rows.query(f"""select distinct {columns} from rows
         where {field(name, "value")} is not null or {field(name, "label")} is not null
         order by all""")

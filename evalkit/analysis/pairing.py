@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.analysis.columns import key_columns, select_list, struct
-from evalkit.analysis.measures import Measure
+from evalkit.analysis.measures import Measure, with_measures
 from evalkit.analysis.sides import Side, strata
 from evalkit.analysis.tallies import moments
 from evalkit.analysis.units import Units
@@ -37,6 +37,11 @@ class Pairing:
             for i, side in enumerate(self.sides)
             for j, value in enumerate(side.key)
         }
+
+    def rows_for(self, *measures: Measure) -> Selection:
+        """The rows on which to run a `select` of these measures."""
+        read = (*self.sides[0].values, *self.units.columns)
+        return with_measures(self.rows, *measures).with_columns(*read)
 
     @property
     def strata(self) -> list[list[str]]:
@@ -99,7 +104,7 @@ class Pairing:
                     f"{side}_scored_{i}": f"count(if({test}, value_{i}, null))",
                     f"{side}_errors_{i}": f"count(nullif({test} and {error}, false))",
                 }
-        with self.rows.scratch(self.select(values, aggregates), self.params) as db:
+        with self.rows_for(*measures).scratch(self.select(values, aggregates), self.params) as db:
             yield Pairs(db, len(measures), any(self.strata), self.units.cluster is not None)
 
 

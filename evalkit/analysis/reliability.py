@@ -28,7 +28,7 @@ def reliability(
     rows: Selection, metric: str | None = None, by: str | Sequence[str] | None = None
 ) -> pd.DataFrame:
     """The table behind `Dataset.reliability`."""
-    metric, keys, cases = _cases(rows, metric, by)
+    rows, metric, keys, cases = _cases(rows, metric, by)
     group = ", ".join([*keys, "passes", "repeats"])
     found = rows.query(f"select {group}, count(*) as n from ({cases}) group by all order by all")
     outcomes: dict[Key, dict[tuple[int, int], int]] = defaultdict(dict)
@@ -52,7 +52,7 @@ def flaky(
     rows: Selection, metric: str | None = None, by: str | Sequence[str] | None = None
 ) -> pd.DataFrame:
     """The table behind `Dataset.flaky`."""
-    metric, keys, cases = _cases(rows, metric, by)
+    rows, metric, keys, cases = _cases(rows, metric, by)
     names = ", ".join([*keys, "scenario"])
     found = rows.query(f"""
         select {names}, passes, repeats, errors, passes / repeats as pass_rate
@@ -65,13 +65,14 @@ def flaky(
 
 def _cases(
     rows: Selection, metric: str | None, by: str | Sequence[str] | None
-) -> tuple[str, dict[str, str], str]:
+) -> tuple[Selection, str, dict[str, str], str]:
     """The metric's name, the grouping columns by alias, and SQL for each case's passes."""
     if not has_cases(rows):
         raise InputError("Logs have no repeats. Use results, from run(cases, repeats=5).")
     measure = measure_of(rows, main_metric(rows, metric, "pass_fail"))
     columns, cells = grouping(rows, by)
     keys = key_columns(rows, columns)
+    rows = rows.with_columns(*columns, *measure.columns)
     passed = f"if({measure.error}, false, {measure.passed or 'null'})"
     if measure.scale.kind != "pass_fail":
         judged = rows.query(f"select count({measure.passed or 'null'}) from rows")[0][0].as_py()
@@ -84,7 +85,7 @@ def _cases(
     cases = f"""select {group}, count(nullif(ok, false)) as passes, count(ok) as repeats,
             count(nullif(broken, false)) as errors
         from ({source}) group by {group}"""
-    return measure.name, dict(zip(keys, columns, strict=True)), cases
+    return rows, measure.name, dict(zip(keys, columns, strict=True)), cases
 
 
 def _mean_chance(outcomes: Outcomes, chance: Callable[[int, int, int], float], k: int) -> Estimate:

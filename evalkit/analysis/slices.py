@@ -81,7 +81,9 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
     unit = "hash(scenario, split_part(case_version, '-', 1))" if has_cases(rows) else "hash(id)"
     values = {"unit": unit, "score": measure.with_errors_as_failures().value}
     scored = f"select {select_list(values | {'traits': _traits(facets)})} from rows"
-    splits = _splits(rows, scored, {}, facets, measure.scale)
+    splits = _splits(
+        rows.with_columns(*measure.columns, "input"), scored, {}, facets, measure.scale
+    )
 
     p_values = [
         worse_than_rest(s.part, s.rest, measure.scale, measure.higher_is_better) for s in splits
@@ -142,10 +144,14 @@ def _require_even_mix(rows: Selection, measure: Measure) -> None:
         return
     variant = ", ".join([*VARIANT, "run"] if rows.table == "history" else VARIANT)
     # Cases with the same variants in the same shares have the same mean hash.
-    sizes = rows.query(f"""select count(*) from (
+    sizes = (
+        rows.with_columns(*measure.columns)
+        .query(f"""select count(*) from (
         select avg(hash({variant}) % 1000003) as mix from rows
         where {measure.value} is not null or {measure.error} group by scenario
-    ) group by mix""")[0].to_pylist()
+    ) group by mix""")[0]
+        .to_pylist()
+    )
     if sum(sizes) - max(sizes, default=0) >= _FEW:
         one = ", ".join(f"{name}=..." for name in varying(rows, survey(rows)))
         raise InputError(
@@ -171,7 +177,8 @@ def _changes(comparison: Comparison, contrast: Contrast, facets: Sequence[Facet]
     unit = "cluster" if pairing.units.cluster else "scenario, content"
     scored = f"""select hash({unit}) as unit, {change_sql("before", "after")} as score,
         found as traits from ({pairing.select(values, aggregates)})"""
-    return _splits(pairing.rows, scored, pairing.params, facets, _change_scale(contrast))
+    rows = pairing.rows_for(contrast.measure).with_columns("input")
+    return _splits(rows, scored, pairing.params, facets, _change_scale(contrast))
 
 
 def _traits(facets: Sequence[Facet]) -> str:

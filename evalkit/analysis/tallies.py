@@ -8,7 +8,7 @@ from typing import Any
 from evalkit.analysis import grouping
 from evalkit.analysis.columns import key_columns, select_list, struct
 from evalkit.analysis.grouping import Cell, Key
-from evalkit.analysis.measures import NEVER, Measure
+from evalkit.analysis.measures import NEVER, Measure, with_measures
 from evalkit.analysis.units import Units
 from evalkit.stats.estimate import ROUNDING, Sample, Scale
 from evalkit.store.selection import Selection
@@ -62,6 +62,7 @@ def tally(
     """
     keys = key_columns(rows, by)
     units = Units.of(rows, cells, cluster)
+    rows = with_measures(rows, *measures).with_columns(*by, *units.columns)
     tallies = _reduce(rows, keys, units, measures, percentiles and not units.levels)
     grouping.refuse_too_many(len(tallies), by)
     if percentiles and units.levels:

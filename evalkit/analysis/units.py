@@ -23,6 +23,7 @@ class Units:
     cases: bool = False
     mixed_versions: bool = False
     cluster: str | None = None
+    columns: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, rows: Selection, cells: Iterable[Cell], cluster: str | None = None) -> Self:
@@ -34,7 +35,7 @@ class Units:
             raise InputError("A row can be in one cluster only, so cluster= cannot be tags.")
         alone = "scenario" if has_cases(rows) else "id"
         sql = f"coalesce('in ' || {column_sql(rows, cluster)}::varchar, 'alone ' || {alone})"
-        return cls(has_cases(rows), mixed, sql)
+        return cls(has_cases(rows), mixed, sql, (cluster,))
 
     @property
     def levels(self) -> list[list[str]]:

@@ -103,8 +103,8 @@ class Rows:
         Where some row needs them, `metric_errors` and `run_details` follow the metrics. With
         them, an import of the frame keeps errors as errors, and a partial run as partial.
         """
-        added = frame_columns(self._rows) if columns is None else {}
-        table = frames.load(self._rows, _listed(columns), *_named(added))
+        rows, added = frame_columns(self._rows) if columns is None else (self._rows, {})
+        table = frames.load(rows, _listed(columns), *_named(added))
         unused = [name for name in added if table[name].null_count == len(table)]
         return with_definitions(frames.to_frame(table.drop_columns(unused)), self._rows)
 
@@ -121,9 +121,8 @@ class Rows:
     ) -> Iterator[pd.DataFrame]:
         """The rows in DataFrames of up to `size`, for more rows than fit in memory."""
         size = whole_number("size", size)
-        added = _named(frame_columns(self._rows) if columns is None else {})
-        select = ", ".join([frames.select_list(self._rows, _listed(columns)), *added])
-        for batch in in_pieces(self._rows, f"{select}, json_fields", size):
+        rows, added = frame_columns(self._rows) if columns is None else (self._rows, {})
+        for batch in in_pieces(rows, _listed(columns), [*_named(added), "json_fields"], size):
             yield with_definitions(frames.to_frame(pa.Table.from_batches([batch])), self._rows)
 
     def to_cases(self) -> pd.DataFrame:

@@ -32,5 +32,7 @@ def totals_sql(rows: Selection, *names: str) -> str:
 
 def totals(rows: Selection, *names: str) -> dict[str, Any]:
     """The totals named, from one query."""
+    if "thumbs_up" in names or "rated" in names:
+        rows = rows.with_columns("feedback")
     [found] = rows.query(f"select {totals_sql(rows, *names)} from rows").to_pylist()
     return dict(found)

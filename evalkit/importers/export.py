@@ -59,7 +59,13 @@ def export(rows: Selection, path: PathLike) -> Path:
 
 
 def _batches(rows: Selection, *extra: str, size: int = 10_000) -> Iterator[pa.RecordBatch]:
-    return in_pieces(rows, _select(rows, *extra), size)
+    return in_pieces(_whole(rows), None, extra, size)
+
+
+def _whole(rows: Selection) -> Selection:
+    """The rows, for a query of all their columns and of `_details`."""
+    fields = (field(metric, name) for metric in rows.definitions() for name in METRIC_FIELDS)
+    return rows.with_columns(*rows.columns(), *fields)
 
 
 def _select(rows: Selection, *extra: str) -> str:
@@ -100,17 +106,19 @@ def _types(rows: Selection, *, empty_texts: bool) -> list[str]:
     ]
 
 
-def frame_columns(rows: Selection) -> dict[str, str]:
-    """SQL for what a DataFrame needs beside our columns, so that its import changes no verdict."""
+def frame_columns(rows: Selection) -> tuple[Selection, dict[str, str]]:
+    """What a DataFrame needs beside our columns, so that its import changes no verdict.
+
+    Returns:
+        The rows to query, and SQL for each of those columns.
+    """
     metrics = rows.store.catalog()[rows.stored_table]
-    entries = [
-        f"{literal(f'{to_json(metric)}:')} || to_json({field(metric, 'error')})::varchar"
-        for metric, column in metrics.items()
-        if "error" not in column.absent
-    ]
+    fields = [field(name, "error") for name in metrics if "error" not in metrics[name].absent]
+    entries = [f"{literal(f'{to_json(f.metric)}:')} || to_json({f})::varchar" for f in fields]
     errors = f"'{{' || nullif(concat_ws(',', {', '.join(entries)}), '') || '}}'"
     added = {"metric_errors": entries and errors, "run_details": run_details.exported(rows)}
-    return {name: sql for name, sql in added.items() if sql and name not in metrics}
+    columns = {name: sql for name, sql in added.items() if sql and name not in metrics}
+    return rows.with_columns(*fields), columns
 
 
 def with_definitions(frame: pd.DataFrame, rows: Selection) -> pd.DataFrame:
@@ -126,7 +134,7 @@ def with_definitions(frame: pd.DataFrame, rows: Selection) -> pd.DataFrame:
 
 def _parquet(rows: Selection, path: Path) -> None:
     extra = [*_details(rows), *_types(rows, empty_texts=False)]
-    schema = rows.query(f"select {_select(rows, *extra)} from rows limit 0").schema
+    schema = _whole(rows).query(f"select {_select(rows, *extra)} from rows limit 0").schema
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in _batches(rows, *extra, size=_ROW_GROUP):
             writer.write_batch(batch)
@@ -181,7 +189,7 @@ def _excel(rows: Selection, path: Path) -> None:
 
 
 def _refuse_too_much_for_excel(rows: Selection, extra: list[str]) -> None:
-    table = f"(select {_select(rows, *extra)} from rows)"
+    rows, table = _whole(rows), f"(select {_select(rows, *extra)} from rows)"
     texts = [
         each.name for each in rows.query(f"from {table} limit 0").schema if each.type == "string"
     ]
@@ -207,7 +215,7 @@ def _refuse_too_much_for_excel(rows: Selection, extra: list[str]) -> None:
 
 def _grid(rows: Selection, extra: list[str]) -> Iterator[list[Any]]:
     """The header, then each row, with what is not a plain value as JSON."""
-    yield rows.query(f"select {_select(rows, *extra)} from rows limit 0").column_names
+    yield _whole(rows).query(f"select {_select(rows, *extra)} from rows limit 0").column_names
     for batch in _batches(rows, *extra):
         for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
             yield [to_json(value) if isinstance(value, list) else value for value in row]

@@ -11,6 +11,7 @@ from evalkit.store import schema
 from evalkit.store.encoding import JSON_COLUMNS, decode_columns
 from evalkit.store.selection import IN_ORDER, Selection
 from evalkit.store.sql import identifier
+from evalkit.store.views import POSITION
 
 # pandas' own types for these have no missing value: counts would turn into floats.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
@@ -32,6 +33,7 @@ def load(rows: Selection, columns: list[str] | None = None, *added: str) -> pa.T
     """Every row in order, with any columns that `added` gives as SQL, and `json_fields`."""
     select = ", ".join([select_list(rows, columns), *added])
     _refuse_too_many(rows, columns)
+    rows = rows.with_columns(*(columns or rows.columns()), POSITION)
     return rows.query(f"select {select}, json_fields from rows order by {IN_ORDER}")
 
 

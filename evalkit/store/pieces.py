@@ -3,22 +3,35 @@
 One join would hold every row's metrics at once: gigabytes at ten million rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
 from evalkit.store.engine import relation
+from evalkit.store.frames import select_list
 from evalkit.store.selection import IN_ORDER, Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
+from evalkit.store.views import POSITION
 
 _PIECE_ROWS = 300_000
 _PIECE_BYTES = 150 << 20
 
 
-def in_pieces(rows: Selection, select: str, size: int = 10_000) -> Iterator[pa.RecordBatch]:
-    """Some columns of the rows: in order of time within a piece, and pieces as they were added."""
+def in_pieces(
+    rows: Selection, columns: list[str] | None, added: Sequence[str], size: int = 10_000
+) -> Iterator[pa.RecordBatch]:
+    """The rows, in order of time within a piece, and pieces as they were added.
+
+    Args:
+        rows: The rows.
+        columns: The columns to read; by default all that users see.
+        added: SQL for more columns.
+        size: The most rows in a batch.
+    """
+    select = ", ".join([select_list(rows, columns), *added])
     sql = f"select {select} from rows order by {IN_ORDER}"
+    rows = rows.with_columns(*(columns or rows.columns()), POSITION)
     with rows.held(sql) as now:
         for piece in _pieces(now, rows.stored_table):
             yield from relation(now.db, *rows.compile(piece, sql)).to_arrow_reader(size)

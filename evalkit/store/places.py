@@ -53,13 +53,16 @@ class Place:
 def places(rows: Selection, columns: Iterable[str]) -> Generator[Place]:
     """The places of the rows as they are now, for a reader that wants these columns."""
     in_files = rows.stored.columns.keys() - {"feedback"}
-    joined = [identifier(name) for name in sorted(set(columns) - in_files)]
-    sql = f"select {', '.join(['id', POSITION, *joined])} from rows"
+    joined = sorted(set(columns) - in_files)
+    sql = f"select {', '.join(['id', POSITION, *map(identifier, joined)])} from rows"
+    rows = rows.with_columns(POSITION, *joined)
     with rows.held(sql) as now:
         select, params = rows.compile(now, sql)
         # A reader of scattered rows unpacks all between them. Only a join scatters them widely;
         # otherwise it is enough to sort each batch, which keeps memory flat.
-        select += f" order by {POSITION}" * (" join " in select)
+        needs = rows.needs(now)
+        if needs.named or needs.feedback or (rows.table == "results" and now.replaced()):
+            select += f" order by {POSITION}"
         names = list(now.files[rows.stored_table])
         for unsorted in relation(now.db, select, params).to_arrow_reader(_PLACE_ROWS):
             batch = unsorted.sort_by(POSITION)

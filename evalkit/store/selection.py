@@ -21,7 +21,7 @@ from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
 from evalkit.store.substrings import Bind
-from evalkit.store.views import POSITION, Needs, own_columns, wide
+from evalkit.store.views import POSITION, Needs, columns_mentioned, own_columns, wide
 
 # The order in which rows are shown: by time, and without one, as they were added.
 IN_ORDER = f"created_at nulls last, {POSITION}"
@@ -31,11 +31,16 @@ _LEADING_WITH = re.compile(r"\s*with\s+(recursive\s+)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of `table`, one of `schema.SOURCES`, that meet every condition."""
+    """The rows of `table`, one of `schema.SOURCES`, that meet every condition.
+
+    Attributes:
+        declared: What queries of it read; see `with_columns`.
+    """
 
     store: Store
     table: str
     conditions: tuple[Condition, ...] = ()
+    declared: tuple[str, ...] = ()
 
     @property
     def stored_table(self) -> str:
@@ -51,6 +56,14 @@ class Selection:
         """SQL for one of the table's added columns; NULL if a metric has taken its name."""
         is_free = column in own_columns(self.stored_table, self.store.catalog()[self.stored_table])
         return column if is_free else f"null::{self.stored.columns[column]}"
+
+    def with_columns(self, *names: str) -> "Selection":
+        """The same rows, for queries that read these columns, metrics' fields or metadata keys.
+
+        Metrics, `feedback` and `POSITION` cost a join or a scan, so a query has them only if they
+        are declared here. Declaring a long text lets the store choose a join that suits it.
+        """
+        return replace(self, declared=(*self.declared, *names))
 
     def where(self, /, *sql: str, **matches: Any) -> "Selection":
         """Narrow by SQL conditions and by `column=value`."""
@@ -103,7 +116,7 @@ class Selection:
         return int(self.query("select count(*) from rows")[0][0].as_py())
 
     def query(self, sql: str, params: Params | None = None) -> pa.Table:
-        """Run SQL in which `rows` is this selection, joined to the metrics that the SQL names."""
+        """Run SQL in which `rows` is this selection, with the columns that were declared."""
         return self.store.read(
             lambda now: relation(now.db, *self.compile(now, sql, params)).to_arrow_table()
         )
@@ -137,7 +150,7 @@ class Selection:
                 now = stack.enter_context(self.store.snapshot())
                 self.compile(now, sql)
                 now.keep_cache(scratch)  # First: a metric that cannot be kept is joined instead.
-                now.keep(self._tables_read(now, sql), scratch)
+                now.keep(self._tables_read(now), scratch)
             try:
                 yield now
             except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -166,11 +179,13 @@ class Selection:
         )
         first = f"select {POSITION} from rows order by {order} limit {limit:d} offset {offset:d}"
         whole_rows = f"select {shown}, json_fields from rows order by {order}"
+        sorting = self.with_columns(order_by, POSITION)
+        showing = self.everything().with_columns(*columns, POSITION)
 
         def read(now: Snapshot) -> pa.Table:
-            positions = [row[0] for row in execute(now.db, *self.compile(now, first)).fetchall()]
-            page = now.at_positions(self.stored_table, positions)
-            return relation(now.db, *self.everything().compile(page, whole_rows)).to_arrow_table()
+            found = execute(now.db, *sorting.compile(now, first)).fetchall()
+            page = now.at_positions(self.stored_table, [row[0] for row in found])
+            return relation(now.db, *showing.compile(page, whole_rows)).to_arrow_table()
 
         return self.store.read(read)
 
@@ -185,8 +200,7 @@ class Selection:
 
         tests = [self._test(now, condition, bind) for condition in self.conditions]
         where = " and ".join(f"({test}\n)" for test in tests) or "true"
-        table = self.stored_table
-        needs = Needs.of(f"{sql}\n{where}", table, now.catalog[table])
+        table, needs = self.stored_table, self.needs(now)
         replaced = now.replaced() if self.table == "results" else None
         joined = wide(
             table,
@@ -200,6 +214,18 @@ class Selection:
         if leading := _LEADING_WITH.match(sql):
             return f"{leading[0]}{definition}, {sql[leading.end() :]}", bound
         return f"with {definition} {sql}", bound
+
+    def needs(self, now: Snapshot) -> Needs:
+        """What must be joined for the declared columns and for the conditions."""
+        names, metrics = list(self.declared), now.catalog[self.stored_table]
+        for condition in self.conditions:
+            if isinstance(condition, Expression):
+                names += columns_mentioned(condition.sql, metrics)
+            elif isinstance(condition, Match):
+                names.append(condition.column)
+                if condition.column in self.stored.added:
+                    names.append("metadata")  # Where a key of that name comes first.
+        return Needs.of(names, self.stored_table, metrics)
 
     def describe(self) -> str:
         """The filter in words; empty if there is none."""
@@ -245,8 +271,10 @@ class Selection:
             case Listed(path):
                 return f"id in (select id from {parts.scan([now.folder.pattern(path)])})"
 
-    def _tables_read(self, now: Snapshot, sql: str) -> list[str]:
-        compiled, _ = self.compile(now, sql)
+    def _tables_read(self, now: Snapshot) -> list[str]:
         if any(isinstance(condition, Expression) for condition in self.conditions):
             return list(schema.TABLES)
-        return [table for table in schema.TABLES if f"/{table}/part-" in compiled]
+        needs = self.needs(now)
+        cached = now.with_metrics(self.stored_table, needs).metrics
+        joined = {"metrics": set(needs.named) - set(cached), "feedback": needs.feedback}
+        return [self.stored_table, *(table for table, needed in joined.items() if needed)]

@@ -17,7 +17,7 @@ from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.folder import Folder
 from evalkit.store.listing import SMALL_BYTES, Files
-from evalkit.store.views import POSITION, Needs, Stored, mentions
+from evalkit.store.views import POSITION, Needs, Stored, columns_mentioned, mentions
 
 ROW_BITS = 40
 
@@ -111,7 +111,9 @@ class Snapshot:
         """Give the cursor those of the workspace's views that a query names."""
 
         def rows(table: str) -> Stored:
-            return self.with_metrics(table, Needs.of(sql, table, self.catalog[table]))
+            metrics = self.catalog[table]
+            needs = Needs.of(columns_mentioned(sql, metrics), table, metrics)
+            return self.with_metrics(table, needs)
 
         lists_tables = any(mentions(sql, word) for word in ("show", "information_schema"))
         for name in script.VIEWS:

@@ -12,15 +12,23 @@ from evalkit.store.sql import identifier, literal
 # A row's place in the files: the order in which rows were added.
 POSITION = "_position"
 
-_FIELD = re.compile(r'"(\w+):([0-9a-f]+)"')
 TEXTS = (*schema.ANY_VALUE, "request", "response", "metadata", "messages", "retrieved")
 _STAR = re.compile(r"(\bselect|\bdistinct|,|\.)\s*\*|\bcolumns\s*\(", re.IGNORECASE)
 
 
-def field(metric: str, name: str) -> str:
-    """SQL, for a query over a selection's rows, for a field of a metric's newest value."""
-    # In hex, because identifiers ignore letter case and the query is searched for them.
-    return f'"{name}:{metric.encode().hex()}"'
+class Field(str):
+    """The SQL name of the column that holds one field of a metric's newest value."""
+
+    metric: str
+    name: str
+
+
+def field(metric: str, name: str) -> Field:
+    """A metric's `value`, `error` or other field, as a column for `Selection.with_columns`."""
+    # In hex, because identifiers ignore letter case and metrics' names do not.
+    column = Field(f'"{name}:{metric.encode().hex()}"')
+    column.metric, column.name = metric, name
+    return column
 
 
 def own_columns(table: str, metrics: Mapping[str, Column]) -> dict[str, str]:
@@ -35,6 +43,13 @@ def mentions(sql: str, name: str) -> bool:
     return re.search(rf"(?<!\w){quoted}(?!\w)", sql, re.IGNORECASE) is not None
 
 
+def columns_mentioned(sql: str, metrics: Mapping[str, Column]) -> list[str]:
+    """Those of the columns that must be declared which a user's SQL might read."""
+    star = _STAR.search(sql) is not None
+    names = (*(column.name for column in metrics.values()), "feedback", *TEXTS)
+    return [name for name in names if star or mentions(sql, name)]
+
+
 @dataclass(frozen=True)
 class Needs:
     """What must be joined to a table, or shown of it, to answer a query."""
@@ -46,17 +61,18 @@ class Needs:
     text: bool = True  # Whether it reads a column of long texts.
 
     @classmethod
-    def of(cls, sql: str, table: str, columns: Mapping[str, Column]) -> "Needs":
-        """Read the needs off the text of a query."""
-        star = _STAR.search(sql) is not None
-        fields = [(bytes.fromhex(code).decode(), name) for name, code in _FIELD.findall(sql)]
-        hidden = [name for name in schema.HIDDEN if name in schema.TABLES[table].columns]
+    def of(cls, names: Collection[str], table: str, metrics: Mapping[str, Column]) -> "Needs":
+        """The needs of a query that reads these columns, fields and metadata keys."""
+        own = schema.TABLES[table].columns
+        plain = {name for name in names if not isinstance(name, Field)}
+        keys = plain - {*own, POSITION, *(column.name for column in metrics.values())}
+        hidden = [name for name in schema.HIDDEN if name in own]
         return cls(
-            metrics=tuple(key for key in columns if star or mentions(sql, columns[key].name)),
-            feedback=star or mentions(sql, "feedback"),
-            fields=tuple(dict.fromkeys(fields)),
-            hidden=tuple(name for name in (*hidden, POSITION) if mentions(sql, name)),
-            text=star or any(mentions(sql, name) for name in TEXTS),
+            metrics=tuple(key for key, column in metrics.items() if column.name in plain),
+            feedback="feedback" in plain,
+            fields=tuple(sorted({(f.metric, f.name) for f in names if isinstance(f, Field)})),
+            hidden=(*hidden, POSITION) if POSITION in plain else tuple(hidden),
+            text=bool(keys) or not plain.isdisjoint(TEXTS),
         )
 
     @property
@@ -114,6 +130,8 @@ def wide(
         return f"m.{alias}"
 
     shown = {name: f"r.{name}" for name in (*own_columns(table, columns), *needs.hidden)}
+    if not needs.feedback:
+        shown.pop("feedback", None)  # The row's own value may have been overridden.
     for metric in needs.metrics:
         column = columns[metric]
         shown[identifier(column.name)] = newest(metric, "label" if column.is_label else "value")

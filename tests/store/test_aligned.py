@@ -84,7 +84,11 @@ def test_every_field_of_a_value_comes_through(ws):
     ws._store.append(logs=[{"id": "a"}], metrics=[given])
     names = sorted(schema.METRICS.columns.keys() - {"row_id", "row_table", "metric"})
     select = ", ".join(f"{field('grade', name)} as {name}" for name in names)
-    found = ws.logs._rows.query(f"select {select} from rows").to_pylist()
+    found = (
+        ws.logs._rows.with_columns(*(field("grade", n) for n in names))
+        .query(f"select {select} from rows")
+        .to_pylist()
+    )
     assert cached(ws)
     assert found == [{name: given[name] for name in names}]
 

@@ -45,6 +45,7 @@ def histogram_of(
     measure = measure_of(rows, column, include_errors)
     if measure.scale.kind == "label":
         raise InputError(f"{column!r} holds labels, not numbers. plot.scores() shows their shares.")
+    rows = rows.with_columns(*by, *measure.columns)
     source = named_sql(rows, by, {"x": measure.value, "bad": measure.error})
     groups = rows.query(f"""
         select variant, count(x) as n, count_if(bad)::bigint as errors, count(*) over () as groups,

@@ -184,8 +184,9 @@ class Plots(Displayable):
         if metric is not None:
             return metric
         for name in self._rows.definitions():
-            scored = f"select 1 from rows where {field(name, 'value')} is not null limit 1"
-            if len(self._rows.query(scored)):
+            value = field(name, "value")
+            scored = f"select 1 from rows where {value} is not null limit 1"
+            if len(self._rows.with_columns(value).query(scored)):
                 return name
         return None
 

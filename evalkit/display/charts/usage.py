@@ -47,7 +47,7 @@ def timeline_of(
     facts = {"time": "epoch_us(created_at)", "bad": failed(rows), "spent": "cost"}
     # Weeks start on a Monday, as 5 January 1970 was.
     monday, micros = 4 * 86_400_000_000, step // timedelta(microseconds=1)
-    table = rows.query(f"""
+    table = rows.with_columns(*by).query(f"""
         with counted as (
             select variant, floor((time - {monday}) / {micros})::bigint as bucket,
                 count(*) as calls, count_if(bad) as errors, sum(spent) as cost,

@@ -14,6 +14,7 @@ from evalkit.display.report.records import Record, metric_columns, record_of
 from evalkit.display.views.scenarios import status_sql
 from evalkit.store.encoding import decode
 from evalkit.store.engine import relation
+from evalkit.store.selection import Selection
 
 MOST_BYTES = 19_000_000
 MOST_CASES = 20_000
@@ -46,12 +47,12 @@ class Cases:
 def collect(report: Report, room: int, most: int = MOST_CASES) -> Cases:
     """Up to `most` rows in order of interest, whose JSON takes at most `room` bytes."""
     changes = changes_by_result(report.comparisons, most)
-    status = status_sql(report.rows, report.metrics)
+    rows, status = status_sql(report.rows, report.metrics)
     stored = report.rows.definitions()
     metrics = [name for name in report.metrics or stored if name in stored]
 
     records = []
-    for row in _whole_rows(report, _ranked(report, status, changes, most), metrics):
+    for row in _whole_rows(report, _ranked(report, rows, status, changes, most), metrics):
         record = record_of(row, report.setup, metrics)
         if row["id"] in changes:
             record["changes"] = changes[row["id"]]
@@ -60,7 +61,7 @@ def collect(report: Report, room: int, most: int = MOST_CASES) -> Cases:
             break
         records.append(record)
 
-    found = report.rows.query(f"select {status} as status, count(*) as n from rows group by 1")
+    found = rows.query(f"select {status} as status, count(*) as n from rows group by 1")
     left = Counter({row["status"]: row["n"] for row in found.to_pylist()})
     left -= Counter(record["status"] for record in records)
     marked = sum(c["change"] == "worse" for record in records for c in record.get("changes", ()))
@@ -74,7 +75,7 @@ def script_json(value: Any) -> str:
 
 
 def _ranked(
-    report: Report, status: str, changes: Mapping[str, Sequence[Record]], most: int
+    report: Report, rows: Selection, status: str, changes: Mapping[str, Sequence[Record]], most: int
 ) -> dict[str, list[str]]:
     """The `id` and `status` of the rows to list, in order. No long text is read for this."""
     worse = [key for key, found in changes.items() if any(c["change"] == "worse" for c in found)]
@@ -89,7 +90,7 @@ def _ranked(
     else:
         order += ["created_at desc"]
     executions = list(report.executions["execution"])
-    found = report.rows.query(
+    found = rows.query(
         f"select id, {status} as status from rows order by {', '.join(order)}, id limit {most:d}",
         {"worse": worse, "changed": list(changes), "executions": executions},
     )
@@ -105,6 +106,6 @@ def _whole_rows(
         select unnest($id::varchar[]) as id, unnest($status::varchar[]) as status,
             unnest(range({len(ranked["id"])})) as place
     ) using (id)"""
-    with report.rows.scratch(select, ranked) as db:
+    with report.rows.with_columns(*columns.values()).scratch(select, ranked) as db:
         for batch in relation(db, "from scratch order by place").to_arrow_reader(500):
             yield from decode(batch)

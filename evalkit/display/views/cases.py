@@ -66,10 +66,11 @@ def paired(comparison: Comparison, contrast: Contrast, change: Change | None, pa
 def alone(rows: Selection, label: str, measure: Measure, page: int) -> Payload:
     """A page of one variant's rows, the worst first, where there is nothing to pair them with."""
     measured = f"from rows where {measure.value} is not null or {measure.error}"
-    total = rows.query(f"select count(*) {measured}")[0][0].as_py()
+    measuring = rows.with_columns(*measure.columns)
+    total = measuring.query(f"select count(*) {measured}")[0][0].as_py()
     page = payload.page_within(page, total, PAGE_SIZE)
     # Errors come last: they have no score, and many would bury the rows that do.
-    ids = rows.query(f"""select id {measured}
+    ids = measuring.query(f"""select id {measured}
         order by {measure.value} {"asc" if measure.higher_is_better else "desc"} nulls last, id
         limit {PAGE_SIZE} offset {page * PAGE_SIZE}""")["id"].to_pylist()
     scored = _load(rows, ids, measure)
@@ -93,7 +94,7 @@ def _load(rows: Selection, ids: Sequence[str], measure: Measure) -> dict[str, _S
     whole = detail.load(rows, ids)
     sql = f"""select id, {measure.value} as value, {measure.passed or "null"} as passed,
         coalesce(error, {measure.reason}) as reason from rows"""
-    scores = rows.matching({"id": list(ids)}).query(sql)
+    scores = rows.matching({"id": list(ids)}).with_columns(*measure.columns).query(sql)
     return {
         one["id"]: _Scored(whole[one["id"]], one["value"], one["passed"], one["reason"])
         for one in scores.to_pylist()

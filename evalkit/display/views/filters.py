@@ -124,7 +124,7 @@ def apply(rows: Selection, chosen: Sequence[Mapping[str, Any]]) -> Selection:
 def commonest(rows: Selection, name: str, search: str = "") -> list[tuple[Any, int]]:
     """The values of a field that most rows have, with their counts."""
     field = _find(fields(rows), name)
-    found = rows.query(
+    found = rows.with_columns(field.name).query(
         f"""select value, count(*)
         from (select {_ENTRIES.get(field.name, identifier(field.name))} as value from rows)
         where $search = '' or contains(lower(value::varchar), lower($search))

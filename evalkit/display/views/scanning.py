@@ -37,6 +37,6 @@ def scanned_once(logs: Selection) -> Iterator[Selection]:
     if all(isinstance(one, Match) and one.column in cheap for one in logs.conditions):
         yield logs
         return
-    with logs.scratch(f"select {', '.join(_KEPT)} from rows") as db:
+    with logs.with_columns(*_KEPT).scratch(f"select {', '.join(_KEPT)} from rows") as db:
         db.execute("create temp view rows as from scratch")
         yield _Scanned(logs.store, logs.table, logs.conditions, db=db)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.analysis.columns import key_columns, select_list
-from evalkit.analysis.measures import Measure, failed, measures_of
+from evalkit.analysis.measures import Measure, failed, measures_of, with_measures
 from evalkit.store.selection import Selection
 
 MOST_LEVELS = 8
@@ -69,9 +69,10 @@ class Node:
         return self.path.rpartition(".")[2]
 
 
-def status_sql(rows: Selection, metrics: Sequence[str] | None = None) -> str:
-    """SQL for how a row turned out: passed, failed, error or unscored."""
-    return _status(rows, _measures(rows, metrics))
+def status_sql(rows: Selection, metrics: Sequence[str] | None = None) -> tuple[Selection, str]:
+    """The rows to query, and SQL for how each turned out: passed, failed, error or unscored."""
+    measures = _measures(rows, metrics)
+    return with_measures(rows, *measures), _status(rows, measures)
 
 
 def _measures(rows: Selection, metrics: Sequence[str] | None) -> list[Measure]:
@@ -131,7 +132,10 @@ def scenario_tree(
         "counts": _judged(rows, measures),
     }
     groups = "".join(f"{key}, " for key in keys)
-    found = rows.query(f"""
+    found = (
+        with_measures(rows, *measures)
+        .with_columns(*by)
+        .query(f"""
         with cases as (
             select {groups} name, setup, count_if(status = 'passed') as passed,
                 count_if(status = 'failed') as failed, count_if(status = 'error') as errors,
@@ -156,6 +160,7 @@ def scenario_tree(
         )
         select depth, path, peers, {groups} passed, failed, errors, unscored, cases, cases_passed
         from nodes join kept using (depth, path) order by depth, bad desc, path""")
+    )
 
     nodes = {(0, ""): Node("")}
     for depth, path, peers, *rest in zip(*(c.to_pylist() for c in found.columns), strict=True):

@@ -28,6 +28,7 @@ from evalkit.runs.scoring.bound import error_text
 from evalkit.store.encoding import decode
 from evalkit.store.selection import IN_ORDER, Selection
 from evalkit.store.store import Store
+from evalkit.store.views import POSITION
 
 Result = dict[str, Any]  # With its variant's label under "variant".
 Showing = tuple[Result, Result]  # Two results of one case, in the order that the judge sees.
@@ -150,6 +151,7 @@ def _results_by_side(
 ) -> dict[str, list[Result]]:
     keys = key_columns(rows, by)
     columns = ", ".join([*_COLUMNS, *BACKGROUND, *grouping.SETUP, "json_fields"])
+    rows = rows.with_columns(*by, *_COLUMNS, POSITION)
     table = rows.query(f"select {columns}, {select_list(keys)} from rows order by {IN_ORDER}")
     labels = {side.key: side.label for side in sides}
     results = defaultdict(list)

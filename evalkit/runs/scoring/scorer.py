@@ -244,7 +244,8 @@ class Scorer:
             {reason} as reason from rows
             where {evaluator} = $evaluator and {kind} in ('label', 'pass_fail') and {kind} != $kind
                 and ({value} is not null or {label} is not null)"""
-        weaker = self._everything.query(sql, {"evaluator": grader.identity, "kind": blank.kind})
+        rows = self._everything.with_columns(value, label, passed, reason, kind, evaluator)
+        weaker = rows.query(sql, {"evaluator": grader.identity, "kind": blank.kind})
         for row in weaker.to_pylist():
             yield row.pop("id"), grader.conformed(blank._replace(**row))
 

@@ -105,7 +105,7 @@ def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> Estimate:
         each = [await scorer.estimate(row, scope_of(caller, row)) for row in succeeded]
         return sum(each, Estimate())
 
-    batches = sample.batches(select_sql(scorer)) if scorer.uses_models else ()
+    batches = _scorable(sample, scorer).batches(select_sql(scorer)) if scorer.uses_models else ()
     total = sum((run_sync(add_up(batch)) for batch in batches), Estimate())
     return total * max(count / _DRY_RUN_ROWS, 1)
 
@@ -120,12 +120,13 @@ def scorer_for(
     """A scorer whose evaluators will find what they ask for in these rows."""
     scorer = Scorer(rows.store, evaluators, judge, interpret, rows.table, concurrency, True)
 
-    def exists(condition: str, key: str = "") -> bool:
-        return bool(len(rows.query(f"select 1 from rows where {condition} limit 1", {"key": key})))
+    def exists(condition: str, name: str = "error") -> bool:
+        sql = f"select 1 from rows where {condition} limit 1"
+        return bool(len(rows.with_columns(name).query(sql, {"key": name})))
 
     def has(name: str) -> bool:
         if name in scorer.columns:
-            return exists(f"{identifier(name)} is not null")
+            return exists(f"{identifier(name)} is not null", name)
         return exists("list_contains(json_keys(metadata), $key)", name)
 
     if scorer.evaluators and exists(f"not {schema.TABLES[scorer.table].failed}"):
@@ -133,11 +134,15 @@ def scorer_for(
     return scorer
 
 
+def _scorable(rows: Selection, scorer: Scorer) -> Selection:
+    return rows.with_columns(*(name for each in scorer.evaluators for name in each.columns))
+
+
 def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
     """The rows for `call_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0
-    for piece in rows.batches(select_sql(scorer), size=_READ_ROWS):
+    for piece in _scorable(rows, scorer).batches(select_sql(scorer), size=_READ_ROWS):
         pieces.append(piece)
         size, count = size + piece.get_total_buffer_size(), count + len(piece)
         if size >= _BATCH_BYTES or count >= _MOST_BATCH_ROWS:
@@ -198,7 +203,7 @@ class _Errors:
             value, label, evaluator = (
                 field(name, part) for part in ("value", "label", "evaluator")
             )
-            scored = self._rows.query(
+            scored = self._rows.with_columns(value, label, evaluator).query(
                 f"""select id, {evaluator} as evaluator from rows
                 where id in (select unnest($ids::varchar[]))
                     and ({value} is not null or {label} is not null)""",
