@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases
+from evalkit.analysis.columns import has_cases, key_columns, select_list, struct
+from evalkit.analysis.groups import Key
 from evalkit.analysis.measures import Measure, listed, measure_of, with_measures
+from evalkit.analysis.tallies import moments, sample_of
+from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.stats.agreement import Correlation, cohens_kappa, correlation, krippendorffs_alpha
+from evalkit.stats.calibration import calibrated_mean
 from evalkit.stats.estimate import PASS_FAIL, Estimate, Sample
 from evalkit.stats.means import mean_estimate
 from evalkit.store.selection import Selection
@@ -20,7 +25,7 @@ _MOST_LABELS = 1000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Agreement:
+class RaterStatistics:
     """A judge's metric against people's. A statistic that does not apply is None.
 
     Attributes:
@@ -45,46 +50,10 @@ class Agreement:
         frame = pd.DataFrame(records, columns=["statistic", "value", "low", "high", "n"])
         return frame.astype(dict.fromkeys(("value", "low", "high"), float))
 
-    @property
-    def accuracy(self) -> float | None:
-        """The share of rows with the same answer."""
-        return self._value("accuracy")
 
-    @property
-    def kappa(self) -> float | None:
-        """Cohen's kappa: agreement beyond chance, from 0 (none) to 1."""
-        return self._value("kappa")
-
-    @property
-    def alpha(self) -> float | None:
-        """Krippendorff's alpha among the judge and all the people."""
-        return self._value("alpha")
-
-    @property
-    def human_alpha(self) -> float | None:
-        """Krippendorff's alpha among the people alone, if there are several."""
-        return self._value("human_alpha")
-
-    @property
-    def pearson(self) -> float | None:
-        """The linear correlation with the people's mean."""
-        return self._value("pearson")
-
-    @property
-    def spearman(self) -> float | None:
-        """The correlation of ranks with the people's mean."""
-        return self._value("spearman")
-
-    @property
-    def kendall(self) -> float | None:
-        """Kendall's tau-b with the people's mean."""
-        return self._value("kendall")
-
-    def _value(self, name: str) -> float | None:
-        return self.estimates.get(name, Estimate()).value
-
-
-def agreement(rows: Selection, judge_metric: str, human_metrics: str | Sequence[str]) -> Agreement:
+def agreement(
+    rows: Selection, judge_metric: str, human_metrics: str | Sequence[str]
+) -> RaterStatistics:
     """The work behind `Dataset.agreement`."""
     names = listed(human_metrics)
     if not names:
@@ -132,7 +101,9 @@ def agreement(rows: Selection, judge_metric: str, human_metrics: str | Sequence[
         # On different scales, the same number does not mean the same.
         estimates = {n: e for n, e in estimates.items() if n in (*_CORRELATIONS, "human_alpha")}
         table = None
-    return Agreement(judge_metric, names, len(both), int(found["broken"].sum()), estimates, table)
+    return RaterStatistics(
+        judge_metric, names, len(both), int(found["broken"].sum()), estimates, table
+    )
 
 
 def _ends(measure: Measure) -> tuple[float, float] | None:
@@ -165,3 +136,49 @@ def _alpha(ratings: pd.DataFrame, nominal: bool, share: float) -> Estimate:
     counts = ratings.value_counts(dropna=False).sort_index()
     patterns = counts.index.to_frame().to_numpy(float)
     return krippendorffs_alpha(patterns, counts.to_numpy(), nominal, share)
+
+
+class Calibrated(NamedTuple):
+    """The mean that people would give, and how many units they scored."""
+
+    estimate: Estimate
+    labelled: int
+
+
+def calibrated_means(
+    rows: Selection, by: Sequence[str], units: Units, judge: Measure, human: Measure
+) -> dict[Key, Calibrated]:
+    """Each group's corrected mean, from that group's own labels: a judge may favour a variant."""
+    judged = judge.value
+    if judge.higher_is_better != human.higher_is_better:
+        mirror = judge.scale.low + judge.scale.high if judge.scale.bounded else 0
+        judged = f"({mirror} - {judged})"
+    values = {
+        "human": f"if({judged} is not null, {human.value}, null)",
+        "judged": f"if({human.value} is not null, {judged}, null)",
+        "anywhere": judged,
+    }
+    keys = key_columns(rows, by)
+    rows = with_measures(rows, judge, human).with_columns(*by, *units.columns)
+    source = units.select(keys, values)
+    means = select_list({name: f"avg({name})" for name in values})
+    for level in units.levels:
+        group = ", ".join([*keys, *level])
+        source = f"select {group}, {means} from ({source}) group by {group}"
+    wanted = {
+        "people": struct(moments("human")),
+        "machine": struct(moments("judged")),
+        "unlabelled": struct(moments("if(human is null, anywhere, null)")),
+        "covariance": "coalesce(covar_pop(human, judged), 0)",
+    }
+    found = rows.query(
+        f"select {', '.join([*keys, select_list(wanted)])} from ({source}) group by all"
+    )
+
+    calibrated = {}
+    for row in found.to_pylist():
+        people = sample_of(row["people"], human.scale)
+        machine, others = (sample_of(row[name], judge.scale) for name in ("machine", "unlabelled"))
+        mean = calibrated_mean(people, machine, row["covariance"], others, human.scale, judge.scale)
+        calibrated[tuple(row[key] for key in keys)] = Calibrated(mean, people.n)
+    return calibrated

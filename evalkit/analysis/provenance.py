@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import VARIANT, Cell, Key, grouped
+from evalkit.analysis.groups import VARIANT, Cell, Key, grouped
 from evalkit.store.selection import Selection
 
 _RUN = ("run", *VARIANT)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases, key_columns
-from evalkit.analysis.grouping import Key, grouping
+from evalkit.analysis.groups import Key, grouping
 from evalkit.analysis.measures import main_metric, measure_of
 from evalkit.analysis.tallies import sample_of
 from evalkit.analysis.units import Units

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import (
+from evalkit.analysis.groups import (
     SETUP,
     Cell,
     Key,

@@ -1,16 +1,16 @@
 """Searching tags, metadata, scenario groups and input length for where a metric does badly."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases, select_list, struct
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.columns import has_cases, metadata_keys, metadata_sql, select_list, struct
+from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
-from evalkit.analysis.facets import Facet, facets_of
-from evalkit.analysis.grouping import VARIANT, require_poolable, survey, varying
+from evalkit.analysis.groups import VARIANT, require_poolable, survey, varying
 from evalkit.analysis.measures import NEVER, Measure, describe_measures, main_metric, measure_of
 from evalkit.analysis.pairing import change_sql
 from evalkit.analysis.tallies import moments, sample_of
@@ -20,6 +20,76 @@ from evalkit.stats.estimate import ALPHA, Sample, Scale
 from evalkit.stats.means import mean_estimate
 from evalkit.stats.slicing import false_discovery_rates, worse_than_rest
 from evalkit.store.selection import Selection
+from evalkit.store.sql import literal
+
+
+@dataclass(frozen=True)
+class Facet:
+    """One kind of trait. A missing value is a trait too.
+
+    Attributes:
+        values: SQL for the list of a row's values.
+        name: Gives the name of a value's slice.
+        narrow: Keeps the rows that have a value.
+    """
+
+    values: str
+    name: Callable[[str | None], str]
+    narrow: Callable[[Selection, str | None], Selection]
+
+
+def facets_of(rows: Selection) -> list[Facet]:
+    """The metadata keys, tags, scenario groups and input lengths of some rows."""
+    by_case = [_tags(), _scenario_groups()] if has_cases(rows) else []
+    return [*map(_metadata, metadata_keys(rows)), *by_case, _input_length(rows)]
+
+
+def _metadata(key: str) -> Facet:
+    return Facet(
+        values=f"[{metadata_sql(key)}]",
+        name=lambda value: f"no {key}" if value is None else f"{key} = {value}",
+        narrow=lambda rows, value: rows.matching({"metadata": {key: value}}),
+    )
+
+
+def _tags() -> Facet:
+    return Facet(
+        values="if(len(tags) > 0, tags, [null])",
+        name=lambda tag: "no tags" if tag is None else f"tag {tag}",
+        narrow=lambda rows, tag: rows.matching({"tags": tag}),
+    )
+
+
+def _scenario_groups() -> Facet:
+    """`refunds.late.7` is in the groups `refunds.` and `refunds.late.`."""
+    parts = "string_split(scenario, '.')"
+    prefix = f"array_to_string({parts}[:depth], '.') || '.'"
+    return Facet(
+        values=f"list_transform(range(1, len({parts})), lambda depth: {prefix})",
+        name=lambda group: f"scenario {group}*",
+        narrow=lambda rows, group: rows.where(f"starts_with(scenario, {literal(str(group))})"),
+    )
+
+
+def _input_length(rows: Selection) -> Facet:
+    """The quarters by length, in characters or, for logs without text, in tokens."""
+    rows = rows.with_columns("input")
+    has_text = len(rows.query("select 1 from rows where input is not null limit 1"))
+    size, unit = ("length(input)", "characters") if has_text else ("tokens_in", "tokens")
+    found = rows.query(f"select quantile_disc({size}, [0, 0.25, 0.5, 0.75, 1]) from rows")
+    quartiles = found[0][0].as_py()
+    edges = sorted({quartiles[0] - 1, *quartiles[1:]}) if quartiles else []
+    tests = {
+        f"input of {low + 1:,} to {high:,} {unit}": f"{size} between {low + 1} and {high}"
+        for low, high in pairwise(edges)
+    }
+    ranges = "".join(f"if({test}, {literal(name)}, null), " for name, test in tests.items())
+    return Facet(
+        values=f"list_filter([{ranges}null::varchar], lambda name: name is not null)",
+        name=str,
+        narrow=lambda rows, name: rows.where(tests[str(name)]),
+    )
+
 
 SMALLEST = 10
 MOST_SLICES = 2000
@@ -103,7 +173,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
 
 
 def find_regressed_slices(
-    comparison: Comparison, metric: str | None = None, variant: Any = None
+    comparison: Evidence, metric: str | None = None, variant: Any = None
 ) -> Search:
     """Where a candidate lost ground, and did worse than it did on the other cases."""
     contrasts = [c for c in comparison.select(variant, metric) if c.measure.label is None]
@@ -166,7 +236,7 @@ def _change_scale(contrast: Contrast) -> Scale:
     return Scale("bounded", -scale.span, scale.span) if scale.bounded else Scale("unbounded")
 
 
-def _changes(comparison: Comparison, contrast: Contrast, facets: Sequence[Facet]) -> list[_Split]:
+def _changes(comparison: Evidence, contrast: Contrast, facets: Sequence[Facet]) -> list[_Split]:
     pairing = comparison.pair(contrast)
     values = {"score": contrast.measure.with_errors_as_failures().value, "traits": _traits(facets)}
     aggregates = {

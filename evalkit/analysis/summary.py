@@ -3,17 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from evalkit.analysis import calibration
+from evalkit.analysis.agreement import Calibrated, calibrated_means
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import Cell, Key, grouped, grouping
+from evalkit.analysis.groups import Cell, Key, grouped, grouping
 from evalkit.analysis.measures import (
     Measure,
     choices,
     describe_measures,
     label_shares,
     listed,
+    main_metric,
     measure_of,
     measures_of,
 )
@@ -96,7 +98,7 @@ def summarize(
         found = _records(measure, column, groups, runs, alpha)
         if human := humans.get(measure.name):
             units = Units.of(rows, cells, cluster)
-            corrected = calibration.calibrate(rows, columns, units, measure, human)
+            corrected = calibrated_means(rows, columns, units, measure, human)
             for key in found.keys() & corrected.keys():
                 found[key] |= _calibrated(column[key], corrected[key], human, alpha)
         for key, record in found.items():
@@ -165,9 +167,7 @@ def _records(
     return records
 
 
-def _calibrated(
-    one: Tally, corrected: calibration.Calibrated, human: Measure, alpha: float
-) -> Record:
+def _calibrated(one: Tally, corrected: Calibrated, human: Measure, alpha: float) -> Record:
     # The judge's own pass rate has the very bias that was corrected.
     mean, pass_rate = corrected.estimate.value, None
     if mean is not None and human.scale.kind == "pass_fail":
@@ -200,3 +200,52 @@ def _frame(
         frame.insert(place, name, [key[place] for key, group in records.items() for _ in group])
     frame.attrs = {"by": list(by), "measures": measures}
     return frame
+
+
+_OWN_COLUMNS = ("n", "low", "high", "errors", "not_run", "frontier")
+
+
+def tradeoffs(
+    rows: Selection, metric: str | None = None, by: str | Sequence[str] | None = None
+) -> pd.DataFrame:
+    """The table behind `Dataset.tradeoffs`.
+
+    Its `attrs` are a summary's, the "metric", its "column", and whether "errors_fail" in its mean.
+    """
+    if metric is None and not rows.definitions():
+        metric = "thumbs_up"
+    quality = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
+    if quality.scale.kind == "label" or quality.name in ("cost", "duration_ms"):
+        raise InputError(f"{quality.name!r} cannot stand for quality. Name a pass/fail or a score.")
+    summary = summarize(rows, by, [quality.name, "cost", "duration_ms"], errors_fail=True)
+    scores, costs, times = (summary.iloc[start::3].reset_index(drop=True) for start in range(3))
+
+    table = scores[[*summary.attrs["by"], "n", "mean", "low", "high"]]
+    taken = quality.name in (*summary.attrs["by"], *_OWN_COLUMNS)
+    column = f"metric_{quality.name}" if taken else quality.name
+    table = table.rename(columns={"mean": column})
+    table = table.assign(cost=costs["mean"], duration_ms=times["mean"])
+    table["errors"] = np.maximum(scores["errors"], times["errors"])
+    if "not_run" in scores:
+        table["not_run"] = scores["not_run"]
+
+    sign = -1 if quality.higher_is_better else 1
+    burdens = pd.concat([sign * scores["mean"], costs["mean"], times["mean"]], axis=1)
+    # The errors that a pass rate does not already hold must count against a variant here.
+    held = scores["errors"] * (quality.scale.kind == "pass_fail")
+    tried = table["errors"] + scores["n"].clip(lower=times["n"])
+    failing = (table["errors"] - held) / tried.clip(lower=1)
+    table["frontier"] = _unbeaten(burdens.dropna(axis=1, how="all"), failing)
+    table.attrs = summary.attrs | {"metric": quality.name, "column": column}
+    table.attrs["errors_fail"] = bool(held.any())
+    return table
+
+
+def _unbeaten(burdens: pd.DataFrame, failing: "pd.Series[float]") -> list[bool]:
+    """Whether no other row is lower in some column and higher in none. Unknown is the highest."""
+    values, failures = burdens.fillna(np.inf).to_numpy(), failing.to_numpy()
+    return [
+        not np.isinf(own).all()
+        and not ((values <= own).all(axis=1) & (values < own).any(axis=1) & (failures <= bad)).any()
+        for own, bad in zip(values, failures, strict=True)
+    ]

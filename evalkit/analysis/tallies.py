@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from evalkit.analysis import grouping
 from evalkit.analysis.columns import key_columns, select_list, struct
-from evalkit.analysis.grouping import Cell, Key
+from evalkit.analysis.groups import MOST_GROUPS, Cell, Key, refuse_too_many
 from evalkit.analysis.measures import NEVER, Measure, with_measures
 from evalkit.analysis.units import Units
 from evalkit.stats.estimate import ROUNDING, Sample, Scale
@@ -64,7 +63,7 @@ def tally(
     units = Units.of(rows, cells, cluster)
     rows = with_measures(rows, *measures).with_columns(*by, *units.columns)
     tallies = _reduce(rows, keys, units, measures, percentiles and not units.levels)
-    grouping.refuse_too_many(len(tallies), by)
+    refuse_too_many(len(tallies), by)
     if percentiles and units.levels:
         # Averaging a case's repeats would hide the tail.
         for key, single in _reduce(rows, keys, Units(), measures, percentiles=True).items():
@@ -119,7 +118,7 @@ def _reduce(
         wanted[f"measure_{i}"] = struct(parts)
     order = f"group by all order by {', '.join(keys)}" if keys else ""
     found = rows.query(f"""select {", ".join([*keys, select_list(wanted)])} from ({source})
-        {order} limit {grouping.MOST_GROUPS + 1}""")
+        {order} limit {MOST_GROUPS + 1}""")
     return {
         tuple(row[key] for key in keys): [
             _finish(row[f"measure_{i}"], row["size"] or 0, measure.scale)

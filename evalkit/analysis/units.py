@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from evalkit.analysis.columns import column_sql, has_cases, select_list
-from evalkit.analysis.grouping import Cell
+from evalkit.analysis.groups import Cell
 from evalkit.core.errors import InputError
 from evalkit.store.selection import Selection
 

@@ -1,17 +1,21 @@
 """What a dataset's statistics return: objects that explain themselves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pandas as pd
 
-from evalkit.analysis import agreement, comparison
+from evalkit.analysis import gate
+from evalkit.analysis.agreement import RaterStatistics
+from evalkit.analysis.compare import Evidence
+from evalkit.analysis.pairing import Change
 from evalkit.analysis.slices import Search, find_regressed_slices
 from evalkit.api.exploring import explore_comparison
-from evalkit.core.errors import NotFoundError, suggest
+from evalkit.core.errors import CheckError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display import verdicts
 from evalkit.display.cards import Card, Displayable
+from evalkit.stats.estimate import Estimate
 from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
@@ -23,26 +27,89 @@ Opened = TypeVar("Opened")
 
 
 @interruptible
-class Comparison(Displayable, comparison.Comparison):
-    """Each candidate against the baseline, on each metric. `dataset.compare()` makes one."""
+class Comparison(Displayable):
+    """Each candidate against the baseline, on each metric. `dataset.compare()` makes one.
 
-    def __dir__(self) -> list[str]:
-        # Tab completion is the menu. The other names serve the explorer and the report.
-        return [
-            *("baseline", "variants", "metrics", "df", "sentences", "markdown", "plot", "explore"),
-            *("regressions", "improvements", "cases", "slices", "check", "problems"),
-        ]
+    >>> change = ws.results.compare(by="prompt", baseline="one-word")
+    """
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+
+    @property
+    def baseline(self) -> str | None:
+        """The baseline's label; None if there are no rows."""
+        return self._evidence.baseline
+
+    @property
+    def variants(self) -> list[str]:
+        """The candidates' labels."""
+        return self._evidence.variants
+
+    @property
+    def metrics(self) -> list[str]:
+        """The metrics' names."""
+        return self._evidence.metrics
+
+    @property
+    def level(self) -> float:
+        """The level of each interval, which makes the comparison as a whole 95%."""
+        return self._evidence.level
+
+    def df(self) -> pd.DataFrame:
+        """A row for each candidate and metric. `diff` is the candidate minus the baseline.
+
+        >>> change.df().query("verdict == 'worse'")
+        """
+        return self._evidence.df()
 
     def sentences(self) -> list[str]:
-        """What each row of `df()` says, in words."""
-        return verdicts.sentences(self)
+        """What each row of `df()` says, in words.
 
-    def markdown(self) -> str:
-        """The sentences and the table as Markdown, for a pull request."""
-        return self._card().markdown()
+        >>> print(change.sentences()[0])
+        """
+        return verdicts.sentences(self._evidence)
+
+    def regressions(self, limit: int | None = None) -> pd.DataFrame:
+        """A row for each case and metric that got worse, with both outputs, largest first.
+
+        >>> change.regressions(10)[["input", "baseline_output", "output"]]
+        """
+        return self.cases(change="worse", limit=limit).drop(columns="change")
+
+    def improvements(self, limit: int | None = None) -> pd.DataFrame:
+        """A row for each case and metric that got better, with both outputs, largest first.
+
+        >>> change.improvements(10)
+        """
+        return self.cases(change="better", limit=limit).drop(columns="change")
+
+    def cases(
+        self,
+        variant: Any = None,
+        metric: str | None = None,
+        change: Change | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> pd.DataFrame:
+        """The paired cases, by candidate and metric, and within those regressions first.
+
+        >>> change.cases(change="error")
+
+        Args:
+            variant: Only this candidate's.
+            metric: Only this metric's.
+            change: Only those that got "worse" or "better", stayed the "same", or have no value
+                on one side because of an "error".
+            limit: The most rows to give.
+            offset: How many to skip first.
+        """
+        return self._evidence.cases(variant, metric, change, limit, offset)
 
     def slices(self, metric: str | None = None, variant: Any = None) -> "Slices[Dataset]":
         """Search tags, metadata, scenario groups and input length for where a candidate regressed.
+
+        >>> change.slices().names
 
         Args:
             metric: Only this metric.
@@ -50,20 +117,49 @@ class Comparison(Displayable, comparison.Comparison):
         """
         from evalkit.api.dataset import Dataset
 
-        return Slices(find_regressed_slices(self, metric, variant), Dataset)
+        return Slices(find_regressed_slices(self._evidence, metric, variant), Dataset)
+
+    def problems(self, tolerance: float | Mapping[str, float] | None = None) -> list[str]:
+        """Each reason for which `check` would fail."""
+        return gate.problems(self._evidence, tolerance)
+
+    def check(self, tolerance: float | Mapping[str, float] | None = None) -> None:
+        """Fail if a candidate is worse, has errors or lacks cases, or if nothing was compared.
+
+        Args:
+            tolerance: Also demand proof: each interval must rule out a loss greater than this,
+                in the metric's own units (0.02 is two points of a rate). A dict gives one for each
+                metric that it names.
+
+        Raises:
+            AssertionError: With every reason. It is an `ek.CheckError`.
+        """
+        __tracebackhide__ = True  # pytest then points at the user's line.
+        if problems := self.problems(tolerance):
+            raise CheckError("\n".join(problems))
+
+    def markdown(self) -> str:
+        """The sentences and the table as Markdown, for a pull request."""
+        return self._card().markdown()
 
     def plot(self) -> "Figure":
-        """The differences with their intervals, as a plotly Figure."""
+        """The differences with their intervals, as a plotly Figure.
+
+        >>> change.plot().show()
+        """
         from evalkit.display import charts
 
         return charts.differences(self.df(), self.baseline)
 
     def explore(self) -> "Explorer[Dataset]":
-        """Click through from each difference to its cases, in a notebook."""
-        return explore_comparison(self)
+        """Click through from each difference to its cases, in a notebook.
+
+        >>> change.explore()
+        """
+        return explore_comparison(self._evidence)
 
     def _card(self) -> Card:
-        return verdicts.comparison_card(self)
+        return verdicts.comparison_card(self._evidence)
 
 
 @interruptible
@@ -102,8 +198,68 @@ class Slices(Displayable, Generic[Opened]):
         return verdicts.slices_card(self._search)
 
 
-class Agreement(Displayable, agreement.Agreement):
-    """A judge's metric against people's. `dataset.agreement()` makes one."""
+class Agreement(Displayable):
+    """A judge's metric against people's. A statistic that does not apply is None.
+
+    >>> results.agreement("helpful", "human_ok").kappa
+
+    Attributes:
+        judge: The judge's metric.
+        humans: The people's metrics.
+        n: The rows that the judge and at least one person scored.
+        errors: The rows that a person scored and on which the judge failed.
+        confusion: Counts, with the person's answer down and the judge's across.
+    """
+
+    def __init__(self, found: RaterStatistics) -> None:
+        self._found = found
+        self.judge, self.humans = found.judge, found.humans
+        self.n, self.errors, self.confusion = found.n, found.errors, found.confusion
+
+    def df(self) -> pd.DataFrame:
+        """A row for each statistic, with its 95% interval.
+
+        >>> results.agreement("helpful", "human_ok").df()
+        """
+        return self._found.df()
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of rows with the same answer."""
+        return self._value("accuracy")
+
+    @property
+    def kappa(self) -> float | None:
+        """Cohen's kappa: agreement beyond chance, from 0 (none) to 1."""
+        return self._value("kappa")
+
+    @property
+    def alpha(self) -> float | None:
+        """Krippendorff's alpha among the judge and all the people."""
+        return self._value("alpha")
+
+    @property
+    def human_alpha(self) -> float | None:
+        """Krippendorff's alpha among the people alone, if there are several."""
+        return self._value("human_alpha")
+
+    @property
+    def pearson(self) -> float | None:
+        """The linear correlation with the people's mean."""
+        return self._value("pearson")
+
+    @property
+    def spearman(self) -> float | None:
+        """The correlation of ranks with the people's mean."""
+        return self._value("spearman")
+
+    @property
+    def kendall(self) -> float | None:
+        """Kendall's tau-b with the people's mean."""
+        return self._value("kendall")
+
+    def _value(self, name: str) -> float | None:
+        return self._found.estimates.get(name, Estimate()).value
 
     def _card(self) -> Card:
-        return verdicts.agreement_card(self)
+        return verdicts.agreement_card(self._found)

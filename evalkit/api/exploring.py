@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence
 from evalkit.api.base import WorkspaceBase
 from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError, suggest
@@ -61,7 +61,7 @@ class ExploringWorkspace(WorkspaceBase):
         )
 
 
-def explore_comparison(comparison: Comparison) -> "Explorer[Dataset]":
+def explore_comparison(comparison: Evidence) -> "Explorer[Dataset]":
     """The Compare view alone, opened on a comparison."""
     from evalkit.display.views.variants import state_of
 

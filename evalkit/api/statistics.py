@@ -5,11 +5,10 @@ from typing import Any, Self
 
 import pandas as pd
 
-from evalkit.analysis import agreement, labels, reliability
-from evalkit.analysis.comparing import compare
+from evalkit.analysis import agreement, classes, reliability
+from evalkit.analysis.compare import compare
 from evalkit.analysis.slices import find_slices
-from evalkit.analysis.summary import summarize
-from evalkit.analysis.tradeoffs import tradeoffs
+from evalkit.analysis.summary import summarize, tradeoffs
 from evalkit.api.comparison import Agreement, Comparison, Slices
 from evalkit.api.rows import Rows
 from evalkit.core.errors import InputError
@@ -108,7 +107,7 @@ class Statistics(Rows):
             include_errors=include_errors,
             cluster=cluster,
         )
-        return Comparison(**vars(made))
+        return Comparison(made)
 
     def slices(self, metric: str | None = None) -> Slices[Self]:
         """Search tags, metadata, scenario groups and input length for where a metric is worst.
@@ -134,14 +133,14 @@ class Statistics(Rows):
         Args:
             metric: A label metric, or "output". By default the only label metric, or the output.
         """
-        return labels.confusion(self._rows, metric)
+        return classes.confusion(self._rows, metric)
 
     def precision_recall(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
         """Each class's precision, recall and F1 against `expected`; `metric` is as in `confusion`.
 
         An error lowers the recall of its case's class. A case's repeats share one vote.
         """
-        return labels.precision_recall(self._rows, metric, by)
+        return classes.precision_recall(self._rows, metric, by)
 
     def agreement(self, judge_metric: str, human_metric: str | Sequence[str]) -> Agreement:
         """How far a judge agrees with people: accuracy, kappa, alpha and correlations.
@@ -150,7 +149,7 @@ class Statistics(Rows):
             judge_metric: The judge's metric.
             human_metric: The metric that a person gave, or a list of several people's.
         """
-        return Agreement(**vars(agreement.agreement(self._rows, judge_metric, human_metric)))
+        return Agreement(agreement.agreement(self._rows, judge_metric, human_metric))
 
     def tradeoffs(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
         """Each variant's quality, cost and duration; `frontier` marks those that no other beats.

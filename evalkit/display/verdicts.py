@@ -1,10 +1,9 @@
 """What an analysis found, in words: comparisons, slices, and a judge's agreement with people."""
 
-from evalkit.analysis.agreement import Agreement
-from evalkit.analysis.checks import why_nothing, why_stale
-from evalkit.analysis.comparison import Comparison
-from evalkit.analysis.contrasts import Contrast
-from evalkit.analysis.outlook import outlook
+from evalkit.analysis.agreement import RaterStatistics
+from evalkit.analysis.compare import Evidence
+from evalkit.analysis.contrasts import Contrast, outlook
+from evalkit.analysis.gate import why_nothing, why_stale
 from evalkit.analysis.slices import SMALLEST, Search
 from evalkit.display.cards import Card
 from evalkit.display.formats import Unit, counted, quantity, unit_of, units_of
@@ -18,18 +17,18 @@ def urgency(verdict: object) -> int:
     return 0 if verdict == "worse" else 1 if verdict == "better" else 2
 
 
-def sentences(comparison: Comparison) -> list[str]:
+def sentences(comparison: Evidence) -> list[str]:
     """What each row of the comparison's table says."""
     return [_sentence(comparison, *finding) for finding in comparison.findings]
 
 
-def ranked(comparison: Comparison) -> list[tuple[str, str]]:
+def ranked(comparison: Evidence) -> list[tuple[str, str]]:
     """Each verdict with its sentence, the most urgent first. A label's share only has a "shift"."""
     pairs = zip(comparison.df()["verdict"].fillna("shift"), sentences(comparison), strict=True)
     return sorted(pairs, key=lambda pair: urgency(pair[0]))
 
 
-def notes(comparison: Comparison) -> list[str]:
+def notes(comparison: Evidence) -> list[str]:
     """What a reader should know of how the comparison was made."""
     contrasts, said = comparison.contrasts, list(comparison.notes)
     for side in comparison.pairing.sides:
@@ -67,7 +66,7 @@ def notes(comparison: Comparison) -> list[str]:
     return list(dict.fromkeys(said))
 
 
-def comparison_card(comparison: Comparison) -> Card:
+def comparison_card(comparison: Evidence) -> Card:
     """The verdicts in words, then the table, then the notes."""
     if not comparison.contrasts:
         return Card(
@@ -89,7 +88,7 @@ def comparison_card(comparison: Comparison) -> Card:
     )
 
 
-def _sentence(comparison: Comparison, contrast: Contrast, decision: Decision) -> str:
+def _sentence(comparison: Evidence, contrast: Contrast, decision: Decision) -> str:
     name, baseline, metric = contrast.side.label, comparison.baseline, contrast.metric
     if decision.diff is None:
         why = "no case has a value on both sides" if contrast.paired else "one has no values"
@@ -119,7 +118,7 @@ def _sentence(comparison: Comparison, contrast: Contrast, decision: Decision) ->
     return text
 
 
-def _counts(comparison: Comparison, contrast: Contrast) -> str:
+def _counts(comparison: Evidence, contrast: Contrast) -> str:
     noun = comparison.pairing.units.noun
     if contrast.wins is None or contrast.losses is None:
         return f"{counted(contrast.n, noun)} against {contrast.samples[0].n:,}, unpaired"
@@ -140,7 +139,7 @@ def _errors(contrast: Contrast) -> str:
     return f"; {counted(seen.errors, 'error')} against {seen.baseline_errors:,}"
 
 
-def _what_it_would_take(comparison: Comparison, contrast: Contrast, unit: Unit) -> str:
+def _what_it_would_take(comparison: Evidence, contrast: Contrast, unit: Unit) -> str:
     if contrast.ignoring_errors and contrast.ignoring_errors.sign(1 - comparison.level):
         return " The errors alone could explain the difference, so the interval allows for them."
     plan = outlook(contrast, 1 - comparison.level)
@@ -202,7 +201,7 @@ def slices_card(search: Search) -> Card:
     )
 
 
-def agreement_card(agreement: Agreement) -> Card:
+def agreement_card(agreement: RaterStatistics) -> Card:
     """Each statistic with its interval and what it means."""
     table = agreement.df().drop(columns="n").round(3)
     facts = {"rows": agreement.n} | ({"judge errors": agreement.errors} if agreement.errors else {})

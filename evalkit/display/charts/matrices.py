@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.labels import ERROR
+from evalkit.analysis.classes import ERROR
 from evalkit.analysis.measures import OTHER_LABELS
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from evalkit.analysis.classes import confusion
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparing import compare
-from evalkit.analysis.grouping import grouped, grouping
-from evalkit.analysis.labels import confusion
+from evalkit.analysis.compare import compare
+from evalkit.analysis.groups import grouped, grouping
 from evalkit.analysis.measures import listed
 from evalkit.analysis.slices import find_slices
-from evalkit.analysis.summary import summarize
-from evalkit.analysis.tradeoffs import tradeoffs
+from evalkit.analysis.summary import summarize, tradeoffs
 from evalkit.core.errors import InputError
 from evalkit.display import charts
 from evalkit.display.cards import Card, Displayable

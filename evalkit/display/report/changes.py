@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.display.formats import quantity, unit_of
 from evalkit.display.report.records import MOST_LETTERS, Record
@@ -15,12 +15,12 @@ from evalkit.display.transcript import clipped
 _MOST_CONTRASTS, _MOST_SAMPLED, _MOST_IMPROVEMENTS = 24, 3, 200
 
 
-def count_regressions(comparisons: Sequence[Comparison]) -> int:
+def count_regressions(comparisons: Sequence[Evidence]) -> int:
     """How many pairs of a case and a metric got worse."""
     return sum(contrast.losses or 0 for one in comparisons for contrast in _moved(one))
 
 
-def changes_by_result(comparisons: Sequence[Comparison], most: int) -> dict[str, list[Record]]:
+def changes_by_result(comparisons: Sequence[Evidence], most: int) -> dict[str, list[Record]]:
     """For the id of each result that moved, how it did, up to `most` changes in all."""
     moved = [
         (index, comparison, contrast)
@@ -48,7 +48,7 @@ def changes_by_result(comparisons: Sequence[Comparison], most: int) -> dict[str,
     return changes
 
 
-def some_regressions(comparison: Comparison, most: int) -> list[Record]:
+def some_regressions(comparison: Evidence, most: int) -> list[Record]:
     """The largest regressions behind the worst verdicts, each result once, with a `change`."""
     worst = [contrast for contrast in _moved(comparison) if contrast.losses][:_MOST_SAMPLED]
     found: dict[str, Record] = {}
@@ -61,7 +61,7 @@ def some_regressions(comparison: Comparison, most: int) -> list[Record]:
     return list(found.values())
 
 
-def _moved(comparison: Comparison) -> list[Contrast]:
+def _moved(comparison: Evidence) -> list[Contrast]:
     """The paired contrasts in which some case moved: `worse` verdicts, then the most losses."""
     ranked = sorted(
         comparison.findings,
@@ -70,7 +70,7 @@ def _moved(comparison: Comparison) -> list[Contrast]:
     return [c for c, _ in ranked if c.measure.label is None and (c.losses or c.wins)]
 
 
-def _movement(comparison: Comparison, case: Record) -> str:
+def _movement(comparison: Evidence, case: Record) -> str:
     """How a case's value moved, such as `pass → fail` or `4 → 2`."""
     measure = comparison.measures[case["metric"]]
     ends = (case["baseline_value"], case["value"])

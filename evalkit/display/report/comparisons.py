@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from evalkit.analysis.checks import why_nothing
-from evalkit.analysis.comparing import compare
-from evalkit.analysis.comparison import Comparison
-from evalkit.analysis.grouping import SETUP, grouped, survey
+from evalkit.analysis.compare import Evidence, compare
+from evalkit.analysis.gate import why_nothing
+from evalkit.analysis.groups import SETUP, grouped, survey
 from evalkit.analysis.measures import measures_of
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import InputError
@@ -15,7 +14,7 @@ from evalkit.store.selection import Selection
 Names = str | Sequence[str] | None
 
 
-def heading(comparison: Comparison) -> str:
+def heading(comparison: Evidence) -> str:
     """What a comparison is of."""
     if len(comparison.variants) == 1:
         return f"{comparison.variants[0]} against {comparison.baseline}"
@@ -24,7 +23,7 @@ def heading(comparison: Comparison) -> str:
 
 def comparisons_of(
     rows: Selection, executions: Sequence[str], by: Names, baseline: Any, metrics: list[str] | None
-) -> tuple[list[Comparison], list[str]]:
+) -> tuple[list[Evidence], list[str]]:
     """What was asked for or else, what the newest execution changed and how its variants differ.
 
     Returns:
@@ -34,7 +33,7 @@ def comparisons_of(
         asked = compare(rows, by, baseline, metrics)
         return ([asked], []) if asked.contrasts else ([], [why_nothing(asked.pairing.sides)])
 
-    found: list[Comparison] = []
+    found: list[Evidence] = []
     notes: list[str] = []
 
     def attempt(part: Selection, columns: Names = None, first: str | None = None) -> None:

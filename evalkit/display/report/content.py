@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparison import Comparison
-from evalkit.analysis.grouping import grouped, survey, varying
+from evalkit.analysis.compare import Evidence
+from evalkit.analysis.groups import grouped, survey, varying
 from evalkit.analysis.measures import listed
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import whole_number
@@ -61,7 +61,7 @@ class Report:
     headline: dict[str, Any]
     executions: pd.DataFrame
     summary: pd.DataFrame
-    comparisons: list[Comparison]
+    comparisons: list[Evidence]
     tree: Node | None
     notes: list[str]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence
 from evalkit.core import values
 from evalkit.display import verdicts
 from evalkit.display.cards import Card, escape_markdown
@@ -66,7 +66,7 @@ def to_markdown(report: Report) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def _comparison(comparison: Comparison) -> dict[str, Any]:
+def _comparison(comparison: Evidence) -> dict[str, Any]:
     table = comparison.df().assign(sentence=verdicts.sentences(comparison))
     return {
         "by": comparison.by,
@@ -77,7 +77,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _comparison_blocks(comparison: Comparison) -> list[str]:
+def _comparison_blocks(comparison: Evidence) -> list[str]:
     lines = [
         f"- {_SIGNS.get(verdict, '➖')} {escape_markdown(sentence)}"
         for verdict, sentence in verdicts.ranked(comparison)[: verdicts.MOST_SENTENCES]

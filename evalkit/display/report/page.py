@@ -12,7 +12,7 @@ import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence
 from evalkit.analysis.measures import measures_of
 from evalkit.display import cards, charts, verdicts
 from evalkit.display.charts.figure import CONFIG, Figure
@@ -124,7 +124,7 @@ def _history(report: Report) -> list[Figure]:
     return [draw(timeline) for draw in (charts.traffic, charts.cost, charts.errors)]
 
 
-def _comparison(comparison: Comparison) -> dict[str, Any]:
+def _comparison(comparison: Evidence) -> dict[str, Any]:
     ranked = verdicts.ranked(comparison)
     tally = Counter(verdict for verdict, _ in ranked)
     card = verdicts.comparison_card(comparison)

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalkit.analysis.changes import CHANGES, Change
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
-from evalkit.analysis.grouping import SETUP, grouped
+from evalkit.analysis.groups import SETUP, grouped
 from evalkit.analysis.measures import Measure
+from evalkit.analysis.pairing import CHANGES, Change
 from evalkit.core.values import is_missing
 from evalkit.display.diff import Piece, word_diff
 from evalkit.display.formats import quantity, unit_of
@@ -37,7 +37,7 @@ class _Scored:
     reason: str | None
 
 
-def paired(comparison: Comparison, contrast: Contrast, change: Change | None, page: int) -> Payload:
+def paired(comparison: Evidence, contrast: Contrast, change: Change | None, page: int) -> Payload:
     """A page of the cases that a candidate shares with the baseline, regressions first."""
     variant, metric, measure = contrast.side.label, contrast.metric, contrast.measure
     counts = comparison.case_counts(variant, metric)

@@ -4,11 +4,10 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.checks import why_nothing
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparing import compare
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence, compare
 from evalkit.analysis.contrasts import Contrast
+from evalkit.analysis.gate import why_nothing
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.display import charts, verdicts
@@ -112,14 +111,14 @@ def pick(scope: Scope, state: State, model: Any, prompt: Any) -> Payload:
     return changes | {"variant": label, "change": None, "page": 0}
 
 
-def _comparison(scope: Scope, state: State) -> Comparison:
+def _comparison(scope: Scope, state: State) -> Evidence:
     setup = setup_of(scope, state)
     arguments = setup.arguments(state)
     key = ("comparison", setup.rows.dump(), arguments)
     return scope.remember(key, lambda: compare(setup.rows, **arguments))
 
 
-def _focus(comparison: Comparison, state: State) -> Contrast:
+def _focus(comparison: Evidence, state: State) -> Contrast:
     """The difference that was clicked or, failing that, the one that matters most."""
 
     def rank(finding: tuple[Contrast, Decision]) -> tuple[bool, bool, int, float]:

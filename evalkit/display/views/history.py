@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from evalkit.analysis.grouping import SETUP, Cell, Key, grouped
+from evalkit.analysis.groups import SETUP, Cell, Key, grouped
 from evalkit.display.charts.frames import variant_name
 from evalkit.display.charts.plots import Plots
 from evalkit.display.formats import quantity

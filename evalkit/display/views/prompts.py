@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalkit.analysis.grouping import grouped
+from evalkit.analysis.groups import grouped
 from evalkit.analysis.sides import Side
 from evalkit.display.diff import shared_start, word_diff
 from evalkit.display.transcript import clipped, readable

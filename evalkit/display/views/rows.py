@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import VARIANT
+from evalkit.analysis.groups import VARIANT
 from evalkit.core.errors import NotFoundError
 from evalkit.display.views import detail as details
 from evalkit.display.views import filters, headlines, table, within

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import VARIANT
+from evalkit.analysis.groups import VARIANT
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_text
 from evalkit.display.formats import MISSING, shorten, shown, unit_of

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.analysis import grouping
-from evalkit.analysis.changes import Change
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.comparison import Comparison
+from evalkit.analysis.compare import Evidence
+from evalkit.analysis.groups import SETUP, VARIANT, grouped, split_unlike, varying
+from evalkit.analysis.pairing import Change
 from evalkit.analysis.provenance import provenance
 from evalkit.analysis.sides import Side, require_alike, sides_of
 from evalkit.core.errors import InputError
@@ -74,7 +74,7 @@ class Setup:
         }
 
 
-def state_of(comparison: Comparison) -> State:
+def state_of(comparison: Evidence) -> State:
     """The state that shows a comparison that was made in Python."""
     names = dict.fromkeys(measure.name for measure in comparison.measures.values())
     return State(
@@ -107,7 +107,7 @@ def controls(scope: Scope, setup: Setup, metrics: Sequence[str]) -> Payload:
     whole = scope.subject()
     ways = dict.fromkeys(map(tuple, [*_groupings(scope), setup.by]))
     offered = dict.fromkeys([*whole.definitions(), *_ALWAYS_OFFERED, *metrics])
-    columns = grouping.VARIANT if has_cases(whole) else _LOG_COLUMNS
+    columns = VARIANT if has_cases(whole) else _LOG_COLUMNS
     others = [name for name in columns if name not in setup.by]
     return {
         "by": {
@@ -129,9 +129,9 @@ def _groupings(scope: Scope) -> list[list[str]]:
     rows = scope.subject()
     cells = cells_of(scope, rows)
     columns = _RESULT_COLUMNS if has_cases(rows) else _LOG_COLUMNS
-    ways = [[name] for name in columns if len(grouping.grouped(cells, [name])) > 1]
+    ways = [[name] for name in columns if len(grouped(cells, [name])) > 1]
     if has_cases(rows):
-        ways.append(grouping.split_unlike(cells, grouping.varying(rows, cells)))
+        ways.append(split_unlike(cells, varying(rows, cells)))
     if rows.table == "history":
         ways.insert(0, ["run"])
     return [way for way in ways if way] or [[columns[0]]]
@@ -153,11 +153,11 @@ def _default_grouping(scope: Scope) -> list[str]:
 def _default_within(scope: Scope, by: Sequence[str]) -> Within:
     """Models and prompts are compared in the newest execution that has several, not across all."""
     rows = scope.subject()
-    if not has_cases(rows) or not set(by) <= set(grouping.SETUP):
+    if not has_cases(rows) or not set(by) <= set(SETUP):
         return {}
-    executions = grouping.grouped(cells_of(scope, rows), ["execution"])
+    executions = grouped(cells_of(scope, rows), ["execution"])
     if len(executions) > 1:
         for name in reversed(executions_of(scope, rows)):
-            if len(grouping.grouped(executions.get((name,), []), by)) > 1:
+            if len(grouped(executions.get((name,), []), by)) > 1:
                 return {"execution": [name]}
     return {}

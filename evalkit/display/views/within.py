@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from evalkit.analysis.grouping import Cell, grouped, survey
+from evalkit.analysis.groups import Cell, grouped, survey
 from evalkit.display.executions import in_time_order
 from evalkit.display.views import payload
 from evalkit.display.views.payload import Payload

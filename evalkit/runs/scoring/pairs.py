@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from evalkit.analysis import grouping
 from evalkit.analysis.columns import has_cases, key_columns, select_list
+from evalkit.analysis.groups import SETUP, survey, varying
 from evalkit.analysis.measures import listed
 from evalkit.analysis.provenance import provenance
 from evalkit.analysis.sides import Side, find, require_alike, sides_of, strata
@@ -66,8 +66,8 @@ def showings(rows: Selection, by: str | Sequence[str] | None, baseline: Any) -> 
     """Each pair of results to compare, in one order and then, right after, in the other."""
     if not has_cases(rows):
         raise InputError("Only results can be ranked, since logs share no cases. Use ws.results.")
-    cells = grouping.survey(rows, listed(by or ()))
-    columns = listed(by) if by else grouping.varying(rows, cells)
+    cells = survey(rows, listed(by or ()))
+    columns = listed(by) if by else varying(rows, cells)
     sides = sides_of(cells, columns, provenance(rows, cells))
     if len(sides) < 2:
         raise InputError("It takes two variants to rank. Widen the dataset, or choose another by=.")
@@ -150,7 +150,7 @@ def _results_by_side(
     rows: Selection, by: Sequence[str], sides: Sequence[Side]
 ) -> dict[str, list[Result]]:
     keys = key_columns(rows, by)
-    columns = ", ".join([*_COLUMNS, *BACKGROUND, *grouping.SETUP, "json_fields"])
+    columns = ", ".join([*_COLUMNS, *BACKGROUND, *SETUP, "json_fields"])
     rows = rows.with_columns(*by, *_COLUMNS, POSITION)
     table = rows.query(f"select {columns}, {select_list(keys)} from rows order by {IN_ORDER}")
     labels = {side.key: side.label for side in sides}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 
+from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.provenance import Provenance
 from evalkit.analysis.sides import Side
@@ -32,14 +33,14 @@ def why_stale(side: Side) -> str:
     )
 
 
-def problems(
-    sides: Sequence[Side],
-    findings: Sequence[Finding],
-    runs: Provenance,
-    asked: bool,
-    tolerance: float | Mapping[str, float] | None,
-) -> list[str]:
+def problems(evidence: Evidence, tolerance: float | Mapping[str, float] | None) -> list[str]:
     """A sentence for each fault, in the order of the candidates."""
+    sides, findings, runs, asked = (
+        evidence.pairing.sides,
+        evidence.findings,
+        evidence.runs,
+        evidence.asked,
+    )
     if not findings:
         return [why_nothing(sides)]
     tolerances = _tolerances(tolerance, {c.metric: c.measure.scale for c, _ in findings})

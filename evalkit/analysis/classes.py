@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases, key_columns
-from evalkit.analysis.grouping import grouping, require_poolable
+from evalkit.analysis.groups import grouping, require_poolable
 from evalkit.analysis.measures import main_metric, measure_of
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError

@@ -1,0 +1,351 @@
+"""Comparing variants with a baseline: which variants, on which measures, and the verdicts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from evalkit.analysis.classes import trimmed
+from evalkit.analysis.columns import has_cases, require_name
+from evalkit.analysis.consistency import require_consistent
+from evalkit.analysis.contrasts import Contrast, contrasts
+from evalkit.analysis.groups import IDENTITY, SETUP, Cell, grouped, split_unlike, survey, varying
+from evalkit.analysis.measures import (
+    Measure,
+    choices,
+    describe_measures,
+    either,
+    label_shares,
+    listed,
+    measure_of,
+    measures_of,
+)
+from evalkit.analysis.pairing import (
+    CHANGE_COLUMNS,
+    CHANGES,
+    Change,
+    Pairing,
+    changed_cases,
+    count_changes,
+)
+from evalkit.analysis.provenance import Provenance, provenance
+from evalkit.analysis.sides import UNNAMED, Side, find, require_alike, sides_of
+from evalkit.analysis.tallies import tally
+from evalkit.analysis.units import Units
+from evalkit.core.errors import InputError, suggest, whole_number
+from evalkit.stats.verdicts import Decision, decide_together
+from evalkit.store.selection import Selection
+from evalkit.store.sql import literal
+
+_COLUMNS = {
+    **{"variant": "str", "metric": "str", "n": "int64"},
+    **dict.fromkeys(("baseline_mean", "mean", "diff", "low", "high", "p"), "float64"),
+    **{"wins": "Int64", "losses": "Int64", "paired": "bool", "unpaired": "int64"},
+    **{"errors": "int64", "verdict": "str", "higher_is_better": "bool"},
+    **{"baseline_n": "int64", "baseline_errors": "int64"},
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evidence:
+    """What `compare` found: the data behind `ek.Comparison`, the explorer and the report.
+
+    Attributes:
+        pairing: The rows and the variants.
+        by: The columns that tell the variants apart.
+        contrasts: The evidence, in the order of the table's rows.
+        runs: What the runs behind the results recorded.
+        notes: What else differs between the variants.
+        asked: Whether the metrics were named, so that each must have been compared.
+        include_errors: Whether the cost and time of failed calls counted.
+        cluster: The column whose rows were averaged into one unit.
+    """
+
+    pairing: Pairing
+    by: list[str]
+    contrasts: Sequence[Contrast]
+    runs: Provenance
+    notes: Sequence[str]
+    asked: bool
+    include_errors: bool
+    cluster: str | None
+
+    @property
+    def rows(self) -> Selection:
+        """The rows that were compared."""
+        return self.pairing.rows
+
+    @property
+    def baseline(self) -> str | None:
+        """The baseline's label; None if there are no rows."""
+        return self.pairing.sides[0].label if self.pairing.sides else None
+
+    @property
+    def variants(self) -> list[str]:
+        """The candidates' labels."""
+        return [side.label for side in self.pairing.sides[1:]]
+
+    @property
+    def keys(self) -> dict[str, dict[str, Any]]:
+        """The values of the `by` columns for each label, the baseline's first."""
+        return {side.label: dict(side.values) for side in self.pairing.sides}
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        """How each metric was measured."""
+        return {contrast.metric: contrast.measure for contrast in self.contrasts}
+
+    @property
+    def metrics(self) -> list[str]:
+        """The metrics' names."""
+        return list(self.measures)
+
+    @property
+    def level(self) -> float:
+        """The level of each interval, which makes the comparison as a whole 95%."""
+        return 1 - self._decided[1]
+
+    @property
+    def findings(self) -> list[tuple[Contrast, Decision]]:
+        """Each row's evidence with its decision."""
+        return list(zip(self.contrasts, self._decided[0], strict=True))
+
+    @cached_property
+    def _decided(self) -> tuple[list[Decision], float]:
+        return decide_together(
+            [contrast.estimate for contrast in self.contrasts],
+            [contrast.measure.higher_is_better for contrast in self.contrasts],
+        )
+
+    def df(self) -> pd.DataFrame:
+        """A row for each candidate and metric. `diff` is the candidate minus the baseline."""
+        records = [_record(*finding) for finding in self.findings]
+        columns = {name: [record[name] for record in records] for name in _COLUMNS}
+        frame = pd.DataFrame({n: pd.Series(columns[n], dtype=kind) for n, kind in _COLUMNS.items()})
+        not_run = {side.label: self.runs.not_run(side.cells) for side in self.pairing.sides}
+        if any(not_run.values()):
+            frame["not_run"] = frame["variant"].map(not_run)
+            frame["baseline_not_run"] = not_run[str(self.baseline)]
+        frame.attrs = {"measures": describe_measures(self.measures.items()), "level": self.level}
+        return frame
+
+    def cases(
+        self,
+        variant: Any = None,
+        metric: str | None = None,
+        change: Change | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> pd.DataFrame:
+        """The table behind `Comparison.cases`, which describes the arguments."""
+        if change is not None and change not in CHANGES:
+            raise InputError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
+        offset = whole_number("offset", offset, least=0)
+        end = None if limit is None else offset + whole_number("limit", limit, least=0)
+        frames: list[pd.DataFrame] = []
+        for contrast in self.select(variant, metric):
+            left = None if end is None else end - sum(map(len, frames))
+            counted = {"worse": contrast.losses, "better": contrast.wins}.get(change or "", 1)
+            if contrast.paired and counted and left != 0:
+                found = changed_cases(self.pair(contrast), contrast.measure, change, left)
+                frames.append(found.assign(variant=contrast.side.label, metric=contrast.metric))
+        if not frames:
+            return pd.DataFrame(columns=list(CHANGE_COLUMNS))
+        return pd.concat(frames)[list(CHANGE_COLUMNS)].iloc[offset:].reset_index(drop=True)
+
+    def case_counts(self, variant: Any, metric: str) -> dict[Change, int]:
+        """How many rows `cases` has for each kind of change."""
+        [contrast] = self.select(variant, metric)
+        if not contrast.paired:
+            return dict.fromkeys(CHANGES, 0)
+        return count_changes(self.pair(contrast), contrast.measure)
+
+    def select(self, variant: Any = None, metric: str | None = None) -> list[Contrast]:
+        """The evidence on one candidate, one metric, or both."""
+        if metric is not None and metric not in self.metrics:
+            require_name(metric)
+            raise InputError(f"{metric!r} was not compared. {suggest(metric, self.metrics)}")
+        side = find(self.pairing.sides[1:], variant) if variant is not None else None
+        return [
+            contrast
+            for contrast in self.contrasts
+            if (side is None or contrast.side is side) and metric in (None, contrast.metric)
+        ]
+
+    def pair(self, contrast: Contrast) -> Pairing:
+        """The pairing of the baseline with one candidate alone."""
+        return replace(self.pairing, sides=[self.pairing.sides[0], contrast.side])
+
+
+def _record(contrast: Contrast, decision: Decision) -> dict[str, Any]:
+    seen, directed = contrast.coverage, contrast.measure.label is None
+    return {
+        "variant": contrast.side.label,
+        "metric": contrast.metric,
+        "n": contrast.n,
+        "baseline_mean": contrast.baseline_mean,
+        "mean": contrast.mean,
+        "diff": decision.diff,
+        "low": decision.low,
+        "high": decision.high,
+        "p": decision.p,
+        "wins": contrast.wins,
+        "losses": contrast.losses,
+        "paired": contrast.paired,
+        "unpaired": seen.unpaired,
+        "errors": seen.errors,
+        "verdict": decision.verdict if directed else None,
+        "higher_is_better": contrast.measure.higher_is_better,
+        "baseline_n": contrast.samples[0].n,
+        "baseline_errors": seen.baseline_errors,
+    }
+
+
+def compare(
+    rows: Selection,
+    by: str | Sequence[str] | None = None,
+    baseline: Any = None,
+    metrics: str | Sequence[str] | None = None,
+    *,
+    candidates: Any = None,
+    include_errors: bool = False,
+    cluster: str | None = None,
+) -> Evidence:
+    """The work behind `Dataset.compare`, which describes the arguments."""
+    cells = survey(rows, listed(by or ()))
+    columns = listed(by) if by else _default_columns(rows, cells, baseline)
+    notes: list[str] = []
+    asked_for = [baseline, *(candidates if isinstance(candidates, list) else [candidates])]
+    if UNNAMED not in asked_for and (strays := _strays(rows, cells, columns)):
+        rows, cells = _without(rows, strays), [cell for cell in cells if cell not in strays]
+        notes.append(
+            f"Left out: {sum(cell.rows for cell in strays):,} of the results, which have no "
+            f"{' or '.join(columns)} and were not run like the others."
+        )
+    runs = provenance(rows, cells)
+    sides = sides_of(cells, columns, runs)
+    if sides:
+        chosen = _chosen(sides, baseline, candidates)
+        rows, sides = _narrowed(rows, chosen) if len(chosen) < len(sides) else rows, chosen
+    notes += [note for side in sides[1:] for note in require_alike(rows, sides[0], side)]
+    cells = [cell for side in sides for cell in side.cells]
+    pairing = Pairing(rows, sides, Units.of(rows, cells, cluster))
+
+    found: list[Contrast] = []
+    for names in choices(rows, metrics, columns):
+        measures = [m for name in names for m in _measures(pairing, name, include_errors)]
+        if len(sides) < 2 or not measures:
+            break
+        found = contrasts(pairing, measures, runs, cluster)
+        if metrics is None:
+            found = list(filter(_worth_showing, found))
+            # A shift in the shares of labels is neither better nor worse, and costs the rest power.
+            found = [contrast for contrast in found if contrast.measure.label is None] or found
+        if found:
+            break
+    notes += require_consistent(pairing, found)
+    asked = metrics is not None
+    return Evidence(pairing, columns, found, runs, notes, asked, include_errors, cluster)
+
+
+def _worth_showing(contrast: Contrast) -> bool:
+    if contrast.measure.sampled:
+        return contrast.estimate.value is not None
+    return contrast.coverage.present
+
+
+def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> list[str]:
+    by = varying(rows, cells)
+    if not has_cases(rows):
+        return by or ["provider" if len(grouped(cells, ["provider"])) > 1 else "model"]
+    # In a grid of models and prompts, a prompt's name as the baseline asks about the prompts.
+    for name in by:
+        matching = [cell for cell in cells if baseline and cell.values[name] == baseline]
+        if len(grouped(matching, by)) > 1:
+            return [name]
+    # With nothing to compare, the message should speak of the column that the baseline is from.
+    named = [n for n in SETUP if baseline and any(c.values[n] == baseline for c in cells)]
+    return split_unlike(cells, by) or named[:1] or ["execution"]
+
+
+def _strays(rows: Selection, cells: Sequence[Cell], by: Sequence[str]) -> list[Cell]:
+    """The cells, such as a target's, that have no prompt or model to compare and no counterpart."""
+    if not has_cases(rows) or not set(by) <= set(SETUP):
+        return []
+    others = [name for name in SETUP if name not in by]
+    groups = grouped(cells, by)
+    unnamed = groups.pop((None,) * len(by), [])
+    setups = {cell.key(others) for group in groups.values() for cell in group}
+    if setups <= {cell.key(others) for cell in unnamed}:
+        return [cell for cell in unnamed if setups and cell.key(others) not in setups]
+    return unnamed
+
+
+def _without(rows: Selection, strays: Sequence[Cell]) -> Selection:
+    def test(name: str, value: str | None) -> str:
+        return f"{name} is not distinct from {'null' if value is None else literal(value)}"
+
+    setups = grouped(strays, SETUP)
+    tests = (" and ".join(map(test, SETUP, setup)) for setup in setups)
+    return rows.where(f"not ({' or '.join(tests)})")
+
+
+def _chosen(sides: Sequence[Side], baseline: Any, candidates: Any) -> list[Side]:
+    """The baseline, then the candidates."""
+    others = sides
+    if candidates is not None:
+        names = candidates if isinstance(candidates, list) else [candidates]
+        others = list({side.label: side for side in (find(sides, n) for n in names)}.values())
+    if baseline is not None:
+        first = find(sides, baseline)
+    else:
+        first = next((side for side in sides if side not in others), sides[0])
+    return [first, *(side for side in others if side is not first)]
+
+
+def _narrowed(rows: Selection, sides: Sequence[Side]) -> Selection:
+    """The rows without those of other variants, whose evaluators must not matter."""
+    plain = [name for name in sides[0].values if name in (*IDENTITY, "provider")]
+    return rows.matching({name: [side.values[name] for side in sides] for name in plain})
+
+
+def _measures(pairing: Pairing, name: str, include_errors: bool) -> list[Measure]:
+    rows = pairing.rows
+    if len(pairing.sides) < 2:
+        return measures_of(rows, name, include_errors)
+    # Whichever rows were scored, no variant may lead by failing on the others.
+    measure = _across_runs(pairing, name) or measure_of(
+        rows, name, include_errors, every_failure=True
+    )
+    if measure.scale.kind != "label":
+        return [measure]
+    right = f"{trimmed(measure.value)} = {trimmed('expected')}" if has_cases(rows) else "false"
+    [found] = (
+        rows.with_columns(*measure.columns, "expected")
+        .query(f"select count({measure.passed}) as judged, bool_or({right}) as expected from rows")
+        .to_pylist()
+    )
+    if found["judged"]:
+        return [measure.as_pass_fail(str(measure.passed))]
+    return (
+        [replace(measure.as_pass_fail(right), columns=(*measure.columns, "expected"))]
+        if found["expected"]
+        else label_shares(rows, measure)
+    )
+
+
+def _across_runs(pairing: Pairing, name: str) -> Measure | None:
+    """A metric whose evaluator was edited between runs, when the runs are what is compared."""
+    by = list(pairing.sides[0].values)
+    if "run" not in by or len(ways := measures_of(pairing.rows, name, every_failure=True)) == 1:
+        return None
+    if len({(way.scale, way.higher_is_better) for way in ways}) > 1:
+        raise InputError(
+            f"{name!r} changed its kind, scale or direction between these runs, so its values "
+            "cannot be compared. Choose other metrics=."
+        )
+    tallies = tally(pairing.rows, by, ways, pairing.sides[0].cells)
+    one_each = all(sum(one.present for one in group) <= 1 for group in tallies.values())
+    return either(ways) if one_each else None
