@@ -64,7 +64,7 @@ def scoring_again(rows: Selection, metric: str, only_outdated: bool = True) -> s
 def _executions(rows: Selection, metric: str, newest: str) -> set[str | None]:
     """The executions that have a metric from any evaluator but this one. Logs are in None."""
     value, label, evaluator = (field(metric, name) for name in ("value", "label", "evaluator"))
-    found = rows.query(
+    found = rows.with_columns(value, label, evaluator).query(
         f"""select distinct {"execution" if has_cases(rows) else "null"} from rows
         where ({value} is not null or {label} is not null)
             and {evaluator} is distinct from $newest""",
