@@ -174,7 +174,7 @@ def merge(workspace: str, others: tuple[str, ...]) -> None:
 @_workspace
 @click.option("--replaced", is_flag=True, help="Also remove results that later runs replaced.")
 @click.option("--keep-executions", type=int, metavar="N", help="Also remove all but the newest N.")
-@click.option("--orphans", is_flag=True, help="Also remove scores of rows that are gone.")
+@click.option("--orphans", is_flag=True, help="Accept lost files; remove their rows' scores.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before removing rows.")
 def clean(workspace: str, dry_run: bool, yes: bool, **what: Any) -> None:
@@ -191,7 +191,7 @@ def clean(workspace: str, dry_run: bool, yes: bool, **what: Any) -> None:
 @main.command()
 @_workspace
 def check(workspace: str) -> None:
-    """Verify every file of a workspace. It exits with 1 if any is damaged."""
+    """Verify every file of a workspace. It exits with 1 if any is damaged or missing."""
     ws = ek.open(workspace, create=False)
     try:
         ws.check()

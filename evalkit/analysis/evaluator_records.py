@@ -8,7 +8,7 @@ from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 from evalkit.store.views import field
 
-_EVALUATORS = "evaluators"
+EVALUATORS = "evaluators"
 
 
 def record_evaluator(
@@ -23,9 +23,9 @@ def record_evaluator(
         code: The evaluator, as a user would type it.
         options: The arguments that would follow it in `evaluate`, each after a comma.
     """
-    if store.documents.get(_EVALUATORS, identity) is None:
+    if store.documents.get(EVALUATORS, identity) is None:
         record = {"inputs": inputs, "code": code, "options": options}
-        store.documents.put(_EVALUATORS, identity, record)
+        store.documents.put(EVALUATORS, identity, record)
 
 
 def inputs_read(rows: Selection, metric: str) -> set[str]:
@@ -80,5 +80,5 @@ def _evaluators(rows: Selection, metric: str) -> list[tuple[str, dict[str, Any]]
         column = field(metric, "evaluator")
         used = rows.with_columns(column).query(f"select distinct {column} from rows")[0].to_pylist()
         known = [identity for identity in known if identity in used]
-    records = ((identity, rows.store.documents.get(_EVALUATORS, identity)) for identity in known)
+    records = ((identity, rows.store.documents.get(EVALUATORS, identity)) for identity in known)
     return [(identity, record) for identity, record in records if record]

@@ -1,21 +1,24 @@
 """Deleting rows, and the account that is given of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from evalkit.api.copies import Copy, find_copies
+from evalkit.api.copies import Copy, find_copies, find_texts
 from evalkit.core.errors import InputError
 from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
 from evalkit.runs.record import PROMPT_VERSIONS
-from evalkit.store import deletion, doomed
+from evalkit.store import deletion
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
 
 _COUNTS = ("results", "logs", "evaluator_logs", "metrics", "feedback", "cached_replies")
 _READER = Copy("a copy kept by an evaluate() or batches() that is under way, until it ends")
-_ELSEWHERE = Copy("the response cache of any other machine that made these calls")
+_ELSEWHERE = Copy(
+    "the response cache of any other machine that made these calls, until it next reads"
+)
 
 
 @interruptible
@@ -35,6 +38,7 @@ class Removal(Displayable):
     cached_replies: int | None = None
     executions: tuple[str, ...] = ()
     _copies: Sequence[Copy] = ()
+    _search: Callable[[], list[Copy]] = list  # Finds what still holds the filter's texts.
 
     @property
     def copies(self) -> list[str]:
@@ -46,14 +50,15 @@ class Removal(Displayable):
         if self.dry_run:
             raise InputError("This was a dry run. Call delete_copies() on what delete() returns.")
         counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
-        pending = list(self._copies)
+        pending, searches = list(self._copies), [self._search]
         left: dict[str, Copy] = {}
-        while pending:
+        # With the copies gone, a text of the filter may turn out to have been theirs alone.
+        while pending or (searches and (pending := searches.pop()())):
             copy = pending.pop(0)
             if copy.discard:
                 copy.discard()
             if copy.rows:
-                removal = delete_rows(copy.rows, dry_run=False)
+                removal = delete_rows(copy.rows, dry_run=False, with_replaced=copy.is_replaced)
                 counts = {name: counts[name] + getattr(removal, name) for name in _COUNTS}
                 pending += removal._copies
             elif not copy.discard:
@@ -72,26 +77,26 @@ class Removal(Displayable):
         return Card(title if facts else "Nothing to remove", facts=facts, sentences=sentences)
 
 
-def delete_rows(rows: Selection, *, dry_run: bool) -> Removal:
+def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) -> Removal:
     """Remove rows with their calls and cached replies, and say what else holds their text."""
     store = rows.store
     with deletion.planning(store, dry_run=dry_run) as plan:
-        doomed.add_rows(plan.now, rows)
-        doomed.add_calls(plan.now)
-        counts, copies = plan.counts(), find_copies(plan)
+        deletion.add_rows(plan, rows, with_replaced=with_replaced)
+        plan.add_calls()
+        counts: dict[str, Any] = plan.counts()
+        copies = find_copies(plan, rows)
         if dry_run:
             return Removal(True, **counts, _copies=copies)
-        # The replies first: once the rows are gone, nothing leads to them.
+        # These first: once the rows are gone, nothing leads to them.
         replies = SqliteCache(store.state_dir).forget(plan.ids())
-        unused = doomed.prompt_versions(plan.now)
-        plan.notify(calls_stay=False)
-        plan.carry_out()
-        for version in unused:
+        for version in plan.prompt_versions():
             store.documents.delete(PROMPT_VERSIONS, version)
-        if any(counts.values()) and store.jobs.find("*part-*.parquet"):
-            copies.append(_READER)
-        if store.folder.is_shared and (
-            counts["evaluator_logs"] or (counts["results"] and counts["logs"])
-        ):
-            copies.append(_ELSEWHERE)
-    return Removal(False, **counts, cached_replies=replies, _copies=copies)
+        deletion.carry_out(store, plan)
+    if any(counts.values()) and store.jobs.find("*part-*.parquet"):
+        copies.append(_READER)
+    if store.folder.is_shared and (
+        counts["evaluator_logs"] or (counts["results"] and counts["logs"])
+    ):
+        copies.append(_ELSEWHERE)
+    search = partial(find_texts, rows)
+    return Removal(False, **counts, cached_replies=replies, _copies=copies, _search=search)

@@ -139,8 +139,9 @@ class Rows:
         Current results take along the earlier results that they replaced. To undo a run and
         have the one before it back, delete from `ws.history` instead.
 
-        Things that were made from the rows stay, such as results replayed from logs. The outcome
-        lists them as `copies`, and its `delete_copies()` removes them too.
+        Things that were made from the rows stay, such as results replayed from logs, and so does
+        whatever else holds a text that the filter looks for. The outcome lists them as `copies`,
+        and its `delete_copies()` removes them too. Only an import brings deleted rows back.
 
         Args:
             dry_run: Only say what would go.

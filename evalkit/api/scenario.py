@@ -14,7 +14,7 @@ from evalkit.core.errors import CheckError, InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
-from evalkit.core.stamps import new_id
+from evalkit.core.stamps import new_id, new_result_id
 from evalkit.core.values import several
 from evalkit.display.cards import Card, Displayable
 from evalkit.models.hooks import load_http_libraries, watching
@@ -121,7 +121,7 @@ class Scenario:
         self._tags = (*run.settings.tags, *tags)
         self._caching_keys = caching_keys
         self._caller = run.settings.caller()
-        self._scope = self._caller.scope(name, iteration, new_id(), "logs", caching_keys)
+        self._scope = self._caller.scope(name, iteration, new_result_id(name), "logs", caching_keys)
         self._scope.label, self._scope.prices = variant.name, variant.prices
         self._inside = contextlib.ExitStack()
         self.client = ScenarioClient(self._scope)

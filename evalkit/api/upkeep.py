@@ -3,14 +3,17 @@
 import os
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from evalkit.api.base import WorkspaceBase
+from evalkit.api.copies import documents_holding
 from evalkit.api.removal import Removal
 from evalkit.core.errors import WorkspaceError
 from evalkit.display.cards import Card, Displayable
+from evalkit.display.formats import counted
 from evalkit.runs.retention import outdated
-from evalkit.store import deletion, doomed
+from evalkit.store import deletion, manifest
 from evalkit.store.cache import SqliteCache
 from evalkit.store.checking import find_problems
 from evalkit.store.combining import combine
@@ -25,17 +28,26 @@ class Merged(Displayable):
         added: The new logs and results.
         duplicates: The logs and results that were here already.
         conflicts: Saved things that both workspaces have under one name. Ours were kept.
+        deleted: The logs and results that were left out, because they were deleted here.
+        left_out: Saved things that were left out, because they hold text of those rows.
     """
 
     added: int
     duplicates: int
     conflicts: list[str]
+    deleted: int
+    left_out: list[str]
 
     def _card(self) -> Card:
-        kept = [f"Both have {name}, and they differ. Ours was kept." for name in self.conflicts]
-        return Card(
-            "Merged", facts={"added": self.added, "duplicates": self.duplicates}, notes=kept
-        )
+        notes = [f"Both have {name}, and they differ. Ours was kept." for name in self.conflicts]
+        if self.deleted:
+            notes.append(
+                f"Left out: {counted(self.deleted, 'row')} deleted here. Only an import brings "
+                "deleted rows back."
+            )
+        notes += [f"Left out: {name}, which holds text of deleted rows." for name in self.left_out]
+        facts = {"added": self.added, "duplicates": self.duplicates}
+        return Card("Merged", facts=facts, notes=notes)
 
 
 class Upkeep(WorkspaceBase):
@@ -45,12 +57,13 @@ class Upkeep(WorkspaceBase):
         """Bring in another workspace, such as main's results or a shard. It is safe to repeat.
 
         Rows, metrics, feedback and saved things come along; the response cache does not.
+        Rows that were deleted here stay deleted, and the other's deletions delete nothing here.
         """
         theirs = other._store if isinstance(other, WorkspaceBase) else Store(other, create=False)
-        combined = combine(self._store, theirs)
+        combined = combine(self._store, theirs, partial(documents_holding, theirs))
         logs, results = combined.rows["logs"], combined.rows["results"]
         added, duplicates = logs.added + results.added, logs.duplicates + results.duplicates
-        return Merged(added, duplicates, combined.conflicts)
+        return Merged(added, duplicates, combined.conflicts, combined.deleted, combined.left_out)
 
     def clean(
         self,
@@ -69,7 +82,7 @@ class Upkeep(WorkspaceBase):
             keep_executions: Also remove the results of all but this many executions, those
                 written to last.
             orphans: Also remove the metrics, feedback and judges' calls of rows that are gone,
-                which `check` reports.
+                and accept the loss of missing files. `check` reports both.
             dry_run: Only say what would go.
         """
         store, cache = self._store, SqliteCache(self._store.state_dir)
@@ -79,18 +92,19 @@ class Upkeep(WorkspaceBase):
             counts, replies = Counter[str](), 0
             if old.rows:
                 with deletion.planning(store, dry_run=dry_run) as plan:
-                    doomed.add_rows(plan.now, old.rows)
+                    deletion.add_rows(plan, old.rows)
                     counts.update(plan.counts())
                     if not dry_run:
-                        plan.notify(calls_stay=True)
-                        plan.carry_out(calls_stay=True)
+                        deletion.carry_out(store, plan, calls_stay=True)
             if orphans:
                 with deletion.planning(store, dry_run=dry_run) as plan:
-                    doomed.add_orphans(plan.now)
+                    plan.add_gone(deletion.orphans(store, plan.now))
+                    plan.add_judges_calls()
                     counts.update(plan.counts())
                     if not dry_run:
                         replies = cache.forget(plan.ids())
-                        plan.carry_out()
+                        deletion.carry_out(store, plan)
+                        manifest.forget_missing(store.folder, store.listings)
             replies += cache.expired() if dry_run else cache.drop_expired()
             return Removal(
                 dry_run, **dict[str, Any](counts), cached_replies=replies, executions=old.executions
@@ -103,6 +117,6 @@ class Upkeep(WorkspaceBase):
         return remove(dry_run=dry_run)
 
     def check(self) -> None:
-        """Verify every file against its checksum, and raise an error that lists what is wrong."""
+        """Verify that every file is there and whole. An error lists what is wrong."""
         if problems := find_problems(self._store):
             raise WorkspaceError("\n".join(problems))

@@ -1,5 +1,6 @@
 """Ids and times for new rows."""
 
+import hashlib
 import os
 import threading
 import time
@@ -18,6 +19,12 @@ def now() -> datetime:
 def new_id() -> str:
     """An id for a log or a result. It starts with the time, so that new ids sort together."""
     return f"{time.time_ns() // 1000:014x}{os.urandom(6).hex()}"
+
+
+def new_result_id(scenario: str) -> str:
+    """An id for a result. Its end traces the calls of a case that never finished to that case."""
+    digest = hashlib.md5(scenario.encode(errors="replace"), usedforsecurity=False)
+    return f"{new_id()}-{digest.hexdigest()[:8]}"
 
 
 def new_run_id() -> str:

@@ -10,7 +10,7 @@ from evalkit.core.case import Case
 from evalkit.core.errors import InputError
 from evalkit.core.message import ChatMessage
 from evalkit.core.output import Output
-from evalkit.core.stamps import new_id, now
+from evalkit.core.stamps import new_result_id, now
 from evalkit.models.caller import LocalCaller, Scope
 from evalkit.models.hooks import load_http_libraries, watching
 from evalkit.models.model import Model
@@ -111,7 +111,7 @@ class CaseRunner:
     ) -> tuple[Outcome, list[Any]]:
         """The part of `run` that another process can do, with what each evaluator returned."""
         started = now()  # So that results are listed in the order of their cases.
-        scope = self.caller.scope(case.scenario, iteration, new_id())
+        scope = self.caller.scope(case.scenario, iteration, new_result_id(case.scenario))
         scope.label, scope.prices = variant.name, variant.prices
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():

@@ -4,12 +4,14 @@ An evaluation is a document with its status and summary, and for each dataset a 
 """
 
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
+from evalkit.analysis.measures import OTHER_LABELS
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.stamps import now
@@ -25,6 +27,7 @@ Record = dict[str, Any]
 # Scores a dataset's rows, and returns the names of the metrics that it stored.
 Score = Callable[[Selection], list[str]]
 
+_BLANK = re.compile(r"\(deleted \d+\)")
 _DIED = "Its process ended before it was done. Run it again under the same name."
 
 
@@ -81,6 +84,24 @@ def summary_of(record: Record) -> pd.DataFrame:
     summary = pd.DataFrame(record["summary"]).astype(record["dtypes"])
     summary.attrs = record["attrs"]
     return summary
+
+
+def labels_of(record: Record) -> set[str]:
+    """The labels whose shares a record's summary gives. An evaluator may have copied any text."""
+    labels = filter(None, record.get("summary", {}).get("label", ()))
+    return {label for label in labels if label != OTHER_LABELS and not _BLANK.fullmatch(label)}
+
+
+def blank_labels(store: Store, name: str, labels: Collection[str]) -> None:
+    """Take the text of some labels out of an evaluation's summary, and keep their numbers."""
+    with store.writing(exclusive=True):
+        if (record := store.documents.get(KIND, name)) and labels_of(record) & {*labels}:
+            column = record["summary"]["label"]
+            record["summary"]["label"] = [
+                f"(deleted {column.index(label) + 1})" if label in labels else label
+                for label in column
+            ]
+            store.documents.put(KIND, name, record)
 
 
 def _claim(store: Store, name: str, record: Record) -> None:

@@ -29,6 +29,7 @@ from evalkit.store.folder import Folder, Sizes, batch_path, without
 _BATCH = ".shared/batch.json"
 _LEASES = ".shared/leases"
 _MACHINE = "machine"
+_FLUSHES = ".shared/flushes"
 _JOBS = ".shared/jobs"
 # A machine that has not renewed a lease or a job for this long counts as dead.
 EXPIRY = timedelta(seconds=60)
@@ -78,7 +79,7 @@ class Bucket(Folder):
         while True:
             batch = self.read(_BATCH)
             # The reverse of the order of writing, so that no row is seen without its metrics.
-            tables = {table: self.sizes(table) for table in reversed(schema.TABLES)}
+            tables = {table: self.sizes(table) for table in reversed(schema.folders())}
             if self.read(_BATCH) == batch:
                 return without(tables, _hidden(batch))
 
@@ -105,7 +106,11 @@ class Bucket(Folder):
 
     def put(self, finished: Path, path: str) -> None:
         self._upload(finished, path)
+        self.puts += 1
         finished.unlink()
+
+    def touch(self, path: str) -> None:
+        self.write(path, b"")
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -118,6 +123,15 @@ class Bucket(Folder):
         with _attaching:
             if not db.filesystem_is_registered(self._scheme):
                 db.register_filesystem(self._client().reader)
+
+    @contextlib.contextmanager
+    def writing_batch(self, stem: str) -> Iterator[None]:
+        self.touch(f"{_FLUSHES}/{stem}")
+        yield
+        self.remove(f"{_FLUSHES}/{stem}")  # Not after an error: the next flush finishes the batch.
+
+    def has_unfinished_batch(self) -> bool:
+        return bool(self.sizes(_FLUSHES))
 
     @contextlib.contextmanager
     def announce(self, job: str) -> Iterator[None]:

@@ -5,16 +5,18 @@ next finishes an open claim under that same name, so a kill at any step neither 
 """
 
 import json
+import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from evalkit.store.parts import new_stem
 from evalkit.store.sqlite import Database
 
 Rows = Mapping[str, list[dict[str, Any]]]
+FileList = Literal["searched", "screened"]
 
 # Bounds the memory of a flush, however long the backlog.
 _CLAIM_BYTES = 4 << 20
@@ -22,6 +24,7 @@ _SCHEMA = """
     create table if not exists pending (seq integer primary key autoincrement, rows blob not null);
     create table if not exists claim (stem text not null, last_seq integer not null);
     create table if not exists searched (one integer primary key, paths text not null);
+    create table if not exists screened (one integer primary key, paths text not null);
 """
 
 
@@ -52,16 +55,19 @@ class Buffer:
             write(stem, self._read(last_seq))
             self._release(last_seq)
 
-    def searched_files(self) -> set[str]:
-        """The files known to double no row. A restored buffer takes this list back in time too."""
+    def files(self, kind: FileList) -> set[str]:
+        """The files known to double no row, or to hold no deleted one.
+
+        A restored buffer takes these lists back in time too.
+        """
         with self.database.connection() as db:
-            found = db.execute("select paths from searched").fetchall()
+            found = db.execute(f"select paths from {kind}").fetchall()
         return set(json.loads(found[0][0]) if found else ())
 
-    def set_searched_files(self, paths: set[str]) -> None:
-        """Replace that list."""
+    def set_files(self, kind: FileList, paths: set[str]) -> None:
+        """Replace such a list."""
         with self.database.connection() as db:
-            db.execute("replace into searched values (1, ?)", (json.dumps(sorted(paths)),))
+            db.execute(f"replace into {kind} values (1, ?)", (json.dumps(sorted(paths)),))
 
     def _newest(self) -> int:
         with self.database.connection() as db:
@@ -89,14 +95,34 @@ class Buffer:
         with self.database.connection() as db:
             query = "select rows from pending where seq <= ? order by seq"
             payloads = db.execute(query, (last_seq,)).fetchall()
-        rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for (payload,) in payloads:
-            for table, batch in json.loads(payload).items():
-                rows[table] += batch
-        return rows
+        return by_table(payload for (payload,) in payloads)
 
     def _release(self, last_seq: int) -> None:
         with self.database.connection() as db, db:
             db.execute("begin immediate")
             db.execute("delete from pending where seq <= ?", (last_seq,))
             db.execute("delete from claim")
+
+
+def peek(path: Path) -> dict[str | None, list[bytes]]:
+    """What waits in a buffer that we may only read, by the stem of its claim if it has one.
+
+    The caller keeps the writers from flushing, and so from opening the buffer.
+    """
+    # With no write-ahead log, nobody has it open, and SQLite must not try to make one.
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    waiting = defaultdict(list)
+    with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=60)) as db:
+        query = "select stem, rows from pending left join claim on seq <= last_seq order by seq"
+        for stem, payload in db.execute(query):
+            waiting[stem].append(payload)
+    return waiting
+
+
+def by_table(payloads: Iterable[bytes]) -> Rows:
+    """The rows of some appends."""
+    rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for payload in payloads:
+        for table, batch in json.loads(payload).items():
+            rows[table] += batch
+    return rows

@@ -125,6 +125,11 @@ class SqliteCache(InFlight):
         """Remove the expired replies from the disk, and return how many there were."""
         return self._drop("expires_at <= ?", time.time())
 
+    def users(self) -> list[str]:
+        """The ids of the logs and results that have used a reply."""
+        sql = "select log_id from uses union all select result_id from uses"
+        return self._attempt(lambda db: [row_id for (row_id,) in db.execute(sql)]) or []
+
     def forget(self, ids: Iterable[str]) -> int:
         """Remove from the disk the replies that these logs or results used; return how many."""
         listed = "(select value from json_each(?1))"

@@ -1,22 +1,28 @@
 """Verifying a workspace: every byte of its tables, and that they fit together."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import EvalkitError
-from evalkit.store import parts, schema
+from evalkit.store import id_lists, manifest, parts, schema
 from evalkit.store.combining import DOCUMENT_KINDS
+from evalkit.store.deletion import orphans
 from evalkit.store.listing import damaged
 from evalkit.store.store import Store
 
 
 def find_problems(store: Store) -> list[str]:
     """What is wrong, a sentence for each; empty if the workspace is sound."""
+    with suppress(EvalkitError):  # It finishes what a kill left half done. Faults are listed below.
+        store.flush()
     with store.still():
         problems = list(_file_problems(store))
+        if not problems:
+            problems += _caught(partial(_check_manifest, store))
         if not problems:
             problems += _caught(partial(_check_rows, store))
     for kind in DOCUMENT_KINDS:
@@ -29,7 +35,7 @@ def find_problems(store: Store) -> list[str]:
 def _file_problems(store: Store) -> Iterator[str]:
     for table, listing in store.listings.items():
         names = store.folder.sizes(table)
-        if parts.EMPTY not in names:
+        if table in schema.TABLES and parts.EMPTY not in names:
             yield (
                 f"{table}/{parts.EMPTY} is missing, so other files may be too. Restore the folder "
                 "from a backup, or copy that file from a new workspace."
@@ -39,6 +45,17 @@ def _file_problems(store: Store) -> Iterator[str]:
                 yield from _caught(partial(listing.verify, name))
             elif name.endswith(".parquet") and name != parts.EMPTY and not name.startswith("."):
                 yield f"{table}/{name} is not one of evalkit's files. Move it out, then import it."
+
+
+def _check_manifest(store: Store) -> None:
+    if lost := manifest.missing(store.folder, store.listings):
+        raise EvalkitError(
+            "".join(f"{path} is missing.\n" for path in lost)
+            + "Restore it from a backup, or accept the loss with ws.clean(orphans=True)."
+        )
+    if not store.read_only:
+        with suppress(OSError):  # A full disk is no fault of the files.
+            manifest.write(store.folder, store.listings)
 
 
 def _check_rows(store: Store) -> None:
@@ -51,25 +68,21 @@ def _check_rows(store: Store) -> None:
                     "That happens when files are copied between workspaces by hand: take those "
                     "out, and import their rows with ids of their own."
                 )
-            notes = " union all ".join(
-                f"select row_id from {now.stored(kind)} where row_table = '{table}'"
-                for kind in ("metrics", "feedback")
+        for row_id, table in now.db.execute(f"{orphans(store, now)} limit 1").fetchall():
+            raise EvalkitError(
+                f"There are metrics or feedback for {table} that are gone, such as {row_id!r}, "
+                f"so a file of {table}/ may be missing. Restore the folder from a backup, or "
+                "accept the loss with ws.clean(orphans=True)."
             )
-            query = f"from ({notes}) anti join {now.stored(table)} on row_id = id limit 1"
-            for (row_id,) in now.db.execute(query).fetchall():
-                raise EvalkitError(
-                    f"There are metrics or feedback for {table} that are gone, such as {row_id!r}, "
-                    f"so a file of {table}/ may be missing. Restore the folder from a backup. "
-                    "If the rows were deleted, as in another copy, ws.clean(orphans=True) mends it."
-                )
 
 
 def _evaluation_problems(store: Store) -> Iterator[str]:
     for name, record in store.documents.all("evaluations").items():
         if record["status"] == "completed":
             present = store.documents.attachments("evaluations", name)
-            for path in {entry["path"] for entry in record["datasets"]}.difference(present):
-                yield f"{path}, which lists the rows of {name!r}, is missing. Restore it."
+            for path in (entry["path"] for entry in record["datasets"]):
+                if not id_lists.files(store.folder, path):
+                    yield f"{path}, which lists the rows of {name!r}, is missing. Restore it."
             for path in present:
                 try:
                     with store.folder.open(path) as file:

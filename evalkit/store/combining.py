@@ -1,9 +1,13 @@
 """Bringing the rows and documents of one workspace into another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from evalkit.core.errors import InputError
-from evalkit.store import parts, schema
+from evalkit.store import id_lists, parts, schema, tombstones
+from evalkit.store.deletion import planning
+from evalkit.store.doomed import Deletion
+from evalkit.store.screening import named_ids
 from evalkit.store.staging import Published, Stage
 from evalkit.store.store import Store
 
@@ -19,6 +23,7 @@ _IDENTITY = {
 # An imported score's time is that of the import. Importing one file on both sides is not news,
 # and must not displace a label that was given in between.
 _IMPORTED = ("row_id", "row_table", "metric", "value", "label", "error")
+_OURS = "our_tombstones"
 DOCUMENT_KINDS = (
     "datasets",
     "evaluations",
@@ -29,21 +34,50 @@ DOCUMENT_KINDS = (
 )
 
 
+Document = tuple[str, str]  # Its kind and its name.
+
+
 @dataclass(frozen=True)
 class Combined:
-    """What a merge did: rows by table, and the names that both workspaces use for unlike things."""
+    """What a merge did.
+
+    Attributes:
+        rows: The counts for each table.
+        deleted: How many logs and results were left out, because they were deleted here.
+        conflicts: The names that both workspaces use for unlike things.
+        left_out: The named things that hold text of those rows.
+    """
 
     rows: dict[str, Published]
+    deleted: int
     conflicts: list[str]
+    left_out: list[str]
 
 
-def combine(store: Store, other: Store) -> Combined:
-    """Add what `other` has and `store` lacks. The rows land together or not at all."""
+def combine(store: Store, other: Store, holders: Callable[[Deletion], set[Document]]) -> Combined:
+    """Add what `other` has and `store` neither has nor has deleted.
+
+    The rows land together or not at all.
+
+    Args:
+        store: The workspace that grows.
+        other: The one that is only read.
+        holders: Finds the documents of `other` that hold the text of a deletion's rows.
+    """
     with store.staging() as stage:
-        other.folder.attach(stage.db)
+        with stage.stored() as ours:  # Not while we hold their lock: they may be merging us.
+            if has_deleted := bool(ours.files[schema.TOMBSTONES]):
+                stage.db.execute(
+                    f"create temp table {_OURS} as from {ours.stored(schema.TOMBSTONES)}"
+                )
         with other.fixed(stage.db) as theirs:
             other.verify(theirs.files)
-            sources = {table: f"select * from {theirs.stored(table)}" for table in _IDENTITY}
+            plan = Deletion(theirs, other.listings, stage.folder)
+            unwanted = _leave_out_deleted(plan, holders) if has_deleted else set()
+            deleted = sum(
+                plan.count(theirs.stored(t), plan.conditions[t]) for t in ("logs", "results")
+            )
+            sources = {table: f"select * from {plan.staying(table)}" for table in _IDENTITY}
             stage.write(
                 "metrics", f"{sources['metrics']} where evaluator is null", unique=_IMPORTED
             )
@@ -54,10 +88,23 @@ def combine(store: Store, other: Store) -> Combined:
             }
         for table in schema.with_ids():
             _refuse_clashes(stage, table, parts.scan_local(staged[table]), other)
-        rows = stage.publish()
-    return Combined(
-        rows, [c for kind in DOCUMENT_KINDS for c in _copy_documents(store, other, kind)]
-    )
+        rows = stage.publish(restores=False)
+    conflicts, left_out = _copy_documents(store, other, unwanted)
+    if has_deleted:
+        with planning(store) as plan:
+            id_lists.remove_deleted(plan, plan.now.stored(schema.TOMBSTONES))
+    return Combined(rows, deleted, conflicts, left_out)
+
+
+def _leave_out_deleted(
+    plan: Deletion, holders: Callable[[Deletion], set[Document]]
+) -> set[Document]:
+    ids = named_ids(plan.now.folder, plan.now.files)
+    unwanted = set()
+    if plan.add_deleted(_OURS, ids, tombstones.ROW_AND_CALLS):
+        unwanted = holders(plan) | {("prompt_versions", each) for each in plan.prompt_versions()}
+    plan.add_deleted(_OURS, ids, tombstones.ROW)
+    return unwanted
 
 
 def _refuse_clashes(stage: Stage, table: str, theirs: str, other: Store) -> None:
@@ -74,16 +121,20 @@ def _refuse_clashes(stage: Stage, table: str, theirs: str, other: Store) -> None
         )
 
 
-def _copy_documents(store: Store, other: Store, kind: str) -> list[str]:
-    conflicts = []
-    for name, content in other.documents.all(kind).items():
-        ours = store.documents.get(kind, name)
-        if ours is None:
-            _copy_attachments(store, other, kind, name)
-            store.documents.put(kind, name, content, overwrite=False)
-        elif ours != content:
-            conflicts.append(f"{kind}[{name!r}]")
-    return conflicts
+def _copy_documents(
+    store: Store, other: Store, unwanted: set[Document]
+) -> tuple[list[str], list[str]]:
+    conflicts, left_out = [], []
+    for kind in DOCUMENT_KINDS:
+        for name, content in other.documents.all(kind).items():
+            if (ours := store.documents.get(kind, name)) is not None:
+                conflicts += [f"{kind}[{name!r}]"] * (ours != content)
+            elif (kind, name) in unwanted:
+                left_out.append(f"{kind}[{name!r}]")
+            else:
+                _copy_attachments(store, other, kind, name)
+                store.documents.put(kind, name, content, overwrite=False)
+    return conflicts, left_out
 
 
 def _copy_attachments(store: Store, other: Store, kind: str, name: str) -> None:

@@ -1,93 +1,18 @@
-"""Removing rows from the disk, by publishing files that replace those which held them."""
+"""Deleting the rows of a selection from the disk, and the results and runs that go with them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import duckdb
 
-from evalkit.store import doomed, parts, schema
+from evalkit.store import current, schema, tombstones
+from evalkit.store.doomed import Deletion, is_doomed
+from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
-from evalkit.store.staging import Stage
 from evalkit.store.store import Store
 
-# A job that makes this folder in its scratch folder gets the ids of every deletion in it.
-NOTICES = "deleted"
-# The metadata key by which a call that outlives its result can still be traced to its case.
-CLEANED_SCENARIO = "cleaned_scenario"
-
-
-@dataclass(frozen=True)
-class Deletion:
-    """A deletion in the making. The functions of `doomed` add rows to it, through `now`."""
-
-    store: Store
-    now: Snapshot
-    _stage: Stage
-
-    def counts(self) -> dict[str, Any]:
-        """How many rows would go from each table that users see."""
-        tables = (table for table in doomed.CONDITIONS if table != "runs")
-        return {t: self._count(self.now.stored(t), doomed.CONDITIONS[t]) for t in tables}
-
-    def ids(self) -> Iterator[str]:
-        """The ids of the logs and results that would go."""
-        for batch in self.now.db.sql("select id from doomed").to_arrow_reader(100_000):
-            yield from batch["id"].to_pylist()
-
-    def notify(self, *, calls_stay: bool) -> None:
-        """Tell the jobs that asked for `NOTICES` which rows are about to go."""
-        for folder in self.store.jobs.find(NOTICES):
-            draft = self._stage.folder / "notice"
-            parts.write_query(
-                self.now.db, f"select *, {calls_stay} as calls_stay from doomed", draft
-            )
-            draft.rename(folder / f"{parts.new_stem()}.parquet")
-
-    def carry_out(self, *, calls_stay: bool = False) -> None:
-        """Remove the rows with their metrics and feedback, all at once or not at all."""
-        for table, condition in doomed.CONDITIONS.items():
-            if not (calls_stay and table in ("logs", "evaluator_logs")):
-                self._remove(table, condition)
-        if calls_stay:
-            self._mark_calls()
-        self.store.scrub()  # Before as well: after a kill in between, nobody would know to do it.
-        self._stage.publish()
-        self.store.scrub()
-
-    def _remove(self, table: str, condition: str) -> None:
-        for file, replaces in self._files_with(table, condition):
-            kept = f"select {', '.join(schema.TABLES[table].columns)} from {file}"
-            self._stage.write(table, f"{kept} where ({condition}) is not true", replaces=replaces)
-
-    def _mark_calls(self) -> None:
-        self.now.db.execute(f"""create temp table marks as select id as result_id,
-                json_object('{CLEANED_SCENARIO}', any_value(scenario)) as mark
-            from {self.now.stored("results")} where {doomed.is_doomed("results")}
-            group by id""").complete()
-        marked = "if(mark is null, metadata, json_merge_patch(coalesce(metadata, '{}'), mark))"
-        is_orphaned = "result_id in (select result_id from marks)"
-        for table in ("logs", "evaluator_logs"):
-            for file, replaces in self._files_with(table, is_orphaned):
-                calls = f"""select c.* replace ({marked}::varchar as metadata) from {file} as c
-                    left join marks using (result_id) order by c.file_row_number"""
-                self._stage.write(table, calls, replaces=replaces)
-
-    def _files_with(self, table: str, condition: str) -> Iterator[tuple[str, frozenset[str]]]:
-        """SQL for each file that has such rows, and what a file in its place must replace."""
-        listing = self.store.listings[table]
-        for name in self.now.files[table]:
-            file = self.now.folder.scan(table, [name])
-            if self._count(file, condition):
-                listing.verify(name)
-                yield file, listing.replaces(name)
-
-    def _count(self, rows: str, condition: str) -> int:
-        [(count,)] = self.now.db.execute(
-            f"select count(*) from {rows} where {condition}"
-        ).fetchall()
-        return int(count)
+_RESULT_KEY = "execution, target, model, prompt, scenario, iteration"
 
 
 @contextmanager
@@ -96,10 +21,80 @@ def planning(store: Store, *, dry_run: bool = False) -> Iterator[Deletion]:
     if not dry_run:
         store.refuse_read_only()
     with store.workbench() as (db, scratch), store.fixed(db) as now:
-        doomed.begin(now)
         try:
-            yield Deletion(store, now, Stage(store, db, scratch))
+            yield Deletion(now, store.listings, scratch)
         except duckdb.Error as error:
             if isinstance(error, duckdb.IOException):
                 raise
             raise store.diagnose(error, now) from None
+    store.flush()  # It removes the old files, and whatever else new tombstones call for.
+
+
+def carry_out(store: Store, plan: Deletion, *, calls_stay: bool = False) -> None:
+    """Remove the rows with their metrics and feedback, and record that they are deleted."""
+    plan.write_tombstones(tombstones.ROW if calls_stay else tombstones.ROW_AND_CALLS)
+    if calls_stay:
+        plan.mark_calls()
+    store.screen.trust(plan.publish())
+
+
+def add_rows(plan: Deletion, rows: Selection, *, with_replaced: bool = False) -> None:
+    """A selection. Current results take along the results that they replaced.
+
+    With `with_replaced`, so do results from history, if an earlier one would become current.
+    """
+    sql, params = rows.compile(plan.now, f"select id, '{rows.stored_table}' from rows")
+    plan.run(f"insert into doomed {sql}", params)
+    if rows.table == "results":
+        _add_earlier_tries(plan)
+    if rows.table == "results" or with_replaced:
+        _add_resurfacing(plan)
+    if rows.stored_table == "results":
+        _add_runs(plan, rows.store)
+
+
+def orphans(store: Store, now: Snapshot) -> str:
+    """SQL for the `id` and `row_table` of rows that are gone but have metrics or feedback."""
+    named = " union all ".join(
+        f"select row_id as id, row_table from {now.stored(table)}"
+        for table in ("metrics", "feedback")
+    )
+    # Another machine writes a batch's metrics before its rows, and takes no lease for that.
+    if store.folder.has_unfinished_batch():
+        return f"from ({named}) where false"
+    later = replace(now, files=store.flush())
+    return " union all ".join(
+        f"from ({named}) anti join {later.stored(table)} using (id) where row_table = '{table}'"
+        for table in schema.with_ids()
+    )
+
+
+def _add_runs(plan: Deletion, store: Store) -> None:
+    now, results, goes = plan.now, plan.now.stored("results"), is_doomed("results")
+    # Also runs that ended with no result, whose executions have no other results left either.
+    fruitless = now.db.execute(f"""select distinct run from {now.stored("runs")} where execution
+        not in (select execution from {results} where not {goes} and execution is not null)""")
+    dead = [run for (run,) in fruitless.fetchall() if not store.is_alive(run)]
+    plan.run(
+        f"""insert into emptied select unnest($dead::varchar[])
+        union select run from {results} group by run having bool_and({goes})""",
+        {"dead": dead},
+    )
+
+
+def _add_earlier_tries(plan: Deletion) -> None:
+    goes = is_doomed("results")
+    if plan.now.replaced():
+        plan.run(f"""insert into doomed select id, 'results' from {plan.now.stored("results")}
+            qualify bool_or({goes}) over (partition by {_RESULT_KEY}) and not {goes}""")
+
+
+def _add_resurfacing(plan: Deletion) -> None:
+    """The replaced results that would become current again."""
+    if (replaced := plan.now.replaced()) is None:
+        return
+    still_replaced = current.replaced(plan.staying("results"), plan.now.stored("runs"))
+    resurfacing = f"""insert into doomed select id, 'results' from {replaced}
+        where not {is_doomed("results")} and id not in ({still_replaced})"""
+    while plan.run(resurfacing):
+        pass

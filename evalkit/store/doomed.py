@@ -1,15 +1,23 @@
-"""Choosing what a deletion takes along.
+"""Choosing what a deletion takes along, and writing the files that lack it.
 
-The choice is two tables on a snapshot's cursor: `doomed`, with the `id` and `row_table` of rows,
-and `emptied`, with each `run` that has no results left.
+The choice is kept in tables on a snapshot's cursor: `doomed`, with the `id` and `row_table` of
+rows, and `emptied`, with each `run` that has no results left.
 """
 
-from evalkit.store import current
-from evalkit.store.engine import execute
-from evalkit.store.selection import Selection
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from evalkit.core.interrupts import raise_if_interrupted
+from evalkit.store import parts, schema, tombstones
+from evalkit.store.engine import Params, execute
+from evalkit.store.folder import batch_path
+from evalkit.store.listing import Listing
 from evalkit.store.snapshot import Snapshot
 
-_RESULT_KEY = "execution, target, model, prompt, scenario, iteration"
+# The metadata key by which a call that outlives its result can still be traced to its case.
+CLEANED_SCENARIO = "cleaned_scenario"
+CALLS = ("logs", "evaluator_logs")
 
 
 def is_doomed(table: str, row_id: str = "id") -> str:
@@ -17,90 +25,156 @@ def is_doomed(table: str, row_id: str = "id") -> str:
     return f"({row_id} in (select id from doomed where row_table = '{table}'))"
 
 
-_OF_DOOMED_ROW = "(row_id, row_table) in (select id, row_table from doomed)"
-CONDITIONS = {
-    **{table: is_doomed(table) for table in ("results", "logs", "evaluator_logs")},
-    "metrics": _OF_DOOMED_ROW,
-    "feedback": _OF_DOOMED_ROW,
-    "runs": "run in (select run from emptied where run is not null)",
-}
+class Deletion:
+    """A deletion in the making. None of the snapshot's files may be replaced meanwhile.
 
+    Attributes:
+        scratch: A folder for drafts.
+        conditions: For each table, SQL for whether a row is to go.
+    """
 
-def begin(now: Snapshot) -> None:
-    """Make the two tables, with nothing in them."""
-    now.db.execute("create temp table doomed (id varchar, row_table varchar)").complete()
-    now.db.execute("create temp table emptied (run varchar)").complete()
+    def __init__(self, now: Snapshot, listings: Mapping[str, Listing], scratch: Path) -> None:
+        self.now = now
+        self.scratch = scratch
+        self._listings = listings
+        self._batch, self._draft = scratch / "deletion", scratch / "deletion-draft"
+        self._numbers = itertools.count()
+        of_doomed_row = "(row_id, row_table) in (select id, row_table from doomed)"
+        self.conditions = dict.fromkeys(schema.TABLES, "false") | {
+            **{table: is_doomed(table) for table in schema.with_ids()},
+            "metrics": of_doomed_row,
+            "feedback": of_doomed_row,
+            "runs": "run in (select run from emptied where run is not null)",
+        }
+        self.run("create temp table doomed (id varchar, row_table varchar)")
+        self.run("create temp table emptied (run varchar)")
 
+    def run(self, sql: str, params: Params | None = None) -> int:
+        """Run a statement that makes or fills a table, and return how many rows it added."""
+        counts = execute(self.now.db, sql, params).fetchall()
+        return int(counts[0][0]) if counts else 0
 
-def add_rows(now: Snapshot, rows: Selection) -> None:
-    """A selection. Current results take along the results that they replaced."""
-    sql, params = rows.compile(now, f"select id, '{rows.stored_table}' from rows")
-    execute(now.db, f"insert into doomed {sql}", params).fetchall()
-    if rows.table == "results":
-        _add_replaced(now)
-    if rows.stored_table == "results":
-        _add_runs(now, rows)
+    def staying(self, table: str) -> str:
+        """SQL for the rows of a table that are not to go."""
+        return f"(from {self.now.stored(table)} where ({self.conditions[table]}) is not true)"
 
+    def add_exactly(self, table: str, rows: str, params: Params | None = None) -> int:
+        """A query's stored rows, but not others that share their ids. Returns how many."""
+        key, content = tombstones.key(table), f"hash({tombstones.content(table)})"
+        name = f"exactly_{next(self._numbers)}"
+        count = self.run(
+            f"create temp table {name} as select {key}, {content} from ({rows})", params
+        )
+        if count:
+            self.conditions[table] += f" or ({key}, {content}) in (from {name})"
+        return count
 
-def add_calls(now: Snapshot) -> None:
-    """The calls that produced or judged the doomed rows, which hold their text."""
-    now.db.execute(f"""insert into doomed select id, 'logs' from {now.stored("logs")}
-        where {is_doomed("results", "result_id")}""").complete()
-    _add_judges_calls(now)
+    def add_calls(self) -> None:
+        """The calls that produced or judged the doomed rows, which hold their text."""
+        self.run(f"""insert into doomed select id, 'logs' from {self.now.stored("logs")}
+            where {is_doomed("results", "result_id")}""")
+        self.add_judges_calls()
 
+    def add_judges_calls(self) -> None:
+        """Each names the row that it judged, and any that it was compared with."""
+        calls = f"""insert into doomed select id, 'evaluator_logs'
+            from {self.now.stored("evaluator_logs")} where not {is_doomed("evaluator_logs")} and (
+                result_id in (select id from doomed)
+                or {is_doomed("results", "(metadata ->> 'other_result_id')")})"""
+        while self.run(calls):  # A judge's call may have been judged in turn.
+            pass
 
-def add_gone(now: Snapshot, rows: str) -> None:
-    """Those of a query's `id` and `row_table` that are not stored, for what they have left."""
-    for table in ("results", "logs", "evaluator_logs"):
-        now.db.execute(f"""insert into doomed select distinct id, row_table from ({rows})
-            anti join {now.stored(table)} using (id) where row_table = '{table}'""").complete()
+    def add_gone(self, rows: str) -> None:
+        """Those of a query's `id` and `row_table` that no row will have, for what they leave."""
+        for table in schema.with_ids():
+            self.run(f"""insert into doomed select distinct id, row_table from ({rows})
+                anti join {self.staying(table)} using (id) where row_table = '{table}'""")
 
+    def add_deleted(self, stored_tombstones: str, ids: str, reach: int) -> int:
+        """What was deleted before, under a query's `id`s, and what has been said of it since.
 
-def add_orphans(now: Snapshot) -> None:
-    """The rows that are gone but still have metrics or feedback, and their judges' calls."""
-    named = (
-        f"select row_id as id, row_table from {now.stored(t)}" for t in ("metrics", "feedback")
-    )
-    add_gone(now, " union all ".join(named))
-    _add_judges_calls(now)
+        Call it for `ROW_AND_CALLS` first. It returns how many deleted rows it found.
+        """
+        in_force = f"from ({tombstones.in_force(stored_tombstones, ids)}) where reach = {reach}"
+        if not self.run(f"create or replace temp table met as {in_force}"):
+            return 0
+        count = 0
+        for table in schema.TABLES:
+            met = f"(from met where row_table = '{table}')"
+            if self.count(met):
+                count += self.add_exactly(
+                    table, tombstones.rows_of(met, table, self.now.stored(table))
+                )
+        self.add_gone("from met")
+        if reach == tombstones.ROW_AND_CALLS:
+            self.add_calls()
+        return count
 
+    def count(self, rows: str, condition: str = "true") -> int:
+        """How many of some rows meet a condition."""
+        return self.run(f"select count(*) from {rows} where {condition}")
 
-def prompt_versions(now: Snapshot) -> list[str]:
-    """The versions of prompts that only doomed results were run with."""
-    found = now.db.execute(f"""select prompt_version from {now.stored("results")}
-        where prompt_version is not null group by 1 having bool_and({is_doomed("results")})""")
-    return [version for (version,) in found.fetchall()]
+    def counts(self) -> dict[str, int]:
+        """How many rows would go from each table that users see."""
+        shown = {t: self.conditions[t] for t in (*schema.with_ids(), "metrics", "feedback")}
+        return {table: self.count(self.now.stored(table), sql) for table, sql in shown.items()}
 
+    def ids(self) -> Iterator[str]:
+        """The ids of the logs and results that would go."""
+        for batch in self.now.db.sql("select id from doomed").to_arrow_reader(100_000):
+            yield from batch["id"].to_pylist()
 
-def _add_judges_calls(now: Snapshot) -> None:
-    # Each names the row that it judged, which may be a log, and any that it was compared with.
-    now.db.execute(f"""insert into doomed select id, 'evaluator_logs'
-        from {now.stored("evaluator_logs")} where result_id in (select id from doomed)
-        or {is_doomed("results", "(metadata ->> 'other_result_id')")}""").complete()
+    def prompt_versions(self) -> list[str]:
+        """The versions of prompts that only results which are to go were run with."""
+        found = self.now.db.execute(f"""select prompt_version from {self.now.stored("results")}
+            where prompt_version is not null group by 1 having bool_and({is_doomed("results")})""")
+        return [version for (version,) in found.fetchall()]
 
+    def write(self, table: str, rows: str, replaces: frozenset[str] = frozenset()) -> None:
+        """Write a file that is to be published with the deletion."""
+        if parts.write_query(self.now.db, rows, self._draft, replaces=replaces) or replaces:
+            parts.add_to_batch(self._draft, self._batch, table, replaces)
 
-def _add_runs(now: Snapshot, rows: Selection) -> None:
-    results, goes = now.stored("results"), is_doomed("results")
-    # Also runs that ended with no result, whose executions have no other results left either.
-    fruitless = now.db.execute(f"""select distinct run from {now.stored("runs")} where execution
-        not in (select execution from {results} where not {goes} and execution is not null)""")
-    dead = [run for (run,) in fruitless.fetchall() if not rows.store.is_alive(run)]
-    now.db.execute(
-        f"""insert into emptied select unnest(?::varchar[])
-        union select run from {results} group by run having bool_and({goes})""",
-        [dead],
-    ).complete()
+    def write_tombstones(self, reach: int) -> None:
+        """Record the rows that are to go."""
+        going = (
+            tombstones.for_rows(table, f"{self.now.stored(table)} where {condition}", reach)
+            for table, condition in self.conditions.items()
+            if self.count(self.now.stored(table), condition)
+        )
+        if rows := " union all ".join(going):
+            self.write(schema.TOMBSTONES, rows)
 
+    def mark_calls(self) -> None:
+        """Add the name of their case to the calls of doomed results, for calls that are to stay."""
+        self.run(f"""create temp table marks as select id as result_id,
+                json_object('{CLEANED_SCENARIO}', any_value(scenario)) as mark
+            from {self.now.stored("results")} where {is_doomed("results")} group by id""")
+        marked = "if(mark is null, metadata, json_merge_patch(coalesce(metadata, '{}'), mark))"
+        is_orphaned = "result_id in (select result_id from marks)"
+        for table in CALLS:
+            for file, replaces in self._files_with(table, is_orphaned):
+                calls = f"""select c.* replace ({marked}::varchar as metadata) from {file} as c
+                    left join marks using (result_id) order by c.file_row_number"""
+                self.write(table, calls, replaces)
 
-def _add_replaced(now: Snapshot) -> None:
-    """Without this, older copies of a deleted result would stay, and become current again."""
-    if (replaced := now.replaced()) is None:
-        return
-    results, goes = now.stored("results"), is_doomed("results")
-    now.db.execute(f"""insert into doomed select id, 'results' from {results}
-        qualify bool_or({goes}) over (partition by {_RESULT_KEY}) and not {goes}""").complete()
-    still_replaced = current.replaced(f"(from {results} where not {goes})", now.stored("runs"))
-    resurfacing = f"""insert into doomed select id, 'results' from {replaced}
-        where not {goes} and id not in ({still_replaced})"""
-    while now.db.execute(resurfacing).fetchall() != [(0,)]:
-        pass
+    def publish(self) -> list[str]:
+        """Remove the rows, all at once or not at all, and return the paths of the new files."""
+        for table, condition in self.conditions.items():
+            for file, replaces in self._files_with(table, condition):
+                self.write(table, f"from {file} where ({condition}) is not true", replaces)
+        if not self._batch.exists():
+            return []
+        paths = list(map(batch_path, self._batch.iterdir()))
+        raise_if_interrupted()
+        self.now.folder.publish(self._batch)
+        return paths
+
+    def _files_with(self, table: str, condition: str) -> Iterator[tuple[str, frozenset[str]]]:
+        """SQL for each file that has such rows, and what a file in its place must replace."""
+        listing = self._listings[table]
+        for name in self.now.files[table]:
+            file = self.now.folder.scan(table, [name])
+            if self.count(file, condition):
+                listing.verify(name)
+                yield file, listing.replaces(name)

@@ -38,7 +38,7 @@ class Doubles:
         if not self._suspects() <= self._searched:
             # Not added to what we knew: files that were never live together, as on two git
             # branches, have not been searched together.
-            self._searched = self._buffer.searched_files()
+            self._searched = self._buffer.files("searched")
         unknown = self._suspects() - self._searched - self._folder.written
         for table in {path.partition("/")[0] for path in unknown}:
             with self._folder.exclusive():
@@ -56,7 +56,7 @@ class Doubles:
             self._searched = (self._searched | self._folder.written) & live
             self._folder.written.clear()
             with suppress(sqlite3.Error):  # On a full disk, they will search again.
-                self._buffer.set_searched_files(self._searched)
+                self._buffer.set_files("searched", self._searched)
 
     def _suspects(self) -> set[str]:
         # On S3 most files are other machines', and only a lease that ran out can double rows.

@@ -33,6 +33,9 @@ class Folder:
         self.read_only = False
         self.options: Mapping[str, Any] = {}  # What another process needs to open it too.
         self.written: set[str] = set()  # What `put` has added, until the store takes note.
+        self.puts = 0  # How many files this process has put.
+        # For a reader: local files that stand in for those which the writers have yet to write.
+        self.overlay: dict[str, Path] = {}
         self._exclusive_pid: int | None = None  # Not a flag, which a fork would inherit.
 
     def sizes(self, directory: str) -> Sizes:
@@ -54,11 +57,15 @@ class Folder:
                 if any(outbox.glob("*.parquet")):
                     hidden = json.loads((outbox / _MANIFEST).read_bytes())
         elif outbox.exists():
-            for table in schema.TABLES:
+            for table in schema.folders():
                 for file in outbox.glob(f"{table}.*"):
                     self.put(file, batch_path(file))
             shutil.rmtree(outbox)
-        return without({table: self.sizes(table) for table in schema.TABLES}, hidden)
+        tables = without({table: self.sizes(table) for table in schema.folders()}, hidden)
+        for path, file in self.overlay.items():
+            table, name = path.split("/")
+            tables[table][name] = file.stat().st_size
+        return tables
 
     def publish(self, batch: Path) -> None:
         """Add a folder of files named `<table>.<name>`, all or none.
@@ -74,7 +81,7 @@ class Folder:
 
     def open(self, path: str) -> pa.NativeFile:
         """A file, for reading. Raises FileNotFoundError if there is none."""
-        return pa.OSFile(str(Path(self.root, path)))
+        return pa.OSFile(str(self.overlay.get(path) or Path(self.root, path)))
 
     def put(self, finished: Path, path: str) -> None:
         """Move a finished file from the state folder into place, atomically and durably."""
@@ -83,7 +90,13 @@ class Folder:
         _sync(finished)
         finished.replace(target)
         self.written.add(path)
+        self.puts += 1
         _sync(target.parent)
+
+    def touch(self, path: str) -> None:
+        """Create an empty file, which a power cut may lose. The caller holds the lock."""
+        (file := Path(self.root, path)).parent.mkdir(exist_ok=True)
+        file.touch()
 
     def remove(self, path: str) -> None:
         """Remove a file, if it is still there."""
@@ -91,7 +104,7 @@ class Folder:
 
     def pattern(self, path: str) -> str:
         """What DuckDB must be given to read just this file: it globs even a list of names."""
-        return glob.escape(f"{self.root}/{path}")
+        return glob.escape(str(self.overlay.get(path) or f"{self.root}/{path}"))
 
     def scan(self, table: str, names: Iterable[str]) -> str:
         """SQL that reads some of a table's files, in this order."""
@@ -122,6 +135,14 @@ class Folder:
                 yield
             finally:
                 self._exclusive_pid = None
+
+    def writing_batch(self, stem: str) -> AbstractContextManager[Any]:
+        """Tell other machines that a batch's metrics may be there without their rows."""
+        return nullcontext()
+
+    def has_unfinished_batch(self) -> bool:
+        """Whether some machine has begun such a batch, and has yet to finish it."""
+        return False
 
     def announce(self, job: str) -> AbstractContextManager[Any]:
         """Tell other machines that a job is running."""

@@ -1,17 +1,18 @@
 """Keeping a workspace's live files in order, and knowing what they hold."""
 
 import os
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalkit.core.errors import WorkspaceError
+from evalkit.core.errors import WorkspaceError, warn
 from evalkit.core.interrupts import raise_if_interrupted
-from evalkit.store import parts, schema
-from evalkit.store.buffer import Buffer, Rows
+from evalkit.store import manifest, parts, schema
+from evalkit.store.buffer import Buffer, Rows, by_table, peek
 from evalkit.store.catalog import Catalog, CatalogReader
 from evalkit.store.doubles import Doubles
 from evalkit.store.folder import Folder
@@ -30,21 +31,31 @@ class Inventory:
     def __init__(self, folder: Folder, buffer: Buffer, workbench: Workbench) -> None:
         self._folder = folder
         self._buffer = buffer
-        self.listings = {table: Listing(folder, table) for table in schema.TABLES}
+        self.listings = {table: Listing(folder, table) for table in schema.folders()}
         self._doubles = Doubles(folder, self.listings, buffer, workbench)
         self._catalog_reader = CatalogReader(folder)
         self.catalog = self._catalog_reader.read({})
         self._scripted: Catalog | None = None
+        self._puts_entered = 0
+        self._waiting: dict[str | None, list[bytes]] = {}
         self._pinning_pid: int | None = None  # Not a flag, which a fork would inherit.
 
-    def refresh(self) -> dict[str, Files]:
+    def refresh(self, *, drain: bool = True) -> dict[str, Files]:
         """Write what is buffered, and return the live files. The caller holds the lock."""
         if self._folder.read_only:
             # Its lock is its own, and keeps out no writer.
             with self._folder.exclusive():
+                if drain and not self.is_pinned and not self._folder.is_shared:
+                    self._overlay_buffer()
                 return self._list_or_blame()
-        self._buffer.drain(self._write_batch)
+        if drain:
+            self._buffer.drain(self._write_batch)
         return self._list_or_blame()
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether this process is within `pinned`."""
+        return self._pinning_pid == os.getpid()
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -57,10 +68,37 @@ class Inventory:
 
     def _write_batch(self, stem: str, rows: Rows) -> None:
         draft = self._folder.state_dir / "draft"
-        for table in schema.TABLES:
-            if rows.get(table) and not self._has_whole_file(table, stem):
-                parts.write_rows(table, rows[table], draft)
-                self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
+        tables = [table for table in schema.TABLES if rows.get(table)]
+        is_linked = {"metrics", "feedback"} & {*tables} and {*schema.with_ids()} & {*tables}
+        with self._folder.writing_batch(stem) if is_linked else nullcontext():
+            for table in tables:
+                if not self._has_whole_file(table, stem):
+                    parts.write_rows(table, rows[table], draft)
+                    self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
+
+    def _overlay_buffer(self) -> None:
+        """Show a reader the rows in the writers' buffer, through files in its own state folder."""
+        folder = self._folder
+        path = folder.writers_state_dir / self._buffer.database.path.name
+        try:
+            waiting = peek(path) if path.exists() else {}
+        except (OSError, sqlite3.Error) as error:
+            waiting = {}
+            warn(f"Any rows that are waiting in {path} are left out, as it cannot be read: {error}")
+        if waiting == self._waiting and waiting.keys() <= {None}:
+            return
+        overlay, draft = {}, folder.state_dir / "draft"
+        for claimed, payloads in waiting.items():
+            stem = claimed or parts.new_stem()
+            for table, rows in by_table(payloads).items():
+                if rows and not any(name.startswith(stem) for name in folder.sizes(table)):
+                    parts.write_rows(table, rows, draft)
+                    name = parts.final_name(stem, draft)
+                    overlay[f"{table}/{name}"] = draft.replace(folder.state_dir / f"{table}.{name}")
+        outdated, folder.overlay, self._waiting = folder.overlay, overlay, waiting
+        folder.written.update(overlay)
+        for file in set(outdated.values()) - set(overlay.values()):
+            file.unlink()
 
     def _write_empty_files(self) -> None:
         """Give each table the file from which `views.sql` takes columns that no other has yet."""
@@ -94,10 +132,14 @@ class Inventory:
 
     def _list(self) -> dict[str, Files]:
         update(self._folder, self.listings)
-        if self._pinning_pid != os.getpid():
+        if not self.is_pinned:
             self._doubles.remove()  # First: a merge would hide doubles inside a file of our own.
             merge_small_files(self._folder, self.listings)
         self._doubles.remember()
+        # Only after a write, so that reading a workspace from before the manifest changes nothing.
+        if self._folder.puts != self._puts_entered:
+            manifest.write(self._folder, self.listings)
+            self._puts_entered = self._folder.puts
         files = {table: listing.live for table, listing in self.listings.items()}
         self.catalog = self._catalog_reader.read(files["metrics"])
         if self.catalog is not self._scripted and not self._folder.read_only:

@@ -100,6 +100,10 @@ class Listing:
         """What a file that takes over this one's rows must list in its footer."""
         return self._footers.get(name, frozenset()) | {name}
 
+    def has_replaced(self, name: str) -> bool:
+        """Whether another file has taken over this one's rows."""
+        return any(name in footer for footer in self._footers.values())
+
     def verify(self, name: str) -> None:
         """Raise if a file's content does not match the checksum in its name."""
         path = f"{self._table}/{name}"

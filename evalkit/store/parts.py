@@ -68,7 +68,7 @@ def scan(patterns: Iterable[str], table: str | None = None) -> str:
     """SQL that reads files. Those of a `table` have all its columns, however old they are."""
     # Without this, a folder `model=x` would overwrite that column.
     options = "hive_partitioning = false"
-    if table and schema.TABLES[table].added:
+    if table in schema.TABLES and schema.TABLES[table].added:
         fields = (
             f"'{name}': {{name: '{name}', type: '{kind.replace(schema.JSON, schema.TEXT)}', "
             "default_value: null}"

@@ -208,6 +208,9 @@ RESULTS = Table(
     content="execution, scenario, iteration, target, model, prompt, input, output",
 )
 
+# Its files are published, listed and merged as a table's are, but only a workspace that has had a
+# deletion has any. `tombstones.py` has its columns.
+TOMBSTONES = "tombstones"
 # In the order in which a batch is published: no row is ever seen without its metrics.
 TABLES = {
     table.name: table
@@ -230,3 +233,8 @@ SOURCES = {
 def with_ids() -> list[str]:
     """The names of the tables whose rows have an id of their own."""
     return [table.name for table in TABLES.values() if table.content]
+
+
+def folders() -> list[str]:
+    """Every folder of immutable Parquet files, in the order in which a batch is published."""
+    return [TOMBSTONES, *TABLES]

@@ -12,7 +12,7 @@ import pyarrow as pa
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.metric import Definition
 from evalkit.store import conditions as conditions_
-from evalkit.store import parts, schema
+from evalkit.store import id_lists, schema
 from evalkit.store.catalog import Catalog
 from evalkit.store.conditions import Condition, Expression, Listed, Match
 from evalkit.store.engine import Connection, Params, connect, execute, relation
@@ -269,7 +269,7 @@ class Selection:
                 now.create_views(sql)
                 return sql
             case Listed(path):
-                return f"id in (select id from {parts.scan([now.folder.pattern(path)])})"
+                return f"id in (select id from {id_lists.scan(now.folder, path)})"
 
     def _tables_read(self, now: Snapshot) -> list[str]:
         if any(isinstance(condition, Expression) for condition in self.conditions):

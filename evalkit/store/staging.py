@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.stamps import now
-from evalkit.store import parts, schema
+from evalkit.store import parts, schema, tombstones
 from evalkit.store.engine import Connection, Params, execute
 from evalkit.store.snapshot import Snapshot
 
@@ -129,8 +129,12 @@ class Stage:
         with self._store.fixed(self.db) as snapshot:
             yield snapshot
 
-    def publish(self) -> dict[str, Published]:
-        """Add all that was staged to the workspace, and return the counts for each table."""
+    def publish(self, *, restores: bool = True) -> dict[str, Published]:
+        """Add all that was staged to the workspace, and return the counts for each table.
+
+        Args:
+            restores: Whether rows that were deleted are meant to come back, as in an import.
+        """
         counts = dict.fromkeys(schema.TABLES, Published())
         batch = self.folder / "batch"
         with self.stored() as now:
@@ -143,6 +147,8 @@ class Stage:
                 )
                 if added and draft.table == "metrics":
                     self._check_metric_names(draft)
+                if restores and added and draft.table != "metrics":
+                    self._take_back_tombstones(draft, now, batch)
                 if added or draft.replaces:
                     parts.add_to_batch(draft.path, batch, draft.table, draft.replaces)
             self._drafts = []
@@ -151,6 +157,13 @@ class Stage:
                 self._store.folder.publish(batch)
                 self._store.flush()
         return counts
+
+    def _take_back_tombstones(self, draft: _Draft, now: Snapshot, batch: Path) -> None:
+        if not now.files[schema.TOMBSTONES]:
+            return
+        taken = tombstones.taken_back(now.stored(schema.TOMBSTONES), draft.table, draft.scan())
+        if parts.write_query(self.db, taken, self.folder / "tombstones"):
+            parts.add_to_batch(self.folder / "tombstones", batch, schema.TOMBSTONES, ())
 
     def _drop_duplicates(self, draft: _Draft, stored: str) -> int:
         if not draft.unique or not draft.count:

@@ -22,6 +22,7 @@ from evalkit.store import catalog, layout, schema, staging
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer
 from evalkit.store.documents import Documents, file_stem
+from evalkit.store.doomed import Deletion
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, Params, bounded_database, connect
 from evalkit.store.explain import explain
@@ -29,6 +30,7 @@ from evalkit.store.flusher import flush_soon
 from evalkit.store.inventory import Inventory
 from evalkit.store.jobs import Jobs
 from evalkit.store.listing import Files
+from evalkit.store.screening import Screen
 from evalkit.store.snapshot import ReplacedCache, Snapshot
 from evalkit.store.views import Needs
 
@@ -63,6 +65,7 @@ class Store:
         self.listings = self._inventory.listings
         self._replaced: ReplacedCache = {}
         self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.workbench)
+        self.screen = Screen(self.folder, self.buffer, self._unscreened_deletion, self._scrub)
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
         with self._disk_errors():
             self._open(create)
@@ -169,17 +172,10 @@ class Store:
             self._refuse_removed()
         with self._disk_errors(), self.lock():
             files = self._inventory.refresh()
+            while not self._inventory.is_pinned and self.screen.apply(files):
+                files = self._inventory.refresh(drain=False)
             self._aligned.prune(files)
             return files
-
-    def scrub(self) -> None:
-        """Remove every leftover that may still hold the text of deleted rows."""
-        with self.writing():
-            self.buffer.database.scrub()
-            self._aligned.clear()
-            self.jobs.sweep()
-            (self.state_dir / "draft").unlink(missing_ok=True)
-            shutil.rmtree(self.state_dir / "merging", ignore_errors=True)
 
     def catalog(self) -> catalog.Catalog:
         """The metrics that each table has."""
@@ -242,6 +238,20 @@ class Store:
             for table, names in files.items():
                 for name in names:
                     self.listings[table].verify(name)
+
+    @contextmanager
+    def _unscreened_deletion(self) -> Iterator[Deletion]:
+        with self._inventory.pinned(), self.workbench() as (db, scratch), self.fixed(db) as now:
+            yield Deletion(now, self.listings, scratch)
+
+    def _scrub(self) -> None:
+        """Remove every leftover that may still hold the text of deleted rows."""
+        self.buffer.database.scrub()
+        self._aligned.clear()
+        self.jobs.sweep()
+        (self.state_dir / "draft").unlink(missing_ok=True)
+        for leftovers in ("merging", "catalog"):
+            shutil.rmtree(self.state_dir / leftovers, ignore_errors=True)
 
     def _refuse_removed(self) -> None:
         with self._disk_errors():

@@ -8,8 +8,9 @@ few rows that a plain search leaves in doubt.
 import re
 import string
 from collections.abc import Callable
+from typing import Any
 
-Bind = Callable[[object], str]
+Bind = Callable[[Any], str]
 
 _UNESCAPED = re.compile(r"[A-Za-z0-9 ]+")  # No writer of JSON escapes these.
 _SHORT = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}

@@ -1,13 +1,14 @@
 """After a deletion, no byte of the workspace holds the rows' text, or the outcome says which do."""
 
-from pathlib import Path
-
-import pyarrow.parquet as pq
 import pytest
+from openai import OpenAI
 
 import evalkit as ek
+from evalkit.core.stamps import new_id
+from evalkit.runs import case_runner
 from evalkit.store import aligned
 from evalkit.store.cache import SqliteCache
+from tests.support.leaks import holders
 from tests.support.openai_server import OpenAIServer
 from tests.support.rows import add_logs, ids, plain_duckdb
 
@@ -28,18 +29,6 @@ def model():
 
     with OpenAIServer(reply) as server:
         yield server.model("gpt-4o-mini")
-
-
-def holders(ws):
-    """The top folders that have the secret in some file."""
-
-    def content(file):
-        if file.read_bytes().startswith(b"PAR1"):
-            return str(pq.read_table(file).to_pylist()).encode() + file.read_bytes()
-        return file.read_bytes()
-
-    found = (f for f in Path(ws.path).rglob("*") if f.is_file() and b"SECRET" in content(f))
-    return {file.relative_to(ws.path).parts[0] for file in found}
 
 
 def add_calls(ws):
@@ -165,14 +154,93 @@ def test_a_row_logged_during_a_deletion_does_not_set_off_a_merge_that_undoes_it(
     assert ids(ws.logs) == sorted(["late", *(f"log-{n}" for n in range(1, 30))])
 
 
-def test_what_another_copy_said_of_deleted_rows_can_be_cleaned_away(ws):
-    add_calls(ws).delete()
-    late = {"row_id": "log-0", "row_table": "logs", "metric": "ok", "reason": "SECRET"}
-    ws._store.append(metrics=[late, late | {"row_id": "log-1", "reason": "fine"}])
+def test_what_is_said_of_a_row_that_was_lost_can_be_cleaned_away(ws):
+    add_logs(ws, {})
+    late = {"row_id": "lost", "row_table": "logs", "metric": "ok", "reason": "SECRET"}
+    ws._store.append(metrics=[late, late | {"row_id": "log-0", "reason": "fine"}])
     with pytest.raises(ek.WorkspaceError, match="orphans=True"):
         ws.check()
     assert (ws.clean().metrics, ws.clean(orphans=True).metrics, holders(ws)) == (0, 1, set())
     ws.check()
+
+
+@pytest.mark.parametrize("ids_name_the_case", [True, False])
+def test_the_calls_of_an_interrupted_case_are_named(ws, model, monkeypatch, ids_name_the_case):
+    if not ids_name_the_case:  # As the first release made them.
+        monkeypatch.setattr(case_runner, "new_result_id", lambda _: new_id())
+    client = ws.client(OpenAI(base_url=model.base_url, api_key="none"))
+
+    def app(input):
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": input}])
+        if stops.pop(input, False):
+            raise KeyboardInterrupt
+        return "done"
+
+    stops = {case["input"]: True for case in CASES}
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            ws.execution().run(CASES, target=app)
+    ws.execution().run(CASES, target=app)
+    removed = ws.results.where(scenario="SECRET").delete()
+    assert removed.copies == ["1 call in logs, for tries of these cases that left no result"]
+    removed.delete_copies()
+    assert (holders(ws), len(ws.logs.where(input="b of jane"))) == (set(), 2)
+
+
+def test_replaced_results_that_match_are_named_and_revive_nothing(ws):
+    for cases in (CASES[:1], CASES, CASES[1:]):
+        ws.execution().run(cases, target=lambda input: input)
+    current = ids(ws.results)
+    removed = ws.results.where(output="SECRET of jane").delete()
+    assert (removed.results, removed.copies) == (0, ["2 replaced results of these cases"])
+    removed.delete_copies()
+    assert (holders(ws), ids(ws.results)) == (set(), current)
+
+
+def test_an_evaluation_loses_a_label_and_an_id_but_keeps_its_numbers(ws):
+    ws.import_logs([{"id": name, "output": name} for name in ("SECRET", "b")])
+    march = ws.evaluation("march", ws.logs, [ek.evaluator(lambda output: output, name="who")])
+    removed = ws.logs.where(id="SECRET").delete()
+    assert removed.copies == ["1 label of deleted rows in the evaluation 'march'"]
+    assert (removed.delete_copies().copies, holders(ws)) == ([], set())
+    assert march.summary()[["label", "mean"]].values.tolist() == [["(deleted 1)", 0.5], ["b", 0.5]]
+    assert march.rows()["id"].tolist() == ["b"]
+    ws.check()
+
+
+def test_a_text_that_is_searched_for_is_found_where_no_id_leads(ws, model):
+    add_logs(ws, {"input": "SECRET", "output": ""}, {"output": "a SECRET"}, {"input": "kept"})
+    ws.label("log-2", "ok", True, reason="As for SECRET.")
+    ws.label("log-2", "fine", True)
+    ws.logs.where(id="log-0").evaluate([ek.Contains("SECRET")])
+    ws.prompts.save(ek.Prompt("pasted", system="Greet SECRET."))
+    removed = ws.logs.where(input=ek.contains("SECRET")).delete()
+    assert [words.partition(" contains")[0] for words in removed.copies] == [
+        "1 other call in logs with the filter's text",
+        "1 score of other rows, with the filter's text",
+        "the recorded settings of the evaluator",
+        "the saved prompt 'pasted', which is for you to read and delete",
+    ]
+    assert (removed.delete_copies().copies, holders(ws)) == (removed.copies[3:], {"prompts"})
+    assert ws.logs.df(["id", "fine"]).values.tolist() == [["log-2", 1]]
+
+
+def test_a_filter_that_picks_some_rows_does_not_reach_for_the_others(ws):
+    add_logs(ws, *({"input": "refund", "model": name} for name in "ab"))
+    assert ws.logs.where(input=ek.contains("refund"), model="a").delete().copies == []
+
+
+def test_the_error_that_stopped_a_run_is_named(ws):
+    def stopping(input):
+        raise ek.EndpointError(f"Cannot answer {input}")
+
+    with pytest.raises(ek.EndpointError):
+        ws.execution().run(CASES, target=stopping, label="app")
+    ws.execution().run(CASES, target=lambda input: "", label="app")
+    removed = ws.results.where(scenario="SECRET").delete()
+    assert removed.copies[0].startswith("the error that stopped the run")
+    removed.delete_copies()
+    assert (holders(ws), len(ws.sql("from runs"))) == (set(), 2)
 
 
 def test_a_read_only_workspace_allows_dry_runs_alone(ws):

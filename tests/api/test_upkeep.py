@@ -146,12 +146,28 @@ def test_check_finds_a_single_flipped_bit_and_files_that_do_not_belong(ws):
         ws.check()
 
 
-def test_check_notices_a_missing_file(ws):
+@pytest.mark.parametrize("table", ["logs", "results", "metrics", "feedback", "runs", "tombstones"])
+def test_check_notices_a_missing_file_until_the_loss_is_accepted(ws, table):
     add_logs(ws, {})
-    ws.feedback("log-0", 1)
+    ws.logs.delete()
+    add_logs(ws, {})
+    ws.feedback(ids(run(ws, "x")), 1)
+    Path(ws.path, table, name := files(ws, table)[-1]).unlink()
+    add_logs(ws, {})
+    with pytest.raises(ek.WorkspaceError, match=f"{table}/{name} is missing"):
+        ek.open(ws.path).check()
+    ws.clean(orphans=True)
+    ws.check()
+
+
+def test_the_manifest_follows_merges_of_files(ws):
+    for _ in range(20):
+        add_logs(ws, {})
+    ws.check()
+    assert len(list(Path(ws.path, "manifest").iterdir())) == len(files(ws, "logs")) < 16
     Path(ws.path, "logs", files(ws, "logs")[0]).unlink()
-    with pytest.raises(ek.WorkspaceError, match="may be missing"):
-        ws.check()
+    with pytest.raises(ek.WorkspaceError, match=r"merged.* is missing"):
+        ek.open(ws.path, read_only=True).check()
 
 
 def test_check_and_an_import_name_a_damaged_file(ws):

@@ -8,15 +8,8 @@ import pytest
 
 import evalkit as ek
 from evalkit.store import doubles
+from tests.support.leaks import combine
 from tests.support.rows import add_logs, files, ids, plain_duckdb, score
-
-
-def combine(source, target):
-    """What a git merge does, or an rsync of all but the state."""
-    source.flush()
-    shutil.copytree(
-        source.path, target.path, ignore=shutil.ignore_patterns(".state"), dirs_exist_ok=True
-    )
 
 
 def test_losing_the_state_folder_overwrites_nothing(ws):
@@ -126,3 +119,23 @@ def test_only_files_from_elsewhere_are_searched_and_only_once(ws, tmp_path, monk
     combine(twin, ws)
     assert len(ws.logs) == len(ek.open(ws.path).logs) == 21
     assert searches == ["logs"]
+
+
+@pytest.mark.parametrize("is_half_flushed", [False, True])
+def test_a_reader_sees_the_rows_that_wait_in_the_buffer(ws, tmp_path, monkeypatch, is_half_flushed):
+    with ws._store.lock():
+        ws._store.append(logs=[{"id": "waiting"}], metrics=[score("waiting", "grade", 3)])
+        if is_half_flushed:
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                patch.setattr(ws._store.buffer, "_release", lambda _: 1 / 0)
+                ws.flush()
+            next(Path(ws.path, "logs").glob("part-*-*")).unlink()
+        ws._store.buffer.database.close()
+        shutil.copytree(ws.path, killed := tmp_path / "killed")
+    before = sorted(killed.rglob("*"))
+    assert ek.open(killed, read_only=True).logs.df()["grade"].tolist() == [3]
+    assert sorted(killed.rglob("*")) == before
+    reader = ek.open(ws.path, read_only=True)
+    for count in (2, 3):
+        ws._store.append(logs=[{"id": str(count)}])
+        assert len(reader.logs) == len(ws.logs) == len(reader.logs) == count

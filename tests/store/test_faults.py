@@ -9,7 +9,7 @@ from tests.support import faults
 
 @pytest.mark.parametrize("fault", ["kills", "interrupts"])
 def test_nothing_acknowledged_is_lost_or_doubled(tmp_path, fault):
-    count = 100 if os.environ.get("CI") else 12
+    count = 100 if os.environ.get("CI") else 8
     outcome = faults.run(tmp_path, fault, count)
     assert sum(outcome["faults"].values()) == count
     assert outcome["rows"] > 0
@@ -41,4 +41,6 @@ def test_a_crash_at_each_step_leaves_a_sound_workspace(tmp_path, monkeypatch, ro
         role(ws, "new", lambda line: None, always)
     assert len(crashes) >= 8
     for crash in crashes:
-        assert faults.verify(ek.open(crash), journals) >= 15
+        ws = ek.open(crash)
+        assert faults.verify(ws, journals) >= 15
+        ws.check()

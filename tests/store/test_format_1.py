@@ -50,3 +50,15 @@ def test_optimizations_and_prompts(ws):
     found = ws.optimizations["search"]
     assert (found.best.system, found.gain.diff) == ("Say yes.", 1)
     assert ws.prompts["terse"].system == "Say yes."
+
+
+def test_it_gains_a_manifest_only_when_written_to_or_checked(tmp_path):
+    ws = ek.open(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "evals"))
+    ek.open(ws.path, read_only=True).check()
+    assert not Path(ws.path, "manifest").exists()
+    ws.logs.where(id="a").delete()
+    assert ws.evaluations["march"].rows()["id"].tolist() == ["b"]
+    ws.check()
+    min(Path(ws.path, "runs").glob("part-*-*.parquet")).unlink()
+    with pytest.raises(ek.WorkspaceError, match=r"runs/.* is missing"):
+        ws.check()

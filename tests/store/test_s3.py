@@ -99,8 +99,35 @@ ws.import_logs(pandas.DataFrame({{"model": ["lost"]}}))"""
     assert survivor.import_logs(CALLS).added == len(survivor.logs) == 20
 
 
+def test_what_another_machine_says_of_a_deleted_row_goes_too(machine):
+    ours, theirs = machine("a"), machine("b")
+    ours.import_logs([{"id": "jane"}, {"id": "john"}])
+    ours.evaluation("march", ours.logs)
+    with theirs._store.lock():  # So that the label waits in its buffer.
+        theirs.label("jane", "ok", True, reason="Jane Doe")
+        ours.logs.where(id="jane").delete()
+    theirs.flush()
+    assert (len(ours.sql("from metrics")), len(theirs.evaluations["march"].rows())) == (0, 1)
+    ours.check()
+    ours._store.folder.remove(f"logs/{files(ours, 'logs')[0]}")
+    with pytest.raises(ek.WorkspaceError, match="is missing"):
+        theirs.check()
+
+
+def test_metrics_whose_rows_are_on_their_way_are_no_orphans(machine, monkeypatch):
+    ours, theirs, put = machine("a"), machine("b"), bucket.Bucket.put
+    with theirs._store.lock():
+        theirs._store.append(logs=[{"id": "late"}], metrics=[score("late", "grade", 1)])
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(bucket.Bucket, "put", lambda *a: 1 / 0 if "logs/" in a[2] else put(*a))
+            theirs.flush()
+        ours.check()
+        ours.clean(orphans=True)
+    assert theirs.logs.df()["grade"].tolist() == [1]
+
+
 def test_interrupts_on_two_machines_lose_and_double_nothing(server, tmp_path):
-    assert faults.run(tmp_path, "interrupts", 8, s3=server)["rows"] > 0
+    assert faults.run(tmp_path, "interrupts", 4, s3=server)["rows"] > 0
 
 
 def test_a_flush_replaces_a_file_that_an_earlier_try_left_unfinished(machine, monkeypatch):

@@ -38,6 +38,7 @@ STEPS = [
     (folder.Folder, "put"),
     (folder.Folder, "publish"),
     (folder.Folder, "remove"),
+    (folder.Folder, "touch"),
     (listing.Listing, "merge_into"),
 ]
 S3_STEPS = [(bucket.Bucket, name) for name in ("_upload", "_hide", "_try_lease", "remove")]
@@ -120,8 +121,9 @@ ROLES = [write, bring_in, rescore, clean, merge, freeze]
 def verify(ws, journals):
     """Assert that the workspace holds what was acknowledged, once, with its metrics."""
     promised = {"stored": {}, "scored": {}, "frozen": {}}
-    # A read-only reader is promised no row that may still be in the buffer.
-    for journal in () if ws._store.read_only else journals.iterdir():
+    # On S3, a read-only reader is promised no row that may still be in a buffer.
+    is_blind = ws._store.read_only and ws._store.folder.is_shared
+    for journal in () if is_blind else journals.iterdir():
         for line in journal.read_text().split("\n")[:-1]:
             kind, key, number = line.split()
             promised[kind][key] = int(number)
@@ -286,7 +288,7 @@ def _interrupt(context, machines, count, rng):
         while alive := [worker for worker in workers if worker.is_alive()]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rng.choice(alive).pid, signal.SIGINT)
-            time.sleep(rng.uniform(0, 0.25))
+            time.sleep(rng.uniform(0, 0.15))
             assert not any(worker.exitcode for worker in workers), "a worker failed"
     finally:
         for worker in workers:

@@ -21,7 +21,6 @@ from evalkit.models.budget import Estimate
 from evalkit.models.caller import LocalCaller
 from evalkit.models.errors import CallError
 from evalkit.models.model import Model
-from evalkit.runs.forgetting import following_deletions
 from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.batches import scope_of
 from evalkit.runs.scoring.bound import error_text
@@ -107,8 +106,11 @@ def judge_all(
         verdicts[index] = await _verdict(pairwise, judge, first, second)
         bar.update()
 
-    with following_deletions(store), progress("Judging", len(shown), "verdicts") as bar:
-        run_sync(work_through(iter(range(len(shown))), judge_one, workers))
+    with progress("Judging", len(shown), "verdicts") as bar:
+        try:
+            run_sync(work_through(iter(range(len(shown))), judge_one, workers))
+        finally:
+            store.flush()  # It removes the calls for results that were deleted meanwhile.
     return [verdicts[index] for index in range(len(shown))]
 
 

@@ -19,7 +19,6 @@ from evalkit.models.budget import Estimate
 from evalkit.models.caller import LocalCaller
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
-from evalkit.runs.forgetting import following_deletions
 from evalkit.runs.scoring.batches import Keep, call_batch, scope_of, select_sql
 from evalkit.runs.scoring.bound import CALL_FAILED
 from evalkit.runs.scoring.grading import Interpret, metrics_table
@@ -63,7 +62,7 @@ def evaluate(
     if not scorer.evaluators:
         return []
     total = rows.count() * len(scorer.evaluators)
-    with following_deletions(rows.store), progress("Scoring", total, "scores") as bar:
+    with progress("Scoring", total, "scores") as bar:
         publisher, errors = _Publisher(rows.store), _Errors(rows)
 
         def keep(index: int, ids: pa.Array, values: list[Any]) -> None:
