@@ -16,6 +16,7 @@ from evalkit.display.formats import (
     counted,
     interval,
     quantity,
+    short_names,
     shorten,
     shown,
     statistic_unit,
@@ -68,6 +69,13 @@ class _Column:
     heading: str
     cells: list[str]
     numeric: bool
+
+    def texts(self, limit: int) -> list[str]:
+        """The heading and the cells, cut at their ends unless that would make two alike."""
+        cut = [shorten(cell, limit) for cell in self.cells]
+        if len(set(cut)) < len(set(self.cells)):
+            cut = short_names(self.cells, limit)
+        return [shorten(self.heading, limit), *cut]
 
 
 @dataclass(frozen=True)
@@ -220,22 +228,23 @@ def _html_value(name: str, text: str) -> str:
 
 
 def _html_table(columns: Sequence[_Column]) -> str:
-    def cell(tag: str, column: _Column, text: str) -> str:
-        attributes = ' class="ek-number"' if column.numeric else ""
-        if len(text) > _CELL_LIMIT:
-            attributes += f' title="{html.escape(shorten(text, _TOOLTIP_LIMIT))}"'
-        content = _html_value(column.heading, shorten(text, _CELL_LIMIT))
-        return f"<{tag}{attributes}>{content}</{tag}>"
+    def cells(column: _Column) -> list[str]:
+        made: list[str] = []
+        wholes = (column.heading, *column.cells)
+        for whole, text in zip(wholes, column.texts(_CELL_LIMIT), strict=True):
+            tag, attributes = "td" if made else "th", ' class="ek-number"' * column.numeric
+            if text != whole:
+                attributes += f' title="{html.escape(shorten(whole, _TOOLTIP_LIMIT))}"'
+            made.append(f"<{tag}{attributes}>{_html_value(column.heading, text)}</{tag}>")
+        return made
 
-    head = "".join(cell("th", column, column.heading) for column in columns)
-    cells = ([cell("td", column, text) for text in column.cells] for column in columns)
-    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    head, *rows = (f"<tr>{''.join(row)}</tr>" for row in zip(*map(cells, columns), strict=True))
+    return f"<table><thead>{head}</thead><tbody>{''.join(rows)}</tbody></table>"
 
 
 def _text_table(columns: Sequence[_Column]) -> str:
     def aligned(column: _Column) -> list[str]:
-        texts = [shorten(text, _CELL_LIMIT) for text in (column.heading, *column.cells)]
+        texts = column.texts(_CELL_LIMIT)
         width = max(map(_width, texts))
         texts.insert(1, "─" * width)
         gaps = (" " * (width - _width(text)) for text in texts)
@@ -246,9 +255,7 @@ def _text_table(columns: Sequence[_Column]) -> str:
 
 def _markdown_table(columns: Sequence[_Column]) -> str:
     def escaped(column: _Column) -> list[str]:
-        texts = [
-            escape_markdown(shorten(t, 2 * _CELL_LIMIT)) for t in (column.heading, *column.cells)
-        ]
+        texts = list(map(escape_markdown, column.texts(2 * _CELL_LIMIT)))
         return [texts[0], "--:" if column.numeric else ":--", *texts[1:]]
 
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*map(escaped, columns), strict=True))

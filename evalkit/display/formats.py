@@ -1,7 +1,10 @@
-"""Numbers as people read them: with their unit, and to the precision that matters."""
+"""Numbers and names as people read them: with their unit, and no longer than they need be."""
 
 import math
 import numbers
+import re
+from collections import Counter
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -9,11 +12,17 @@ import numpy as np
 import pandas as pd
 
 from evalkit.core.values import is_missing, to_text
+from evalkit.display.diff import shared_start
 
 Unit = Literal["dollars", "ms", "percent", "tokens", "p", "number"]
 
 MISSING = "–"
 MINUS = "−"
+LONGEST_NAME = 120
+
+# A word with the signs after it. A version such as 3.1 is one word.
+_WORD = re.compile(r"(?:[^\W_]|(?<=\d)\.(?=\d))+[\W_]*|[\W_]+")
+_OWNER = re.compile(r"(?<!\S)(?:[\w.@…-]+/)+(?=[^\s/])")
 
 _MEASURED: dict[str, Unit] = {"cost": "dollars", "thumbs_up": "percent"}
 _STATISTICS: dict[str, Unit] = {
@@ -108,6 +117,59 @@ def shorten(text: str, limit: int) -> str:
     line = " ".join(text[: limit * 8].split())
     line = "".join(letter if letter.isprintable() else "\ufffd" for letter in line)
     return line if len(line) <= limit and len(text) <= limit * 8 else line[: limit - 1] + "…"
+
+
+def short_names(names: Iterable[object], limit: int) -> list[str]:
+    """Names that, if any is longer than `limit`, lose what does not tell them apart.
+
+    That is the words that all begin or end with, and then owners such as `meta-llama/`. The rest
+    stays even if it is still too long, up to `LONGEST_NAME`. No two come out alike.
+    """
+    given = [str(name) for name in names]
+    texts = {name: shorten(name, 20 * LONGEST_NAME) for name in given}
+    for cut in (_without_shared_words, _without_owners):
+        if len(texts) > 1 and max(map(len, texts.values())) > limit:
+            shorter = cut(list(texts.values()))
+            if len(set(shorter)) == len(set(texts.values())):
+                texts = dict(zip(texts, shorter, strict=True))
+    others, seen = set(texts.values()), Counter[str]()
+    for name, text in texts.items():
+        text = _around_difference(text, others) if len(text) > LONGEST_NAME else text
+        seen[text] += 1  # Only names that differ in spaces or control codes come to this.
+        texts[name] = text if seen[text] == 1 else f"{text} ({seen[text]})"
+    return [texts[name] for name in given]
+
+
+def _without_shared_words(names: list[str]) -> list[str]:
+    """The words that all begin or end with go, but for one; in each part of `model / prompt`."""
+    parts = [name.split(" / ") for name in names]
+    if {len(own) for own in parts} == {len(parts[0])} != {1}:
+        cut = [_without_shared_words(list(column)) for column in zip(*parts, strict=True)]
+        return [" / ".join(own) for own in zip(*cut, strict=True)]
+    words = [_WORD.findall(name) for name in names]
+    head = min(shared_start(words[0], own) for own in words)
+    tail = min(shared_start(words[0][head:][::-1], own[head:][::-1]) for own in words)
+
+    def last_of(run: list[str]) -> str:
+        return f"…{run[-1]}" if len("".join(run[:-1])) > 4 else "".join(run)
+
+    return [
+        last_of(own[:head]) + "".join(own[head : len(own) - tail]) + last_of(own[len(own) - tail :])
+        for own in words
+    ]
+
+
+def _without_owners(names: list[str]) -> list[str]:
+    return [_OWNER.sub("", name) for name in names]
+
+
+def _around_difference(name: str, names: set[str]) -> str:
+    """A name's two ends, and the stretch where it parts from the name most like it."""
+    third = LONGEST_NAME // 3 - 1
+    parting = max((shared_start(name, other) for other in names - {name}), default=0)
+    start = max(third, min(parting - third // 2, len(name) - 2 * third))
+    middle = name[start : start + third]
+    return f"{name[:third]}{'…' * (start > third)}{middle}…{name[-third:]}"
 
 
 def _significant(size: float) -> str:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from datetime import datetime, timedelta, timezone
@@ -165,3 +166,11 @@ def test_a_dataset_s_card_counts_errors_as_a_summary_does_and_what_its_cost_leav
     add_logs(ws, [{"cost": 2, "input": chat}, {}, {"success": None, "error": "Busy"}])
     assert "rows: 3 · errors: 1 · cost: $2.00 · unpriced: 1" in str(ws.logs)
     assert "Where to?" in str(ws.logs)
+
+
+def test_rows_whose_names_differ_late_are_not_cut_to_the_same_text():
+    model = "meta-llama/Llama-4-Maverick-17B-128E-Instruct-FP8 / chain-of-thought"
+    card = Card("", pd.DataFrame({"variant": [f"{model}-json", f"{model}-plain"]}))
+    for text in (card.text(), card.html()):
+        assert re.search(r"…thought-json\b", text)
+        assert re.search(r"…thought-plain\b", text)

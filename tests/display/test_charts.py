@@ -238,11 +238,62 @@ def test_a_variant_keeps_its_colour_across_filters_and_charts(ws):
 
 def test_long_names_lose_what_they_share_and_keep_what_differs():
     names = [f"accounts/fireworks/models/llama-v3-{size}-instruct-turbo" for size in ("8b", "70b")]
-    assert theme.labels(names, lines=1) == ["…v3-8b-…turbo", "…v3-70b-…turbo"]
+    assert theme.labels(names) == ["…v3-8b-…turbo", "…v3-70b-…turbo"]
+
+
+def test_names_keep_what_tells_them_apart_wherever_it_stands():
+    days = [f"nightly-2026-03-0{day}-main-branch" for day in (1, 2, 3)]
+    assert [text[:6] for text in theme.labels(days, 18)] == ["…03-01", "…03-02", "…03-03"]
+    sizes = ("3.1-70B", "3.1-8B", "3.3-70B")
+    names = [f"meta-llama/Llama-{size}-Instruct / chain-of-thought-json" for size in sizes]
+    assert all(size in text for size, text in zip(sizes, theme.labels(names), strict=True))
+    buried = theme.labels([f"{'x' * 200}{middle}{'y' * 200}" for middle in ("SMALL", "LARGE")])
+    assert ["SMALL" in buried[0].replace("<br>", ""), "SMALL" in buried[1]] == [True, False]
+
+
+def test_of_two_factors_one_has_a_colour_and_the_other_a_shape(ws):
+    for n, model in enumerate("abcdefgh"):
+        for prompt in ("plain", "json"):
+            add_results(ws, passing(n), model=model, prompt=prompt, cost=n + 1.0)
+    figure = ws.results.plot.frontier()
+    marks = {t.customdata[0][0]: t.marker for t in figure.data if t.customdata}
+    assert len({marks[f"{model} / json"].color for model in "abcdefgh"}) == 8
+    assert marks["a / json"].color == marks["a / plain"].color
+    shapes = {(name[4:], mark.symbol.removesuffix("-open")) for name, mark in marks.items()}
+    assert len(shapes) == len(dict(map(reversed, shapes))) == 2
+    legend = [trace.name for trace in figure.data if trace.showlegend is not False]
+    assert legend == ["frontier", "json", "plain", *"abcdefgh"]
+
+
+def test_a_night_that_crashed_on_its_hard_cases_is_never_drawn_as_the_best(ws):
+    for day, scores in enumerate([passing(18), [True] * 15 + [ERROR] * 5]):
+        when = {"created_at": START + timedelta(days=day), "cost": 1.0, "duration_ms": 1}
+        add_results(ws, scores, execution=f"n{day}", model="m", prompt=f"p{day}", **when)
+    plot = ws.results.plot
+    trend = plot.trend(by=[])
+    assert trend.data[0].y == (0.9, 0.75)
+    assert (
+        named(trend, "has errors").text
+        == named(plot.frontier(), "has errors").text
+        == ("5 errors",)
+    )
+    assert named(plot.scores(), "with errors as failures").x == (None, 0.75)
+    shades = [shade for row in plot.grid().data[0].z for shade in row if shade is not None]
+    assert shades[0] > shades[1]
+    for figure in (plot.differences(), plot.traffic(), plot.cost(), plot.latency(), plot.grid()):
+        assert "5 errors" in figure.to_json()
+
+
+def test_a_label_that_changes_with_every_execution_does_not_break_the_line(ws):
+    for night in range(70):
+        add_results(ws, [True], execution=f"night-{night}", target=f"build-{night}")
+    figure = ws.results.plot.trend()
+    assert [len(trace.y) for trace in figure.data] == [70]
+    assert figure.layout.xaxis.ticktext[-1] == "night-69"
 
 
 def test_thirty_variants_all_look_different():
-    styles = theme.strokes(f"thirty-{n}" for n in range(30)).values()
+    styles = theme.strokes({f"thirty-{n}": [str(n)] for n in range(30)})[0].values()
     assert len({(s["line"]["color"], s["line"]["dash"]) for s in styles}) == 30
 
 
@@ -251,7 +302,7 @@ def test_labels_are_short_distinct_and_free_of_markup(names):
     texts = theme.labels(names)
     assert len(set(texts)) == len(names)
     for text in texts:
-        assert text.count("<br>") <= 1
+        assert text.count("<br>") <= 4
         assert not set(text.replace("<br>", "")) & set("<$")
 
 

@@ -29,8 +29,8 @@ def test_the_trend_runs_in_time_order_with_intervals(builds):
         Page(builds.explore("history")).show(within={"model": ["small"]}).ask("trend")["figure"]
     )
     assert figure["layout"]["xaxis"]["ticktext"] == ["v9", "v10"]
-    [line] = figure["data"]
-    assert line["y"] == pytest.approx([1, 2 / 3])
+    line, ring = figure["data"]
+    assert (line["y"], ring["text"]) == ([1, 0.5], ["1 error"])
     assert all(reach > 0 for reach in line["error_y"]["arrayminus"])
 
 

@@ -10,9 +10,10 @@ import pandas as pd
 
 from evalkit.analysis.measures import measure_of
 from evalkit.core.errors import InputError
+from evalkit.core.values import Row
 from evalkit.display.charts import theme
 from evalkit.display.charts.figure import Figure
-from evalkit.display.charts.frames import Row, caveat, known, named_sql
+from evalkit.display.charts.frames import caveat, known, named_sql, records
 from evalkit.display.formats import Unit, counted, quantity, unit_of
 from evalkit.store.selection import Selection
 
@@ -98,28 +99,37 @@ def _edges(groups: pd.DataFrame) -> tuple[list[float], bool]:
 
 
 _MARKS = {"p50": "circle", "p95": "diamond", "p99": "line-ns"}
-# Where a row's histogram stands and how tall it grows, in rows.
-_FLOOR, _TALLEST = 0.36, 0.8
 
 
-def distribution(histogram: Histogram) -> Figure:
+def distribution(histogram: Histogram, width: int = theme.PAGE) -> Figure:
     """A histogram for each variant on one axis, beside a table of its percentiles."""
     title = f"Distribution of {histogram.column}"
     if histogram.groups.empty:
         return theme.empty(title, f"No row has a value for {histogram.column}. Widen the filter.")
     unit = unit_of(histogram.column)
-    groups = histogram.groups.to_dict("records")
+    groups = records(histogram.groups)
     names = [group["variant"] for group in groups]
-    colours = theme.colours(names)
+    colours, on_phone = theme.colours(names), width <= theme.PHONE
+    down = theme.rows_of(names, width, [_in_brief(group, unit) for group in groups])
+    pitch = max(down.pitch, min(64, 360 // len(names)), 150 // len(names))
+    # Where a row's histogram stands and how tall it grows, in rows.
+    floor, tallest = (10 / pitch, 18 / pitch) if on_phone else (0.36, 0.8)
     shapes = [
-        _ridge(place, group, histogram.edges, colours[group["variant"]])
+        _ridge(place + floor, tallest, group, histogram.edges, colours[group["variant"]])
         for place, group in enumerate(groups)
     ]
-    marks = [_marks(name, groups, unit, list(map(colours.get, names))) for name in _MARKS]
+    marks = [_marks(name, groups, floor, unit, list(map(colours.get, names))) for name in _MARKS]
 
-    x = theme.axis(unit, histogram.column) | {"domain": [0, 0.58], "zeroline": False, "nticks": 7}
+    x = theme.axis(unit, histogram.column) | {
+        "domain": [0, 1 if on_phone else 0.58],
+        "zeroline": False,
+    }
+    x["nticks"] = 4 if on_phone else 7
     if histogram.logarithmic:
         x |= theme.logarithmic(histogram.edges[0], histogram.edges[-1])
+    if on_phone:  # Or plotly would widen the axis to keep the names clear of the data.
+        ends = [histogram.edges[0], histogram.edges[-1]]
+        x["range"] = list(map(math.log10, ends)) if histogram.logarithmic else ends
     headings = {
         "domain": [0.6, 1],
         "range": [-0.5, 4.5],
@@ -137,23 +147,24 @@ def distribution(histogram: Histogram) -> Figure:
     subtitle += f" Not shown: {counted(histogram.left_out, 'smaller group')}." * bool(
         histogram.left_out
     )
-    pitch = max(theme.row_height(names), min(64, 360 // len(names)), 150 // len(names))
     return theme.figure(
-        [*shapes, *marks, _table(groups, unit)],
+        [*shapes, *marks, *[_table(groups, unit)] * (not on_phone)],
         title,
         subtitle,
         height=theme.HEADER + 20 + 60 + pitch * len(names),
         margin={"l": 8, "r": 8, "t": theme.HEADER + 20, "b": 60},
         xaxis=x,
         xaxis2=headings,
-        yaxis=theme.rows_axis(names),
+        yaxis=down.axis,
     )
 
 
-def _ridge(place: int, group: Row, edges: Sequence[float], colour: str) -> dict[str, Any]:
-    floor, peak = place + _FLOOR, max(*group["counts"], 1)
+def _ridge(
+    floor: float, tallest: float, group: Row, edges: Sequence[float], colour: str
+) -> dict[str, Any]:
+    peak = max(*group["counts"], 1)
     # A bin that holds anything stays visible, so that rare outliers do not vanish.
-    heights = [count and max(0.02, _TALLEST * count / peak) for count in group["counts"]]
+    heights = [count and max(0.02, tallest * count / peak) for count in group["counts"]]
     return {
         "type": "scatter",
         "mode": "lines",
@@ -169,13 +180,15 @@ def _ridge(place: int, group: Row, edges: Sequence[float], colour: str) -> dict[
     }
 
 
-def _marks(name: str, groups: Sequence[Row], unit: Unit, colours: Sequence[Any]) -> dict[str, Any]:
+def _marks(
+    name: str, groups: Sequence[Row], floor: float, unit: Unit, colours: Sequence[Any]
+) -> dict[str, Any]:
     return {
         "type": "scatter",
         "mode": "markers",
         "name": name,
         "x": [known(group[name]) for group in groups],
-        "y": [place + _FLOOR for place in range(len(groups))],
+        "y": [place + floor for place in range(len(groups))],
         "marker": {
             "symbol": _MARKS[name],
             "size": 9 if name == "p99" else 7,
@@ -187,6 +200,12 @@ def _marks(name: str, groups: Sequence[Row], unit: Unit, colours: Sequence[Any])
         ],
         "hoverinfo": "text",
     }
+
+
+def _in_brief(group: Row, unit: Unit) -> str:
+    """A row of the table, for where there is no room for one."""
+    parts = [f"{name} {quantity(group[name], unit)}" for name in ("p50", "p95")]
+    return theme.label(" · ".join(filter(None, [*parts, f"n = {group['n']:,}", caveat(group)])))
 
 
 def _table(groups: Sequence[Row], unit: Unit) -> dict[str, Any]:

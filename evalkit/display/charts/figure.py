@@ -134,6 +134,11 @@ def images(
             "scale": scale or (1 if format in ("svg", "pdf") else DEFAULT_SCALE),
         }
 
+    if format in ("jpg", "jpeg"):  # JPEG has no transparency, and would make it black.
+        figures = [
+            {**each, "layout": {"paper_bgcolor": "white", **each["layout"]}} for each in figures
+        ]
+
     async def draw() -> list[bytes]:
         # By default kaleido loads MathJax from a CDN.
         async with Kaleido(mathjax=False, browser_cls=OfflineChromium) as browser:

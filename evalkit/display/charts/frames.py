@@ -1,18 +1,23 @@
 """The tables that charts are drawn from: their variants, measures and caveats."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import pandas as pd
 
 from evalkit.analysis.columns import key_columns, select_list
-from evalkit.core.values import is_missing
+from evalkit.analysis.sides import UNNAMED
+from evalkit.core.values import Row, is_missing
 from evalkit.display.formats import Unit, counted, interval, quantity, unit_of
 from evalkit.store.selection import Selection
 
-Row = dict[Any, Any]
 MOST_VARIANTS = 60
 NO_ROWS = "Nothing to draw. Widen the filter, or add a metric with evaluate()."
+
+
+def records(table: pd.DataFrame) -> list[Row]:
+    """A table's rows."""
+    return cast(list[Row], table.to_dict("records"))
 
 
 def by_columns(summary: pd.DataFrame) -> list[str]:
@@ -27,10 +32,20 @@ def in_words(columns: Sequence[str]) -> str:
 
 def variant_name(row: Row, by: Sequence[str]) -> str:
     """What a row's group is called."""
-    keys = (row[name] for name in by if not is_missing(row[name]))
+    texts = (_text(row[name]) for name in by if not is_missing(row[name]))
+    return " / ".join(texts) or (UNNAMED if by else "all")
+
+
+def variant_parts(rows: Iterable[Row], by: Sequence[str]) -> dict[str, list[str]]:
+    """The name of each group among some rows, with its value in each of the columns."""
+    return {variant_name(row, by): [_text(row[name]) for name in by] for row in rows}
+
+
+def _text(key: Any) -> str:
+    if is_missing(key):
+        return UNNAMED
     # Pandas turns a column of whole numbers into floats once one is missing.
-    texts = (str(key).removesuffix(".0") if isinstance(key, float) else str(key) for key in keys)
-    return " / ".join(texts) or ("(none)" if by else "all")
+    return str(key).removesuffix(".0") if isinstance(key, float) else str(key)
 
 
 def named_sql(rows: Selection, by: Sequence[str], facts: dict[str, str]) -> str:
@@ -44,7 +59,7 @@ def named_sql(rows: Selection, by: Sequence[str], facts: dict[str, str]) -> str:
 
 def first_variants(table: pd.DataFrame, by: Sequence[str]) -> tuple[pd.DataFrame, list[str], str]:
     """The rows of as many variants as a chart can hold, their names, and a remark if it is cut."""
-    each = [variant_name(row, by) for row in table.to_dict("records")]
+    each = [variant_name(row, by) for row in records(table)]
     names = list(dict.fromkeys(each))
     kept = names[:MOST_VARIANTS]
     remark = f" The first {len(kept)} of {len(names):,} variants." if kept != names else ""
@@ -57,7 +72,7 @@ def by_measure(summary: pd.DataFrame) -> dict[str, list[Row]]:
     # A summary renames a column of its own when rows are grouped by one of that name.
     own = [f"metric_{name}" if name in by else name for name in ("label", "evaluator")]
     groups: dict[str, list[Row]] = {}
-    for row in summary.to_dict("records"):
+    for row in records(summary):
         label, evaluator = map(row.get, own)
         row["is_share"] = not is_missing(label)
         heading = row["metric"] + (f": {label}" if row["is_share"] else "")
@@ -97,6 +112,14 @@ def caveat(row: Row) -> str:
     errors, not_run = (known(row.get(name)) for name in ("errors", "not_run"))
     parts = [errors and counted(int(errors), "error"), not_run and f"{not_run:,.0f} not run"]
     return ", ".join(part for part in parts if part)
+
+
+def with_errors_failing(table: pd.DataFrame, row: Row) -> float | None:
+    """What a pass/fail metric's mean would be if its errors were failures; else just the mean."""
+    measure, rate = measure_of(table, row), known(row.get("pass_rate"))
+    if not row.get("errors") or rate is None or measure.get("kind") != "pass_fail":
+        return known(row["mean"])
+    return 1 - rate if measure["higher_is_better"] is False else rate
 
 
 def known(value: Any) -> float | None:

@@ -7,15 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.core.values import is_missing
+from evalkit.core.values import Row, is_missing
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure
-from evalkit.display.charts.frames import Row, known
+from evalkit.display.charts.frames import known
 from evalkit.display.charts.theme import Panel, arrange
 from evalkit.display.formats import Unit, counted, interval, quantity
 
-# A figure takes the width of its page, so room for text is planned for the least that is usual.
-_WIDTH, _NARROW_WIDTH, _LETTER, _LEAST_PANEL, _GUTTER = 900, 500, 6.4, 200, 40
+_LEAST_PANEL, _GUTTER, _MOST_SLICES = 200, 40, 40
 
 
 @dataclass(frozen=True)
@@ -27,66 +26,78 @@ class _Bar:
     text: str
     hover: list[str]
     keys: list[Any]
+    with_errors: float | None = None
 
     @property
     def ends(self) -> list[float]:
         """Zero, and how far the bar and its interval reach."""
         values = (known(self.row[name]) for name in (self.centre, "low", "high"))
-        return [0, *(value for value in values if value is not None)]
+        return [0, *(value for value in (*values, self.with_errors) if value is not None)]
 
 
-def scores(summary: pd.DataFrame, *, narrow: bool = False) -> Figure:
+def scores(summary: pd.DataFrame, width: int = theme.PAGE) -> Figure:
     """Each variant's mean and interval, in a panel for each metric.
 
     A bar's `customdata` is its variant, its metric, and then the values of the `by` columns.
-    `narrow` lays the figure out for half a page.
     """
     if summary.empty:
         return theme.empty("Scores", frames.NO_ROWS)
     by = frames.by_columns(summary)
     summary, names, cut = frames.first_variants(summary, by)
-    colours = theme.colours(names)
+    strokes, _ = theme.strokes(frames.variant_parts(frames.records(summary), by))
     measures = frames.by_measure(summary)
-    columns, width = _fit(len(measures), names, most=3, narrow=narrow)
+    down = theme.rows_of(names, width)
+    columns, room = _fit(len(measures), down, width, most=3)
+    crossed = []
 
     def bar(row: Row, unit: Unit) -> _Bar:
         name, text = frames.variant_name(row, by), _with_caveat(quantity(row["mean"], unit), row)
         keys = [name, row["metric"], *(row[column] for column in by)]
-        return _Bar(row, "mean", name, colours[name], text, frames.described(row, unit), keys)
+        colour, lines = strokes[name]["line"]["color"], frames.described(row, unit)
+        if (rate := frames.with_errors_failing(summary, row)) == known(row["mean"]):
+            return _Bar(row, "mean", name, colour, text, lines, keys)
+        crossed.append(name)
+        lines.append(f"with errors as failures: {quantity(rate, unit)}")
+        return _Bar(row, "mean", name, colour, text, lines, keys, rate)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
         unit = frames.row_unit(summary, rows[0])
         bars = [bar(row, unit) for row in rows]
         top = frames.measure_of(summary, rows[0]).get("high") or 0
-        x = theme.axis(unit, "mean") | _reach(bars, width, 1.05 * (1 if unit == "percent" else top))
+        x = theme.axis(unit, "mean") | _reach(bars, room, 1.05 * (1 if unit == "percent" else top))
         if unit == "percent":
-            x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if width > 2 * _LEAST_PANEL else [0, 0.5, 1]
+            x["tickvals"] = [0, 0.25, 0.5, 0.75, 1] if room > 2 * _LEAST_PANEL else [0, 0.5, 1]
         elif top in range(2, 11) and x["range"][0] >= 0:
             x["tickvals"] = list(range(int(top) + 1))
         aside = frames.direction(summary, rows[0])
-        return Panel(heading, aside, _traces(bars, names), x, theme.rows_axis(names))
+        return Panel(heading, aside, _traces(bars, names, down.pitch), x, down.axis)
 
+    panels = [panel(heading, rows) for heading, rows in measures.items()]
     return arrange(
-        [panel(heading, rows) for heading, rows in measures.items()],
+        panels,
         f"Scores by {frames.in_words(by)}" if by else "Scores",
-        f"Means with 95% intervals.{cut}",
-        height=len(names) * theme.row_height(names),
+        f"Means with 95% intervals.{' ✕ counts errors as failures.' * bool(crossed)}{cut}",
+        height=len(names) * down.pitch,
+        width=width,
         columns=columns,
         barmode="overlay",
     )
 
 
-def differences(comparison: pd.DataFrame, baseline: str | None, *, narrow: bool = False) -> Figure:
+def differences(comparison: pd.DataFrame, baseline: str | None, width: int = theme.PAGE) -> Figure:
     """Each variant's difference from the baseline, coloured and labelled by its verdict.
 
-    A bar's `customdata` is its variant and its metric. `narrow` lays it out for half a page.
+    A bar's `customdata` is its variant and its metric.
     """
     title = "Difference from " + ("the baseline" if baseline is None else baseline)
     if comparison.empty:
         return theme.empty(title, "Nothing was compared. It takes two variants with one metric.")
     comparison, names, cut = frames.first_variants(comparison, ["variant"])
     measures = frames.by_measure(comparison)
-    columns, width = _fit(len(measures), names, most=2, narrow=narrow)
+    if "baseline_errors" in comparison and (errors := comparison["baseline_errors"].max()):
+        cut += f" The baseline has {counted(errors, 'error')}."
+    down = theme.rows_of(names, width)
+    columns, room = _fit(len(measures), down, width, most=2)
 
     def bar(row: Row, unit: Unit) -> _Bar:
         # A shift in the share of a label has no verdict.
@@ -99,28 +110,30 @@ def differences(comparison: pd.DataFrame, baseline: str | None, *, narrow: bool 
     def panel(heading: str, rows: list[Row]) -> Panel:
         unit = frames.row_unit(comparison, rows[0])
         bars = [bar(row, unit) for row in rows]
-        x = theme.axis(unit, "difference", signed=True) | _reach(bars, width)
+        x = theme.axis(unit, "difference", signed=True) | _reach(bars, room)
         if unit == "percent":
             low, high = x["range"]
             x |= _in_points(low, high, most=x["nticks"] + 2)
         aside = frames.direction(comparison, rows[0])
-        return Panel(heading, aside, _traces(bars, names), x, theme.rows_axis(names))
+        return Panel(heading, aside, _traces(bars, names, down.pitch), x, down.axis)
 
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
         f"95% intervals for the whole comparison. One that crosses zero is unclear.{cut}",
-        height=len(names) * theme.row_height(names),
+        height=len(names) * down.pitch,
+        width=width,
         columns=columns,
         barmode="overlay",
     )
 
 
-def _fit(panels: int, names: Sequence[str], *, most: int, narrow: bool) -> tuple[int, float]:
+def _fit(panels: int, down: theme.Rows, width: int, *, most: int) -> tuple[int, float]:
     """How many panels go side by side, and about how many pixels wide each is."""
-    labels = _LETTER * min(theme.LABEL_LETTERS, max(map(len, names)))
-    room = (_NARROW_WIDTH if narrow else _WIDTH) - labels
-    columns = 1 if narrow else min(panels, most, int(room // (_LEAST_PANEL + _GUTTER)))
+    lines = (line for text in down.axis["ticktext"] for line in text.split("<br>"))
+    names = theme.LETTER_PIXELS * max(len(theme.visible(line)) for line in lines)
+    room = width - (names if width > theme.PHONE else 0)
+    columns = max(1, min(panels, most, int(room // (_LEAST_PANEL + _GUTTER))))
     return columns, room / columns - _GUTTER
 
 
@@ -142,7 +155,7 @@ def _compared(row: Row, unit: Unit) -> list[str]:
     ]
 
 
-def _traces(bars: Sequence[_Bar], names: Sequence[str]) -> list[dict[str, Any]]:
+def _traces(bars: Sequence[_Bar], names: Sequence[str], pitch: int) -> list[theme.Trace]:
     places = [names.index(bar.name) for bar in bars]
     tooltips = [theme.hover(bar.name, *bar.hover) for bar in bars]
     # A trace each, because plotly gives all the error bars of a trace one colour.
@@ -153,7 +166,7 @@ def _traces(bars: Sequence[_Bar], names: Sequence[str]) -> list[dict[str, Any]]:
             "name": theme.label(bar.name),
             "x": [known(bar.row[bar.centre])],
             "y": [place],
-            "width": 0.58,
+            "width": min(0.58, 18 / pitch),
             "marker": {"color": bar.colour, "opacity": 0.55, "line": {"width": 0}},
             "error_x": frames.whiskers([bar.row], bar.centre, bar.colour),
             "customdata": [bar.keys],
@@ -175,7 +188,17 @@ def _traces(bars: Sequence[_Bar], names: Sequence[str]) -> list[dict[str, Any]]:
         "hoverinfo": "text",
         "cliponaxis": False,
     }
-    return [*shapes, figures]
+    crosses = {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "with errors as failures",
+        "x": [bar.with_errors for bar in bars],
+        "y": places,
+        "marker": {"symbol": "x", "size": 11, "color": theme.BAD},
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
+    return [*shapes, *[crosses] * any(bar.with_errors is not None for bar in bars), figures]
 
 
 def _in_points(low: float, high: float, most: int) -> dict[str, Any]:
@@ -198,13 +221,10 @@ def _reach(bars: Sequence[_Bar], width: float, top: float = 0) -> dict[str, Any]
     low -= 0.04 * (high - low) if low < 0 else 0
     for bar in bars:
         letters = len(theme.visible(bar.text)) + 2
-        share = min(0.75, letters * _LETTER / width)
+        share = min(0.75, letters * theme.LETTER_PIXELS / width)
         high = max(high, low + (max(bar.ends) - low) / (1 - share))
     ticks = max(3, round(width / 85))
     return {"range": [low, high if high > low else low + 1], "nticks": ticks, "tickangle": 0}
-
-
-_MOST_SLICES = 40
 
 
 def slices(table: pd.DataFrame, title: str = "Where it does worse") -> Figure:
@@ -217,10 +237,10 @@ def slices(table: pd.DataFrame, title: str = "Where it does worse") -> Figure:
         if not (tested := table.attrs.get("tested")):
             return theme.empty(title, "Nothing to slice by. Give the cases tags or metadata.")
         return theme.empty(title, f"Of {counted(tested, 'slice')}, none does clearly worse.")
-    rows, searched = table.head(_MOST_SLICES).to_dict("records"), "rest" in table
+    rows, searched = frames.records(table.head(_MOST_SLICES)), "rest" in table
     metric, unit = rows[0]["metric"], frames.row_unit(table, rows[0])
     names = [row["slice"] for row in rows]
-    places = list(range(len(rows)))
+    places, down = list(range(len(rows))), theme.rows_of(names, theme.PAGE)
     colour = theme.BAD if searched else theme.GOOD
 
     def tooltip(row: Row) -> str:
@@ -277,9 +297,9 @@ def slices(table: pd.DataFrame, title: str = "Where it does worse") -> Figure:
         [*([rest] if searched else []), points, figures],
         title,
         subtitle,
-        height=theme.HEADER + 8 + 60 + len(rows) * theme.row_height(names),
+        height=theme.HEADER + 8 + 60 + len(rows) * down.pitch,
         margin={"l": 8, "r": 16, "t": theme.HEADER + 8, "b": 60},
         xaxis=theme.axis(unit, metric) | {"domain": [0, 0.7], "nticks": 7},
         xaxis2={"domain": [0.73, 1], "range": [0, 1], "visible": False, "fixedrange": True},
-        yaxis=theme.rows_axis(names),
+        yaxis=down.axis,
     )

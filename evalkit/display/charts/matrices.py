@@ -7,9 +7,10 @@ import pandas as pd
 
 from evalkit.analysis.classes import ERROR
 from evalkit.analysis.measures import OTHER_LABELS
+from evalkit.core.values import Row
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure
-from evalkit.display.charts.frames import Row, known
+from evalkit.display.charts.frames import known
 from evalkit.display.formats import counted, interval, quantity
 
 _MAX_LABELS, _MAX_UNEXPECTED, _MAX_CELLS = 30, 2, 900
@@ -30,13 +31,12 @@ def grid(
     summary: pd.DataFrame,
     rows: str = "model",
     columns: str = "prompt",
-    *,
-    narrow: bool = False,
+    width: int = theme.PAGE,
 ) -> Figure:
     """The summary's first metric, with a cell for each pair of `rows` and `columns`.
 
     Any other column that the summary is grouped by splits the rows. A cell's `customdata` is its
-    values of `rows` and `columns`, and the metric. `narrow` lays the figure out for half a page.
+    values of `rows` and `columns`, and the metric.
     """
     if summary.empty:
         return theme.empty(f"{rows} by {columns}", frames.NO_ROWS)
@@ -49,16 +49,18 @@ def grid(
     across = [name for name in by if name in (columns, f"{columns}_version")]
     down = [name for name in by if name not in across]
     # Shades span the intervals, so that a difference within the noise is a faint one.
-    ends = (known(row[name]) for row in records for name in ("low", "mean", "high"))
+    ends = [known(row[name]) for row in records for name in ("low", "high")]
+    ends += [frames.with_errors_failing(summary, row) for row in records]
     span = [end for end in ends if end is not None] or [0]
     lower_is_better = frames.direction(summary, records[0])
     worst, best = sorted([min(span), max(span)], reverse=bool(lower_is_better))
 
     def cell(row: Row) -> Row:
-        mean = known(row["mean"])
+        mean = frames.with_errors_failing(summary, row)
         return {
             "shade": 0 if mean is None or best == worst else (mean - worst) / (best - worst),
-            "text": quantity(mean, unit),
+            "text": quantity(row["mean"], unit),
+            "errors": row["errors"],
             "details": [interval(row["low"], row["high"], unit), frames.caveat(row)],
             "hover": theme.hover(frames.variant_name(row, by), *frames.described(row, unit)),
             "keys": [row[rows], row[columns], row["metric"]],
@@ -71,8 +73,10 @@ def grid(
     subtitle = "Means with 95% intervals. Darker is better" + (
         ", which here is lower." if lower_is_better else "."
     )
+    if any(row["errors"] for row in records):
+        subtitle += " ✕ marks errors, which are shaded as failures."
     return _matrix(
-        cells, f"{heading} by {rows} and {columns}", subtitle + remark, rows, columns, narrow
+        cells, f"{heading} by {rows} and {columns}", subtitle + remark, rows, columns, width
     )
 
 
@@ -119,11 +123,11 @@ def _matrix(
     subtitle: str,
     down: str,
     across: str,
-    narrow: bool = False,
+    width: int = theme.PAGE,
 ) -> Figure:
     rows = list(dict.fromkeys(row for row, _ in cells))
     columns = list(dict.fromkeys(column for _, column in cells))
-    page = 0.5 if narrow else 1
+    page = width / theme.PAGE
     slanted = len(columns) > _MAX_DETAILED * page
     detailed = not slanted and len(rows) <= _MAX_WRITTEN
 
@@ -144,35 +148,41 @@ def _matrix(
         "hoverinfo": "text",
         "hoverongaps": False,
     }
-    written = cells if len(columns) <= _MAX_WRITTEN * page else {}
+    roomy = len(columns) <= _MAX_WRITTEN * page
+    written = {key: cell for key, cell in cells.items() if roomy or cell.get("errors")}
     figures = {
         "type": "scatter",
         "mode": "text",
         "x": [columns.index(column) for _, column in written],
         "y": [rows.index(row) for row, _ in written],
-        "text": [_written(cell, detailed) for cell in written.values()],
+        "text": [_written(cell, detailed) if roomy else "✕" for cell in written.values()],
         "textfont": {
             "color": ["#fff" if cell["shade"] > 0.7 else "#16324a" for cell in written.values()]
         },
         "hoverinfo": "skip",
     }
-    letters = min(26, int(90 * page / len(columns)))
-    names = theme.labels(columns, 26, 1) if slanted else theme.labels(columns, letters)
-    x = theme.rows_axis(columns) | {
+    letters = max(10, min(26, int(80 * page / len(columns))))
+    names = theme.labels(columns, 26, wrap=False) if slanted else theme.labels(columns, letters)
+    plain = {"showgrid": False, "zeroline": False, "fixedrange": True}
+    x = plain | {
+        "tickvals": list(range(len(columns))),
         "ticktext": names,
-        "tickangle": 40 if slanted else 0,
+        "tickangle": -40 if slanted else 0,
         "range": [-0.5, len(columns) - 0.5],
         # A grid of one or two columns keeps cells of a sensible width.
         "domain": [0, min(1, len(columns) / (3 * page))],
         "title": {"text": theme.label(across)},
     }
-    y = theme.rows_axis(rows) | {"title": {"text": theme.label(down)}}
-    footer = 150 if slanted else 72
+    sides = theme.labels(rows, 20 if width <= theme.PHONE else theme.LABEL_LETTERS)
+    y = plain | {"tickvals": list(range(len(rows))), "ticktext": sides}
+    y |= {"range": [len(rows) - 0.5, -0.5], "title": {"text": theme.label(down) * (page > 0.5)}}
+    pitch = max(72 if detailed else 26, 16 * theme.lines_in(sides) + 6)
+    footer = 56 + (4 * max(map(len, names)) if slanted else 16 * theme.lines_in(names))
     return theme.figure(
         [heatmap, figures],
         title,
         subtitle,
-        height=theme.HEADER + 8 + footer + len(rows) * (72 if detailed else theme.row_height(rows)),
+        height=theme.HEADER + 8 + footer + len(rows) * pitch,
         margin={"l": 8, "r": 16, "t": theme.HEADER + 8, "b": footer},
         xaxis=x,
         yaxis=y,
@@ -180,7 +190,8 @@ def _matrix(
 
 
 def _written(cell: Row, detailed: bool) -> str:
+    text = theme.label(cell["text"]) + " ✕" * bool(cell.get("errors"))
     if not detailed:
-        return theme.label(cell["text"])
+        return text
     small = (f'<span style="font-size:11px">{theme.label(x)}</span>' for x in cell["details"] if x)
-    return "<br>".join([f'<b style="font-size:15px">{theme.label(cell["text"])}</b>', *small])
+    return "<br>".join([f'<b style="font-size:15px">{text}</b>', *small])

@@ -34,8 +34,9 @@ class Plots(Displayable):
     one. A chart of one metric takes by default the first score that the rows have.
     """
 
-    def __init__(self, rows: Selection) -> None:
+    def __init__(self, rows: Selection, width: int = theme.PAGE) -> None:
         self._rows = rows
+        self._width = width
 
     def scores(
         self,
@@ -47,7 +48,10 @@ class Plots(Displayable):
         calibrate: Mapping[str, str] | None = None,
         simultaneous: bool = False,
     ) -> Figure:
-        """Each variant's mean with its interval, for each metric. `summary` has the arguments."""
+        """Each variant's mean with its interval, for each metric. `summary` has the arguments.
+
+        >>> ws.results.plot.scores(by=["model", "prompt"])
+        """
         summary = summarize(
             self._rows,
             self._by(by),
@@ -57,7 +61,7 @@ class Plots(Displayable):
             calibrate=calibrate,
             simultaneous=simultaneous,
         )
-        return charts.scores(summary)
+        return charts.scores(summary, self._width)
 
     __call__ = scores
 
@@ -71,7 +75,10 @@ class Plots(Displayable):
         include_errors: bool = False,
         cluster: str | None = None,
     ) -> Figure:
-        """Each variant's difference from the baseline. `compare` has the arguments."""
+        """Each variant's difference from the baseline. `compare` has the arguments.
+
+        >>> ws.results.plot.differences(by="prompt", baseline="terse")
+        """
         change = compare(
             self._rows,
             by,
@@ -86,15 +93,22 @@ class Plots(Displayable):
     def grid(
         self, metric: str | None = None, rows: str = "model", columns: str = "prompt"
     ) -> Figure:
-        """One metric for each pair of a model and a prompt, or of any two columns."""
+        """One metric for each pair of a model and a prompt, or of any two columns.
+
+        >>> ws.results.plot.grid("exact_match")
+        """
         if rows == columns:
             raise InputError(f"A grid takes two different columns, not {rows!r} twice.")
         others = grouping(self._rows, None)[0] if has_cases(self._rows) else []
         summary = summarize(self._rows, [rows, columns, *others], self._metric(metric) or "cost")
-        return charts.grid(summary, rows, columns)
+        return charts.grid(summary, rows, columns, self._width)
 
     def trend(self, metrics: Names = None, by: Names = None, over: str | None = None) -> Figure:
         """Each metric with its interval, from one execution to the next in time order.
+
+        An error counts as a failure of a pass/fail metric, and its point is ringed.
+
+        >>> ws.results.plot.trend("exact_match", by="model")
 
         Args:
             metrics: The metrics; by default all that the rows have.
@@ -108,8 +122,8 @@ class Plots(Displayable):
             )
         over = over or ("run" if self._rows.table == "history" else "execution")
         lines = [name for name in self._by(by) if by is not None or name != "execution"]
-        summary = summarize(self._rows, [over, *lines], metrics)
-        return charts.trend(summary, list(in_time_order(self._rows, over)), over)
+        summary = summarize(self._rows, [over, *lines], metrics, errors_fail=True)
+        return charts.trend(summary, list(in_time_order(self._rows, over)), over, self._width)
 
     def distribution(
         self, metric: str = "duration_ms", by: Names = None, *, include_errors: bool = False
@@ -117,35 +131,55 @@ class Plots(Displayable):
         """The spread of a numeric column or metric in each variant, with p50, p95 and p99.
 
         Failed calls are counted beside it, and are in it only with `include_errors`.
+
+        >>> ws.logs.plot.distribution("tokens_out")
         """
         found = histogram_of(self._rows, metric, self._by(by), include_errors=include_errors)
-        return charts.distribution(found)
+        return charts.distribution(found, self._width)
 
     def latency(self, by: Names = None, *, include_errors: bool = False) -> Figure:
-        """The distribution of `duration_ms`."""
+        """The distribution of `duration_ms`.
+
+        >>> ws.logs.plot.latency(by="provider")
+        """
         return self.distribution("duration_ms", by, include_errors=include_errors)
 
     def traffic(self, by: Names = None, every: Step = None) -> Figure:
-        """Calls over time. `every` is a step such as "1h"; by default one that suits the span."""
-        return charts.traffic(timeline_of(self._rows, self._by(by), every))
+        """Calls over time. `every` is a step such as "1h"; by default one that suits the span.
+
+        >>> ws.logs.plot.traffic(every="1h")
+        """
+        return charts.traffic(timeline_of(self._rows, self._by(by), every), self._width)
 
     def cost(self, by: Names = None, every: Step = None) -> Figure:
-        """Spending over time."""
-        return charts.cost(timeline_of(self._rows, self._by(by), every))
+        """Spending over time.
+
+        >>> ws.logs.plot.cost(by="metadata.app", every="1D")
+        """
+        return charts.cost(timeline_of(self._rows, self._by(by), every), self._width)
 
     def errors(self, by: Names = None, every: Step = None) -> Figure:
-        """The share of calls that failed, over time."""
-        return charts.errors(timeline_of(self._rows, self._by(by), every))
+        """The share of calls that failed, over time.
+
+        >>> ws.logs.plot.errors(by="provider")
+        """
+        return charts.errors(timeline_of(self._rows, self._by(by), every), self._width)
 
     def frontier(self, metric: str | None = None, by: Names = None, x: str = "cost") -> Figure:
-        """Quality against `cost` or `duration_ms`, with the variants that nothing beats."""
+        """Quality against `cost` or `duration_ms`, with the variants that nothing beats.
+
+        >>> ws.results.plot.frontier("exact_match", x="duration_ms")
+        """
         if x not in ("cost", "duration_ms"):
             raise InputError(f'x= is "cost" or "duration_ms", not {x!r}.')
         quality = self._metric(metric) or "thumbs_up"
-        return charts.frontier(tradeoffs(self._rows, quality, self._by(by)), x)
+        return charts.frontier(tradeoffs(self._rows, quality, self._by(by)), x, self._width)
 
     def slices(self, metric: str | None = None, by: Names = None) -> Figure:
-        """The slices on which a metric does clearly worse or, with `by`, its mean in each group."""
+        """The slices on which a metric does clearly worse or, with `by`, its mean in each group.
+
+        >>> ws.results.plot.slices("exact_match", by="tags")
+        """
         if (metric := self._metric(metric)) is None:
             return theme.empty("Slices", frames.NO_ROWS)
         if by is None:
@@ -156,13 +190,16 @@ class Plots(Displayable):
         if len(frames.by_measure(summary)) > 1:
             return charts.scores(summary)  # Labels, or several judges: each needs its own panel.
         by = summary.attrs["by"]
-        summary["slice"] = [frames.variant_name(row, by) for row in summary.to_dict("records")]
+        summary["slice"] = [frames.variant_name(row, by) for row in frames.records(summary)]
         higher_is_better = summary.attrs["measures"][metric]["higher_is_better"]
         worst_first = summary.sort_values("mean", ascending=higher_is_better, kind="stable")
         return charts.slices(worst_first, f"{metric} by {frames.in_words(by)}")
 
     def confusion(self, metric: str | None = None) -> Figure:
-        """A label metric against `expected`; where there is none, the output itself."""
+        """A label metric against `expected`; where there is none, the output itself.
+
+        >>> ws.results.where(model="gpt-5-mini").plot.confusion()
+        """
         counts = confusion(self._rows, metric)
         by, cells = grouping(self._rows, None)
         variants = len(grouped(cells, by))

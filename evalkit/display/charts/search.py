@@ -4,6 +4,7 @@ from typing import Any
 
 from evalkit.display.charts import theme
 from evalkit.display.charts.figure import Figure
+from evalkit.display.charts.frames import caveat
 from evalkit.display.formats import counted, quantity
 from evalkit.display.optimization import score_unit
 from evalkit.optimize.record import Record, finding_of
@@ -24,7 +25,9 @@ def search_chart(name: str, record: Record, by_cost: bool) -> Figure:
     def describe(number: int) -> str:
         each = candidates[number]
         score = f"{quantity(each['score'], unit)}, from {counted(each['cases'], 'case')}"
-        return theme.hover(f"Candidate {number}: {each['status']}", score, each["rationale"] or "")
+        return theme.hover(
+            f"Candidate {number}: {each['status']}", score, caveat(each), each["rationale"] or ""
+        )
 
     leads = [lead for lead in record["leads"] if lead["candidate"] in candidates]
     lead_scores = [candidates[lead["candidate"]]["score"] for lead in leads]
@@ -48,6 +51,9 @@ def search_chart(name: str, record: Record, by_cost: bool) -> Figure:
             "hoverinfo": "skip",
         },
     ]
+    traces += theme.rings(
+        [(each[f"{spend}_before"], each["score"], each["errors"]) for each in candidates.values()]
+    )
     gain = finding_of(record).gain
     if gain.n and record["holdout"]:
         sides = {"baseline": (gain.baseline_mean, "diamond-open"), "winner": (gain.mean, "diamond")}

@@ -3,21 +3,26 @@
 import html
 import math
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalkit.display.charts.figure import Figure
-from evalkit.display.formats import Unit, shorten
+from evalkit.display.formats import Unit, counted, short_names, shorten
+
+Trace = dict[str, Any]
 
 # Okabe and Ito's palette for colour-blind readers, less its black and yellow, each of which
 # vanishes on one of the two backgrounds. The blue is a little lighter, for dark pages.
 PALETTE = ("#147BC0", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
-DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
+# For a chart of more than six, where any further colour is better than one that is used twice.
+_MORE_COLOURS = (
+    *("#8E6BD8", "#8A9A1B", "#E0457B", "#17A2B8", "#A8703A", "#5C7CFA", "#4CAF50"),
+    *("#C23FC2", "#D62F2F", "#2B7F7F", "#FF7F6B", "#9C5B7B", "#6B7F2B", "#B08FE8"),
+)
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross", "star", "triangle-down", "bowtie")
 GOOD, BAD, NEUTRAL = PALETTE[0], PALETTE[5], "#8a9099"
 VERDICTS = {"better": GOOD, "worse": BAD, "unclear": NEUTRAL}
 
@@ -26,7 +31,11 @@ VERDICTS = {"better": GOOD, "worse": BAD, "unclear": NEUTRAL}
 INK = "#757b86"
 GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0,0,0)"
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
-HEADER, LABEL_LETTERS = 60, 36
+HEADER, LABEL_LETTERS, LETTER_PIXELS = 60, 36, 6.4
+# A figure takes the width of its page, but text needs room. So each is laid out for one of these.
+PAGE, HALF_PAGE, PHONE = 900, 500, 320
+MAX_PANELS = 12
+_HEADING, _GUTTER, _LINE, _LEGEND_LETTERS = 28, 0.06, 16, 44
 
 _AXIS = {
     "gridcolor": GRID,
@@ -59,41 +68,99 @@ TEMPLATE = {
 }
 
 _UNIT_NAMES = {"dollars": "US dollars", "ms": "ms", "percent": "%", "tokens": "tokens"}
-_WORD = re.compile(r"[^\W_]+[\W_]*|[\W_]+")
 _LONGEST_NAME = 2000
 _assigned: dict[str, str] = {}
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    """A colour for each variant, which it keeps in every chart that this process draws.
+    """A colour for each name, which it keeps in later charts unless another there has it too.
 
-    A new name gets the colour that is rarest beside it, and then rarest overall. The last two,
-    which are the most like others, wait for a chart that needs them.
+    A new name gets the colour that is rarest beside it, and then rarest overall. The palette's
+    last two, which are the most like others, wait for a chart that needs them.
     """
-    wanted = sorted(set(names))
-    beside = Counter(_assigned[name] for name in wanted if name in _assigned)
+    wanted, beside = sorted(set(names)), Counter[str]()
+    kept = {_assigned[name]: name for name in reversed(wanted) if name in _assigned}
+    beside.update(kept.keys())
     overall = Counter(_assigned.values())
     for name in wanted:
-        if name not in _assigned:
-            chosen = min(PALETTE, key=lambda c: (beside[c], c in PALETTE[-2:], overall[c]))
-            _assigned[name] = chosen
+        if name not in kept.values():
+            _assigned[name] = chosen = min(
+                (*PALETTE, *_MORE_COLOURS),
+                key=lambda c: (beside[c], c not in PALETTE, c in PALETTE[-2:], overall[c]),
+            )
             beside[chosen] += 1
             overall[chosen] += 1
     return {name: _assigned[name] for name in wanted}
 
 
-def strokes(names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """The `line` and `marker` of each variant. Those that share a colour differ in shape."""
-    seen: Counter[str] = Counter()
-    styles = {}
-    for name, colour in colours(names).items():
-        turn = seen[colour] % len(DASHES)
-        seen[colour] += 1
-        styles[name] = {
-            "line": {"color": colour, "width": 2, "dash": DASHES[turn]},
-            "marker": {"color": colour, "size": 7, "symbol": SYMBOLS[turn]},
+def strokes(variants: Mapping[str, Sequence[str]]) -> tuple[dict[str, Trace], list[Trace]]:
+    """Each variant's part of a trace, and the further traces that make up the legend.
+
+    Args:
+        variants: For each name, its parts, such as a model and a prompt. Where two parts vary,
+            the one with fewer values is shown by shape and the other by colour.
+    """
+    counts = [len(set(values)) for values in zip(*variants.values(), strict=True)]
+    varying = [place for place, count in enumerate(counts) if count > 1]
+    shaped = min(reversed(varying), key=counts.__getitem__, default=0)
+    crossed = len(varying) > 1 and max(counts) < len(variants) and counts[shaped] <= len(SYMBOLS)
+    hues, shapes = {name: name for name in variants}, {}
+    if crossed:
+        for name, parts in variants.items():
+            hues[name] = " / ".join(parts[place] for place in varying if place != shaped)
+            shapes[name] = parts[shaped]
+    palette, shape_names = colours(hues.values()), sorted(set(shapes.values()))
+
+    def stroke(colour: str, turn: int) -> Trace:
+        return {
+            "line": {"color": colour, "width": 2, "dash": DASHES[turn % len(DASHES)]},
+            "marker": {"color": colour, "size": 7, "symbol": SYMBOLS[turn % len(SYMBOLS)]},
         }
-    return styles
+
+    seen, styles = Counter[str](), {}
+    for name, text in zip(variants, labels(variants, _LEGEND_LETTERS), strict=True):
+        colour = palette[hues[name]]
+        turn = shape_names.index(shapes[name]) if crossed else seen[colour]
+        seen[colour] += 1
+        legend = {"name": text, "legendgroup": label(hues[name]), "showlegend": not crossed}
+        styles[name] = stroke(colour, turn) | legend
+    if not crossed:
+        return styles, []
+    entry = {"type": "scatter", "x": [None], "y": [None], "hoverinfo": "skip"}
+    by_colour = [
+        entry
+        | {"name": text, "legendgroup": label(hue), "mode": "lines"}
+        | {"line": {"color": palette[hue], "width": 8}}
+        for hue, text in zip(palette, labels(palette, _LEGEND_LETTERS), strict=True)
+    ]
+    by_shape = [
+        entry | stroke(INK, turn) | {"name": text, "mode": "markers"}
+        for turn, text in enumerate(labels(shape_names, _LEGEND_LETTERS))
+    ]
+    return styles, [*by_shape, *by_colour]
+
+
+def rings(points: Sequence[tuple[Any, Any, int]]) -> list[Trace]:
+    """A trace that rings each point, given with its count of errors, that has any."""
+    marked = [point for point in points if point[2] and point[1] is not None]
+    if not marked:
+        return []
+    x, y, errors = zip(*marked, strict=True)
+    ring = {
+        "type": "scatter",
+        # More than a few counts would run into each other, and the tooltips have them too.
+        "mode": "markers+text" if len(marked) <= 4 else "markers",
+        "name": "has errors",
+        "x": x,
+        "y": y,
+        "marker": {"symbol": "circle-open", "size": 18, "color": BAD, "line": {"width": 2}},
+        "text": [counted(count, "error") for count in errors],
+        "textposition": "top center",
+        "textfont": {"color": BAD, "size": 12},
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
+    return [ring]
 
 
 def tint(colour: str, opacity: float) -> str:
@@ -121,19 +188,17 @@ def visible(markup: str) -> str:
     return html.unescape(re.sub("<[^>]*>", "", markup))
 
 
-def labels(names: Iterable[object], width: int = LABEL_LETTERS, lines: int = 2) -> list[str]:
-    """A label for each name, no two alike. If any is too long, what all share is cut first."""
-    wholes = [shorten(str(name), _LONGEST_NAME) for name in names]
-    if len(wholes) > 1 and max(map(len, wholes)) > width * lines:
-        shared = set.intersection(*(set(_WORD.findall(whole)) for whole in wholes))
-        wholes = [_without(shared, whole) for whole in wholes]
-    seen: Counter[str] = Counter()
-    texts = []
-    for whole in wholes:
-        text = label(whole, width, lines)
-        seen[text] += 1
-        texts.append(text if seen[text] == 1 else f"{text} ({seen[text]})")
-    return texts
+def labels(names: Iterable[object], width: int = LABEL_LETTERS, *, wrap: bool = True) -> list[str]:
+    """A label for each name, no two alike, on as many lines of that width as it takes."""
+    texts = short_names(names, width)
+    if not wrap:
+        return [label(text, len(text) + 1) for text in texts]
+    return [label(text, width, len(text) // width + 2) for text in texts]
+
+
+def lines_in(texts: Iterable[str]) -> int:
+    """How many lines the tallest of some labels has."""
+    return 1 + max((text.count("<br>") for text in texts), default=0)
 
 
 def hover(heading: object, *lines: str) -> str:
@@ -164,31 +229,57 @@ def logarithmic(least: float, most: float) -> dict[str, Any]:
     return {"type": "log", "tickvals": ticks}
 
 
-def rows_axis(names: Sequence[object]) -> dict[str, Any]:
-    """A vertical axis with the names from top to bottom, at positions 0, 1, 2..."""
-    return {
-        "tickvals": list(range(len(names))),
-        "ticktext": labels(names),
-        "range": [len(names) - 0.5, -0.5],
-        "showgrid": False,
-        "zeroline": False,
-        "fixedrange": True,
-    }
+class Rows(NamedTuple):
+    """A vertical axis with names from top to bottom at 0, 1, 2..., and the pixels of each row."""
+
+    axis: dict[str, Any]
+    pitch: int
 
 
-def row_height(names: Sequence[object]) -> int:
-    """The pixels that a row needs for the tallest of these names."""
-    tall = any("<br>" in text for text in labels(names))
-    return 38 if tall else 32 if len(names) <= 12 else 24
+def rows_of(names: Sequence[object], width: int, notes: Sequence[str] = ()) -> Rows:
+    """The rows of a chart. On a phone a name stands above its row, with its note, if it has one."""
+    texts = labels(names, 48 if width <= PHONE else LABEL_LETTERS)
+    places, top = [float(place) for place in range(len(names))], -0.5
+    pitch = max(_LINE * lines_in(texts) + 6, 32 if len(names) <= 12 else 24)
+    axis: dict[str, Any] = {"showgrid": False, "zeroline": False, "fixedrange": True}
+    if width <= PHONE:
+        texts = [f"{text}<br>{note}" for text, note in zip(texts, notes, strict=False)] or texts
+        pitch = _LINE * lines_in(texts) + 30
+        places, top = [place - 9 / pitch for place in places], 14 / pitch - 1
+        axis |= {"ticklabelposition": "inside top", "ticklabelstandoff": 0}
+        axis |= {"tickfont": {"size": 12, "color": INK}, "ticklabeloverflow": "allow"}
+    ends = [len(names) + top, top]
+    return Rows(axis | {"tickvals": places, "ticktext": texts, "range": ends}, pitch)
 
 
 def figure(
-    traces: Sequence[Any], title: str, subtitle: str = "", *, height: int = 380, **layout: Any
+    traces: Sequence[Trace],
+    title: str,
+    subtitle: str = "",
+    *,
+    height: int = 380,
+    width: int = PAGE,
+    **layout: Any,
 ) -> Figure:
-    """A figure in the theme. The title and subtitle are plain text; the rest is plotly's."""
+    """A figure in the theme. The title and subtitle are plain text; the rest is plotly's.
+
+    It grows to hold its legend, which goes below it where `width` leaves no room beside it.
+    """
+    margin = layout.pop("margin", {"l": 80, "r": 16, "t": HEADER + 8, "b": 64})
+    if layout.get("showlegend"):
+        listed = (trace["name"] for trace in traces if trace.get("showlegend", True))
+        needed = sum(_LINE * lines_in([name]) + 3 for name in listed) + 12
+        if width < PAGE:
+            below = {"xref": "container", "x": 0, "xanchor": "left", "maxheight": 1}
+            below |= {"yref": "container", "y": 0, "yanchor": "bottom"}
+            layout["legend"] = layout.get("legend", {}) | below
+            height, margin = height + needed, margin | {"b": margin["b"] + needed}
+        height = max(height, min(1000, HEADER + 24 + needed + margin["b"] * (width >= PAGE)))
+    if width <= PHONE:
+        margin = margin | {"l": 8}
     heading = {
-        "text": label(title, 80),
-        "subtitle": {"text": label(subtitle, 150)},
+        "text": label(title),
+        "subtitle": {"text": label(subtitle, 150, 2)},
         "xref": "container",
         "x": 0,
         "y": 1 - 26 / height,
@@ -199,7 +290,7 @@ def figure(
         "template": TEMPLATE,
         "title": heading,
         "height": height,
-        "margin": {"l": 80, "r": 16, "t": HEADER + 8, "b": 64},
+        "margin": margin,
         "showlegend": False,
     }
     return Figure(data=list(traces), layout=frame | layout)
@@ -207,35 +298,27 @@ def figure(
 
 def empty(title: str, advice: str) -> Figure:
     """What stands in for a chart that has nothing to show, and says what to do about it."""
-    note = {"text": label(advice, 70, 3), "showarrow": False, "font": {"size": 13}}
+    note = {"text": label(advice, 44, 5), "showarrow": False, "font": {"size": 13}}
     hidden = {"visible": False}
     centred = note | {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
     margin = {"l": 8, "r": 8, "t": 40, "b": 16}
     return figure(
-        [], title, height=160, margin=margin, xaxis=hidden, yaxis=hidden, annotations=[centred]
+        [], title, height=170, margin=margin, xaxis=hidden, yaxis=hidden, annotations=[centred]
     )
 
 
 def _wrapped(text: str, width: int, lines: int) -> list[str]:
-    """Break at spaces if that fits, else at hyphens too, else anywhere."""
-    for at_hyphens in (False, True):
-        rows = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=at_hyphens)
+    """Break at spaces if that fits, else after hyphens and slashes too, else anywhere."""
+    for piece in (r"\S+\s*", r"[^-/_\s]*[-/_\s]+|.+"):
+        rows = [""]
+        for word in re.findall(piece, text):
+            if rows[-1] and len(rows[-1] + word.rstrip()) > width:
+                rows.append("")
+            rows[-1] += word
+        rows = [row.rstrip() for row in rows]
         if len(rows) <= lines and all(len(row) <= width for row in rows):
             return rows
     return [text[start : start + width] for start in range(0, len(text), width)]
-
-
-def _without(shared: set[str], name: str) -> str:
-    """A name with each long run of shared words cut down to its last."""
-    parts = []
-    for is_shared, group in groupby(_WORD.findall(name), shared.__contains__):
-        *run, last = group
-        parts.append(f"…{last}" if is_shared and len("".join(run)) > 4 else "".join([*run, last]))
-    return "".join(parts)
-
-
-MAX_PANELS = 12
-_HEADING, _GUTTER = 28, 0.06
 
 
 @dataclass(frozen=True)
@@ -244,7 +327,7 @@ class Panel:
 
     heading: str
     aside: str
-    traces: Sequence[Mapping[str, Any]]
+    traces: Sequence[Trace]
     x: Mapping[str, Any]
     y: Mapping[str, Any]
 
@@ -255,6 +338,7 @@ def arrange(
     subtitle: str,
     *,
     height: int,
+    width: int,
     columns: int = 3,
     shared_rows: bool = True,
     footer: int = 64,
@@ -267,6 +351,7 @@ def arrange(
         title: The figure's title.
         subtitle: The line under it.
         height: The pixels that each panel's data needs.
+        width: The pixels that the figure is laid out for.
         columns: The most panels side by side.
         shared_rows: Whether all have one vertical axis, so that only the first shows its labels.
         footer: The pixels under each panel, for its axis.
@@ -280,31 +365,32 @@ def arrange(
     pitch = _HEADING + height + footer
     inner = rows * pitch - footer
     gutter = _GUTTER if shared_rows else 2 * _GUTTER
-    width = (1 - gutter * (columns - 1)) / columns
+    share = (1 - gutter * (columns - 1)) / columns
 
     traces: list[dict[str, Any]] = []
     headings = []
     for index, panel in enumerate(panels):
         row, column = divmod(index, columns)
-        left = column * (width + gutter)
+        left = column * (share + gutter)
         top = 1 - (row * pitch + _HEADING) / inner
         number = index + 1 if index else ""
         x, y = f"x{number}", f"y{number}"
         traces += [{**trace, "xaxis": x, "yaxis": y} for trace in panel.traces]
-        layout[f"xaxis{number}"] = {**panel.x, "anchor": y, "domain": [left, min(1, left + width)]}
+        layout[f"xaxis{number}"] = {**panel.x, "anchor": y, "domain": [left, min(1, left + share)]}
         layout[f"yaxis{number}"] = {
             **panel.y,
             "anchor": x,
             "domain": [max(0, top - height / inner), top],
             "showticklabels": not (shared_rows and column),
         }
-        headings.append(_heading(panel, left, top, letters=84 // columns))
+        headings.append(_heading(panel, left, top, letters=max(42, width * 84 // PAGE) // columns))
     return figure(
         traces,
         title,
         subtitle,
         height=HEADER + inner + footer,
         margin={"l": 8 if shared_rows else 80, "r": 16, "t": HEADER, "b": footer},
+        width=width,
         annotations=headings,
         **layout,
     )

@@ -6,15 +6,16 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.core.values import Row
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure
-from evalkit.display.charts.frames import Row, known
+from evalkit.display.charts.frames import known
 from evalkit.display.formats import counted, quantity, unit_of
 
 _MOST_NAMED = 8
 
 
-def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
+def frontier(tradeoffs: pd.DataFrame, x: str = "cost", width: int = theme.PAGE) -> Figure:
     """Each variant's quality against its mean `cost` or `duration_ms`.
 
     A point's `customdata` is its variant and the metric.
@@ -22,22 +23,21 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
     metric, by = tradeoffs.attrs["metric"], tradeoffs.attrs["by"]
     title = f"{metric} against {x}"
     column = tradeoffs.attrs["column"]
-    rows = [row | {"metric": metric, "mean": row[column]} for row in tradeoffs.to_dict("records")]
+    rows = [row | {"metric": metric, "mean": row[column]} for row in frames.records(tradeoffs)]
     drawn = [row for row in rows if None not in (known(row[x]), known(row["mean"]))]
     if not drawn:
         return theme.empty(title, f"No variant has both {metric} and a known {x}.")
     unit = frames.row_unit(tradeoffs, drawn[0])
     names = [frames.variant_name(row, by) for row in drawn]
-    strokes = theme.strokes(names)
+    strokes, legend = theme.strokes(frames.variant_parts(drawn, by))
 
     def point(row: Row, name: str) -> dict[str, Any]:
         marker = strokes[name]["marker"]
         spent = (f"{c}: {quantity(row[c], unit_of(c))}" for c in ("cost", "duration_ms"))
         symbol = marker["symbol"] + ("" if row["frontier"] else "-open")
-        return {
+        return strokes[name] | {
             "type": "scatter",
             "mode": "markers",
-            "name": row["legend"],
             "x": [row[x]],
             "y": [row["mean"]],
             "marker": marker
@@ -60,7 +60,10 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
         "hoverinfo": "skip",
     }
     least, most = min(row[x] for row in drawn), max(row[x] for row in drawn)
-    across = theme.axis(unit_of(x), f"mean {x}") | {"nticks": 7, "zeroline": False}
+    across = theme.axis(unit_of(x), f"mean {x}") | {
+        "nticks": 7 if width > theme.PHONE else 4,
+        "zeroline": False,
+    }
     if logarithmic := least > 0 and most > 4 * least:
         across |= theme.logarithmic(least, most)
     elif least == most:
@@ -72,18 +75,20 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost") -> Figure:
         subtitle += " Errors count as failures."
     if unknown := len(rows) - len(drawn):
         subtitle += f" No data for {counted(unknown, 'variant')}."
-    for row, legend in zip(drawn, theme.labels(names, lines=1), strict=True):
-        row["legend"] = legend
+    for row, text in zip(drawn, theme.labels(names, wrap=False), strict=True):
+        row["label"] = text
+    rings = theme.rings([(row[x], row["mean"], row["errors"]) for row in drawn])
     return theme.figure(
-        [line, *map(point, drawn, names)],
+        [line, *map(point, drawn, names), *rings, *legend],
         title,
         subtitle,
-        height=max(420, min(800, 160 + 20 * len(drawn))),
+        height=420,
+        width=width,
         showlegend=True,
         xaxis=across,
         yaxis=theme.axis(unit, f"{metric}, lower is better" if lower_is_better else metric)
         | {"nticks": 7, "zeroline": False},
-        annotations=_names(steps, x, logarithmic),
+        annotations=_names(steps, x, logarithmic) if width >= theme.PAGE and not legend else [],
     )
 
 
@@ -106,7 +111,7 @@ def _names(steps: Sequence[Row], x: str, logarithmic: bool) -> list[dict[str, An
             named.append(row)
     return [
         {
-            "text": row["legend"],
+            "text": row["label"],
             "x": math.log10(row[x]) if logarithmic else row[x],
             "y": row["mean"],
             # No point lies both above and to the left of the line.

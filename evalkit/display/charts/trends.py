@@ -1,22 +1,24 @@
 """Each metric from one execution to the next."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from evalkit.core.values import is_missing
+from evalkit.core.values import Row, is_missing
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure
-from evalkit.display.charts.frames import Row, known
+from evalkit.display.charts.frames import known
 from evalkit.display.charts.theme import Panel, arrange
 from evalkit.display.formats import Unit
 
-_MAX_TICKS, _LEGEND_ROW = 12, 20
+_MAX_TICKS, _TICK_LETTERS, _LEGEND_PIXELS = 12, 18, 250
 
 
-def trend(summary: pd.DataFrame, order: Sequence[Any], over: str = "execution") -> Figure:
+def trend(
+    summary: pd.DataFrame, order: Sequence[Any], over: str = "execution", width: int = theme.PAGE
+) -> Figure:
     """A line for each variant through the values of `over`, in a panel for each metric.
 
     A point's `customdata` is its value of `over`, its metric and its variant.
@@ -25,20 +27,26 @@ def trend(summary: pd.DataFrame, order: Sequence[Any], over: str = "execution") 
         summary: A summary that is grouped by `over`, and by whatever tells the lines apart.
         order: The values of `over`, oldest first.
         over: The column along the horizontal axis.
+        width: The pixels to lay it out for.
     """
     title = f"Trend by {over}"
     if summary.empty:
         return theme.empty(title, frames.NO_ROWS)
-    by = [name for name in frames.by_columns(summary) if name != over]
+    variant = [name for name in frames.by_columns(summary) if name != over]
+    by = [name for name in variant if not _is_label_of_step(summary, name, over)]
     summary, names, cut = frames.first_variants(summary, by)
-    strokes = theme.strokes(names)
-    legend = dict(zip(names, theme.labels(names, lines=1), strict=True))
+    strokes, legend = theme.strokes(frames.variant_parts(frames.records(summary), by))
     places = {step: index for index, step in enumerate(order)}
     measures = frames.by_measure(summary)
-    columns = 1 if len(measures) == 1 else 2
-    legend_height, rows_of_panels = _LEGEND_ROW * len(names), math.ceil(len(measures) / columns)
+    columns = 1 if len(measures) == 1 or width < theme.PAGE or len(names) > 6 else 2
     listed: set[str] = set()
     spacing = min(0.05, 0.4 / len(names)) if summary.duplicated([over, "metric"]).any() else 0
+
+    def is_first(name: str) -> bool:
+        """Whether a legend's entry is still to be made, as panels share one legend."""
+        first = name not in listed
+        listed.add(name)
+        return first
 
     def place(row: Row) -> int:
         return places[None if is_missing(row[over]) else row[over]]
@@ -47,29 +55,30 @@ def trend(summary: pd.DataFrame, order: Sequence[Any], over: str = "execution") 
         rows = sorted(rows, key=place)
         # Side by side, so that one variant's interval does not hide another's.
         shift = (names.index(name) - (len(names) - 1) / 2) * spacing
-        first = name not in listed
-        listed.add(name)
         colour = theme.tint(strokes[name]["line"]["color"], 0.55)
         return strokes[name] | {
             "type": "scatter",
             "mode": "lines+markers",
-            "name": legend[name],
-            "legendgroup": legend[name],
-            "showlegend": first,
+            "showlegend": strokes[name]["showlegend"] and is_first(name),
             "x": [place(row) + shift for row in rows],
             "y": [known(row["mean"]) for row in rows],
             "error_y": frames.whiskers(rows, "mean", colour) | {"width": 0},
-            "customdata": [[row[over], row["metric"], name] for row in rows],
+            "customdata": [
+                [row[over], row["metric"], frames.variant_name(row, variant)] for row in rows
+            ],
             "hovertext": [
-                theme.hover(row[over], name if by else "", *frames.described(row, unit))
+                theme.hover(
+                    row[over],
+                    frames.variant_name(row, variant) if variant else "",
+                    *frames.described(row, unit),
+                )
                 for row in rows
             ],
             "hoverinfo": "text",
         }
 
-    longest = min(18, max(len(str(step)) for step in order))
-    slanted = min(len(order), _MAX_TICKS) * (longest + 2) > 100 // columns
-    x = _steps_axis(order, slanted)
+    beside = _LEGEND_PIXELS if len(names) > 1 and width >= theme.PAGE else 0
+    x, footer = _steps_axis(order, (width - beside) // columns)
 
     def panel(heading: str, rows: list[Row]) -> Panel:
         unit = frames.row_unit(summary, rows[0])
@@ -77,27 +86,47 @@ def trend(summary: pd.DataFrame, order: Sequence[Any], over: str = "execution") 
         for row in rows:
             lines.setdefault(frames.variant_name(row, by), []).append(row)
         traces = [line(name, points, unit) for name, points in lines.items()]
-        if len(lines) > 1 and len({row[over] for row in rows}) == len(rows):
-            traces.insert(0, _thread(traces))
+        errors = [row["errors"] for own in lines.values() for row in sorted(own, key=place)]
+        xs, ys = ([value for trace in traces for value in trace[axis]] for axis in "xy")
+        rings = theme.rings(list(zip(xs, ys, errors, strict=True)))
+        groups = [trace["legendgroup"] if legend else "" for trace in traces]
+        alike = (
+            [t for t, g in zip(traces, groups, strict=True) if g == one] for one in set(groups)
+        )
+        traces = [*(thread for own in alike for thread in _thread(own)), *traces]
+        traces += [ring | {"showlegend": is_first("\0errors")} for ring in rings]
+        traces += legend * is_first("\0legend")
         y = theme.axis(unit, "mean") | {"nticks": 6, "zeroline": False}
         return Panel(heading, frames.direction(summary, rows[0]), traces, x, y)
 
+    if summary["errors"].any():
+        cut += " A ring marks errors, which count as failures of a pass/fail metric."
     return arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
         f"Means with 95% intervals, oldest first.{cut}",
-        height=max(260 if columns == 1 else 190, legend_height // rows_of_panels),
+        height=260 if columns == 1 and width >= theme.PAGE else 190,
+        width=width,
         columns=columns,
         shared_rows=False,
-        footer=100 if slanted else 44,
+        footer=footer,
         showlegend=len(names) > 1,
     )
 
 
-def _thread(traces: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A line through every point, for a history in which one variant follows another."""
-    points = sorted(point for trace in traces for point in zip(trace["x"], trace["y"], strict=True))
-    return {
+def _is_label_of_step(summary: pd.DataFrame, column: str, over: str) -> bool:
+    """Whether a column has a value of its own at each step, as a target named for its build."""
+    pairs = summary[[over, column]].drop_duplicates()
+    return len(pairs) > 2 and pairs[over].is_unique and pairs[column].is_unique
+
+
+def _thread(traces: Sequence[theme.Trace]) -> list[theme.Trace]:
+    """A line through every point, if these variants follow one another, as after a renaming."""
+    points = [point for trace in traces for point in zip(trace["x"], trace["y"], strict=True)]
+    if len(traces) == 1 or len({round(x) for x, _ in points}) < len(points):
+        return []
+    points.sort()
+    thread = {
         "type": "scatter",
         "mode": "lines",
         "x": [x for x, _ in points],
@@ -106,17 +135,25 @@ def _thread(traces: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "hoverinfo": "skip",
         "showlegend": False,
     }
+    return [thread]
 
 
-def _steps_axis(order: Sequence[Any], slanted: bool) -> dict[str, Any]:
-    stride = math.ceil(len(order) / _MAX_TICKS)
+def _steps_axis(order: Sequence[Any], width: int) -> tuple[dict[str, Any], int]:
+    """The horizontal axis, whose last step always has a label, and the pixels that it needs."""
+    stride = math.ceil(len(order) / min(_MAX_TICKS, width // 40))
     ticks = list(range(len(order) - 1, -1, -stride))[::-1]
-    return {
+    names = theme.labels(order, _TICK_LETTERS, wrap=False)
+    longest = theme.LETTER_PIXELS * max(len(theme.visible(names[tick])) for tick in ticks)
+    slanted = longest + 20 > 0.8 * width / len(order) * min(stride, 2)
+    axis = {
         "tickvals": ticks,
-        "ticktext": theme.labels([order[tick] for tick in ticks], 18, 1),
-        "tickangle": 40 if slanted else 0,
+        "ticktext": [names[tick] for tick in ticks],
+        # Leaning left, a label cannot run off the right edge, where plotly would hide it.
+        "tickangle": -40 if slanted else 0,
+        "ticklabeloverflow": "allow",
         "range": [-0.5, len(order) - 0.5],
         "showgrid": False,
         "showline": True,
         "zeroline": False,
     }
+    return axis, 44 + round(0.65 * longest) * slanted

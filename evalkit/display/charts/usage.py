@@ -9,9 +9,10 @@ import pandas as pd
 
 from evalkit.analysis.measures import failed
 from evalkit.core.errors import InputError
+from evalkit.core.values import Row
 from evalkit.display.charts import theme
 from evalkit.display.charts.figure import Figure
-from evalkit.display.charts.frames import Row, known, named_sql
+from evalkit.display.charts.frames import caveat, known, named_sql, records
 from evalkit.display.formats import Unit, counted, quantity
 from evalkit.store.selection import Selection
 
@@ -84,14 +85,16 @@ def _step(span: timedelta, every: str | timedelta | None) -> timedelta:
     return step.to_pytimedelta()
 
 
-def traffic(timeline: Timeline) -> Figure:
+def traffic(timeline: Timeline, width: int = theme.PAGE) -> Figure:
     """The number of calls in each stretch of time, stacked by variant."""
     bars = _stacked(timeline, "calls", lambda row: counted(row["calls"], "call"))
     total = f"{counted(timeline.table['calls'].sum(), 'call')} in all."
-    return _over_time(timeline, bars, "Traffic", total, "number", "calls")
+    return _over_time(
+        timeline, bars, "Traffic", total + _failures(timeline), "number", "calls", width
+    )
 
 
-def cost(timeline: Timeline) -> Figure:
+def cost(timeline: Timeline, width: int = theme.PAGE) -> Figure:
     """What was spent in each stretch of time, on failed calls too, stacked by variant."""
     table = timeline.table
     if len(table) and table["cost"].isna().all():
@@ -100,10 +103,10 @@ def cost(timeline: Timeline) -> Figure:
     total = f"{quantity(table['cost'].sum(), 'dollars')} in all"
     unpriced = table["unpriced"].sum()
     total += f", leaving out {counted(unpriced, 'call')} of unknown cost." if unpriced else "."
-    return _over_time(timeline, bars, "Cost", total, "dollars", "cost")
+    return _over_time(timeline, bars, "Cost", total + _failures(timeline), "dollars", "cost", width)
 
 
-def errors(timeline: Timeline) -> Figure:
+def errors(timeline: Timeline, width: int = theme.PAGE) -> Figure:
     """The share of each variant's calls that failed in each stretch of time."""
 
     def words(row: Row) -> str:
@@ -115,8 +118,8 @@ def errors(timeline: Timeline) -> Figure:
         line = {"color": trace["marker"]["color"], "width": 1.5}
         marker = trace["marker"] | {"size": 5}
         lines.append(trace | {"mode": "lines+markers", "y": rates, "line": line, "marker": marker})
-    total = words(timeline.table[["errors", "calls"]].sum().to_dict()) + "."
-    figure = _over_time(timeline, lines, "Errors", total, "percent", "error rate")
+    total = words({name: timeline.table[name].sum() for name in ("errors", "calls")}) + "."
+    figure = _over_time(timeline, lines, "Errors", total, "percent", "error rate", width)
     if not timeline.table["errors"].any():
         figure.layout.yaxis.range = [-0.002, 0.05]
     return figure
@@ -125,10 +128,10 @@ def errors(timeline: Timeline) -> Figure:
 def _series(timeline: Timeline, words: Callable[[Row], str]) -> list[tuple[Row, list[Row]]]:
     table = timeline.table
     colours = theme.colours(table["variant"].dropna())
-    legend = dict(zip(colours, theme.labels(colours, lines=1), strict=True))
+    legend = dict(zip(colours, theme.labels(colours), strict=True))
     series = []
     for variant, part in table.groupby("variant", sort=False, dropna=False):
-        rows = part.to_dict("records")
+        rows = records(part)
         name = str(variant) if variant in colours else _OTHERS
         trace = {
             "type": "scatter",
@@ -144,17 +147,38 @@ def _series(timeline: Timeline, words: Callable[[Row], str]) -> list[tuple[Row, 
 
 def _stacked(timeline: Timeline, column: str, words: Callable[[Row], str]) -> list[Row]:
     bar = {"type": "bar", "width": 0.85 * (timeline.step / timedelta(milliseconds=1))}
+
+    def hatching(rows: Sequence[Row]) -> Row:
+        shapes = ["/" * bool(row["errors"]) for row in rows]
+        return (
+            {"pattern": {"shape": shapes, "fillmode": "overlay", "size": 5}} if any(shapes) else {}
+        )
+
+    def with_errors(row: Row) -> str:
+        return ", ".join(filter(None, [words(row), caveat(row)]))
+
     return [
         trace
         | bar
         | {"y": [known(row[column]) for row in rows]}
-        | {"marker": trace["marker"] | {"line": {"width": 0}, "opacity": 0.85}}
-        for trace, rows in _series(timeline, words)
+        | {"marker": trace["marker"] | {"line": {"width": 0}, "opacity": 0.85} | hatching(rows)}
+        for trace, rows in _series(timeline, with_errors)
     ]
 
 
+def _failures(timeline: Timeline) -> str:
+    count = timeline.table["errors"].sum()
+    return f" {counted(count, 'error')}; hatched bars have some." if count else ""
+
+
 def _over_time(
-    timeline: Timeline, traces: Sequence[Any], title: str, total: str, unit: Unit, measure: str
+    timeline: Timeline,
+    traces: Sequence[Any],
+    title: str,
+    total: str,
+    unit: Unit,
+    measure: str,
+    width: int,
 ) -> Figure:
     if timeline.table.empty:
         return theme.empty(title, "No row has a time. Widen the filter, or import created_at.")
@@ -170,6 +194,7 @@ def _over_time(
         f"{title} per {_length(timeline.step)}",
         total + undated,
         height=340,
+        width=width,
         barmode="stack",
         showlegend=len(traces) > 1,
         legend={"traceorder": "normal"},

@@ -68,7 +68,9 @@ def overview(scope: Scope, state: State) -> Payload:
         "sentence": verdicts.sentences(comparison)[place],
         "notes": verdicts.notes(comparison),
         "focus": [contrast.side.label, contrast.metric],
-        "differences": payload.chart(charts.differences(table, setup.baseline, narrow=narrow)),
+        "differences": payload.chart(
+            charts.differences(table, setup.baseline, width=500 if narrow else 900)
+        ),
         "narrow": narrow,
         **_means(scope, state, contrast, narrow),
     }
@@ -164,9 +166,9 @@ def _means(scope: Scope, state: State, contrast: Contrast, narrow: bool) -> Payl
         if not narrow:
             return {}
         return {
-            "scores": payload.chart(charts.scores(summary(comparison.rows, setup.by), narrow=True))
+            "scores": payload.chart(charts.scores(summary(comparison.rows, setup.by), width=500))
         }
-    grid = payload.chart(charts.grid(summary(rows, list(_GRID)), narrow=narrow))
+    grid = payload.chart(charts.grid(summary(rows, list(_GRID)), width=500 if narrow else 900))
     grid["title"] += "".join(f", in {value}" for value in outside.values() if value is not None)
     return {"grid": grid, "cell": [fixed[name] for name in _GRID if name in fixed]}
 

@@ -140,13 +140,13 @@ def outcome(scope: Scope, state: State) -> Payload | None:
     return {
         "name": name,
         **_side_by_side(summary, sizes),
-        "figure": payload.chart(charts.scores(summary, narrow=True)),
+        "figure": payload.chart(charts.scores(summary, width=500)),
     }
 
 
 def _side_by_side(summary: pd.DataFrame, sizes: Mapping[str, int]) -> Payload:
     by = frames.by_columns(summary)
-    columns = {frames.variant_name(row, by): row["dataset"] for row in summary.to_dict("records")}
+    columns = {frames.variant_name(row, by): row["dataset"] for row in frames.records(summary)}
     lines = []
     for heading, rows in frames.by_measure(summary).items():
         cells = {frames.variant_name(r, by): _cell(r, frames.row_unit(summary, r)) for r in rows}
