@@ -8,7 +8,7 @@ from evalkit.importers import numbers
 from evalkit.importers.convert import convert
 from evalkit.importers.corrections import with_new_keys
 from evalkit.importers.costs import count_in_metadata, with_costs
-from evalkit.importers.mapping import FIELDS, ColumnMapping, Source
+from evalkit.importers.mapping import FIELDS, FIRST_FIELDS, ColumnMapping, Source
 from evalkit.importers.names import folded
 from evalkit.importers.parts import (
     MADE,
@@ -57,7 +57,9 @@ def log_rows(work: Work, mapping: ColumnMapping) -> str:
         OR ({said} <> 'no error' AND regexp_full_match({said}, '{_FAILED}'))"""
     # A known format hardly ever lacks an id, and planning the thorough digest takes time.
     has_ids = mapping.table.known is not None and "id" in mapping.fields
-    content = f"json_array({', '.join(FIELDS['logs'])})" if has_ids else _content(work, mapping)
+    content = (
+        f"json_array({', '.join(FIRST_FIELDS['logs'])})" if has_ids else _content(work, mapping)
+    )
     filled = {
         "id": f"coalesce(id, '{MADE}' || left(md5({content}), 24))",
         "status_code": code,

@@ -22,6 +22,11 @@ FIELDS = {
         )
     },
 }
+# The columns that every export has, and that go into an id. One that is added later changes none.
+FIRST_FIELDS = {
+    kind: [name for name in FIELDS[kind] if name not in schema.TABLES[kind].added]
+    for kind in ("logs", "results")
+}
 # In a table of the user's own, columns with these names mean something else.
 _OURS_ALONE = ("id", "run", "case_version")
 # What exports and the readers of known formats say about a row, beside its columns.

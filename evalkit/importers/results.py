@@ -10,7 +10,7 @@ from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
 from evalkit.importers.convert import convert
 from evalkit.importers.costs import count_in_metadata, with_costs
-from evalkit.importers.mapping import FIELDS, ColumnMapping
+from evalkit.importers.mapping import FIELDS, FIRST_FIELDS, ColumnMapping
 from evalkit.importers.padding import without_padding
 from evalkit.importers.parts import Part, amended, indexes, may_repeat
 from evalkit.importers.tables.table import Cell, Work, scan
@@ -57,7 +57,7 @@ def _converted(work: Work, mapping: ColumnMapping, *kept: str) -> str:
     names = [*FIELDS["results"], "json_fields", "scores"]
     columns = ", ".join([*(f"{filled.get(name, name)} AS {name}" for name in names), *kept])
     beside = ", ".join(f"{side(name)} AS {name}" for name in ("source_id", "run_details"))
-    content = [name for name in FIELDS["results"] if name not in ("metadata", "iteration")]
+    content = [name for name in FIRST_FIELDS["results"] if name not in ("metadata", "iteration")]
     values = "list_sort([(s.metric, s.value, s.label, s.error) FOR s IN scores])"
     digest = f"md5(json_array({', '.join(content)}, json_normalize(metadata), {values}))"
     # Rows that share only an expected answer, such as "yes", are not one case.

@@ -190,3 +190,12 @@ def test_a_frame_s_labels_stay_labels(ws, tmp_path):
     copy = ek.open(tmp_path / "copy")
     copy.import_results(frame)
     assert copy.results.df().stars.tolist() == ["1", "a"]
+
+
+@pytest.mark.parametrize(
+    ("table", "later"), [("logs", ["session_id"]), ("results", ["cached", "finish_reason"])]
+)
+def test_an_export_from_before_a_column_was_added_is_still_one(source, ws, tmp_path, table, later):
+    path = getattr(source, table).export(tmp_path / "a.parquet")
+    pd.read_parquet(path).drop(columns=later).to_parquet(path)
+    assert ws.import_file(path).format == "evalkit Parquet"

@@ -3,6 +3,7 @@
 import dataclasses
 
 from evalkit.core.errors import InputError
+from evalkit.importers.mapping import FIRST_FIELDS
 from evalkit.importers.tables.table import Cell, Table
 from evalkit.store import schema
 from evalkit.store.sql import literal
@@ -14,7 +15,7 @@ FORMULA = r"'*[=+\-@\t\r]"
 def recognize(table: Table, into: str | None) -> Table | None:
     """The table marked as an export, if it has every column of logs or of results."""
     for holds in ("logs", "results"):
-        if schema.TABLES[holds].shown.keys() <= table.columns.keys():
+        if table.columns.keys() >= set(FIRST_FIELDS[holds]):
             if into not in (None, holds):
                 raise InputError(f"{table.name} is an export of {holds}. Use import_{holds}.")
             columns = dict(table.columns)
@@ -44,7 +45,8 @@ def _from_text(columns: dict[str, Cell], kinds: dict[str, str]) -> dict[str, Cel
     """The cells of a file that holds JSON as text, and may hold an empty text as nothing."""
     empty = columns.pop("empty_fields", None)
     for name, kind in kinds.items():
-        cell = columns[name]
+        if (cell := columns.get(name)) is None:
+            continue
         if kind == schema.JSON and cell.type == schema.TEXT:
             columns[name] = _as_json(cell)
         elif kind == schema.TEXT and empty:
