@@ -182,6 +182,7 @@ LocalCaller = Caller[SharedBudget]
 def new_caller(
     store: Store,
     *,
+    sink: LogSink | None = None,
     cache: bool = True,
     cache_ttl: timedelta | None = timedelta(days=14),
     caching_keys: Iterable[Any] = (),
@@ -190,12 +191,15 @@ def new_caller(
     timeout: float | None = 600,
     retries: int = 4,
 ) -> LocalCaller:
-    """A caller that logs to a workspace and uses its cache. The arguments are those of `run`."""
+    """A caller that uses a workspace's cache, and logs there unless it is given a `sink`.
+
+    The other arguments are those of `run`.
+    """
     if cache_ttl is not None and not isinstance(cache_ttl, timedelta):
         raise InputError(f"cache_ttl takes a timedelta, or None for ever, not {cache_ttl!r}.")
     concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
     return Caller(
-        store,
+        sink or store,
         SqliteCache(store.state_dir, cache_ttl) if cache else None,
         SharedBudget(budget_usd),
         Limits(whole_number("concurrency", concurrency), timeout, retries),

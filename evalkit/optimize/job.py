@@ -99,7 +99,7 @@ class _Job:
         for entry in self._journal.entries():
             self._ledger.add(entry)
         self._refuse_too_few_calls()
-        plan.caller.labels = {"optimization": plan.name, "optimization_id": record["id"]}
+        plan.log.labels = {"optimization": plan.name, "optimization_id": record["id"]}
         plan.caller.budget.spent = spending.spent(store, record["id"])
         self._objective = Objective(self._ledger, plan.weights, config.guards, config.caps)
         self._bench = LiveBench(plan, self._ledger)
@@ -129,7 +129,7 @@ class _Job:
             self._store.flush()
 
     def _search_and_test(self) -> str:
-        self._plan.caller.labels["stage"] = "search"
+        self._plan.log.labels["stage"] = "search"
         reason = self._search.choose()
         self._bench.require_scores()
         if reason == "budget_usd" and not self._ledger.proposals:
@@ -138,7 +138,7 @@ class _Job:
                 f"${self._search.test_dollars(BASELINE):.2g} is set aside. Raise it, and call "
                 "optimize() with the same name."
             )
-        self._plan.caller.labels["stage"] = "test"
+        self._plan.log.labels["stage"] = "test"
         self._search.test()
         return reason
 

@@ -9,14 +9,14 @@ from evalkit.core.values import several, to_json
 from evalkit.evaluators.identity import identify
 from evalkit.evaluators.protocol import as_evaluator, evaluator
 from evalkit.importers.cases import read_cases
-from evalkit.models.caller import DEFAULT_CONCURRENCY
+from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model, as_model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize.config import OptimizerConfig
 from evalkit.optimize.ledger import Candidate
 from evalkit.optimize.objective import USAGE
 from evalkit.optimize.parts import TEXT_KINDS
-from evalkit.optimize.spending import SearchCaller
+from evalkit.optimize.spending import SearchLog
 from evalkit.optimize.splits import fit, question, split
 from evalkit.runs.case_runner import CaseRunner
 from evalkit.runs.scoring.scorer import Scorer
@@ -72,14 +72,18 @@ class Plan:
         self.tune = self._tune()
 
         scorer = Scorer(store, config.evaluators, config.judge, concurrency=config.concurrency)
-        self.caller = SearchCaller(
+        self.log = SearchLog(store)
+        self.caller = new_caller(
             store,
+            sink=self.log,
             cache=not dry_run,  # Candidates are new, so a forecast cannot count on hits.
             budget_usd=config.budget_usd,
             concurrency=config.concurrency or DEFAULT_CONCURRENCY,
             timeout=config.timeout,
         )
-        self.runner = CaseRunner(self.caller, scorer, config.user, config.judge, config.timeout)
+        self.runner = CaseRunner(
+            self.caller, scorer, config.user, config.judge, config.timeout, stores_results=False
+        )
         self.weights = self._weights()
         if all(each.evaluator.metric_names() for each in scorer.evaluators):
             self.check_metric_names()

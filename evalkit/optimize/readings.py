@@ -36,7 +36,7 @@ def read_outcome(plan: Plan, ledger: Ledger, candidate: int, outcome: Outcome) -
         values,
         failed=tuple(errors),
         error=result["error"] or next(iter(errors.values()), None),
-        dollars=plan.caller.take_cost(result["id"]),
+        dollars=outcome.dollars,
         details=details | {"reason": "\n".join(reasons) or None},
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,6 +44,7 @@ class CaseRunner:
         judge: The simulated user's model, unless it has its own.
         timeout: The seconds that a target may take over one case.
         labels: The `execution`, `run` and `tags` of every result.
+        stores_results: If not, each call names its case, so that a deletion can tell whose it is.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class CaseRunner:
         judge: Model | str | None = None,
         timeout: float | None = 600,
         labels: Row | None = None,
+        stores_results: bool = True,
     ) -> None:
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e8):
             raise InputError(f"timeout takes seconds, or None for no limit, not {timeout!r}.")
@@ -70,6 +73,7 @@ class CaseRunner:
         self.user = user
         self._timeout = timeout
         self._labels = labels or {}
+        self._stores_results = stores_results
 
     def check(
         self, variants: Sequence[Variant], cases: Sequence[Case], dry_run: bool = False
@@ -111,11 +115,20 @@ class CaseRunner:
     ) -> tuple[Outcome, list[Any]]:
         """The part of `run` that another process can do, with what each evaluator returned."""
         started = now()  # So that results are listed in the order of their cases.
-        scope = self.caller.scope(case.scenario, iteration, new_result_id(case.scenario))
+        named = None if self._stores_results else {"scenario": case.scenario}
+        new_scope = functools.partial(
+            self.caller.scope,
+            case.scenario,
+            iteration,
+            new_result_id(case.scenario),
+            metadata=named,
+        )
+        # The calls of simulated users and judges are not the application's.
+        scope, users, judges = new_scope(), new_scope("evaluator_logs"), new_scope("evaluator_logs")
         scope.label, scope.prices = variant.name, variant.prices
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
-            answer, failure = await self._answer(attempt)
+            answer, failure = await self._answer(attempt, users)
         result = {
             **self.known_columns(variant, case, iteration),
             **answer_columns(answer, case.metadata),
@@ -123,8 +136,10 @@ class CaseRunner:
             "created_at": started,
             "error": result_error(answer, failure, scope),
         }
-        values = await self.scorer.acall(result, self._helper_scope(attempt))
-        return Outcome(result, [], None if failure is None else raised_at(failure)), values
+        values = await self.scorer.acall(result, judges)
+        place = None if failure is None else raised_at(failure)
+        dollars = sum(calls.cost or 0.0 for calls in (scope, users, judges))
+        return Outcome(result, [], place, dollars), values
 
     def known_columns(self, variant: Variant, case: Case, iteration: int) -> Row:
         """The columns of a result that do not depend on the answer."""
@@ -136,7 +151,9 @@ class CaseRunner:
             "iteration": iteration,
         }
 
-    async def _answer(self, attempt: "_Attempt") -> tuple[Output, BaseException | None]:
+    async def _answer(
+        self, attempt: "_Attempt", users: Scope
+    ) -> tuple[Output, BaseException | None]:
         answer = Output(None)
         failure: BaseException | None = None
         conversation = Conversation()
@@ -144,8 +161,7 @@ class CaseRunner:
             if self.user is None:
                 answer = await attempt.answer(attempt.case.input)
             else:
-                scope = self._helper_scope(attempt)
-                await conversation.play(self.user, attempt.case, scope, attempt.answer)
+                await conversation.play(self.user, attempt.case, users, attempt.answer)
         except Overdue:
             failure = TimeoutError(
                 f"No answer within {self._timeout:g} s. timeout= sets the limit."
@@ -158,12 +174,6 @@ class CaseRunner:
             return conversation.output(attempt.scope.transcript.tool_calls), failure
         is_targets = attempt.variant.target is not None
         return with_transcript(answer, attempt.scope) if is_targets else answer, failure
-
-    def _helper_scope(self, attempt: "_Attempt") -> Scope:
-        """For the calls of judges and simulated users, which are not the application's."""
-        return self.caller.scope(
-            attempt.case.scenario, attempt.iteration, attempt.scope.result_id, "evaluator_logs"
-        )
 
 
 @dataclass

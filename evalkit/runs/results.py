@@ -23,11 +23,13 @@ class Outcome:
 
     Attributes:
         raised_at: If the result is an error, the line of the user's code that it came from.
+        dollars: The known cost of all its calls, a judge's too, as it would be without the cache.
     """
 
     result: Row
     metrics: list[Row]
     raised_at: str | None = None
+    dollars: float = 0.0
 
     @functools.cached_property
     def by_metric(self) -> dict[str, Row]:
