@@ -26,12 +26,11 @@ from optimize_tasks import CASES, TASKS, World
 import evalkit as ek
 from evalkit.core.case import Case
 from evalkit.core.metric import Definition
-from evalkit.optimize.config import MAX_CANDIDATES
 from evalkit.optimize.ledger import Candidate, Ledger, Trial
 from evalkit.optimize.objective import Objective
-from evalkit.optimize.proposers import FUNCTION_PATIENCE
+from evalkit.optimize.plan import MAX_CANDIDATES
+from evalkit.optimize.proposers import FUNCTION_PATIENCE, CandidateSource
 from evalkit.optimize.search import Rules, Search
-from evalkit.optimize.sources import Source
 from evalkit.optimize.splits import fit, split
 from evalkit.optimize.verdict import find
 
@@ -82,7 +81,7 @@ def ours(task, seed):
     ledger = Ledger(Candidate(BASELINE))
     ledger.add(Definition("right", "pass_fail"))
     objective = Objective(ledger)
-    sources = [Source("proposer", propose, FUNCTION_PATIENCE)]
+    sources = [CandidateSource("proposer", propose, FUNCTION_PATIENCE)]
     rules = Rules(["system"], MAX_CALLS, MAX_CANDIDATES, seed)
     search = Search(ledger, objective, SPLITS, sources, Lookup(world, ledger), rules)
     search.choose()

@@ -190,7 +190,7 @@ def _covered(session: pytest.Session) -> tuple[str, ...]:
 def _conclude(session: pytest.Session, path: str, execution: str) -> bool:
     """Add an execution's summary, and its comparison if there is a baseline. False if it fails."""
     from evalkit.api.gate import conclude
-    from evalkit.runs.by_hand import make_whole
+    from evalkit.runs.execution import make_whole
 
     config, ws = session.config, ek.open(path)
     state = config.stash[_SESSION]

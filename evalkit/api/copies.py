@@ -14,12 +14,12 @@ from evalkit.api.optimization import Optimizations
 from evalkit.core.values import plain
 from evalkit.display.formats import counted
 from evalkit.optimize import ledger
-from evalkit.optimize.journal import Journal
+from evalkit.optimize.ledger import Journal
 from evalkit.optimize.record import KIND as OPTIMIZATIONS
 from evalkit.optimize.spending import calls_of
 from evalkit.runs import evaluation
 from evalkit.runs.evaluation import KIND as EVALUATIONS
-from evalkit.runs.record import PROMPT_VERSIONS
+from evalkit.runs.run import PROMPT_VERSIONS
 from evalkit.store import deletion, schema, sought, tombstones
 from evalkit.store.combining import Document
 from evalkit.store.conditions import Condition, Match, dump

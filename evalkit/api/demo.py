@@ -11,7 +11,7 @@ from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.models.prompt import Prompt
-from evalkit.runs.record import PROMPT_VERSIONS
+from evalkit.runs.run import PROMPT_VERSIONS
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package, and a checkout beside it.

@@ -4,10 +4,10 @@ import dataclasses
 
 import pandas as pd
 
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync
 from evalkit.display.cards import Card, Displayable
 from evalkit.models.budget import Estimate
-from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.case import CaseRunner
 from evalkit.runs.dry_run import estimate_run
 from evalkit.runs.run import Plan
 

@@ -14,14 +14,12 @@ from evalkit.display.cards import Card, Displayable
 from evalkit.importers.cases import CaseSource, read_cases
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
-from evalkit.runs.by_hand import HandRun
-from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.case import CaseRunner
 from evalkit.runs.cluster import Engine
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.early_stop import EarlyStop, shuffled
-from evalkit.runs.executions import list_executions
+from evalkit.runs.execution import HandRun, Settings, list_executions
 from evalkit.runs.run import Plan, Run
-from evalkit.runs.settings import Settings
 from evalkit.runs.variants import Models, Prompts, Variant, variants
 from evalkit.store.selection import Selection
 

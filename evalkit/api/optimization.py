@@ -13,8 +13,7 @@ from evalkit.display.cards import Card, Displayable
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import spending
-from evalkit.optimize.journal import Journal
-from evalkit.optimize.ledger import BASELINE
+from evalkit.optimize.ledger import BASELINE, Journal
 from evalkit.optimize.parts import unified_diff
 from evalkit.optimize.record import (
     KIND,

@@ -10,16 +10,15 @@ from evalkit.api.base import WorkspaceBase
 from evalkit.api.optimization import Optimization, Optimizations
 from evalkit.api.prompts import Prompts
 from evalkit.api.rows import Rows
+from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError, NotFoundError, suggest
-from evalkit.core.loop import run_sync
 from evalkit.display.cards import Card, Displayable
 from evalkit.models.budget import Estimate
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import job
-from evalkit.optimize.config import OptimizerConfig
-from evalkit.optimize.forecast import forecast
-from evalkit.optimize.plan import Plan
+from evalkit.optimize.job import forecast
+from evalkit.optimize.plan import OptimizerConfig, SearchPlan
 from evalkit.runs.conversation import SimulatedUser
 
 
@@ -33,7 +32,7 @@ class Forecast(Displayable):
         cost: US dollars, or None if a model is unpriced or a target makes its own calls.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SearchPlan) -> None:
         self._plan = plan
         self._stages = run_sync(forecast(plan))
         total, is_known = sum(self._stages.values(), Estimate()), plan.config.target is None
@@ -141,7 +140,7 @@ class Optimizing(WorkspaceBase):
                 "To start from a text, pass ek.Prompt('name', system=...)."
             )
         baseline = self.prompts[prompt] if isinstance(prompt, str) else prompt
-        plan = Plan(self._store, name, baseline, OptimizerConfig(**settings), dry_run)
+        plan = SearchPlan(self._store, name, baseline, OptimizerConfig(**settings), dry_run)
         if dry_run:
             return Forecast(plan)
         job.optimize(self._store, plan)

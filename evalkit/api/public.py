@@ -11,11 +11,15 @@ from evalkit.api.optimization import Optimization
 from evalkit.api.scenario import Scenario
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import (
+    BudgetError,
+    CallError,
     CheckError,
     ClusterError,
+    EndpointError,
     EvalkitError,
     InputError,
     NotFoundError,
+    StopError,
     WorkspaceError,
 )
 from evalkit.core.files import File
@@ -24,12 +28,11 @@ from evalkit.core.output import Output
 from evalkit.evaluators import *
 from evalkit.importers.cases import read_cases
 from evalkit.models.capture import log_context, log_id
-from evalkit.models.errors import BudgetError, CallError, EndpointError, StopError
 from evalkit.models.hooks import Capture
 from evalkit.models.model import Model
 from evalkit.models.prices import Price
 from evalkit.models.prompt import Prompt
-from evalkit.optimize.config import OptimizerConfig
+from evalkit.optimize.plan import OptimizerConfig
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed
 from evalkit.store.filters import between, contains, ge, gt, le, lt, ne

@@ -9,7 +9,7 @@ from evalkit.api.copies import Copy, find_copies, find_texts
 from evalkit.core.errors import InputError
 from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
-from evalkit.runs.record import PROMPT_VERSIONS
+from evalkit.runs.run import PROMPT_VERSIONS
 from evalkit.store import deletion
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection

@@ -12,8 +12,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.metric import Metric
 from evalkit.core.values import several
 from evalkit.models.model import Model
-from evalkit.runs.executions import list_executions
-from evalkit.runs.settings import Settings
+from evalkit.runs.execution import Settings, list_executions
 
 
 class Running(WorkspaceBase):

@@ -15,20 +15,19 @@ from evalkit.core.interrupts import interruptible
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_id, new_result_id
-from evalkit.core.values import several
+from evalkit.core.values import Row, several
 from evalkit.display.cards import Card, Displayable
 from evalkit.models.hooks import load_http_libraries, watching
-from evalkit.runs.by_hand import HandRun
-from evalkit.runs.clients import ScenarioClient
-from evalkit.runs.results import (
+from evalkit.runs.case import (
     Outcome,
-    Row,
+    ScenarioClient,
     answer_columns,
     case_columns,
     result_error,
     usage_columns,
     with_transcript,
 )
+from evalkit.runs.execution import HandRun
 from evalkit.runs.targets import as_output
 from evalkit.runs.variants import Variant
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self, overload
 
 from evalkit.api.ranking import Ranking
 from evalkit.api.rows import Rows
+from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError
-from evalkit.core.loop import run_sync
 from evalkit.core.stamps import now
 from evalkit.core.values import several
 from evalkit.display.cards import Card, Displayable

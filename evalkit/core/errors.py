@@ -27,6 +27,32 @@ class WorkspaceError(EvalkitError):
     """The workspace's files cannot be read or written."""
 
 
+class CallError(EvalkitError):
+    """One call failed. Others may still succeed.
+
+    Attributes:
+        status: The HTTP status, or None if no reply came.
+        transient: Whether the endpoint was busy or down, rather than the request at fault.
+    """
+
+    def __init__(self, message: str, status: int | None = None, transient: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.transient = transient
+
+
+class StopError(EvalkitError):
+    """There is no point in making more calls. What has finished is kept."""
+
+
+class EndpointError(StopError):
+    """The key is wrong, the model unknown, the credit used up or the endpoint down."""
+
+
+class BudgetError(StopError):
+    """The next call could take the spending over `budget_usd`."""
+
+
 class ClusterError(EvalkitError):
     """The Ray cluster cannot do the work."""
 

@@ -4,7 +4,8 @@ from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync
+from evalkit.core.errors import CallError
 from evalkit.core.message import as_chat
 from evalkit.core.metric import Metric
 from evalkit.core.thoughts import without_thoughts
@@ -12,7 +13,6 @@ from evalkit.evaluators.protocol import checked_scale
 from evalkit.evaluators.verdicts import Question, UnreadableReplyError
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import Scope
-from evalkit.models.errors import CallError
 from evalkit.models.model import Model
 
 _VERDICT_TOKENS = 80

@@ -7,11 +7,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
-from evalkit.core.errors import InputError
+from evalkit.core.errors import BudgetError, InputError
 from evalkit.core.files import File
 from evalkit.core.stamps import new_id
 from evalkit.core.values import to_json
-from evalkit.models.errors import BudgetError
 from evalkit.models.prices import Price, Usage
 from evalkit.models.providers.provider import Json, Provider
 

@@ -18,12 +18,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from evalkit.core.errors import describe
+from evalkit.core.errors import BudgetError, StopError, describe
 from evalkit.core.stamps import new_id, now
 from evalkit.core.values import to_json, to_text
 from evalkit.models.budget import Budget, Hold, Size, unpriced
 from evalkit.models.cache import Cache, encode_request, may_share
-from evalkit.models.errors import BudgetError, StopError
 from evalkit.models.prices import Price, Usage, find_price
 from evalkit.models.privacy import Privacy
 from evalkit.models.providers import read_exchange

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from evalkit.core.errors import InputError, whole_number
+from evalkit.core.errors import EndpointError, InputError, StopError, whole_number
 from evalkit.core.values import several
 from evalkit.models.budget import Budget, Estimate, SharedBudget, Size, unpriced
 from evalkit.models.cache import Cache
 from evalkit.models.call import Call, CallGroup, LogSink, LogTable, write_logs
 from evalkit.models.endpoint import Endpoint, is_transient
-from evalkit.models.errors import CHECK_SERVER, EndpointError, StopError, fatal_advice
+from evalkit.models.errors import CHECK_SERVER, fatal_advice
 from evalkit.models.model import Model, as_model, as_response_format
 from evalkit.models.prices import Price
 from evalkit.models.providers import EMBEDDINGS

@@ -25,7 +25,7 @@ from evalkit.core.credentials import (
     public_url,
     without_credentials,
 )
-from evalkit.core.errors import InputError, NotFoundError, describe
+from evalkit.core.errors import InputError, NotFoundError, StopError, describe
 from evalkit.core.internals import raw_stream
 from evalkit.core.sessions import session_in
 from evalkit.core.values import plain
@@ -33,7 +33,6 @@ from evalkit.models.cache import key_digest, routing
 from evalkit.models.call import Call, LogSink, Route
 from evalkit.models.caller import Scope, current_scope
 from evalkit.models.endpoint import is_unreachable
-from evalkit.models.errors import StopError
 from evalkit.models.prices import Price, provider_of
 from evalkit.models.privacy import Privacy
 from evalkit.models.providers import provider_at, read_events

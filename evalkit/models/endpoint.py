@@ -26,16 +26,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from evalkit.core.credentials import credentials_in, hide_credentials
-from evalkit.core.errors import InputError, describe
+from evalkit.core.errors import CallError, EndpointError, InputError, describe
 from evalkit.core.stamps import now
 from evalkit.models.call import Route
-from evalkit.models.errors import (
-    CHECK_SERVER,
-    CallError,
-    EndpointError,
-    fatal_advice,
-    is_rate_limit,
-)
+from evalkit.models.errors import CHECK_SERVER, fatal_advice, is_rate_limit
 from evalkit.models.model import Model
 from evalkit.models.providers.provider import Exchange, Provider, is_transient_status
 

@@ -3,7 +3,6 @@
 import json
 import re
 
-from evalkit.core.errors import EvalkitError
 from evalkit.models.providers.provider import Exchange
 
 CHECK_SERVER = "Check that the server is up and the base URL is right."
@@ -28,32 +27,6 @@ _DAILY_QUOTA = re.compile(r'"quotaId": "\w*PerDay|, limit: 0\b')
 _FLAGGED = re.compile(r"moderation|flagged|guardrail|content.(filter|policy)", re.IGNORECASE)
 # OpenRouter's 402 for the credit that calls in flight have reserved, which passes with them.
 _CREDIT_IN_FLIGHT = "in_flight_budget"
-
-
-class CallError(EvalkitError):
-    """One call failed. Others may still succeed.
-
-    Attributes:
-        status: The HTTP status, or None if no reply came.
-        transient: Whether the endpoint was busy or down, rather than the request at fault.
-    """
-
-    def __init__(self, message: str, status: int | None = None, transient: bool = False) -> None:
-        super().__init__(message)
-        self.status = status
-        self.transient = transient
-
-
-class StopError(EvalkitError):
-    """There is no point in making more calls. What has finished is kept."""
-
-
-class EndpointError(StopError):
-    """The key is wrong, the model unknown, the credit used up or the endpoint down."""
-
-
-class BudgetError(StopError):
-    """The next call could take the spending over `budget_usd`."""
 
 
 def status_of(failed: Exchange) -> int | None:

@@ -25,12 +25,11 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from evalkit.core import internals
-from evalkit.core.errors import InputError
-from evalkit.core.loop import running_loop
+from evalkit.core.concurrency import running_loop
+from evalkit.core.errors import InputError, StopError
 from evalkit.models.caller import current_scope
 from evalkit.models.capture import Body, Logging, Watch, captures, polled
 from evalkit.models.endpoint import accounted
-from evalkit.models.errors import StopError
 from evalkit.models.prices import price_list
 from evalkit.models.providers import is_stream, provider_at
 

@@ -1,24 +1,35 @@
-"""One optimization from start to finish: starting or resuming it, and keeping its record."""
+"""One optimization: starting or resuming it, keeping its record, and its dry run."""
 
+import random
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from evalkit.core.errors import InputError, warn
+from evalkit.core.errors import EndpointError, InputError, warn
+from evalkit.core.failures import failure_text
 from evalkit.core.progress import end_early, progress
 from evalkit.core.stamps import new_id, now
+from evalkit.models.budget import Estimate
 from evalkit.models.caller import Scope
-from evalkit.models.errors import EndpointError
 from evalkit.models.model import Model
 from evalkit.optimize import spending
-from evalkit.optimize.bench import LiveBench
-from evalkit.optimize.journal import Journal
-from evalkit.optimize.ledger import BASELINE, Batch, Entry, Lead, Ledger, Trial
+from evalkit.optimize.ledger import BASELINE, Batch, Journal, Lead, Ledger, LedgerEntry, Trial
 from evalkit.optimize.objective import Objective
-from evalkit.optimize.parts import TEXT_KINDS
-from evalkit.optimize.plan import Plan
-from evalkit.optimize.proposers import function_source, reflection_source
+from evalkit.optimize.parts import TEXT_KINDS, texts
+from evalkit.optimize.plan import SearchPlan
+from evalkit.optimize.proposers import (
+    Attempt,
+    Briefing,
+    CandidateSource,
+    as_example,
+    example_source,
+    function_source,
+    model_source,
+    reflection_request,
+    reflection_source,
+)
 from evalkit.optimize.record import (
     KIND,
     Record,
@@ -28,8 +39,9 @@ from evalkit.optimize.record import (
     job_token,
 )
 from evalkit.optimize.search import Rules, Search
-from evalkit.optimize.sources import Brief, Source, example_source, model_source
-from evalkit.runs.failures import failure_text
+from evalkit.optimize.trials import LiveTrialRunner
+from evalkit.runs.dry_run import estimate_result
+from evalkit.runs.variants import Variant
 from evalkit.store.store import Store
 
 # An unfinished search goes on when these change, and starts over when its code has.
@@ -38,7 +50,7 @@ _CODE = {"target", "evaluators"}
 _SAVE_EVERY_SECONDS = 2
 
 
-def optimize(store: Store, plan: Plan) -> None:
+def optimize(store: Store, plan: SearchPlan) -> None:
     """Run, resume or recall an optimization. The outcome is in its record.
 
     Raises:
@@ -56,7 +68,7 @@ def optimize(store: Store, plan: Plan) -> None:
         _Job(store, plan, record).run()
 
 
-def _record_to_go_on_with(store: Store, plan: Plan, stored: Record | None) -> Record | None:
+def _record_to_go_on_with(store: Store, plan: SearchPlan, stored: Record | None) -> Record | None:
     """The record that this call starts from, or None if it has been completed as it is."""
     if stored is None:
         return {"id": new_id(), "started_at": now(), **describe_plan(plan)}
@@ -91,7 +103,7 @@ def _record_to_go_on_with(store: Store, plan: Plan, stored: Record | None) -> Re
 
 
 class _Job:
-    def __init__(self, store: Store, plan: Plan, record: Record) -> None:
+    def __init__(self, store: Store, plan: SearchPlan, record: Record) -> None:
         self._store, self._plan, self._record = store, plan, record
         config = plan.config
         self._journal = Journal(store, record["id"])
@@ -102,10 +114,10 @@ class _Job:
         plan.log.labels = {"optimization": plan.name, "optimization_id": record["id"]}
         plan.caller.budget.spent = spending.spent(store, record["id"])
         self._objective = Objective(self._ledger, plan.weights, config.guards, config.caps)
-        self._bench = LiveBench(plan, self._ledger)
+        self._runner = LiveTrialRunner(plan, self._ledger)
         rules = Rules(plan.tune, config.max_calls, config.max_candidates, config.seed)
         self._search = Search(
-            self._ledger, self._objective, plan.splits, self._sources(), self._bench, rules
+            self._ledger, self._objective, plan.splits, self._sources(), self._runner, rules
         )
         self._saved_at = 0.0
 
@@ -131,7 +143,7 @@ class _Job:
     def _search_and_test(self) -> str:
         self._plan.log.labels["stage"] = "search"
         reason = self._search.choose()
-        self._bench.require_scores()
+        self._runner.require_scores()
         if reason == "budget_usd" and not self._ledger.proposals:
             _say(
                 f"budget_usd leaves nothing to search with, once the test's share of about "
@@ -153,7 +165,7 @@ class _Job:
             reason = "outage" if isinstance(error, EndpointError) else "error"
             self._save("error", stop_reason=reason, error=failure_text(error))
 
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[CandidateSource]:
         plan = self._plan
         sources = []
         if "model" in plan.tune:
@@ -177,14 +189,14 @@ class _Job:
         ]
         return "\n".join(filter(None, [config.notes, *guards, *caps]))
 
-    def _scope_of(self, brief: Brief) -> Scope:
+    def _scope_of(self, brief: Briefing) -> Scope:
         # The number keeps the cache from answering a repeated request with the same proposal.
         return self._plan.caller.scope(f"proposal {brief.number}", metadata={"role": "proposer"})
 
-    def _follower(self, bar: Any) -> Callable[[Entry], None]:
+    def _follower(self, bar: Any) -> Callable[[LedgerEntry], None]:
         """Keeps the progress bar and the stored record up to date."""
 
-        def follow(entry: Entry) -> None:
+        def follow(entry: LedgerEntry) -> None:
             if isinstance(entry, Trial):
                 bar.update(self._ledger.runs - bar.n)
             elif isinstance(entry, Batch | Lead):
@@ -199,14 +211,14 @@ class _Job:
         score = self._search.standings.beliefs.mean[self._ledger.leader]
         parts = [f"{len(self._ledger.candidates) - 1} candidates"]
         parts += [f"best {min(max(score, 0), 1):.2f} on validation"] * bool(self._ledger.runs)
-        parts += [f"${self._bench.spent:,.4f}"] * bool(self._bench.spent)
+        parts += [f"${self._runner.spent:,.4f}"] * bool(self._runner.spent)
         return ", ".join(parts)
 
     def _save(self, status: str, **outcome: Any) -> None:
         ledger, standings = self._ledger, self._search.standings
         standings.update()
         search = describe_search(self._plan, ledger, self._objective, standings)
-        state = {"status": status, "dollars": self._bench.spent, "saved_at": now()}
+        state = {"status": status, "dollars": self._runner.spent, "saved_at": now()}
         self._store.documents.put(KIND, self._plan.name, self._record | search | state | outcome)
         self._saved_at = time.monotonic()
 
@@ -225,3 +237,58 @@ class _Job:
 
 def _say(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+# What an optimization would take if it used all its runs, worked out without calling anything
+
+_SAMPLED_CASES = 100
+_RUNS_A_PROPOSAL = 25  # benchmarks/optimize.py finds 15 to 40.
+_USUAL_FAILURES = 5  # So many examples are usual too.
+_ANSWER = "word " * 100
+_RATIONALE_TOKENS, _BYTES_A_TOKEN = 200, 4
+
+
+async def forecast(plan: SearchPlan) -> dict[tuple[str, str], Estimate]:
+    """The calls by stage and role. Of several models, the dearest is counted throughout."""
+    options = [await _sample(plan, variant) for variant in plan.variants.values()]
+    sample = max(options, key=lambda roles: roles.get("agent", Estimate()).cost or 0)
+    sampled = len(plan.splits.validation[:_SAMPLED_CASES])
+    test_runs = 2 * len(plan.splits.test)
+    search_runs = plan.config.max_calls - test_runs
+    stages = {("search", role): each * (search_runs / sampled) for role, each in sample.items()}
+    if isinstance(plan.proposer, Model) and set(plan.tune) & set(TEXT_KINDS):
+        proposals = min(plan.config.max_candidates, max(1, search_runs // _RUNS_A_PROPOSAL))
+        stages["search", "proposer"] = _proposal(plan, plan.proposer) * proposals
+    if test_runs:
+        stages |= {("test", role): each * (test_runs / sampled) for role, each in sample.items()}
+    return stages
+
+
+async def _sample(plan: SearchPlan, variant: Variant) -> dict[str, Estimate]:
+    """The calls, by role, of running a variant on a sample of the cases."""
+    prompt = plan.baseline.prompt
+    if "examples" in plan.tune:
+        added = filter(None, (as_example(each, prompt.variables) for each in _failures(plan)))
+        variant = replace(variant, prompt=prompt.replace(examples=[*prompt.examples, *added]))
+    roles: dict[str, Estimate] = {}
+    for case in plan.splits.validation[:_SAMPLED_CASES]:
+        for stage, estimate in (await estimate_result(plan.runner, variant, case, 1)).items():
+            role = "agent" if stage == variant.name else "judge"
+            roles[role] = roles.get(role, Estimate()) + estimate
+    return roles
+
+
+def _failures(plan: SearchPlan) -> list[Attempt]:
+    """Real training cases, with stand-ins for their answers."""
+    return [
+        Attempt(case, Trial(BASELINE, case.scenario, {}, details={"output": _ANSWER}), 0.0)
+        for case in plan.splits.train[:_USUAL_FAILURES]
+    ]
+
+
+def _proposal(plan: SearchPlan, proposer: Model) -> Estimate:
+    brief = Briefing(0, plan.baseline, _failures(plan), [], [], random.Random())
+    request = reflection_request(brief, plan.tune, plan.config.notes)
+    rewritten = max(len(text.encode()) for text in texts(plan.baseline.prompt).values())
+    reply_tokens = _RATIONALE_TOKENS + rewritten // _BYTES_A_TOKEN
+    return plan.caller.scope().estimate(proposer, request, reply_tokens)

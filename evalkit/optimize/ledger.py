@@ -1,12 +1,19 @@
-"""All that a search has done so far. Its next step depends on nothing else, so it can resume."""
+"""All that a search has done so far, in memory and on disk.
 
+Its next step depends on nothing else, so it can resume.
+"""
+
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.core.metric import Definition
+from evalkit.core.values import to_json
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import parts
+from evalkit.store.sqlite import Database
+from evalkit.store.store import Store
 
 BASELINE = 0
 
@@ -107,7 +114,7 @@ class Closing:
     reason: str
 
 
-Entry = Proposal | Trial | Batch | Probe | Lead | Closing | Definition
+LedgerEntry = Proposal | Trial | Batch | Probe | Lead | Closing | Definition
 
 
 class Ledger:
@@ -131,14 +138,14 @@ class Ledger:
         self.last_batch = Batch([])
         self.closing: Closing | None = None
         self.runs = 0
-        self.listeners: list[Callable[[Entry], None]] = []
+        self.listeners: list[Callable[[LedgerEntry], None]] = []
 
     @property
     def leader(self) -> int:
         """The number of the best candidate so far."""
         return self.leads[-1].candidate
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: LedgerEntry) -> None:
         """Count an entry, and pass it on."""
         match entry:
             case Trial():
@@ -165,7 +172,7 @@ class Ledger:
             listener(entry)
 
 
-def dump(entry: Entry) -> dict[str, Any]:
+def dump(entry: LedgerEntry) -> dict[str, Any]:
     """An entry as a dict, for JSON."""
     fields = dict(vars(entry))
     if isinstance(entry, Proposal) and entry.candidate is not None:
@@ -173,12 +180,45 @@ def dump(entry: Entry) -> dict[str, Any]:
     return {"entry": type(entry).__name__, **fields}
 
 
-def load(dumped: Mapping[str, Any]) -> Entry:
+def load(dumped: Mapping[str, Any]) -> LedgerEntry:
     """The entry that `dump` described."""
     fields = dict(dumped)
-    kind = next(kind for kind in Entry.__args__ if kind.__name__ == dumped["entry"])
+    kind = next(kind for kind in LedgerEntry.__args__ if kind.__name__ == dumped["entry"])
     del fields["entry"]
     if kind is Proposal and (candidate := fields["candidate"]):
         fields["candidate"] = Candidate(**candidate | {"prompt": Prompt(**candidate["prompt"])})
-    entry: Entry = kind(**fields)
+    entry: LedgerEntry = kind(**fields)
     return entry
+
+
+# A ledger's entries on disk, so that a search survives its process
+
+
+class Journal:
+    """The entries of one unfinished optimization, in a file beside the response cache."""
+
+    def __init__(self, store: Store, job: str) -> None:
+        path = store.state_dir / f"optimization-{job}.sqlite"
+        self._database = Database(path, "create table if not exists entries (entry)", store.lock)
+
+    def entries(self) -> list[LedgerEntry]:
+        """All that has been written, in order."""
+        with self._database.connection() as db:
+            rows = db.execute("select entry from entries order by rowid").fetchall()
+        return [load(json.loads(text)) for (text,) in rows]
+
+    def write(self, entry: LedgerEntry) -> None:
+        """Add an entry, durably."""
+        with self._database.connection() as db:
+            db.execute("insert into entries values (?)", [to_json(dump(entry))])
+
+    def close(self) -> None:
+        """Let go of the file."""
+        self._database.close()
+
+    def remove(self) -> None:
+        """Delete the file, and what a killed process left beside it."""
+        self.close()
+        path = self._database.path
+        for file in path.parent.glob(f"{path.name}*"):
+            file.unlink()

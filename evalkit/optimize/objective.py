@@ -12,7 +12,7 @@ from evalkit.stats.estimate import Sample
 # What every run measures of itself. Less is better.
 USAGE = ("cost", "duration_ms")
 
-Pairs = Mapping[str, tuple[float, float]]
+PairedScores = Mapping[str, tuple[float, float]]
 
 
 class Objective:
@@ -75,11 +75,11 @@ class Objective:
         share = (value - low) / (high - low)
         return share if definition.higher_is_better else 1 - share
 
-    def pairs(self, metric: str, candidate: int, scenarios: Iterable[str]) -> Pairs:
+    def pairs(self, metric: str, candidate: int, scenarios: Iterable[str]) -> PairedScores:
         """The baseline's value and the candidate's, on each case for which both have one."""
         return self._paired(lambda trial: self._value(metric, trial), candidate, scenarios)
 
-    def score_pairs(self, candidate: int, scenarios: Iterable[str]) -> Pairs:
+    def score_pairs(self, candidate: int, scenarios: Iterable[str]) -> PairedScores:
         """Like `pairs`, for the score."""
         return self._paired(self.score, candidate, scenarios)
 
@@ -105,7 +105,7 @@ class Objective:
 
     def _paired(
         self, read: Callable[[Trial], float | None], candidate: int, scenarios: Iterable[str]
-    ) -> Pairs:
+    ) -> PairedScores:
         old, new = self._ledger.trials[BASELINE], self._ledger.trials[candidate]
         found = {}
         for name in scenarios:

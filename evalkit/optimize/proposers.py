@@ -1,28 +1,170 @@
-"""Proposers, which read a prompt's failures and rewrite it: the user's function, or a model."""
+"""Where candidates come from: a model, the user's function, examples, or another model."""
 
 import inspect
+import random
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from evalkit.core.case import CONTENT_FIELDS
-from evalkit.core.errors import InputError
-from evalkit.core.loop import run_sync
+from evalkit.core.case import CONTENT_FIELDS, Case
+from evalkit.core.concurrency import run_sync
+from evalkit.core.errors import CallError, EndpointError, EvalkitError, InputError
 from evalkit.core.message import ChatMessage
 from evalkit.core.thoughts import without_thoughts
-from evalkit.core.values import clean_text, to_json, to_text
+from evalkit.core.values import clean_text, plain, to_json, to_text
 from evalkit.evaluators.replies import objects_with
+from evalkit.evaluators.structure import unfenced
+from evalkit.evaluators.text import as_text, listed
 from evalkit.models.caller import Reply, Scope
-from evalkit.models.errors import CallError, EndpointError
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import parts
-from evalkit.optimize.ledger import Candidate
-from evalkit.optimize.sources import Attempt, Brief, Source, UnusableProposalError
+from evalkit.optimize.ledger import Candidate, Trial
 
-ScopeOf = Callable[[Brief], Scope]
+# Where candidates come from: what a source is given, and the two that need no proposer
+
+_FIRST_EXAMPLES, _MOST_EXAMPLES = 4, 8
+
+
+class UnusableProposalError(EvalkitError):
+    """This proposal cannot be tried. The next may be."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How a candidate did on a training case."""
+
+    case: Case
+    trial: Trial
+    score: float
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """All that a source is told. It holds training cases and no others.
+
+    Attributes:
+        number: Of the proposal, from 0.
+        parent: The candidate to improve.
+        failures: A few cases that it got wrong, the worst first.
+        successes: The cases that it is known to get right.
+        tried: What else has been proposed for this parent, in words.
+        rng: Seeded for this proposal.
+    """
+
+    number: int
+    parent: Candidate
+    failures: Sequence[Attempt]
+    successes: Sequence[Attempt]
+    tried: Sequence[str]
+    rng: random.Random
+
+
+@dataclass(frozen=True)
+class CandidateSource:
+    """A way to make a candidate from its parent.
+
+    Attributes:
+        name: What the record calls it.
+        propose: Returns a candidate, or raises UnusableProposalError.
+        patience: After so many proposals in a row that bring nothing new, it has run dry.
+        failures: How many it wants to see. Finding each takes runs.
+    """
+
+    name: str
+    propose: Callable[[Briefing], Candidate]
+    patience: int
+    failures: int = 3
+
+
+def model_source(labels: Sequence[str]) -> CandidateSource:
+    """Puts the parent's prompt on each of the other models."""
+
+    def propose(brief: Briefing) -> Candidate:
+        others = [label for label in labels if label != brief.parent.model]
+        rationales = {label: f"Run the same prompt on {label}." for label in others}
+        untried = [label for label in others if rationales[label] not in brief.tried]
+        label = untried[0] if untried else others[brief.number % len(others)]
+        return replace(brief.parent, model=label, rationale=rationales[label])
+
+    return CandidateSource("model", propose, patience=len(labels), failures=0)
+
+
+def example_source() -> CandidateSource:
+    """Adds, swaps and drops few-shot examples, which are solved training cases."""
+    return CandidateSource("examples", _propose_examples, patience=20, failures=1)
+
+
+def _propose_examples(brief: Briefing) -> Candidate:
+    prompt, rng = brief.parent.prompt, brief.rng
+    examples = list(prompt.examples)
+    # Cases that the parent fails have the most to teach, so they come first.
+    attempts = [
+        *rng.sample(brief.failures, len(brief.failures)),
+        *rng.sample(brief.successes, len(brief.successes)),
+    ]
+    solved = ((a.case.scenario, as_example(a, prompt.variables)) for a in attempts)
+    offered = {name: example for name, example in solved if example and example not in examples}
+    move = rng.choice(["add", "add", "swap", "swap", "drop"]) if len(examples) > 1 else "add"
+    steps = []
+    if examples and (move != "add" or len(examples) >= _MOST_EXAMPLES):
+        place = rng.randrange(len(examples))
+        del examples[place]
+        steps.append(f"Drop example {place + 1}.")
+    if move != "drop":
+        if not offered:
+            raise UnusableProposalError(
+                "No training case can be an example: none has `expected`, or was answered well."
+            )
+        names = list(offered)[:1] if examples else _varied(offered)
+        for name in names:
+            examples.insert(rng.randint(0, len(examples)), offered[name])
+        steps.append(f"Add {', '.join(names)}.")
+    return replace(
+        brief.parent, prompt=prompt.replace(examples=examples), rationale=" ".join(steps)
+    )
+
+
+def as_example(attempt: Attempt, variables: frozenset[str]) -> dict[str, Any] | None:
+    """A case with its right answer: the model's own if that scored in full, else `expected`."""
+    case = attempt.case
+    given_output = attempt.trial.details.get("output")
+    output = plain(given_output) if attempt.score >= 1 else _answer(case.expected, given_output)
+    if output is None or output == "":
+        return None
+    fields = {**case.metadata, "context": case.context, "goal": case.goal}
+    used = {name: value for name, value in fields.items() if name in variables}
+    given = {name: v for name, v in {"input": case.input, **used}.items() if v is not None}
+    return dict(plain({**given, "output": output}))
+
+
+def _answer(expected: Any, output: Any) -> Any:
+    """What a right answer looks like. A list is a choice of them, unless the model wrote one."""
+    answer = plain(expected)
+    wrote_list = unfenced(as_text(output)).strip().startswith("[")
+    match listed(answer) or answer:
+        case [str() as first, *_] if not wrote_list:
+            return first
+        case float():
+            return as_text(answer)
+    return answer
+
+
+def _varied(offered: dict[str, dict[str, Any]]) -> list[str]:
+    """A first few examples. Their answers differ, since a small model copies a lone answer."""
+    seen: list[Any] = []
+    turn = {}
+    for name, example in offered.items():
+        turn[name] = seen.count(example["output"])
+        seen.append(example["output"])
+    return sorted(offered, key=turn.__getitem__)[:_FIRST_EXAMPLES]
+
+
+# Proposers, which read a prompt's failures and rewrite it: the user's function, or a model
+
+ScopeOf = Callable[[Briefing], Scope]
 
 _CASE_FIELDS = ("scenario", *CONTENT_FIELDS)
 _ANSWER_FIELDS = ("output", "tool_calls", "retrieved", "messages", "reason")
@@ -55,11 +197,13 @@ Reply with one JSON object and nothing else:
 "changes": {"<name of a part>": "<its whole new text>"}}"""
 
 
-def function_source(function: Callable[..., Any], notes: str | None, scope_of: ScopeOf) -> Source:
+def function_source(
+    function: Callable[..., Any], notes: str | None, scope_of: ScopeOf
+) -> CandidateSource:
     """Calls `function(prompt, failures)`, which returns a Prompt, or a Prompt and a rationale."""
     extras = {"notes": notes} if "notes" in inspect.signature(function).parameters else {}
 
-    def propose(brief: Brief) -> Candidate:
+    def propose(brief: Briefing) -> Candidate:
         # A copy, since a Prompt's tools and skills could be changed in place.
         prompt = Prompt.from_dict(brief.parent.prompt.to_dict())
         with scope_of(brief) as scope:
@@ -78,15 +222,15 @@ def function_source(function: Callable[..., Any], notes: str | None, scope_of: S
             "Return something like prompt.replace(system=...)."
         )
 
-    return Source("proposer", propose, FUNCTION_PATIENCE)
+    return CandidateSource("proposer", propose, FUNCTION_PATIENCE)
 
 
 def reflection_source(
     model: Model, tune: Collection[str], notes: str | None, scope_of: ScopeOf
-) -> Source:
+) -> CandidateSource:
     """Asks a model for new texts."""
 
-    def propose(brief: Brief) -> Candidate:
+    def propose(brief: Briefing) -> Candidate:
         request = reflection_request(brief, tune, notes)
         try:
             reply = run_sync(scope_of(brief).chat(model, request))
@@ -101,10 +245,12 @@ def reflection_source(
                 raise UnusableProposalError(f"It rewrites {name!r}, which is not a part.")
         return _child(brief, parts.reworded(prompt, changes), rationale)
 
-    return Source("proposer", propose, _MODEL_PATIENCE)
+    return CandidateSource("proposer", propose, _MODEL_PATIENCE)
 
 
-def reflection_request(brief: Brief, tune: Collection[str], notes: str | None) -> list[ChatMessage]:
+def reflection_request(
+    brief: Briefing, tune: Collection[str], notes: str | None
+) -> list[ChatMessage]:
     """What a model is asked for one proposal."""
     texts = parts.texts(brief.parent.prompt)
     task = {
@@ -160,6 +306,6 @@ def _read(reply: Reply) -> tuple[dict[str, str], str | None]:
     return changes, to_text(answer.get("rationale"))
 
 
-def _child(brief: Brief, prompt: Prompt, rationale: str | None) -> Candidate:
+def _child(brief: Briefing, prompt: Prompt, rationale: str | None) -> Candidate:
     named = prompt.replace(name=brief.parent.prompt.name)
     return replace(brief.parent, prompt=named, rationale=rationale)

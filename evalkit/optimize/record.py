@@ -8,9 +8,8 @@ from evalkit.models.model import as_model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize.ledger import BASELINE, Candidate, Ledger
 from evalkit.optimize.objective import USAGE, Objective, mean_of
-from evalkit.optimize.plan import Plan
-from evalkit.optimize.search import DUPLICATE
-from evalkit.optimize.standings import Standings
+from evalkit.optimize.plan import SearchPlan
+from evalkit.optimize.search import DUPLICATE, Standings
 from evalkit.optimize.verdict import Finding, Gain, find
 from evalkit.store.store import Store
 
@@ -48,7 +47,7 @@ def finding_of(record: Record) -> Finding:
     return Finding(Gain(**stored["gain"]), metrics, stored["breaches"])
 
 
-def describe_plan(plan: Plan) -> Record:
+def describe_plan(plan: SearchPlan) -> Record:
     """The part of a record that is known from the start."""
     splits = plan.splits
     return {
@@ -67,7 +66,7 @@ def describe_plan(plan: Plan) -> Record:
 
 
 def describe_search(
-    plan: Plan, ledger: Ledger, objective: Objective, standings: Standings
+    plan: SearchPlan, ledger: Ledger, objective: Objective, standings: Standings
 ) -> Record:
     """The part of a record that grows."""
     faults = [proposal.fault for proposal in ledger.proposals if proposal.fault]
@@ -85,7 +84,7 @@ def describe_search(
     }
 
 
-def describe_test(plan: Plan, ledger: Ledger, objective: Objective) -> Record:
+def describe_test(plan: SearchPlan, ledger: Ledger, objective: Objective) -> Record:
     """The part of a record that the test adds."""
     names = [case.scenario for case in plan.splits.test]
     sides = (ledger.trials[BASELINE], ledger.trials[ledger.leader])
@@ -105,7 +104,7 @@ def describe_test(plan: Plan, ledger: Ledger, objective: Objective) -> Record:
 
 
 def _candidates(
-    plan: Plan, ledger: Ledger, objective: Objective, standings: Standings
+    plan: SearchPlan, ledger: Ledger, objective: Objective, standings: Standings
 ) -> list[Record]:
     scores = standings.scores
     born = [(0, 0.0), *((p.runs, p.dollars) for p in ledger.proposals if p.candidate)]

@@ -1,4 +1,4 @@
-"""The search: propose or race, whichever promises more for a run, and then test the winner once."""
+"""The search: propose or race, whichever promises more for a run, then test the winner once."""
 
 import contextlib
 import itertools
@@ -12,15 +12,14 @@ from typing import Protocol
 import numpy as np
 
 from evalkit.core.case import Case
-from evalkit.models.errors import BudgetError
+from evalkit.core.errors import BudgetError
 from evalkit.optimize import race
 from evalkit.optimize.ledger import BASELINE, Batch, Closing, Lead, Ledger, Proposal
 from evalkit.optimize.objective import Objective
-from evalkit.optimize.parts import objection
-from evalkit.optimize.sources import Brief, Source, UnusableProposalError
+from evalkit.optimize.parts import edit_of, objection
+from evalkit.optimize.proposers import Attempt, Briefing, CandidateSource, UnusableProposalError
+from evalkit.optimize.race import ScoreMatrix
 from evalkit.optimize.splits import Splits
-from evalkit.optimize.standings import Standings
-from evalkit.optimize.training import Training
 
 DUPLICATE = "It repeats an earlier candidate."
 # Each proposal in a row that holds no new edit makes the next worth this much less.
@@ -30,13 +29,13 @@ _DEARER_THAN_SEEN = 1.25  # Cases that have not been run may cost more than thos
 _SPARE_RUNS, _SPARE_SHARE = 8, 0.02  # Left over after the test, to check on errors in it.
 _CASES_A_TURN = 6
 
-Run = tuple[int, Case]
+Task = tuple[int, Case]
 
 
-class Bench(Protocol):
+class TrialRunner(Protocol):
     """Runs cases, and keeps the budget in dollars."""
 
-    def run(self, runs: Sequence[Run], spare: int) -> None:
+    def run(self, runs: Sequence[Task], spare: int) -> None:
         """Add a trial to the ledger for each run. Up to `spare` more may check for an outage."""
 
     def set_aside(self, dollars: float) -> None:
@@ -73,15 +72,15 @@ class Search:
         ledger: Ledger,
         objective: Objective,
         splits: Splits,
-        sources: Sequence[Source],
-        bench: Bench,
+        sources: Sequence[CandidateSource],
+        runner: TrialRunner,
         rules: Rules,
     ) -> None:
         self._ledger = ledger
         self._objective = objective
         self._splits = splits
         self._sources = sources
-        self._bench = bench
+        self._runner = runner
         self._rules = rules
         self._training = Training(ledger, objective, splits.train)
         self.standings = Standings(ledger, objective, splits.validation)
@@ -108,12 +107,12 @@ class Search:
         """Run the baseline and the winner on the test cases."""
         if self._ledger.leader == BASELINE:
             return
-        self._bench.set_aside(0.0)
+        self._runner.set_aside(0.0)
         cases = self._splits.test or self._splits.validation
         runs = self._missing((BASELINE, self._ledger.leader), cases)
         left = self._rules.max_calls - self._ledger.runs
         with contextlib.suppress(BudgetError):  # The cases that both have finished still count.
-            self._bench.run(runs[:left], max(0, left - len(runs)))
+            self._runner.run(runs[:left], max(0, left - len(runs)))
 
     def test_dollars(self, winner: int) -> float:
         """What it would take to test a candidate against the baseline."""
@@ -125,7 +124,7 @@ class Search:
         unfinished = self._ledger.last_batch.runs
         if not self._ledger.proposals:
             self._run(self._missing([BASELINE], self._splits.validation[: race.SCREEN]))
-        self._bench.set_aside(self.test_dollars(self._ledger.leader))
+        self._runner.set_aside(self.test_dollars(self._ledger.leader))
         cases = {case.scenario: case for case in (*self._splits.train, *self._splits.validation)}
         runs = [run for n, name in unfinished for run in self._missing([n], [cases[name]])]
         self._run(runs[: self._room()])
@@ -135,7 +134,7 @@ class Search:
         leader = self._rank()
         owed = len(self.standings.not_run(leader))
         room = self._room() - owed
-        self._bench.set_aside(self.test_dollars(leader) + owed * self._dollars_a_run(leader))
+        self._runner.set_aside(self.test_dollars(leader) + owed * self._dollars_a_run(leader))
         challenger, worth = self._challenger(leader)
         source = self._next_source(leader)
         is_full = len(self._ledger.candidates) > self._rules.max_candidates
@@ -159,13 +158,13 @@ class Search:
             standings.scores, standings.beliefs, ledger.leader, self._barred(), standings.fewest
         )
         if leader != ledger.leader:
-            ledger.add(Lead(leader, ledger.runs, self._bench.spent))
+            ledger.add(Lead(leader, ledger.runs, self._runner.spent))
         return leader
 
     def _barred(self) -> set[int]:
         """The candidates that break a guard or a cap, or whose test could not be paid for."""
         barred = set(self.standings.breaches)
-        if (left := self._bench.left) < math.inf:
+        if (left := self._runner.left) < math.inf:
             others = set(range(len(self._ledger.candidates))) - {BASELINE, self._ledger.leader}
             barred |= {n for n in others if self.test_dollars(n) > left}
         return barred
@@ -198,7 +197,7 @@ class Search:
         self._run(runs)
         return True
 
-    def _next_source(self, leader: int) -> Source | None:
+    def _next_source(self, leader: int) -> CandidateSource | None:
         """Of the sources that have not run dry on this leader, the one asked least lately."""
         proposals = self._ledger.proposals
         has_failures = self._training.failures(leader, self._rng())
@@ -214,7 +213,7 @@ class Search:
                 waited[source] = last[0] if last else -1
         return min(waited, key=waited.__getitem__, default=None)
 
-    def _propose(self, source: Source, leader: int, room: int) -> None:
+    def _propose(self, source: CandidateSource, leader: int, room: int) -> None:
         ledger = self._ledger
         if source.failures and (cases := self._training.to_run(leader, source.failures)):
             self._run(self._missing([leader], cases[:room]))
@@ -229,7 +228,7 @@ class Search:
         failures, successes = self._training.failures(leader, rng), self._training.successes(leader)
         try:
             child = source.propose(
-                Brief(len(ledger.proposals), parent, failures, successes, tried, rng)
+                Briefing(len(ledger.proposals), parent, failures, successes, tried, rng)
             )
             if child.key in ledger.known:
                 raise UnusableProposalError(DUPLICATE)
@@ -238,12 +237,12 @@ class Search:
             candidate, fault = replace(child, parent=leader), None
         except UnusableProposalError as error:
             candidate, fault = None, str(error)
-        ledger.add(Proposal(source.name, leader, ledger.runs, self._bench.spent, candidate, fault))
+        ledger.add(Proposal(source.name, leader, ledger.runs, self._runner.spent, candidate, fault))
 
     def _validate_leader(self) -> None:
         """Run the leader on the rest of the validation cases, on which it may yet lose the lead."""
         while (leader := self._rank()) != BASELINE:
-            self._bench.set_aside(self.test_dollars(leader))
+            self._runner.set_aside(self.test_dollars(leader))
             places = self.standings.not_run(leader)[: 4 * race.SCREEN]
             cases = [self._splits.validation[place] for place in places]
             if not (runs := self._missing(self._with_guard(leader), cases)[: self._room()]):
@@ -254,7 +253,7 @@ class Search:
         """The candidates, and the baseline if a guard needs it on the same cases."""
         return dict.fromkeys((BASELINE, *candidates)) if self._objective.guards else candidates
 
-    def _missing(self, candidates: Collection[int], cases: Sequence[Case]) -> list[Run]:
+    def _missing(self, candidates: Collection[int], cases: Sequence[Case]) -> list[Task]:
         """The runs that have not been made. Candidates take turns, a few cases at a time.
 
         So they meet the same conditions, and a server can still reuse each prompt's prefix.
@@ -267,10 +266,10 @@ class Search:
             if case.scenario not in self._ledger.trials[number]
         ]
 
-    def _run(self, runs: Sequence[Run]) -> None:
+    def _run(self, runs: Sequence[Task]) -> None:
         if runs:
             self._ledger.add(Batch([(number, case.scenario) for number, case in runs]))
-            self._bench.run(runs, max(0, self._room() - len(runs)))
+            self._runner.run(runs, max(0, self._room() - len(runs)))
 
     def _room(self) -> int:
         """The runs that the search has left."""
@@ -282,3 +281,109 @@ class Search:
 
     def _rng(self) -> random.Random:
         return random.Random(f"{self._rules.seed} {len(self._ledger.proposals)}")
+
+
+# How the candidates stand on the validation cases
+
+_SCREENS_UNDER_GUARD = 4  # A guard is often about rare cases, which one screen would miss.
+
+
+class Standings:
+    """Follows a ledger's validation trials.
+
+    Attributes:
+        breaches: For each candidate that breaks a guard or a cap, how.
+        fewest: The cases that a candidate must be run on before it can lead.
+    """
+
+    def __init__(self, ledger: Ledger, objective: Objective, cases: Sequence[Case]) -> None:
+        self._ledger = ledger
+        self._objective = objective
+        self._names = [case.scenario for case in cases]
+        self._columns = {name: column for column, name in enumerate(self._names)}
+        self._trials_read = 0
+        self.scores = ScoreMatrix(len(cases))
+        self.beliefs = self.scores.beliefs()
+        self.breaches: dict[int, str] = {}
+        screens = _SCREENS_UNDER_GUARD if objective.guards else 1
+        self.fewest = min(screens * race.SCREEN, len(cases))
+
+    def update(self) -> None:
+        """Take in the ledger's new candidates and trials."""
+        ledger, objective = self._ledger, self._objective
+        newcomers = ledger.candidates[len(self.scores.run) :]
+        for candidate in newcomers:
+            assert candidate.parent is not None
+            edit = edit_of(candidate.changes_from(ledger.candidates[candidate.parent]))
+            self.scores.add_candidate(candidate.parent, edit)
+        trials = [t for t in ledger.history[self._trials_read :] if t.scenario in self._columns]
+        for trial in trials:
+            column = self._columns[trial.scenario]
+            self.scores.record(trial.candidate, column, objective.score(trial))
+        self._trials_read = len(ledger.history)
+        if objective.guards or objective.caps:
+            for number in {trial.candidate for trial in trials}:
+                self.breaches.pop(number, None)
+                if breach := objective.breach(number, self._names):
+                    self.breaches[number] = breach
+        if newcomers or trials:
+            self.beliefs = self.scores.beliefs()
+
+    def not_run(self, candidate: int) -> list[int]:
+        """The places of the validation cases that a candidate has yet to be run on."""
+        return [int(place) for place in np.flatnonzero(~self.scores.run[candidate])]
+
+
+# Finding training cases that the leader fails, in as few runs as possible
+
+_MOST_FAILURES = 8
+_BATCH = 4
+_MOST_SEARCHED = 200  # A leader that passes so many has nothing left to learn from them.
+
+
+class Training:
+    """The training cases, and how candidates have done on them."""
+
+    def __init__(self, ledger: Ledger, objective: Objective, cases: Sequence[Case]) -> None:
+        self._ledger = ledger
+        self._objective = objective
+        self._cases = {case.scenario: case for case in cases}
+        self._order = cases
+        self._attempts: dict[int, list[Attempt]] = {}
+        self._failed: dict[str, None] = {}  # By any candidate, oldest first.
+        self._trials_read = 0
+
+    def to_run(self, leader: int, wanted: int) -> list[Case]:
+        """What to run for a proposal that wants so many failures. Ask until there is nothing."""
+        attempts = self._attempts_of(leader)
+        done = self._ledger.trials[leader]
+        # Each new candidate brings one more case, so that proposals do not all see the same few.
+        turn = self._order[len(self._ledger.candidates) % len(self._order)]
+        failures = sum(attempt.score < 1 for attempt in attempts)
+        if failures >= wanted or len(attempts) >= _MOST_SEARCHED:
+            return [] if turn.scenario in done else [turn]
+        # What an earlier candidate failed is the likeliest to fail again.
+        names = itertools.chain([turn.scenario], reversed(self._failed), self._cases)
+        batch = itertools.islice((name for name in names if name not in done), _BATCH)
+        return [self._cases[name] for name in dict.fromkeys(batch)]
+
+    def failures(self, leader: int, rng: random.Random) -> list[Attempt]:
+        """A sample of the leader's failures, leaning to the lowest scores, which come first."""
+        found = [attempt for attempt in self._attempts_of(leader) if attempt.score < 1]
+        drawn = rng.sample(found, min(len(found), 2 * _MOST_FAILURES))
+        return sorted(drawn, key=lambda attempt: attempt.score)[:_MOST_FAILURES]
+
+    def successes(self, leader: int) -> list[Attempt]:
+        """The cases on which the leader has scored in full."""
+        return [attempt for attempt in self._attempts_of(leader) if attempt.score >= 1]
+
+    def _attempts_of(self, candidate: int) -> list[Attempt]:
+        for trial in self._ledger.history[self._trials_read :]:
+            case = self._cases.get(trial.scenario)
+            if case is None or (score := self._objective.score(trial)) is None:
+                continue
+            self._attempts.setdefault(trial.candidate, []).append(Attempt(case, trial, score))
+            if score < 1:
+                self._failed.setdefault(trial.scenario)
+        self._trials_read = len(self._ledger.history)
+        return self._attempts.get(candidate, [])

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from evalkit.core.case import Case
 from evalkit.optimize.ledger import BASELINE, Ledger
-from evalkit.optimize.objective import USAGE, Objective, Pairs
+from evalkit.optimize.objective import USAGE, Objective, PairedScores
 from evalkit.optimize.splits import Splits, question
 from evalkit.stats.differences import paired_difference
 from evalkit.stats.estimate import ALPHA, PASS_FAIL, Sample, Scale
@@ -92,7 +92,7 @@ def find(ledger: Ledger, objective: Objective, splits: Splits) -> Finding:
 
 
 def _gain(
-    pairs: Pairs,
+    pairs: PairedScores,
     cases: Sequence[Case],
     scale: Scale,
     higher_is_better: bool,

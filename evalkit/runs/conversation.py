@@ -7,13 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 from evalkit.core.case import Case
-from evalkit.core.errors import EvalkitError, InputError
+from evalkit.core.errors import CallError, EvalkitError, InputError
 from evalkit.core.message import ChatMessage, as_chat, read_messages
 from evalkit.core.output import Output
 from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import plain, several, to_text
 from evalkit.models.caller import Scope
-from evalkit.models.errors import CallError
 from evalkit.models.model import Model
 from evalkit.models.providers.provider import Exchange
 

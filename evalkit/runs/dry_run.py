@@ -7,9 +7,8 @@ from evalkit.core.message import ChatMessage, as_chat
 from evalkit.core.output import Output
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import Scope
-from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.case import CaseRunner, answer_columns, reply_as_output
 from evalkit.runs.conversation import SimulatedUser
-from evalkit.runs.results import answer_columns, reply_as_output
 from evalkit.runs.run import Plan
 from evalkit.runs.variants import Variant
 

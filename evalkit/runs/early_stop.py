@@ -7,7 +7,8 @@ from statistics import fmean
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
-from evalkit.runs.results import Outcome, Row
+from evalkit.core.values import Row
+from evalkit.runs.case import Outcome
 from evalkit.runs.variants import Variant
 from evalkit.stats.estimate import PASS_FAIL, Scale
 from evalkit.stats.sequential import ConfidenceSequence

@@ -14,8 +14,8 @@ import pandas as pd
 from evalkit.analysis.measures import OTHER_LABELS
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import EvalkitError, InputError
+from evalkit.core.failures import failure_text
 from evalkit.core.stamps import now
-from evalkit.runs.failures import failure_text
 from evalkit.store import frozen
 from evalkit.store.conditions import Expression
 from evalkit.store.documents import file_stem

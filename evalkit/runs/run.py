@@ -2,26 +2,25 @@
 
 import asyncio
 import contextlib
+import subprocess
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from evalkit.core.case import Case
-from evalkit.core.loop import run_sync
-from evalkit.models.errors import BudgetError
+from evalkit.core.concurrency import run_sync, work_through
+from evalkit.core.errors import BudgetError
+from evalkit.core.failures import failure_text
+from evalkit.core.progress import progress
+from evalkit.core.stamps import now
+from evalkit.models.caller import LocalCaller
 from evalkit.models.hooks import watching
-from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.case import CaseRunner, Outcome, pace
 from evalkit.runs.cluster import Engine, uses_ray
-from evalkit.runs.crew import Crew, LocalCrew
 from evalkit.runs.early_stop import EarlyStop
-from evalkit.runs.failures import failure_text
-from evalkit.runs.meter import Meter
-from evalkit.runs.record import RunRecord
-from evalkit.runs.schedule import work_through
 from evalkit.runs.variants import Variant
-from evalkit.runs.writer import Writer
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -62,11 +61,11 @@ class Run:
     def __init__(
         self, store: Store, plan: Plan, runner: CaseRunner, engine: Engine = "local"
     ) -> None:
-        self._crew = _crew(plan, runner, engine)
+        self._workers = _workers(plan, runner, engine)
         self._store = store
         self._plan = plan
         self._runner = runner
-        self._meter = Meter(plan.variants, runner.caller)
+        self._progress = RunProgress(plan.variants, runner.caller)
         self._cases_started = 0
 
     def execute(self) -> Selection:
@@ -97,19 +96,19 @@ class Run:
 
     async def _work(self) -> None:
         plan = self._plan
-        writer = Writer(self._store)
+        writer = ResultWriter(self._store)
 
         async def run(job: Job) -> None:
             position, iteration, variant = job
-            outcome = await self._crew.run(variant, plan.cases[position], iteration)
-            self._meter.add(variant, outcome)
+            outcome = await self._workers.run(variant, plan.cases[position], iteration)
+            self._progress.add(variant, outcome)
             await writer.write(outcome)
             if plan.early_stop:
                 plan.early_stop.add(position, variant, outcome)
 
-        bar = asyncio.create_task(self._meter.show(plan.execution, plan.size))
+        bar = asyncio.create_task(self._progress.show(plan.execution, plan.size))
         try:
-            async with self._crew as workers:
+            async with self._workers as workers:
                 # The cases that were under way when it became clear can make it unclear again.
                 while self._has_more():
                     await work_through(self._jobs(), run, min(workers, plan.size))
@@ -132,29 +131,29 @@ class Run:
                 for variant in self._plan.variants:
                     yield position, iteration, variant
 
-    def _close(self, record: RunRecord, error: BaseException | None) -> None:
-        plan, meter = self._plan, self._meter
-        stopped = _cause(error) if error else "clear" if meter.done < plan.size else None
+    def _close(self, record: "RunRecord", error: BaseException | None) -> None:
+        plan, counts = self._plan, self._progress
+        stopped = _cause(error) if error else "clear" if counts.done < plan.size else None
         self._runner.scorer.finish()
         record.write(error is None, self._details(stopped, error and failure_text(error)))
         self._store.flush()
-        if meter.errors:
+        if counts.errors:
             _warn(
-                f"{meter.errors:,} of {meter.done:,} results have errors. The first is "
-                f"{meter.first_error}"
+                f"{counts.errors:,} of {counts.done:,} results have errors. The first is "
+                f"{counts.first_error}"
             )
-        if 0 < meter.unanswered == meter.done:
+        if 0 < counts.unanswered == counts.done:
             _warn("The target gave None for every case. Does it lack a `return`?")
         caller = self._runner.caller
-        if caller.budget.limit is not None and meter.done and not caller.calls:
+        if caller.budget.limit is not None and counts.done and not caller.calls:
             _warn(
                 "The budget saw no call to a model, so it limited nothing. It sees the SDKs that "
                 "send with httpx or aiohttp from this process."
             )
         # With nothing done, an error that is about to be raised says it all.
-        if isinstance(error, BudgetError) or (error is not None and meter.done):
+        if isinstance(error, BudgetError) or (error is not None and counts.done):
             why = f" {error}" if isinstance(error, BudgetError) else ""
-            _warn(f"The run is partial: {meter.done:,} of {plan.size:,} results are done.{why}")
+            _warn(f"The run is partial: {counts.done:,} of {plan.size:,} results are done.{why}")
         elif plan.early_stop and stopped:
             print(
                 f"Clear on {plan.early_stop.metric} after {self._cases_started:,} of "
@@ -194,12 +193,12 @@ class Run:
             )
 
 
-def _crew(plan: Plan, runner: CaseRunner, engine: Engine) -> Crew:
+def _workers(plan: Plan, runner: CaseRunner, engine: Engine) -> "Workers":
     if not uses_ray(engine):
-        return LocalCrew(runner, plan.variants, plan.concurrency)
-    from evalkit.runs.cluster.cases import RayCrew
+        return LocalWorkers(runner, plan.variants, plan.concurrency)
+    from evalkit.runs.cluster.cases import RayWorkers
 
-    return RayCrew(runner, plan.variants, plan.concurrency, plan.size)
+    return RayWorkers(runner, plan.variants, plan.concurrency, plan.size)
 
 
 def _cause(error: BaseException) -> str:
@@ -211,3 +210,203 @@ def _cause(error: BaseException) -> str:
 def _warn(message: str) -> None:
     # Not `warnings.warn`, which says a thing once however often the cell is run.
     print(message, file=sys.stderr)
+
+
+# Where a run's cases are worked on
+
+
+class Workers(Protocol):
+    """Runs cases inside `async with`, which gives how many to have under way."""
+
+    async def __aenter__(self) -> int: ...
+
+    async def __aexit__(self, *_: object) -> None: ...
+
+    async def run(self, variant: Variant, case: Case, iteration: int) -> Outcome:
+        """What `CaseRunner.run` gives."""
+
+
+class LocalWorkers:
+    """The `Workers` of this process."""
+
+    def __init__(
+        self, runner: CaseRunner, variants: Sequence[Variant], concurrency: int | None
+    ) -> None:
+        self._runner = runner
+        self._workers, self._turn = pace(variants[0], concurrency, runner.scorer.uses_models)
+
+    async def __aenter__(self) -> int:
+        return self._workers
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def run(self, variant: Variant, case: Case, iteration: int) -> Outcome:
+        return await self._runner.run(variant, case, iteration, self._turn)
+
+
+# Storing results as they finish
+
+
+class ResultWriter:
+    """Commits together the results that finish in one turn of the event loop.
+
+    No result waits for a later one. But the cache answers many in a turn, and a transaction for
+    each would be a good part of their cost.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: list[tuple[Outcome, asyncio.Future[None]]] = []
+
+    async def write(self, outcome: Outcome) -> None:
+        """Return once the result is durable. It is stored even if this is cancelled."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._commit)
+        stored = loop.create_future()
+        self._waiting.append((outcome, stored))
+        await stored
+
+    def _commit(self) -> None:
+        batch, self._waiting = self._waiting, []
+        waiters = [stored for _, stored in batch if not stored.cancelled()]
+        try:
+            self._store.append(
+                results=[outcome.result for outcome, _ in batch],
+                metrics=[row for outcome, _ in batch for row in outcome.metrics],
+            )
+        except Exception as error:
+            for stored in waiters:
+                stored.set_exception(error)
+        else:
+            for stored in waiters:
+                stored.set_result(None)
+
+
+# The progress bar of a run
+
+_REDRAW_SECONDS = 0.2
+_SCORES_SHOWN = 4
+# Shorter than the usual line, so that a narrow terminal does not cut off the spending.
+_FORMAT = "{desc} {n:,}/{total:,} {bar} {remaining} left{postfix}"
+
+
+class RunProgress:
+    """Counts a run's results as they come. No summary reads these counts; it reads the rows.
+
+    Attributes:
+        done: How many results there are.
+        errors: How many of them failed, or could not be scored.
+        first_error: What went wrong with the first of those.
+        unanswered: How many have neither an answer of any kind nor an error.
+    """
+
+    def __init__(self, variants: Sequence[Variant], caller: LocalCaller) -> None:
+        self.done = self.errors = self.unanswered = 0
+        self.first_error: str | None = None
+        self._variants = variants
+        self._caller = caller
+        self._metric: dict[str, Any] | None = None
+        self._sums: dict[Variant, float] = defaultdict(float)
+        self._counts: Counter[Variant] = Counter()
+
+    def add(self, variant: Variant, outcome: Outcome) -> None:
+        """Count a result. The running score is that of the first metric with a number."""
+        self.done += 1
+        said = (outcome.result[name] for name in ("output", "tool_calls", "retrieved", "error"))
+        self.unanswered += all(part is None for part in said)
+        rows = (outcome.result, *outcome.metrics)
+        if error := next((row["error"] for row in rows if row.get("error")), None):
+            self.errors += 1
+            place = f"\n  in {outcome.raised_at}" if outcome.raised_at else ""
+            described = f"{outcome.result['scenario']}: {error:.300}{place}"
+            self.first_error = self.first_error or described
+        for row in outcome.metrics:
+            if row.get("value") is not None:
+                self._metric = self._metric or row
+                if row["metric"] == self._metric["metric"]:
+                    self._sums[variant] += row["value"]
+                    self._counts[variant] += 1
+
+    async def show(self, title: str, total: int) -> None:
+        """Draw the bar until cancelled. It moves on the clock, so that retries show too."""
+        with progress(title, total, "cases") as bar:
+            bar.bar_format = _FORMAT
+            bar.miniters, bar.dynamic_miniters = 0, False
+            try:
+                while True:
+                    await asyncio.sleep(_REDRAW_SECONDS)
+                    self._draw(bar)
+            finally:
+                self._draw(bar)
+
+    def status(self) -> str:
+        """The running score of each variant, the errors, the cache's hits and the spending."""
+        caller = self._caller
+        parts = [self._scores(), f"errors {self.errors:,}", f"cached {caller.hits:,}"]
+        parts += [f"retries {caller.retried:,}"] * bool(caller.retried)
+        return ", ".join(filter(None, [*parts, caller.spending()]))
+
+    def _draw(self, bar: Any) -> None:
+        bar.set_postfix_str(self.status(), refresh=False)
+        bar.update(self.done - bar.n)
+
+    def _scores(self) -> str:
+        if self._metric is None:
+            return ""
+        style = ".0%" if self._metric["kind"] == "pass_fail" else ".3g"
+        means = [
+            format(self._sums[variant] / self._counts[variant], style)
+            if self._counts[variant]
+            else "–"
+            for variant in self._variants[:_SCORES_SHOWN]
+        ]
+        more = ["…"] * (len(self._variants) > _SCORES_SHOWN)
+        return f"{self._metric['metric']} {'|'.join(means + more)}"
+
+
+# What is kept about a run besides its results: its state, its prompts and the git commit
+
+PROMPT_VERSIONS = "prompt_versions"
+
+
+class RunRecord:
+    """The rows of `runs` for one run, one for each variant.
+
+    Args:
+        store: The workspace.
+        variants: In the user's order. The first is the baseline of later comparisons.
+        **columns: The values that all of the rows share.
+    """
+
+    def __init__(self, store: Store, variants: Sequence[Variant], **columns: Any) -> None:
+        self._store = store
+        self._variants = variants
+        self._columns = {**columns, "git_commit": git_commit(), "started_at": now()}
+        for prompt in {variant.prompt for variant in variants if variant.prompt}:
+            store.documents.put(PROMPT_VERSIONS, prompt.version, prompt.to_dict(), overwrite=False)
+
+    def write(self, finished: bool, details: Mapping[str, Any]) -> None:
+        """Store the run's state as it is now."""
+        self._store.append(
+            runs=[
+                {
+                    **self._columns,
+                    **variant.key,
+                    "finished": finished,
+                    "details": {**details, "position": position},
+                }
+                for position, variant in enumerate(self._variants)
+            ]
+        )
+
+
+def git_commit() -> str | None:
+    """The commit of the current folder's repository, with `-dirty` if tracked files are edited."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()

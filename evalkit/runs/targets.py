@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from typing import Any
 
 from evalkit.core.case import Case
-from evalkit.core.errors import InputError, suggest
+from evalkit.core.concurrency import in_main_thread, in_task, in_thread
+from evalkit.core.errors import CallError, InputError, suggest
 from evalkit.core.output import Output
 from evalkit.core.values import to_json
-from evalkit.models.errors import CallError
 from evalkit.models.providers import read_reply_object
-from evalkit.runs.threads import in_main_thread, in_task, in_thread
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
 ANSWER_KEYS = ("expected", "expected_tool_calls")

@@ -5,7 +5,6 @@ from openai import OpenAI
 
 import evalkit as ek
 from evalkit.core.stamps import new_id
-from evalkit.runs import case_runner
 from evalkit.store import aligned
 from evalkit.store.cache import SqliteCache
 from tests.support.leaks import holders
@@ -167,7 +166,7 @@ def test_what_is_said_of_a_row_that_was_lost_can_be_cleaned_away(ws):
 @pytest.mark.parametrize("ids_name_the_case", [True, False])
 def test_the_calls_of_an_interrupted_case_are_named(ws, model, monkeypatch, ids_name_the_case):
     if not ids_name_the_case:  # As the first release made them.
-        monkeypatch.setattr(case_runner, "new_result_id", lambda _: new_id())
+        monkeypatch.setattr("evalkit.runs.case.new_result_id", lambda _: new_id())
     client = ws.client(OpenAI(base_url=model.base_url, api_key="none"))
 
     def app(input):

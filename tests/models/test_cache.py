@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 import evalkit as ek
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync
 from evalkit.store.cache import Entry, SqliteCache
 from tests.support.calls import ask, ask_all, logged, new_caller, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer

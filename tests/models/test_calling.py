@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import evalkit as ek
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync
 from evalkit.core.stamps import now
 from evalkit.models.budget import Estimate
 from evalkit.models.endpoint import Throttle, retry_after

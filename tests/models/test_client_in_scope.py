@@ -6,8 +6,8 @@ import openai
 import pytest
 
 import evalkit as ek
-from evalkit.core.loop import run_sync
-from evalkit.runs.clients import ScenarioClient
+from evalkit.core.concurrency import run_sync
+from evalkit.runs.case import ScenarioClient
 from tests.support.calls import answering, chat, logged, new_caller, on_disk, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer, Raw
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync
 from evalkit.models import caller
 from evalkit.models.hooks import watching
 from evalkit.store.encoding import decode

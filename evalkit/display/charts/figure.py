@@ -6,8 +6,8 @@ from typing import IO, Any
 
 import plotly.graph_objects as go
 
+from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import EvalkitError, InputError
-from evalkit.core.loop import run_sync
 
 CONFIG: dict[str, Any] = {
     "showSendToCloud": False,

@@ -7,7 +7,7 @@ from evalkit.analysis.sides import Side
 from evalkit.display.diff import shared_start, word_diff
 from evalkit.display.transcript import clipped, readable
 from evalkit.display.views.payload import Payload
-from evalkit.runs.record import PROMPT_VERSIONS
+from evalkit.runs.run import PROMPT_VERSIONS
 from evalkit.store.store import Store
 
 _MOST_PROMPTS = 3

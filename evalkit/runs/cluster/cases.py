@@ -11,19 +11,17 @@ from evalkit.core.output import Output
 from evalkit.core.stamps import now
 from evalkit.core.values import plain
 from evalkit.models.caller import DEFAULT_CONCURRENCY
-from evalkit.runs.case_runner import CaseRunner
+from evalkit.runs.case import CaseRunner, Outcome, answer_columns, pace
 from evalkit.runs.cluster.packing import sendable
 from evalkit.runs.cluster.pool import Pool, worker_count
-from evalkit.runs.results import Outcome, answer_columns
-from evalkit.runs.schedule import pace
 from evalkit.runs.variants import Variant
 
 # The columns in which a target's own objects may be.
 _USERS_VALUES = tuple(answer_columns(Output(None), {}))
 
 
-class RayCrew:
-    """The `Crew` of a cluster. A `concurrency` that is given is shared among its workers."""
+class RayWorkers:
+    """The `Workers` of a cluster. A `concurrency` that is given is shared among its workers."""
 
     def __init__(
         self, runner: CaseRunner, variants: Sequence[Variant], concurrency: int | None, size: int

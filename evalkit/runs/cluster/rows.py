@@ -8,17 +8,14 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from evalkit.core.errors import ClusterError, warn
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import in_main_thread, run_sync, work_through
+from evalkit.core.errors import ClusterError, StopError, warn
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller
-from evalkit.models.errors import StopError
 from evalkit.runs.cluster.packing import sendable
 from evalkit.runs.cluster.pool import Pool, worker_count
-from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.batches import Keep, call_batch, select_sql
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch
-from evalkit.runs.threads import in_main_thread
 from evalkit.store.places import Place, Source, UnreadableError, places, relocated
 from evalkit.store.selection import Selection
 

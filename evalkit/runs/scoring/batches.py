@@ -8,9 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync, work_through
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
-from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.bound import CALL_FAILED, HAND_OVER_SECONDS
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.store import schema

@@ -13,8 +13,9 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from evalkit.core.concurrency import in_main_thread, in_thread, run_sync
 from evalkit.core.errors import InputError
-from evalkit.core.loop import run_sync
+from evalkit.core.failures import failure_text
 from evalkit.core.thoughts import answer_only, each_without_thoughts, turns_without_thoughts
 from evalkit.core.values import clean_text, is_missing, plain, to_text
 from evalkit.evaluators.expression import Sql
@@ -25,10 +26,8 @@ from evalkit.evaluators.source import instructions_of
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
 from evalkit.models.model import Model
-from evalkit.runs.failures import failure_text
 from evalkit.runs.scoring.expressions import bound_expression, first_line
 from evalkit.runs.targets import copied
-from evalkit.runs.threads import in_main_thread, in_thread
 from evalkit.store import schema
 from evalkit.store.encoding import decode_columns
 

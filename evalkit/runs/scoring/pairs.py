@@ -10,8 +10,8 @@ from evalkit.analysis.groups import SETUP, survey, varying
 from evalkit.analysis.measures import listed
 from evalkit.analysis.provenance import provenance
 from evalkit.analysis.sides import Side, find, require_alike, sides_of, strata
-from evalkit.core.errors import InputError
-from evalkit.core.loop import run_sync
+from evalkit.core.concurrency import run_sync, work_through
+from evalkit.core.errors import CallError, InputError
 from evalkit.core.progress import progress
 from evalkit.core.thoughts import answer_only, turns_without_thoughts
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
@@ -19,9 +19,7 @@ from evalkit.evaluators.pairwise import BACKGROUND, Pairwise
 from evalkit.evaluators.verdicts import UnreadableReplyError
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import LocalCaller
-from evalkit.models.errors import CallError
 from evalkit.models.model import Model
-from evalkit.runs.schedule import work_through
 from evalkit.runs.scoring.batches import scope_of
 from evalkit.runs.scoring.bound import error_text
 from evalkit.store.encoding import decode

@@ -7,8 +7,8 @@ from typing import Any
 
 from evalkit.analysis.evaluator_records import record_evaluator
 from evalkit.core.case import CONTENT_FIELDS, Case
+from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError, suggest, whole_number
-from evalkit.core.loop import run_sync
 from evalkit.core.values import several
 from evalkit.evaluators.expression import Sql
 from evalkit.evaluators.identity import as_code, identify

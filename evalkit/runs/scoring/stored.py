@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.analysis.columns import metadata_keys
+from evalkit.core.concurrency import outside_callers_loop, run_sync
 from evalkit.core.errors import EvalkitError, warn
-from evalkit.core.loop import outside_callers_loop, run_sync
 from evalkit.core.progress import progress
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import LocalCaller

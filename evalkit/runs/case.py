@@ -1,37 +1,198 @@
-"""Running one case once, and scoring it. Nothing here schedules cases or stores results."""
+"""One case, run once by one variant: its answer, its row of `results` and its scores.
+
+Nothing here schedules cases or stores results.
+"""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evalkit.core.case import Case
+from evalkit.core.concurrency import Overdue
+from evalkit.core.credentials import without_credentials
 from evalkit.core.errors import InputError
+from evalkit.core.failures import failure_text, raised_at
 from evalkit.core.message import ChatMessage
 from evalkit.core.output import Output
 from evalkit.core.stamps import new_result_id, now
-from evalkit.models.caller import LocalCaller, Scope
-from evalkit.models.hooks import load_http_libraries, watching
+from evalkit.core.thoughts import without_thoughts
+from evalkit.core.values import Row, plain
+from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
+from evalkit.models.capture import CLOSED_EARLY, Logging, captures
+from evalkit.models.hooks import load_http_libraries, logging_client, logging_of, watching
 from evalkit.models.model import Model
-from evalkit.runs.clients import ScenarioClient
+from evalkit.models.providers.provider import Exchange
 from evalkit.runs.conversation import Conversation, SimulatedUser
-from evalkit.runs.failures import raised_at
-from evalkit.runs.results import (
-    Outcome,
-    Row,
-    answer_columns,
-    case_columns,
-    reply_as_output,
-    result_error,
-    usage_columns,
-    with_transcript,
-)
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch, Target, case_values
-from evalkit.runs.threads import Overdue
 from evalkit.runs.variants import Variant
+
+# The row that records one case, run once by one variant
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A row of `results` and its rows of `metrics`, as Python values.
+
+    Attributes:
+        raised_at: If the result is an error, the line of the user's code that it came from.
+        dollars: The known cost of all its calls, a judge's too, as it would be without the cache.
+    """
+
+    result: Row
+    metrics: list[Row]
+    raised_at: str | None = None
+    dollars: float = 0.0
+
+    @functools.cached_property
+    def by_metric(self) -> dict[str, Row]:
+        """The rows of `metrics` by name."""
+        return {row["metric"]: row for row in self.metrics}
+
+
+def case_columns(case: Case, tags: Sequence[str]) -> Row:
+    """The columns that come from the case. `tags` are the execution's."""
+    return {
+        "scenario": case.scenario,
+        "case_version": case.version,
+        "tags": list(dict.fromkeys((*tags, *case.tags))),
+        "input": case.input,
+        "expected": case.expected,
+        "context": case.context,
+        "expected_tool_calls": case.expected_tool_calls,
+        "goal": case.goal,
+    }
+
+
+def answer_columns(answer: Output, case_metadata: Mapping[str, Any]) -> Row:
+    """The columns that come from the answer."""
+    return {
+        "output": answer.output,
+        "retrieved": answer.retrieved,
+        "tool_calls": answer.tool_calls,
+        "messages": answer.messages,
+        "metadata": {**case_metadata, **_public(answer.metadata or {})},
+    }
+
+
+def with_transcript(answer: Output, scope: Scope) -> Output:
+    """An answer with the tool calls and messages of its calls, where it gives none of its own."""
+    if not scope.calls or answer.messages is not None:
+        return answer
+    tool_calls = scope.transcript.tool_calls if answer.tool_calls is None else answer.tool_calls
+    return replace(answer, tool_calls=tool_calls, messages=scope.transcript.messages)
+
+
+def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
+    """What the answer took, with the cache's replies at their original cost."""
+    return {
+        "id": scope.result_id,
+        "duration_ms": duration_ms,
+        "tokens_in": scope.tokens_in,
+        "tokens_out": scope.tokens_out,
+        "cost": scope.cost,
+        "cost_source": scope.cost_source,
+        "cached": 0 < scope.hits == scope.calls,
+        "finish_reason": scope.last.finish_reason if scope.last else None,
+    }
+
+
+def result_error(answer: Output, failure: BaseException | None, scope: Scope) -> str | None:
+    """A result's error: what was raised, or why its last call left it without a whole answer."""
+    raised = None if failure is None else failure_text(failure, scope.credentials)
+    if (last := scope.last) is None:
+        return raised
+    cause = last.cut_off_error
+    if last.error and last.status == 200 and last.error != CLOSED_EARLY:
+        # The SDK raises nothing for these, so the application may have taken half for the whole.
+        cause = last.error
+        if last.streamed or last.output:
+            return raised or cause
+    if cause and raised:
+        return raised if cause in raised else f"{cause} Then: {raised}"
+    return cause if cause and _is_blank(answer.output) else raised
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and not without_thoughts(value).strip())
+
+
+def _public(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Metadata without credentials. If it has none, evaluators get its values as they were."""
+    public: dict[str, Any] = without_credentials(stored := plain(metadata))
+    return metadata if public == stored else public
+
+
+def reply_as_output(messages: list[ChatMessage], reply: Exchange) -> Output:
+    """A model's reply as an answer. One with no text is an empty answer, not a missing one."""
+    text = reply.text or reply.refusal or ""
+    return Output(text, tool_calls=reply.tool_calls, messages=[*messages, reply.message])
+
+
+# The client that stays with one result, on whichever thread it is used
+
+# The environment variables that a client reads as it is made.
+_SETTING = re.compile(r"^OPENAI_|^SSL_|_proxy$", re.IGNORECASE)
+
+
+class ScenarioClient:
+    """An `OpenAI()` whose calls are cached and linked to one result, from any thread.
+
+    Call it to get the same for a client of your own: `scenario.client(OpenAI(base_url=...))`.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __call__(self, client: Any = None) -> Any:
+        """A copy of a client that belongs to this result. One that logs keeps its settings.
+
+        >>> claude = scenario.client(anthropic.Anthropic())
+        """
+        scope = self._scope
+        scope.call_started(0.0)
+        try:
+            client = _default_client() if client is None else client
+            how = logging_of(client) or next(reversed(captures), None) or Logging(scope.sink)
+            return logging_client(client, replace(how, scope=scope))
+        finally:  # Loading the SDK and the prices is our time, not the answer's.
+            scope.extra_ms -= scope.call_ended()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._default, name)
+
+    @functools.cached_property
+    def _default(self) -> Any:
+        return self()
+
+
+def _default_client() -> Any:
+    """One `OpenAI()` for all results: a new one would add its setup to each result's duration."""
+    variables = tuple((name, os.environ[name]) for name in os.environ if _SETTING.search(name))
+    if _client_for(os.getpid(), variables).is_closed():
+        _client_for.cache_clear()
+    return _client_for(os.getpid(), variables)
+
+
+@functools.lru_cache(maxsize=1)
+def _client_for(pid: int, variables: object) -> Any:
+    import openai
+
+    client = openai.OpenAI()
+    client.chat.completions  # noqa: B018  # The SDK imports these on first use, which is slow.
+    return client
+
+
+# Answering a case, and scoring the answer
 
 
 class CaseRunner:
@@ -215,3 +376,16 @@ class _Attempt:
                 return await target.call(values, self._stopwatch, self.timeout, self.alone)
         finally:
             self.duration_ms = max(self._stopwatch.seconds * 1000 + self.scope.extra_ms, 0.0)
+
+
+def pace(
+    variant: Variant, concurrency: int | None, judged: bool
+) -> tuple[int, asyncio.Lock | None]:
+    """How many cases to have under way, and the lock for a target that takes one at a time.
+
+    A plain function may not be safe in threads. Its judges still work side by side.
+    """
+    one_at_a_time = variant.target is not None and not variant.target.is_async
+    if one_at_a_time and concurrency in (None, 1):
+        return DEFAULT_CONCURRENCY if judged and concurrency is None else 1, asyncio.Lock()
+    return concurrency or DEFAULT_CONCURRENCY, None

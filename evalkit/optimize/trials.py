@@ -1,4 +1,4 @@
-"""Running candidates on cases for real, and telling an outage from a candidate's own errors."""
+"""Running candidates on cases, and telling an outage from a candidate's own errors."""
 
 import itertools
 import math
@@ -6,14 +6,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from evalkit.core.errors import InputError
-from evalkit.core.loop import run_sync
-from evalkit.models.errors import BudgetError, EndpointError, StopError
+from evalkit.core.concurrency import run_sync, work_through
+from evalkit.core.errors import BudgetError, EndpointError, InputError, StopError
+from evalkit.core.metric import Definition
+from evalkit.core.thoughts import answer_only
+from evalkit.core.values import Row
 from evalkit.optimize.ledger import Ledger, Probe, Trial
-from evalkit.optimize.plan import Plan
-from evalkit.optimize.readings import read_outcome
-from evalkit.optimize.search import Run
-from evalkit.runs.schedule import pace, work_through
+from evalkit.optimize.objective import USAGE
+from evalkit.optimize.plan import SearchPlan
+from evalkit.optimize.search import Task
+from evalkit.runs.case import Outcome, pace
 
 # Errors that point at a service and not at the prompt. A target's arrive here as text.
 _TRANSIENT = re.compile(
@@ -26,10 +28,10 @@ _LONG_STREAK = 4
 _MOST_UNSCORED = 48  # An evaluator may apply to only some cases, so a few prove nothing.
 
 
-class LiveBench:
+class LiveTrialRunner:
     """Runs a search's cases through the target or the model, and scores them."""
 
-    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+    def __init__(self, plan: SearchPlan, ledger: Ledger) -> None:
         self._plan = plan
         self._ledger = ledger
         self._budget = plan.caller.budget
@@ -53,7 +55,7 @@ class LiveBench:
         if self._total is not None:
             self._budget.limit = self._total - (dollars and dollars + self._budget.headroom)
 
-    def run(self, runs: Sequence[Run], spare: int) -> None:
+    def run(self, runs: Sequence[Task], spare: int) -> None:
         """Add a trial for each run. An error is added only once it is known not to be an outage's.
 
         Raises:
@@ -87,7 +89,7 @@ class LiveBench:
                 "that the cases have the fields that it reads."
             )
 
-    def _retry(self, runs: Sequence[Run], trials: list[Trial], places: Sequence[int]) -> int:
+    def _retry(self, runs: Sequence[Task], trials: list[Trial], places: Sequence[int]) -> int:
         """Replace some trials by running them again, as far as is spare. Returns how many work."""
         places = places[: self._spare]
         self._count_spare(len(places))
@@ -97,7 +99,7 @@ class LiveBench:
             trials[place] = trial
         return sum(trial.error is None for trial in retried)
 
-    def _attempt(self, runs: Sequence[Run], is_control: bool = False) -> list[Trial]:
+    def _attempt(self, runs: Sequence[Task], is_control: bool = False) -> list[Trial]:
         """The trials of some runs. Those that work go into the ledger at once, but for controls."""
         if not runs:
             return []
@@ -158,7 +160,7 @@ class LiveBench:
         if is_down:
             raise _outage(suspect)
 
-    def _controls(self, suspect: Trial) -> list[Run]:
+    def _controls(self, suspect: Trial) -> list[Task]:
         """Runs on the same model that have worked, the latest first."""
         candidates = self._ledger.candidates
         return [
@@ -168,7 +170,7 @@ class LiveBench:
             if candidates[trial.candidate].model == candidates[suspect.candidate].model
         ]
 
-    def _all_fail(self, controls: Sequence[Run]) -> bool:
+    def _all_fail(self, controls: Sequence[Task]) -> bool:
         self._count_spare(len(controls))
         return all(trial.error for trial in self._attempt(controls, is_control=True))
 
@@ -194,3 +196,65 @@ def _outage(trial: Trial) -> EndpointError:
         f"Stopped by an outage, which counts against no candidate: {trial.error}\n"
         "Once it is over, call optimize() with the same name to resume."
     )
+
+
+# A scored result, reduced to what a search keeps of it
+
+
+def read_outcome(plan: SearchPlan, ledger: Ledger, candidate: int, outcome: Outcome) -> Trial:
+    """The trial of an outcome. What it shows of its metrics' scales goes into the ledger."""
+    result = outcome.result
+    # An evaluator that has never yet succeeded has no metric to put its error under.
+    rows = [*outcome.metrics, *plan.runner.scorer.reconcile()]
+    values = {}
+    for row in rows:
+        if reading := _reading(row, is_capped=row["metric"] in (plan.config.caps or ())):
+            definition, values[row["metric"]] = reading
+            if ledger.definitions.get(definition.metric) != definition:
+                ledger.add(definition)
+    if result["error"] is None:  # A call that failed fast is neither fast nor cheap.
+        values |= {name: result[name] for name in USAGE if result[name] is not None}
+        _check(plan, ledger, result["scenario"], values)
+    errors = {row["metric"]: row["error"] for row in rows if row["error"]}
+    reasons = [f"{row['metric']}: {row['reason']}" for row in rows if row["reason"]]
+    details = {name: result[name] for name in ("output", "tool_calls", "retrieved")}
+    # An answer may become an example in the prompt, which should not teach thinking aloud.
+    details["output"] = answer_only(details["output"])
+    if plan.config.user or plan.config.target:  # Otherwise they only repeat the prompt.
+        details["messages"] = result["messages"]
+    return Trial(
+        candidate,
+        result["scenario"],
+        values,
+        failed=tuple(errors),
+        error=result["error"] or next(iter(errors.values()), None),
+        dollars=outcome.dollars,
+        details=details | {"reason": "\n".join(reasons) or None},
+    )
+
+
+def _check(plan: SearchPlan, ledger: Ledger, scenario: str, values: dict[str, float]) -> None:
+    """Refuse what only a result can show to be unusable."""
+    if plan.needs_cost and "cost" not in values:
+        raise InputError(
+            f"Cost cannot be weighed or limited, because that of the case {scenario!r} is "
+            "unknown. Have the target call priced models through ws.client()."
+        )
+    for name, definition in ledger.definitions.items():
+        is_weighed = definition.kind == "unbounded" and plan.weights.get(name, 1)
+        if is_weighed and not 0 <= values.get(name, 0) <= 1:
+            raise InputError(
+                f"{name!r} gave {values[name]:g}, but has no scale by which to weigh it. Declare "
+                f"one, as in ek.evaluator(..., scale=(0, 10)), or pass weights={{{name!r}: 0}}."
+            )
+
+
+def _reading(row: Row, is_capped: bool) -> tuple[Definition, float] | None:
+    """A metric as a number. One with no scale counts by whether it passed, if it says."""
+    name, kind = row["metric"], row["kind"]
+    if kind in ("label", "unbounded") and row["passed"] is not None and not is_capped:
+        return Definition(name, "pass_fail"), float(row["passed"])
+    if row["value"] is None:
+        return None
+    scale = row["scale_low"], row["scale_high"]
+    return Definition(name, kind, *scale, row["higher_is_better"]), float(row["value"])
