@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -135,21 +135,26 @@ class Evidence:
         self,
         variant: Any = None,
         metric: str | None = None,
-        change: Change | None = None,
+        change: Change | tuple[Change, ...] | None = None,
         limit: int | None = None,
         offset: int = 0,
     ) -> pd.DataFrame:
-        """The table behind `Comparison.cases`, which describes the arguments."""
-        if change is not None and change not in CHANGES:
-            raise InputError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
+        """The table behind `Comparison.cases`. A tuple of changes means exactly those."""
+        kinds: dict[Any, tuple[Change, ...]] = {None: CHANGES, "error": ("new_error", "error")}
+        changes = (
+            change if isinstance(change, tuple) else kinds.get(change) or (cast(Change, change),)
+        )
+        for name in set(changes) - set(CHANGES):
+            raise InputError(f"There is no change {name!r}. {suggest(str(name), CHANGES)}")
         offset = whole_number("offset", offset, least=0)
         end = None if limit is None else offset + whole_number("limit", limit, least=0)
         frames: list[pd.DataFrame] = []
         for contrast in self.select(variant, metric):
             left = None if end is None else end - sum(map(len, frames))
-            counted = {"worse": contrast.losses, "better": contrast.wins}.get(change or "", 1)
-            if contrast.paired and counted and left != 0:
-                found = changed_cases(self.pair(contrast), contrast.measure, change, left)
+            counts = {"worse": contrast.losses, "better": contrast.wins}
+            counts["new_error"] = contrast.coverage.errors
+            if contrast.paired and any(counts.get(name, 1) for name in changes) and left != 0:
+                found = changed_cases(self.pair(contrast), contrast.measure, changes, left)
                 frames.append(found.assign(variant=contrast.side.label, metric=contrast.metric))
         if not frames:
             return pd.DataFrame(columns=list(CHANGE_COLUMNS))
@@ -158,9 +163,8 @@ class Evidence:
     def case_counts(self, variant: Any, metric: str) -> dict[Change, int]:
         """How many rows `cases` has for each kind of change."""
         [contrast] = self.select(variant, metric)
-        if not contrast.paired:
-            return dict.fromkeys(CHANGES, 0)
-        return count_changes(self.pair(contrast), contrast.measure)
+        counts = count_changes(self.pair(contrast), contrast.measure) if contrast.paired else {}
+        return counts.get("") or dict.fromkeys(CHANGES, 0)
 
     def select(self, variant: Any = None, metric: str | None = None) -> list[Contrast]:
         """The evidence on one candidate, one metric, or both."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pandas as pd
 import pyarrow as pa
@@ -267,8 +267,10 @@ def _differences(parts: Mapping[str, Any]) -> Differences:
     )
 
 
-Change = Literal["worse", "error", "better", "same"]
-CHANGES: tuple[Change, ...] = ("worse", "error", "better", "same")
+# A "new_error" took the place of a pass, or of a score. Any other is just an "error".
+Change = Literal["worse", "new_error", "error", "better", "same"]
+CHANGES: tuple[Change, ...] = get_args(Change)
+REGRESSIONS: tuple[Change, ...] = ("worse", "new_error")
 CHANGE_COLUMNS = (
     *("variant", "scenario", "metric", "change", "baseline_value", "value", "diff", "input"),
     *("expected", "baseline_output", "output", "baseline_reason", "reason", "baseline_id", "id"),
@@ -276,17 +278,16 @@ CHANGE_COLUMNS = (
 
 
 def changed_cases(
-    pairing: Pairing, measure: Measure, change: Change | None, limit: int | None
+    pairing: Pairing, measure: Measure, changes: Sequence[Change], limit: int | None
 ) -> pd.DataFrame:
     """One candidate's cases on one measure: the worse first, and the largest changes first.
 
     With repeats, the values are the cases' means, and the outputs are the pair of repeats that
     shows the change best.
     """
-    wanted = "true" if change is None else f"change = '{change}'"
     order = f"list_position({list(CHANGES)}, change), abs(diff) desc, scenario"
     page = f"""select scenario, change, baseline_value, value, diff, baseline_id, result as new_id
-        from ({_cases(pairing, measure)}) where change is not null and {wanted}
+        from ({_cases(pairing, measure)}) where change in {list(changes)}
         order by {order} {"" if limit is None else f"limit {limit:d}"}"""
     found = (
         pairing.rows_for(measure)
@@ -316,14 +317,17 @@ def changed_cases(
     return frame
 
 
-def count_changes(pairing: Pairing, measure: Measure) -> dict[Change, int]:
-    """How many of one candidate's cases had each kind of change."""
-    sql = f"select change, count(*) as n from ({_cases(pairing, measure)}) group by change"
-    found = {
-        row["change"]: row["n"]
-        for row in pairing.rows_for(measure).query(sql, pairing.params).to_pylist()
-    }
-    return {change: found.get(change, 0) for change in CHANGES}
+def count_changes(
+    pairing: Pairing, measure: Measure, group: str = "''"
+) -> dict[str, dict[Change, int]]:
+    """How many of one candidate's cases had each change, by SQL that groups their `scenario`."""
+    sql = f"""select {group} as name, change, count(*) from ({_cases(pairing, measure)})
+        where change is not null group by all"""
+    found = pairing.rows_for(measure).query(sql, pairing.params)
+    counts: dict[str, dict[Change, int]] = {}
+    for name, change, n in zip(*(column.to_pylist() for column in found.columns), strict=True):
+        counts.setdefault(name, dict.fromkeys(CHANGES, 0))[change] = n
+    return counts
 
 
 def _cases(pairing: Pairing, measure: Measure) -> str:
@@ -331,6 +335,8 @@ def _cases(pairing: Pairing, measure: Measure) -> str:
     direction = 1 if measure.higher_is_better else -1
     values = {"result": "id", "score": measure.value, "broken": measure.error}
     aggregates: dict[str, str] = {}
+    can_fail = measure.scale.kind == "pass_fail" and measure.label is None
+    good = f"score = {int(measure.higher_is_better)}" if can_fail else "score is not null"
     for side, test in (("old", "old"), ("new", "not old")):
         merit = f"if({test}, {direction} * score, null)"
         aggregates |= {
@@ -338,6 +344,7 @@ def _cases(pairing: Pairing, measure: Measure) -> str:
             f"{side}_best": f"arg_max(result, {merit})",
             f"{side}_worst": f"arg_min(result, {merit})",
             f"{side}_error": f"min(if({test} and broken, result, null))",
+            f"{side}_good": f"avg(if({test}, coalesce({good}, false)::int, null))",
         }
     gain = f"{direction} * (new_mean - old_mean)"
     either = "coalesce({0}_error, {0}_best)"
@@ -346,14 +353,16 @@ def _cases(pairing: Pairing, measure: Measure) -> str:
             avg(if(old_mean is not null, new_mean, null)) as after,
             arg_min([old_best, new_worst], {gain}) as largest_loss,
             arg_max([old_worst, new_best], {gain}) as largest_gain,
+            min([old_best, new_error]) filter (new_error is not null and new_good < old_good)
+                as crash,
             avg(old_mean) as old_alone, avg(new_mean) as new_alone,
             min({either.format("old")}) as old_any, min({either.format("new")}) as new_any
         from ({pairing.select(values, aggregates)}) group by scenario, content"""
     return f"""select scenario, {change_sql("before", "after")} as diff,
             coalesce(before, old_alone) as baseline_value, coalesce(after, new_alone) as value,
-            case when {direction} * diff < 0 then 'worse' when diff <> 0 then 'better'
-                when diff = 0 then 'same'
+            case when {direction} * diff < 0 then 'worse' when crash is not null then 'new_error'
+                when diff <> 0 then 'better' when diff = 0 then 'same'
                 when old_any is not null and new_any is not null then 'error' end as change,
-            coalesce(if(change = 'worse', largest_loss, largest_gain)[1], old_any) as baseline_id,
-            coalesce(if(change = 'worse', largest_loss, largest_gain)[2], new_any) as result
+            if(change = 'worse', largest_loss, coalesce(crash, largest_gain)) as shown,
+            coalesce(shown[1], old_any) as baseline_id, coalesce(shown[2], new_any) as result
         from ({cases})"""

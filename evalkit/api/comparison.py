@@ -8,7 +8,7 @@ import pandas as pd
 from evalkit.analysis import gate
 from evalkit.analysis.agreement import RaterStatistics
 from evalkit.analysis.compare import Evidence
-from evalkit.analysis.pairing import Change
+from evalkit.analysis.pairing import REGRESSIONS, Change
 from evalkit.analysis.slices import Search, find_regressed_slices
 from evalkit.api.exploring import explore_comparison
 from evalkit.core.errors import CheckError, NotFoundError, suggest
@@ -73,9 +73,11 @@ class Comparison(Displayable):
     def regressions(self, limit: int | None = None) -> pd.DataFrame:
         """A row for each case and metric that got worse, with both outputs, largest first.
 
+        A pass or a score that became an error is one too, and its `reason` is that error.
+
         >>> change.regressions(10)[["input", "baseline_output", "output"]]
         """
-        return self.cases(change="worse", limit=limit).drop(columns="change")
+        return self._evidence.cases(change=REGRESSIONS, limit=limit).drop(columns="change")
 
     def improvements(self, limit: int | None = None) -> pd.DataFrame:
         """A row for each case and metric that got better, with both outputs, largest first.
@@ -100,7 +102,7 @@ class Comparison(Displayable):
             variant: Only this candidate's.
             metric: Only this metric's.
             change: Only those that got "worse" or "better", stayed the "same", or have no value
-                on one side because of an "error".
+                on one side because of an "error". A "new_error" is one that replaced a pass.
             limit: The most rows to give.
             offset: How many to skip first.
         """

@@ -104,7 +104,10 @@ class Evaluation(Displayable):
         table = summary.dropna(axis=1, how="all")
         if "pass_rate" in table and table["pass_rate"].fillna(table["mean"]).equals(table["mean"]):
             table = table.drop(columns="pass_rate")
-        return Card(title, table, facts=facts, notes=notes, units=units_of(summary))
+        problems = record.get("problems", ())
+        return Card(
+            title, table, facts=facts, sentences=problems, notes=notes, units=units_of(summary)
+        )
 
 
 class Evaluations(Named[Evaluation]):

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from evalkit.core.errors import BudgetError, EvalkitError
 from evalkit.core.internals import close_idle_connections, loop_set_aside
 from evalkit.core.interrupts import interruptible
+from evalkit.core.progress import watcher
 
 # Running coroutines from blocking code, even inside a notebook's running event loop
 
@@ -101,6 +102,8 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
             outcome.set_exception(error)
 
     task = asyncio.run_coroutine_threadsafe(relay(), _background_loop())
+    if watching := watcher.get():
+        watching.stop.add_done_callback(lambda _: errands.put(watching.interrupt_if_stopped))
     try:
         for errand in iter(errands.get, None):
             errand()

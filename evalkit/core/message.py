@@ -146,6 +146,7 @@ _ROLES = {
 }
 _CALLS = frozenset(
     {"tool_call", "tool-call", "tool_use", "function_call", "functionCall", "custom_tool_call"}
+    | {"function"}
 )
 _RESULTS = frozenset(
     {

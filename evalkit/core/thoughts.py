@@ -129,6 +129,16 @@ def _is_thought(part: Any) -> bool:
     return is_marked or kind in ("thinking", "redacted_thinking", "reasoning")
 
 
+def split_thoughts(text: str) -> tuple[str, str]:
+    """A reply's thoughts, without the marks around them, and its answer."""
+    if (answer := without_thoughts(text)) == text:
+        return "", text
+    before, _, after = text.rpartition(answer) if answer else (text, "", "")
+    # An answer that thoughts interrupt is not found whole, and then all of the text is kept.
+    marks = rf"{_MARK.pattern}|{_AROUND_ANSWER.pattern}|</?(?:thoughts?|reasoning|scratchpad)>"
+    return re.sub(marks, "", before + after, flags=re.IGNORECASE).strip(), answer
+
+
 def _is_mentioned(mark: re.Match[str]) -> bool:
     """Whether the text speaks of a tag: in quotes, or as a word of a sentence."""
     text, (start, end) = mark.string, mark.span()

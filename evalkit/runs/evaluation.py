@@ -21,6 +21,7 @@ from evalkit.store.conditions import Expression
 from evalkit.store.documents import file_stem
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
+from evalkit.store.views import field
 
 KIND = "evaluations"
 Record = dict[str, Any]
@@ -51,13 +52,16 @@ def run(
     with store.alive(record["job"]):
         _claim(store, name, record)
         try:
-            record["datasets"], summaries = [], []
+            record["datasets"], record["problems"], summaries = [], [], []
             for index, (label, rows) in enumerate(datasets.items()):
                 path = f"{KIND}/{file_stem(name)}-{record['job']}-{index}.parquet"
                 entry = {"label": label, "table": rows.table, "filter": rows.describe()}
                 record["datasets"].append(entry | {"path": path})
                 record["datasets"][-1]["rows"], summary = _measure(rows, path, reported, score)
                 summaries.append(summary.assign(dataset=label))
+                record["problems"] += summary.attrs["problems"]
+            if record["problems"] and not any(each.attrs["scored"] for each in summaries):
+                raise EvalkitError(f"Nothing could be scored. {record['problems'][0]}")
             record |= {"status": "completed", **_combine(summaries)}
         except BaseException as error:
             record |= {"status": "error", "error": failure_text(error)}
@@ -122,7 +126,12 @@ def _measure(
     def measure(rows: Selection, metrics: list[str]) -> pd.DataFrame:
         # Results of unlike variants or runs are split, as in any summary.
         by: list[str] | None = None if rows.stored_table == "results" else []
-        return summarize(rows, by=by, metrics=list(dict.fromkeys(metrics)), percentiles=True)
+        found = summarize(rows, by=by, metrics=list(dict.fromkeys(metrics)), percentiles=True)
+        scored = found[found["metric"].isin(metrics[len(reported) :])]
+        failing = scored.loc[scored["errors"] > 0, "metric"].unique()
+        found.attrs["problems"] = [text for name in failing for text in _problems(rows, name)]
+        found.attrs["scored"] = bool(scored["n"].any())
+        return found
 
     before = rows.store.flush()
     count = frozen.freeze(rows, path)
@@ -134,6 +143,21 @@ def _measure(
             return count, summary
     covered = frozen.thaw(rows.store, rows.table, path, "being evaluated")
     return count, measure(covered, reported + (score(covered) if score else []))
+
+
+def _problems(rows: Selection, metric: str) -> list[str]:
+    """In words, how often a metric's evaluator failed on a row whose own call did not, and why."""
+    error = field(metric, "error")
+    [found] = (
+        rows.with_columns(error)
+        .query(
+            f"select count({error}) as n, count(*) as tried, mode({error}) as cause from rows "
+            f"where not {rows.stored.failed}"
+        )
+        .to_pylist()
+    )
+    text = f"{metric!r} failed on {found['n']:,} of {found['tried']:,} rows: {found['cause']}"
+    return [text] * bool(found["n"])
 
 
 def _combine(summaries: list[pd.DataFrame]) -> Record:

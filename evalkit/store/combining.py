@@ -28,6 +28,7 @@ DOCUMENT_KINDS = (
     "datasets",
     "evaluations",
     "evaluators",
+    "label_samples",
     "optimizations",
     "prompts",
     "prompt_versions",

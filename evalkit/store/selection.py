@@ -1,7 +1,7 @@
 """A lazy filter over logs or results. It keeps conditions, never file names."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -163,24 +163,28 @@ class Selection:
         limit: int = 50,
         offset: int = 0,
         blank: Collection[str] = (),
+        more: Sequence[str] = (),
     ) -> pa.Table:
         """Some whole rows, with `json_fields`. Metrics are joined only to those of the page.
 
         The text columns in `blank` are left NULL: unpacking text is most of a page's cost.
+        `more` adds to the select list, and may read the columns that were declared.
         """
         order_by = order_by or "created_at"
         if order_by not in (columns := self.columns()):
             raise InputError(f"There is no column {order_by!r}. {suggest(order_by, columns)}")
         direction = "desc" if descending else "asc"
-        order = f"{identifier(order_by)} {direction} nulls last, {POSITION} {direction}"
+        # Ties are in the order of `df()`, or its reverse, so that a stable sort of that agrees.
+        ties = f"created_at desc nulls first, {POSITION} desc" if descending else IN_ORDER
+        order = f"{identifier(order_by)} {direction} nulls last, {ties}"
         shown = ", ".join(
             f"null::varchar as {name}" if name in blank and name != order_by else identifier(name)
             for name in columns
         )
         first = f"select {POSITION} from rows order by {order} limit {limit:d} offset {offset:d}"
-        whole_rows = f"select {shown}, json_fields from rows order by {order}"
+        whole_rows = f"select {', '.join([shown, *more])}, json_fields from rows order by {order}"
         sorting = self.with_columns(order_by, POSITION)
-        showing = self.everything().with_columns(*columns, POSITION)
+        showing = self.everything().with_columns(*columns, *self.declared, POSITION)
 
         def read(now: Snapshot) -> pa.Table:
             found = execute(now.db, *sorting.compile(now, first)).fetchall()

@@ -246,14 +246,15 @@ def test_regressions_show_the_repeats_that_differ_largest_first(ws):
     new = add_results(ws, [[4, 2], 5, 1, 3, ERROR], prompt="new", output="007", input="q")
     change = ws.results.compare()
     table = change.regressions()
-    assert table["diff"].to_dict() == {0: -3, 1: -1}
+    assert table["diff"].tolist() == pytest.approx([-3, -1, float("nan")], nan_ok=True)
     assert table.loc[1, ["scenario", "baseline_id", "id"]].tolist() == ["case-0", old[0], new[1]]
     assert table.loc[0, ["input", "baseline_output", "output"]].tolist() == ["q", {"v": 1}, "007"]
     assert change.improvements()["scenario"].tolist() == ["case-1"]
     page = change.cases(limit=2, offset=2)
-    assert page["change"].tolist() == ["error", "better"]
+    assert page["change"].tolist() == ["new_error", "better"]
     assert page["reason"][0] == "TimeoutError"
-    assert change.case_counts("new", "score") == {"worse": 2, "error": 1, "better": 1, "same": 1}
+    counts = {"worse": 2, "new_error": 1, "error": 0, "better": 1, "same": 1}
+    assert change.case_counts("new", "score") == counts
 
 
 def test_the_default_baseline_is_the_oldest_and_a_misspelt_one_is_named(ws):
@@ -389,3 +390,20 @@ def test_executions_of_one_known_prompt_are_repeats(ws):
     for execution, prompt, score in (("1", "old", False), ("2", "old", True), ("2", "new", True)):
         add_results(ws, [score], execution=execution, prompt=prompt, prompt_version=prompt)
     assert ws.results.compare(by="prompt").df()["baseline_mean"][0] == 0.5
+
+
+def test_a_pass_that_became_an_error_is_a_regression_however_it_is_pooled(ws):
+    before = [True, False, [True, True], True, ERROR, True]
+    after = [ERROR, ERROR, [True, ERROR], False, True, True]
+    for execution, scores in (("old", before), ("new", after)):
+        add_results(ws, scores, execution=execution, model="a")
+        add_results(ws, [True] * 6, execution=execution, model="b")
+    change = ws.results.compare(by="execution", baseline="old")
+    found = change.regressions()
+    assert list(found["scenario"]) == ["case-3", "case-0", "case-2"]
+    assert list(found["reason"][1:]) == ["TimeoutError"] * 2
+    alone = ws.results.where(model="a").compare(baseline="old").cases(change="error")
+    assert dict(zip(alone["scenario"], alone["change"], strict=True)) == {
+        **dict.fromkeys(("case-0", "case-2"), "new_error"),
+        **dict.fromkeys(("case-1", "case-4"), "error"),
+    }

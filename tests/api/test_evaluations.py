@@ -164,3 +164,16 @@ def test_an_empty_dataset_does_not_change_the_order_of_the_columns(ws):
     alone = ws.evaluation("alone", [ws.logs], [ek.Cost()])
     both = ws.evaluation("both", [ws.logs.where(model="none"), ws.logs], [ek.Cost()])
     assert list(both.summary()) == list(alone.summary())
+
+
+@pytest.mark.filterwarnings("ignore:'broken' has an error")
+def test_an_evaluation_says_why_its_evaluators_failed(ws):
+    def broken(output) -> bool:
+        raise ConnectionError("The judge is down.")
+
+    ws.import_logs([{"model": "m", "output": "Hi"}])
+    with pytest.raises(ek.EvalkitError, match="The judge is down"):
+        ws.evaluation("all", [ws.logs], [ek.Cost(), broken])
+    assert ws.evaluations["all"].status == "error"
+    some = ws.evaluation("some", [ws.logs], [ek.Contains("Hi"), broken])
+    assert "'broken' failed on 6 of 6 rows: ConnectionError: The judge is down." in str(some)

@@ -97,7 +97,7 @@ def test_reasons_and_errors_are_shown_and_errors_are_never_scores(ws):
     add_results(ws, [2, ERROR], prompt="new", definition=on_scale(1, 5, reason="Muddled."))
     worse, broken = Page(ws.explore("compare")).ask("cases")["cases"]
     assert (worse["old"]["reason"], worse["new"]["reason"]) == ("Clear.", "Muddled.")
-    assert (broken["change"], broken["new"]["score"]["text"]) == ("error", "error")
+    assert (broken["change"], broken["new"]["score"]["text"]) == ("new_error", "error")
     assert broken["new"]["reason"] == "TimeoutError"
 
 

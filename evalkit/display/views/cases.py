@@ -24,7 +24,7 @@ Row = Mapping[Any, Any]
 
 PAGE_SIZE = 5
 _OUTPUT_LETTERS, _OTHER_LETTERS = 4000, 1500
-_TONES = {"worse": "bad", "error": "bad", "better": "better", "same": "plain"}
+_TONES = {"worse": "bad", "new_error": "bad", "error": "bad", "better": "better", "same": "plain"}
 
 
 @dataclass(frozen=True)
