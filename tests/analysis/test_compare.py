@@ -253,8 +253,8 @@ def test_regressions_show_the_repeats_that_differ_largest_first(ws):
     page = change.cases(limit=2, offset=2)
     assert page["change"].tolist() == ["new_error", "better"]
     assert page["reason"][0] == "TimeoutError"
-    counts = {"worse": 2, "new_error": 1, "error": 0, "better": 1, "same": 1}
-    assert change.case_counts("new", "score") == counts
+    counts = {"worse": 2, "new_error": 1, "better": 1, "same": 1}
+    assert change.cases()["change"].value_counts().to_dict() == counts
 
 
 def test_the_default_baseline_is_the_oldest_and_a_misspelt_one_is_named(ws):
