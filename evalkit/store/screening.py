@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from evalkit.core.errors import WorkspaceError
 from evalkit.core.interrupts import raise_if_interrupted
-from evalkit.store import id_lists, schema, tombstones
+from evalkit.store import id_lists, parts, schema, tombstones
 from evalkit.store.buffer import Buffer
 from evalkit.store.cache import SqliteCache
 from evalkit.store.doomed import CALLS, Deletion
@@ -128,7 +128,8 @@ def named_ids(folder: Folder, files: Mapping[str, Collection[str]]) -> str:
     queries = ["select null::varchar as id where false"]
     for table in schema.TABLES:
         if files[table]:
-            rows = folder.scan(table, files[table])
+            # Every file has these columns, and naming a table's newer ones is slow to plan.
+            rows = parts.scan(folder.pattern(f"{table}/{name}") for name in files[table])
             queries.append(f"select {tombstones.key(table)} from {rows}")
             queries += [tombstones.owners_of_calls(table, rows)] * (table in CALLS)
     return " union all ".join(queries)
