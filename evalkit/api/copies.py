@@ -190,7 +190,7 @@ class _Search:
         stopped = f"select distinct run, {_MESSAGE} from {self._plan.staying('runs')}"
         failures = self._plan.now.db.execute(f"{stopped} where (details ->> 'stopped') = 'error'")
         for run, message in failures.fetchall():
-            if self._holds([message], texts) or self._quotes_an_input(message):
+            if _holds([message], texts) or self._quotes_an_input(message):
                 discard = partial(_discard_message, self._store, run)
                 yield Copy(f"the error that stopped the run {run}", discard=discard)
 
@@ -204,7 +204,7 @@ class _Search:
         for name, record in store.documents.all(OPTIMIZATIONS).items():
             used = "select 1 from gone_cases where scenario in (select unnest($names::varchar[]))"
             is_used = self._column(f"{used} limit 1", names=record.get("scenarios", []))
-            if is_used or (texts and self._holds([name, record, _journal(store, record)], texts)):
+            if is_used or (texts and _holds([name, record, _journal(store, record)], texts)):
                 names[record["id"]] = name
         prompts = store.documents.all("prompts") if names else {}
         for job, name in names.items():
@@ -230,9 +230,7 @@ class _Search:
             rest = [each for each in conditions if not _is_list_of_ids(each)]
             quotes = sought.quoted_texts(rest)
             words, document = f"the filter of the saved dataset {name!r}", ("datasets", name)
-            if self._holds([name, list(map(dump, rest))], texts) or any(
-                map(self._is_theirs, quotes)
-            ):
+            if _holds([name, list(map(dump, rest))], texts) or any(map(self._is_theirs, quotes)):
                 discard = partial(self._store.documents.delete, *document)
                 yield Copy(words, discard=discard, document=document)
             elif ids := self._own_ids(
@@ -248,7 +246,7 @@ class _Search:
             labels = evaluation.labels_of(record)
             unlabelled = record | {"summary": record.get("summary", {}) | {"label": None}}
             if (
-                self._holds([name, unlabelled, quotes], texts)
+                _holds([name, unlabelled, quotes], texts)
                 or any(map(self._is_theirs, quotes))
                 or self._quotes_an_input(record.get("error"))
             ):
@@ -266,15 +264,15 @@ class _Search:
             return
         documents, going = self._store.documents, self._plan.prompt_versions()
         for version, prompt in documents.all(PROMPT_VERSIONS).items():
-            if version not in going and self._holds(prompt, texts):
+            if version not in going and _holds(prompt, texts):
                 discard = partial(documents.delete, PROMPT_VERSIONS, version)
                 yield Copy(f"the version {version} of a prompt that was run", discard=discard)
         for identity, record in documents.all(EVALUATORS).items():
-            if self._holds(record, texts):
+            if _holds(record, texts):
                 discard = partial(documents.delete, EVALUATORS, identity)
                 yield Copy(f"the recorded settings of the evaluator {identity}", discard=discard)
         for name, saved in documents.all("prompts").items():
-            if self._holds([name, saved], texts):
+            if _holds([name, saved], texts):
                 yield Copy(f"the saved prompt {name!r}, which is for you to read and delete")
 
     def _rows(
@@ -336,13 +334,13 @@ class _Search:
             where label is not null and not {sought.in_values(["label"], texts)}"""
         return self._column(f"select unnest($all::varchar[]) except {in_use}", all=list(labels))
 
-    def _holds(self, data: Any, texts: Sequence[str]) -> bool:
-        """Whether the strings within some JSON data hold any of some texts."""
-        found = f"from unnest($all::varchar[]) as t(s) where {sought.in_values(['s'], texts)}"
-        return bool(texts and self._column(f"{found} limit 1", all=list(_strings(data))))
-
     def _column(self, sql: str, /, **params: Any) -> list[Any]:
         return [value for (value,) in execute(self._plan.now.db, sql, params).fetchall()]
+
+
+def _holds(data: Any, texts: Sequence[str]) -> bool:
+    """Whether the strings within some JSON data hold any of some texts."""
+    return bool(texts) and any(sought.which_hold(texts, list(_strings(data))))
 
 
 def _strings(data: Any) -> Iterator[str]:

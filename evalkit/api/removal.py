@@ -10,7 +10,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import deletion
+from evalkit.store import deletion, sought
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
 
@@ -88,10 +88,14 @@ def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) 
         if dry_run:
             return Removal(True, **counts, _copies=copies)
         # These first: once the rows are gone, nothing leads to them.
-        replies = SqliteCache(store.state_dir).forget(plan.ids())
+        cache = SqliteCache(store.state_dir)
+        replies = cache.forget(plan.ids())
+        if texts := sought.searched_texts(rows.conditions):  # Their rows may be on a git branch.
+            replies += cache.forget_replies(partial(sought.which_hold, texts))
         for version in plan.prompt_versions():
             store.documents.delete(PROMPT_VERSIONS, version)
         deletion.carry_out(store, plan)
+        store.scrub()  # Also when no row matched.
     if any(counts.values()) and store.jobs.find("*part-*.parquet"):
         copies.append(_READER)
     if store.folder.is_shared and (

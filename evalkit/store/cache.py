@@ -1,6 +1,7 @@
 """The response cache: one SQLite file, shared by executions, threads and processes."""
 
 import functools
+import itertools
 import logging
 import math
 import sqlite3
@@ -137,6 +138,20 @@ class SqliteCache(InFlight):
             f"key in (select key from uses where log_id in {listed} or result_id in {listed})",
             to_json(list(ids)),
         )
+
+    def forget_replies(self, choose: Callable[[list[str]], list[bool]]) -> int:
+        """Remove the replies that a function picks out of each batch; return how many."""
+
+        def find(db: sqlite3.Connection) -> list[str]:
+            keys, replies = [], db.execute("select hex(key), response from replies")
+            while batch := replies.fetchmany(1000):
+                chosen = choose([response for _, response in batch])
+                keys += [key for key, _ in itertools.compress(batch, chosen)]
+            return keys
+
+        keys = self._attempt(find)
+        listed = "hex(key) in (select value from json_each(?))"
+        return self._drop(listed, to_json(keys)) if keys else 0
 
     def _drop(self, condition: str, value: object) -> int:
         def drop(db: sqlite3.Connection) -> int:

@@ -9,8 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import pyarrow as pa
+
 from evalkit.store import schema, tombstones
 from evalkit.store.conditions import Condition, Expression, Match
+from evalkit.store.engine import connect
 from evalkit.store.filters import Filter
 from evalkit.store.predicates import ENTRIES
 from evalkit.store.sql import literal
@@ -78,6 +81,14 @@ def in_values(values: Sequence[str], texts: Iterable[str]) -> str:
     """SQL for whether any of some SQL values holds any of some texts."""
     tests = (holds(value, text, literal) for text in texts for value in values)
     return f"({' or '.join(tests) or 'false'})"
+
+
+def which_hold(texts: Sequence[str], values: list[str]) -> list[bool]:
+    """For each of some values, whether it holds any of some texts."""
+    with connect() as db:
+        db.register("given", pa.table({"value": pa.array(values, pa.large_string())}))
+        found = db.execute(f"select {in_values(['value'], texts)} from given").fetchall()
+    return [bool(is_found) for (is_found,) in found]
 
 
 def _wanted_texts(wanted: Any) -> list[str]:

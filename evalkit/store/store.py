@@ -65,7 +65,7 @@ class Store:
         self.listings = self._inventory.listings
         self._replaced: ReplacedCache = {}
         self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.workbench)
-        self.screen = Screen(self.folder, self.buffer, self._unscreened_deletion, self._scrub)
+        self.screen = Screen(self.folder, self.buffer, self._unscreened_deletion, self.scrub)
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
         with self._disk_errors():
             self._open(create)
@@ -244,8 +244,8 @@ class Store:
         with self._inventory.pinned(), self.workbench() as (db, scratch), self.fixed(db) as now:
             yield Deletion(now, self.listings, scratch)
 
-    def _scrub(self) -> None:
-        """Remove every leftover that may still hold the text of deleted rows."""
+    def scrub(self) -> None:
+        """Remove every leftover that may still hold deleted text. The caller holds the lock."""
         self.buffer.database.scrub()
         self._aligned.clear()
         self.jobs.sweep()

@@ -1,5 +1,7 @@
 """After a deletion, no byte of the workspace holds the rows' text, or the outcome says which do."""
 
+from pathlib import Path
+
 import pytest
 from openai import OpenAI
 
@@ -222,6 +224,16 @@ def test_a_text_that_is_searched_for_is_found_where_no_id_leads(ws, model):
     ]
     assert (removed.delete_copies().copies, holders(ws)) == (removed.copies[3:], {"prompts"})
     assert ws.logs.df(["id", "fine"]).values.tolist() == [["log-2", 1]]
+
+
+def test_a_cached_reply_is_found_by_its_text_when_its_rows_are_elsewhere(ws, model):
+    ws.execution().run(CASES, models=[model])
+    for file in Path(ws.path).glob("*/part-*-*.parquet"):  # As on another git branch.
+        file.unlink()
+    removed = ws.logs.where(input=ek.contains("SECRET")).delete()
+    assert (removed.cached_replies, removed.copies) == (1, [])
+    assert len(SqliteCache(ws._store.state_dir).users()) == 2
+    assert holders(ws) == set()
 
 
 def test_a_filter_that_picks_some_rows_does_not_reach_for_the_others(ws):
