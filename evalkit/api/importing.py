@@ -11,9 +11,8 @@ import pandas as pd
 from evalkit.api.base import WorkspaceBase
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import counted
-from evalkit.importers.importing import Source, import_source
-from evalkit.importers.job import Outcome
-from evalkit.importers.options import Columns, Metrics, Options, Spelling, checked
+from evalkit.importers.context import Columns, ImportOptions, MetricOptions, Spelling, checked
+from evalkit.importers.pipeline import ImportOutcome, ImportSource, import_source
 from evalkit.models.prices import Price
 
 _SKIPPED_SHOWN = 5
@@ -36,7 +35,7 @@ class Imported(Displayable):
         notes: What else there is to know.
     """
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: ImportOutcome) -> None:
         self.table = outcome.table
         self.added = outcome.added
         self.duplicates = outcome.duplicates
@@ -107,11 +106,11 @@ class Importing(WorkspaceBase):
 
     def import_logs(
         self,
-        source: Source,
+        source: ImportSource,
         *,
         columns: Columns | None = None,
         defaults: Mapping[str, Any] | None = None,
-        metrics: Metrics | None = None,
+        metrics: MetricOptions | None = None,
         prices: Mapping[str, Price] | None = None,
         skip_bad_rows: bool = False,
         **spelling: Unpack[Spelling],
@@ -139,11 +138,11 @@ class Importing(WorkspaceBase):
 
     def import_results(
         self,
-        source: Source,
+        source: ImportSource,
         *,
         columns: Columns | None = None,
         defaults: Mapping[str, Any] | None = None,
-        metrics: Metrics | None = None,
+        metrics: MetricOptions | None = None,
         prices: Mapping[str, Price] | None = None,
         skip_bad_rows: bool = False,
         **spelling: Unpack[Spelling],
@@ -156,7 +155,7 @@ class Importing(WorkspaceBase):
         given = {"columns": columns, "defaults": defaults, "metrics": metrics, "prices": prices}
         return self._import(source, "results", **given, skip_bad_rows=skip_bad_rows, **spelling)
 
-    def import_file(self, source: Source, **arguments: Any) -> Imported:
+    def import_file(self, source: ImportSource, **arguments: Any) -> Imported:
         """Import logs or results, whichever the source holds, with `import_logs`' arguments.
 
         A table holds results if it has a scenario, an execution, an iteration or an expected
@@ -164,8 +163,10 @@ class Importing(WorkspaceBase):
         """
         return self._import(source, None, **arguments)
 
-    def _import(self, source: Source, table: str | None, /, **arguments: Any) -> Imported:
-        options = Options(**{name: x for name, x in checked(arguments).items() if x is not None})
+    def _import(self, source: ImportSource, table: str | None, /, **arguments: Any) -> Imported:
+        options = ImportOptions(
+            **{name: x for name, x in checked(arguments).items() if x is not None}
+        )
         return Imported(import_source(self._store, source, table, options))
 
     def import_cloudflare(
@@ -189,8 +190,7 @@ class Importing(WorkspaceBase):
                 requests a log, where the rate limit allows about 220 a minute.
             base_url: The API's address; by default `CLOUDFLARE_BASE_URL`, else Cloudflare's.
         """
-        from evalkit.importers.cloudflare.client import Gateway
-        from evalkit.importers.cloudflare.pull import pull
+        from evalkit.importers.cloudflare import Gateway, pull
 
         with closing(Gateway(account, gateway, token, base_url)) as api:
             return Imported(pull(self._store, api, bodies=bodies))

@@ -1,15 +1,19 @@
 """Cases from a list of dicts, a DataFrame or a file."""
 
+import ast
 import dataclasses
+import itertools
 import json
 import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -17,21 +21,28 @@ from evalkit.core.case import CONTENT_FIELDS, Case
 from evalkit.core.credentials import name_is_credential, without_credentials
 from evalkit.core.errors import InputError, warn
 from evalkit.core.interrupts import interruptible
-from evalkit.core.values import to_text
-from evalkit.importers import assertions, conversations
+from evalkit.core.message import Message, ToolCall, ToolResult, read_messages, to_chat
+from evalkit.core.thoughts import without_thoughts
+from evalkit.core.values import plain, to_text
+from evalkit.importers.cells import Reading, SourceTable, SqlValue, unpadded
+from evalkit.importers.context import (
+    Columns,
+    ImportContext,
+    ImportOptions,
+    Problems,
+    Spelling,
+    checked,
+)
 from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import export
-from evalkit.importers.mapping import FIELDS, map_columns
-from evalkit.importers.options import Columns, Options, Spelling, checked
-from evalkit.importers.padding import unpadded, without_padding
-from evalkit.importers.problems import Problems
-from evalkit.importers.tables.any_file import read_table
-from evalkit.importers.tables.table import Cell, Reading, Table, Work
-from evalkit.importers.tables.typed import read_frame, with_named_index
+from evalkit.importers.mapping import ASSERTION_NOTE, FIELDS, map_columns, without_padding
+from evalkit.importers.tables import read_frame, read_table, with_named_index
 from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
 from evalkit.store.schema import JSON
+
+# Cases from a list of dicts, a DataFrame or a file
 
 CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | PathLike
 
@@ -57,7 +68,7 @@ def read_cases(
     Raises:
         InputError: If there are none, one is not a dict, or a name is used twice.
     """
-    options = Options(columns=columns or {}, **checked(spelling))
+    options = ImportOptions(columns=columns or {}, **checked(spelling))
     records: Iterable[Any]
     if isinstance(source, str | os.PathLike):
         records = [record for path in find_files(source) for record in _mapped(path, options)]
@@ -94,7 +105,7 @@ def _records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
         ):
             with connect() as db:
                 values = db.from_arrow(pa.table({"value": pa.array(column)}))
-                cell = unpadded(Cell("value", str(values.types[0])))
+                cell = unpadded(SqlValue("value", str(values.types[0])))
                 texts = values.select(cell.sql).to_arrow_table()[0].to_pylist()
             if cell.type == JSON:
                 for record, text in zip(records, texts, strict=True):
@@ -102,17 +113,17 @@ def _records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
     return records
 
 
-def _mapped(source: Path | pd.DataFrame, options: Options) -> list[dict[str, Any]]:
+def _mapped(source: Path | pd.DataFrame, options: ImportOptions) -> list[dict[str, Any]]:
     name = str(source) if isinstance(source, Path) else "The DataFrame"
     with tempfile.TemporaryDirectory() as folder, connect() as db:
-        work = Work(db, Path(folder), options, Problems(skip=None))
-        with work.naming(name):
-            mapping = map_columns(work, export.with_types(_table(work, source)), "cases")
-            rows = convert(work, without_padding(mapping) or mapping)
+        ctx = ImportContext(db, Path(folder), options, Problems(skip=None))
+        with ctx.naming(name):
+            mapping = map_columns(ctx, export.with_types(_table(ctx, source)), "cases")
+            rows = convert(ctx, without_padding(mapping) or mapping)
             fields = ", ".join(FIELDS["cases"])
             records = decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
-    if assertions.NOTE in work.problems.notes:
-        warn(f"{name}: {assertions.NOTE}")
+    if ASSERTION_NOTE in ctx.problems.notes:
+        warn(f"{name}: {ASSERTION_NOTE}")
     return [record | {"metadata": _without_api_keys(record["metadata"])} for record in records]
 
 
@@ -128,12 +139,12 @@ def _without_api_keys(fields: dict[str, Any] | None) -> dict[str, Any] | None:
     }
 
 
-def _table(work: Work, source: Path | pd.DataFrame) -> Table:
+def _table(ctx: ImportContext, source: Path | pd.DataFrame) -> SourceTable:
     if isinstance(source, pd.DataFrame):
-        return read_frame(work, source, placed=True)
+        return read_frame(ctx, source, placed=True)
     if is_gzip(source):
         check_gzip(source)
-    return read_table(work, source, Reading.PLACED)
+    return read_table(ctx, source, Reading.PLACED)
 
 
 def _case(record: object, number: int, overruled: list[str]) -> Case:
@@ -161,10 +172,10 @@ def _read_conversation(case: Case, overruled: list[str]) -> dict[str, Any]:
     held = case.input
     if held is None:
         # With an answer of its own, a `conversation` is more likely a thing to ask about.
-        names = conversations.FIELDS[: None if case.expected is None else -1]
+        names = _TURN_FIELDS[: None if case.expected is None else -1]
         held = next((own.pop(name) for name in names if name in own), None)
-    if (found := conversations.find_conversation(held)) is None:
-        if (turn := conversations.unreadable_turn(held)) is not None:
+    if (found := find_conversation(held)) is None:
+        if (turn := unreadable_turn(held)) is not None:
             raise InputError(
                 f"The conversation of case {case.scenario!r} has a turn that cannot be read: "
                 f"{turn!r:.120}. Write it as {{'role': 'user', 'content': ...}}."
@@ -179,7 +190,7 @@ def _read_conversation(case: Case, overruled: list[str]) -> dict[str, Any]:
     # A simulated user, who has a goal, goes on from the assistant's turn.
     elif reply and case.goal is None and not found.is_marked_as_prefill:
         found = found._replace(turns=asked, converted=True)
-        text, calls = conversations.answer_of(reply)
+        text, calls = answer_of(reply)
         if text and (to_text(case.expected) or text).strip() != text.strip():
             overruled.append(case.scenario)
         for name, value in (("expected", text), ("expected_tool_calls", calls)):
@@ -199,3 +210,152 @@ def _refuse_repeated_names(cases: list[Case]) -> None:
             "own `scenario`; cases without one are named from their content, so equal ones clash. "
             "To run a case several times, pass repeats=."
         )
+
+
+# The conversations among cases. The assistant's last turn is the answer, and is never sent
+
+# The fields that hold the turns in fine-tuning files and in requests.
+_TURN_FIELDS = ("messages", "conversations", "contents", "conversation")
+_SYSTEM_FIELDS = ("system", "systemInstruction", "system_instruction")
+_CHAT_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_MAY_BE_TURNS = re.compile(r"""\s*[\[{(].*?["'](role|from|type|parts|speaker|human)["']""", re.S)
+
+
+class FoundConversation(NamedTuple):
+    """A conversation that was found in a value.
+
+    Attributes:
+        turns: As chat messages. Those that came in that form are kept as they were given.
+        converted: Whether it came in another form.
+        beside: The other entries of a dict that wrapped it.
+    """
+
+    turns: list[Any]
+    converted: bool
+    beside: Mapping[str, Any]
+
+    def with_system(self, fields: Mapping[str, Any]) -> "FoundConversation":
+        """With the instructions that some formats keep beside the turns, if it has none."""
+        given = next((fields[name] for name in _SYSTEM_FIELDS if name in fields), None)
+        if not to_text(given) or read_messages(self.turns[:1])[0].is_system:
+            return self
+        given = (isinstance(given, str) and _parsed(given)) or given
+        content = given.get("parts") if isinstance(given, Mapping) else given
+        system = to_chat(read_messages([{"role": "system", "content": content}]))
+        return self._replace(turns=[*system, *self.turns])
+
+    def split(self) -> tuple[list[Any], list[Message]]:
+        """The turns that ask, and those of the assistant with which it ends."""
+        asked = len(self.turns)
+        while asked and read_messages([self.turns[asked - 1]])[0].role == "assistant":
+            asked -= 1
+        # A lone greeting answers nothing.
+        return (
+            (self.turns[:asked], read_messages(self.turns[asked:])) if asked else (self.turns, [])
+        )
+
+    @property
+    def is_marked_as_prefill(self) -> bool:
+        """Whether its last turn is one to go on from, as DeepSeek, Mistral and Kimi mark it."""
+        last = self.turns[-1]
+        return isinstance(last, Mapping) and True in (last.get("prefix"), last.get("partial"))
+
+
+def find_conversation(value: Any) -> FoundConversation | None:
+    """The conversation in a value of any usual shape: also wrapped, or as JSON text."""
+    turns, beside = _unwrapped(value)
+    if not (messages := read_messages(turns)):
+        return None
+    if all(map(_is_chat_message, turns)):
+        return FoundConversation(list(turns), not _is_same(turns, value), beside)
+    if any(message.role == "user" and message.parts for message in messages):
+        return FoundConversation(to_chat(_with_call_ids(messages), thoughts=False), True, beside)
+    return None
+
+
+def unreadable_turn(value: Any) -> Any:
+    """Of a value that is no conversation only because of some turn, that turn. Else None."""
+    turns = [turn for turn in _unwrapped(value)[0] if isinstance(turn, Mapping)]
+    # Records of other things have roles and senders too, but nothing that an assistant says.
+    said = [(turn, next(iter(read_messages([turn])), None)) for turn in turns]
+    if any(message and message.role == "assistant" and message.text for _, message in said):
+        return next((turn for turn, message in said if not (message and message.parts)), None)
+    return None
+
+
+def answer_of(reply: list[Message]) -> tuple[str | None, list[dict[str, Any]] | None]:
+    """What the assistant's turns say last, without thoughts, and the tools that they call."""
+    texts = [text for message in reply if (text := without_thoughts(message.text or "")).strip()]
+    calls = [
+        {"name": call.name, "arguments": call.parsed_arguments}
+        for message in reply
+        for call in message.tool_calls
+    ]
+    return texts[-1] if texts else None, calls or None
+
+
+def _parsed(text: str) -> Any:
+    if _MAY_BE_TURNS.match(text):
+        # pandas writes a list to a CSV file as Python does.
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(text.strip())
+    return None
+
+
+def _unwrapped(value: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The list in a value that may be of turns, and the other entries of a dict around it."""
+    beside = {}
+    if isinstance(value, str):
+        value = _parsed(value)
+    if isinstance(value, Mapping):
+        # Beside other entries, a `conversation` is more likely a thing to ask about.
+        names = (
+            _TURN_FIELDS[:-1]
+            if len(value) > 1
+            else (*_TURN_FIELDS, "turns", "chat", "dialog", "dialogue")
+        )
+        name = next((name for name in names if name in value), None)
+        beside = {key: item for key, item in value.items() if name and key != name}
+        value = value[name] if name else [value] if "role" in value else None
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":  # A list that was in Parquet.
+        value = plain(value)
+    if not isinstance(value, list | tuple):
+        return [], beside
+    if value and all(
+        isinstance(each, list) and each and not isinstance(each[0], str) for each in value
+    ):
+        # One list within a list, or several with only questions, as in BFCL.
+        turns = list(itertools.chain(*value))
+        if len(value) == 1 or all(message.role != "assistant" for message in read_messages(turns)):
+            return turns, beside
+    return value, beside
+
+
+def _is_chat_message(turn: Any) -> bool:
+    fields = turn if isinstance(turn, Mapping) else plain(turn)
+    return (
+        isinstance(fields, Mapping)
+        and fields.get("role") in _CHAT_ROLES
+        and all(fields.get(other) is None for other in ("parts", "contents", "text", "message"))
+    )
+
+
+def _is_same(turns: Any, given: Any) -> bool:
+    return turns is given or (isinstance(given, np.ndarray) and turns == plain(given))
+
+
+def _with_call_ids(messages: list[Message]) -> Iterator[Message]:
+    """ShareGPT and Gemini pair a tool's call and its result by order. The chat API needs ids."""
+    numbers, unanswered = itertools.count(1), []
+    for message in messages:
+        parts = []
+        for part in message.parts:
+            ids = {}
+            if isinstance(part, ToolCall) and part.id is None:
+                ids["id"] = f"call_{next(numbers)}"
+                unanswered.append(ids["id"])
+            elif isinstance(part, ToolResult) and part.call_id is None and unanswered:
+                ids["call_id"] = unanswered.pop(0)
+            parts.append(dataclasses.replace(part, **ids) if ids else part)  # type: ignore[type-var]
+        yield Message(message.role, tuple(parts))

@@ -4,29 +4,28 @@ from collections.abc import Collection
 
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
-from evalkit.importers import cells, credentials, numbers, scores, times
-from evalkit.importers.cells import Habits
-from evalkit.importers.expressions import Check
+from evalkit.importers import cells, credentials, scores
+from evalkit.importers.cells import Conventions, RowCheck, SqlValue
+from evalkit.importers.context import ImportContext, Location
 from evalkit.importers.mapping import FIELDS, ColumnMapping
-from evalkit.importers.problems import Place
-from evalkit.importers.stray_rows import TEXT_FORMATS, stray_row_checks
-from evalkit.importers.tables.table import Cell, Work
 from evalkit.store import schema
 from evalkit.store.sql import literal
+
+# One query that turns a mapped table into our columns, and finds its bad rows
 
 _MAY_HOLD_CREDENTIALS = ("request", "response", "params", "metadata", "error")
 _MAY_BE_A_URL = ("provider", "model", "target")
 
 
-def convert(work: Work, mapping: ColumnMapping) -> str:
+def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a table's good rows: our columns, `json_fields` and `scores`, beside its own cells.
 
     If the table's rows have places, each bad one is reported now. Otherwise the query fails at a
     bad row, and the caller reads the table again with places.
     """
     table, ours = mapping.table, FIELDS[mapping.kind]
-    habits = _habits(work, mapping)
-    spare = _spare_values(work, mapping)
+    conventions = _conventions(ctx, mapping)
+    spare = _spare_values(ctx, mapping)
     texts, read, tidied = {}, {}, {}
     checks = [
         *stray_row_checks(mapping),
@@ -37,13 +36,13 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
         kind, cell = ours[name], source.cell
         if kind in (schema.TEXT, schema.JSON, schema.TIME):
             texts[f"__text_{name}"] = cell.text
-            source = source._replace(cell=Cell(cell.sql, cell.type, f"__text_{name}"))
-        read[f"__read_{name}"] = cells.value(name, kind, source, habits)
-        tidied[f"__{name}"] = cells.tidied(name, kind, f"__read_{name}", habits)
-        checks += filter(None, [cells.check(name, kind, source, f"__read_{name}", habits)])
+            source = source._replace(cell=SqlValue(cell.sql, cell.type, f"__text_{name}"))
+        read[f"__read_{name}"] = cells.value(name, kind, source, conventions)
+        tidied[f"__{name}"] = cells.tidied(name, kind, f"__read_{name}", conventions)
+        checks += filter(None, [cells.check(name, kind, source, f"__read_{name}", conventions)])
     for name, source in mapping.cache.items():
-        count = cells.value(name, schema.COUNT, source, habits)
-        checks += filter(None, [cells.check("tokens_in", schema.COUNT, source, count, habits)])
+        count = cells.value(name, schema.COUNT, source, conventions)
+        checks += filter(None, [cells.check("tokens_in", schema.COUNT, source, count, conventions)])
         count = f"try_cast({count} AS BIGINT)"
         tidied["__tokens_in"] += f" + if({mapping.cache_is_apart}, coalesce({count}, 0), 0)"
         if name not in ours:  # Its cost is computed from there.
@@ -57,7 +56,7 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
         ]
     read["__entries"] = f"concat({', '.join(entries) or 'NULL'})"
     tidied["__spare"] = "if(__entries <> '', substr(__entries, 2), NULL)"
-    values, scored, score_checks = scores.read_scores(work, mapping, habits)
+    values, scored, score_checks = scores.read_scores(ctx, mapping, conventions)
     read |= values
     checks += score_checks
 
@@ -66,20 +65,20 @@ def convert(work: Work, mapping: ColumnMapping) -> str:
     # Each step is a query of its own, so that what the next uses twice is computed once.
     for step in (texts, read, tidied):
         rows = _extended(rows, step)
-    columns = _columns(work, mapping) | {"metadata": _metadata(mapping, spare), "scores": scored}
+    columns = _columns(ctx, mapping) | {"metadata": _metadata(mapping, spare), "scores": scored}
     failed = " OR ".join(f"({check.failed})" for check in checks) or "false"
     if table.placed:
-        _report(work, rows, checks)
+        _report(ctx, rows, checks)
         rows = f"SELECT * FROM ({rows}) WHERE ({failed}) IS NOT TRUE"
     else:
         # In a column, not in a filter, for which DuckDB would read each cell twice.
         columns["metadata"] = f"if({failed}, error('bad row'), {columns['metadata']})"
     rows = _extended(rows, columns)
-    return rows if mapping.kind == "cases" else _without_credentials(work, mapping, rows)
+    return rows if mapping.kind == "cases" else _without_credentials(ctx, mapping, rows)
 
 
-def _without_credentials(work: Work, mapping: ColumnMapping, rows: str) -> str:
-    given = {*mapping.fields, *work.options.defaults, *["metadata"] * bool(mapping.extras)}
+def _without_credentials(ctx: ImportContext, mapping: ColumnMapping, rows: str) -> str:
+    given = {*mapping.fields, *ctx.options.defaults, *["metadata"] * bool(mapping.extras)}
     names = [name for name in _MAY_HOLD_CREDENTIALS if name in given]
     rows = _extended(rows, {f"__lower_{name}": f"lower({name})" for name in names})
     rows = _extended(rows, {f"__suspect_{n}": credentials.suspect(f"__lower_{n}") for n in names})
@@ -101,7 +100,7 @@ def _without_credentials(work: Work, mapping: ColumnMapping, rows: str) -> str:
         beside[name] = f"'[' || concat_ws(',', {', '.join(values) or 'NULL'}) || ']'"
 
     public = {
-        f"__public_{name}": credentials.without_credentials(work, name, test, beside.get(name))
+        f"__public_{name}": credentials.without_credentials(ctx, name, test, beside.get(name))
         for name, test in when.items()
     }
     replaced = [f"__public_{name} AS {name}" for name in when]
@@ -117,9 +116,9 @@ def _extended(rows: str, columns: dict[str, str]) -> str:
     return f"SELECT *{added} FROM ({rows})"
 
 
-def _habits(work: Work, mapping: ColumnMapping) -> Habits:
+def _conventions(ctx: ImportContext, mapping: ColumnMapping) -> Conventions:
     """What the user said of spellings, and on a slow reading, what the values show."""
-    table, options, fields = mapping.table, work.options, mapping.fields
+    table, options, fields = mapping.table, ctx.options, mapping.fields
     decimal, day_first, zero_is_unrated = (
         options.decimal,
         options.day_first,
@@ -130,29 +129,29 @@ def _habits(work: Work, mapping: ColumnMapping) -> Habits:
         counts = [s.cell for name, s in fields.items() if kinds[name] == schema.COUNT]
         others = [s.cell for name, s in fields.items() if kinds[name] == schema.NUMBER]
         others += [source.cell for source in mapping.scores.values()]
-        decimal = numbers.find_decimal(work, table, counts, others)
+        decimal = cells.find_decimal(ctx, table, counts, others)
     if table.placed and table.known is None:
         if day_first is None and "created_at" in fields:
-            day_first = times.find_day_first(work, table, fields["created_at"].cell)
+            day_first = cells.find_day_first(ctx, table, fields["created_at"].cell)
         if "feedback" in fields:
-            said = numbers.word(fields["feedback"].cell)
-            [zero_is_unrated] = work.row(
+            said = cells.word(fields["feedback"].cell)
+            [zero_is_unrated] = ctx.row(
                 f"SELECT bool_or({said} IN ('-1', '-1.0')) OR NOT bool_or({said} IN ('1', '1.0')) "
                 f"FROM ({table.sql})"
             )
-    return Habits(decimal, table.semicolons, day_first, zero_is_unrated, table.exported)
+    return Conventions(decimal, table.semicolons, day_first, zero_is_unrated, table.exported)
 
 
-def _columns(work: Work, mapping: ColumnMapping) -> dict[str, str]:
+def _columns(ctx: ImportContext, mapping: ColumnMapping) -> dict[str, str]:
     columns, structured = {}, {}
     for name, kind in FIELDS[mapping.kind].items():
         source = mapping.fields.get(name)
         read = f"__{name}" if source else "NULL"
         structured[name] = source.cell.structured if source else "false"
-        if name in work.options.defaults and name != "metadata":
-            default = cells.constant(name, work.options.defaults[name])
+        if name in ctx.options.defaults and name != "metadata":
+            default = cells.constant(name, ctx.options.defaults[name])
             structured[name] = f"if({read} IS NULL, {default.cell.structured}, {structured[name]})"
-            read = f"coalesce({read}, {_default(work, name, kind)})"
+            read = f"coalesce({read}, {_default(ctx, name, kind)})"
         columns[name] = f"({read})::{schema.TEXT if kind == schema.JSON else kind}"
     marks = {n: structured[n] for n in schema.ANY_VALUE if structured.get(n, "false") != "false"}
     return columns | {"json_fields": _json_fields(mapping, marks)}
@@ -169,26 +168,26 @@ def _json_fields(mapping: ColumnMapping, marks: dict[str, str]) -> str:
     return f"string_split(nullif(concat_ws(',', {names}), ''), ',')"
 
 
-def _default(work: Work, name: str, kind: str) -> str:
-    given = work.options.defaults[name]
-    source, habits = cells.constant(name, given), Habits(day_first=work.options.day_first)
-    read = cells.value(name, kind, source, habits)
-    check = cells.check(name, kind, source, f"({read})", habits)
-    if check and work.row(f"SELECT {check.failed}")[0]:
+def _default(ctx: ImportContext, name: str, kind: str) -> str:
+    given = ctx.options.defaults[name]
+    source, conventions = cells.constant(name, given), Conventions(day_first=ctx.options.day_first)
+    read = cells.value(name, kind, source, conventions)
+    check = cells.check(name, kind, source, f"({read})", conventions)
+    if check and ctx.row(f"SELECT {check.failed}")[0]:
         raise InputError(f"defaults= gives {given!r} for {name}, which holds {kind} values.")
     return read
 
 
-def _spare_values(work: Work, mapping: ColumnMapping) -> dict[str, str]:
+def _spare_values(ctx: ImportContext, mapping: ColumnMapping) -> dict[str, str]:
     """SQL for the JSON of each unmapped column and default, by its key as JSON."""
-    defaults = work.options.defaults.get("metadata") or {}
+    defaults = ctx.options.defaults.get("metadata") or {}
     if not isinstance(defaults, dict):
         raise InputError(f"defaults= gives {defaults!r} for metadata, which must be a dict.")
     values = {to_json(str(key)): literal(to_json(value)) for key, value in defaults.items()}
     for name, cell in mapping.extras.items():
         key = to_json(name)
         if mapping.table.format in TEXT_FORMATS:  # A stray space would split a group in two.
-            cell = Cell(f"nullif(trim({cell.sql}, ' '), '')", cell.type)
+            cell = SqlValue(f"nullif(trim({cell.sql}, ' '), '')", cell.type)
         values[key] = f"coalesce({cell.json}, {values[key]})" if key in values else cell.json
     return values
 
@@ -211,12 +210,63 @@ def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
         ELSE concat('{{', __spare, ',', substr(__metadata, 2)) END"""
 
 
-def _report(work: Work, rows: str, checks: list[Check]) -> None:
+def _report(ctx: ImportContext, rows: str, checks: list[RowCheck]) -> None:
     if not checks:
         return
     cases = " ".join(f"WHEN {check.failed} THEN {check.message}" for check in checks)
-    found = work.db.execute(f"""
+    found = ctx.db.execute(f"""
         SELECT * FROM (SELECT __file, __place, CASE {cases} END AS problem FROM ({rows}))
-        WHERE problem IS NOT NULL {"" if work.problems.skip else "LIMIT 1"}""")
+        WHERE problem IS NOT NULL {"" if ctx.problems.skip else "LIMIT 1"}""")
     for file, within, problem in found.fetchall():
-        work.problems.report(Place(file, within), problem)
+        ctx.problems.report(Location(file, within), problem)
+
+
+# Rows that are not data: totals, a second header, and remarks among cases
+
+TEXT_FORMATS = ("CSV", "TSV", "Excel")
+_TOTALS = r"(?i)\pZ*((grand |sub-?)?totals?|sum|average|avg|mean):?\pZ*"
+_NUMBER = "[-+$€£%.,0-9eE ]*"
+
+
+def stray_row_checks(mapping: ColumnMapping) -> list[RowCheck]:
+    """The checks that apply to a table. They may name its converted columns, as `__input`."""
+    checks = []
+    if mapping.table.format in TEXT_FORMATS and len(mapping.table.columns) > 1:
+        checks += [_repeated_header(mapping), _totals(mapping)]
+    if mapping.kind == "cases" and "input" in mapping.fields:
+        empty = " AND ".join(f"__{name} IS NULL" for name in mapping.fields)
+        checks.append(
+            RowCheck(empty, "'it has no input, nor any other field of a case. Delete it.'")
+        )
+    return checks
+
+
+def _repeated_header(mapping: ColumnMapping) -> RowCheck:
+    """Files that were joined end to end bring their headers and byte-order marks along."""
+    same = (
+        f"coalesce(nullif(trim({cell.sql}, ' \ufeff'), ''), 'column {number}') = {literal(name)}"
+        for number, (name, cell) in enumerate(mapping.table.columns.items(), 1)
+    )
+    name, last = [*mapping.table.columns.items()][-1]
+    suspect = f"coalesce(contains({last.sql}, {literal(name)}), true)"
+    failed = f"CASE WHEN {suspect} THEN {' AND '.join(same)} END"
+    return RowCheck(failed, "'it repeats the header. Delete it.'")
+
+
+def _totals(mapping: ColumnMapping) -> RowCheck:
+    """A label in the first column, or in the second after an empty cell, and then only numbers."""
+    first, second, *rest = mapping.table.columns.values()
+    label = f"coalesce({first.sql}, {second.sql})"
+    figures = [f"if({first.sql} IS NULL, NULL, {second.sql})", *(cell.sql for cell in rest)]
+    only_numbers = " AND ".join(
+        f"coalesce(regexp_full_match({sql}, '{_NUMBER}'), true)" for sql in figures
+    )
+    # "sum" can be a case's input or name, so a row with content must also have an empty cell.
+    content = [f"__{name}" for name in ("input", "output", "expected") if name in mapping.fields]
+    no_content = f"coalesce({', '.join([*content, 'NULL'])}) IS NULL"
+    gaps = [f"{cell.sql} IS NULL" for cell in (second, *rest)] if rest else []
+    unlike_data = " OR ".join([*gaps, "false" if mapping.kind == "cases" else no_content])
+    failed = f"""CASE WHEN regexp_full_match({label}, '{_TOTALS}')
+        THEN {only_numbers} AND ({unlike_data}) END"""
+    problem = "it is a row of totals, which would be counted as data. Delete it, or rename it."
+    return RowCheck(failed, literal(problem))

@@ -1,7 +1,8 @@
 """What an import says anew about rows that the workspace has: costs, thumbs and metadata."""
 
-from evalkit.importers.parts import canonical, metadata_entries, stored_among
-from evalkit.importers.tables.table import Cell, Work
+from evalkit.importers.cells import SqlValue, canonical
+from evalkit.importers.context import ImportContext
+from evalkit.importers.parts import metadata_entries, stored_among
 from evalkit.store import schema
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.staging import Stage
@@ -11,23 +12,23 @@ _NOT_COMPARED = ("id", "run", "created_at", "tokens_total", "cost_source", "case
 
 
 def correct(
-    work: Work, stage: Stage, now: Snapshot, table: str, rows: str, *, exported: bool
+    ctx: ImportContext, stage: Stage, now: Snapshot, table: str, rows: str, *, exported: bool
 ) -> None:
     """Stage the corrections among an import's rows, and note what differs and yet stays.
 
     Args:
-        work: The import.
+        ctx: The import.
         stage: It must be published while `now` holds, since it may replace files.
         now: The workspace.
         table: Where the rows go.
         rows: A query for them, with their final ids.
         exported: Whether evalkit wrote them, so that a computed cost is as good as stated.
     """
-    if (stored := stored_among(work, now, table, f"({rows})")) is None:
+    if (stored := stored_among(ctx, now, table, f"({rows})")) is None:
         return
     kinds = {n: kind for n, kind in schema.TABLES[table].shown.items() if n not in _NOT_COMPARED}
     content = ", ".join(f"{name}::{_stored_type(kind)}" for name, kind in kinds.items())
-    [count] = work.row(f"""CREATE OR REPLACE TEMP TABLE differing AS SELECT id
+    [count] = ctx.row(f"""CREATE OR REPLACE TEMP TABLE differing AS SELECT id
         FROM (SELECT id, hash({content}) AS content FROM ({rows})) AS new
         JOIN (SELECT id, hash({content}) AS content FROM {stored}) AS old USING (id)
         WHERE new.content <> old.content OR id IN (SELECT row_id FROM {now.stored("feedback")})""")
@@ -37,7 +38,7 @@ def correct(
     compared = [f"if({n} IS NULL, NULL, hash({_comparable(n, kinds[n])})) AS {n}" for n in others]
     side = f"SELECT id, cost, cost_source, feedback, metadata, {', '.join(compared)} FROM"
     # A price list changes, so a cost from it replaces another only if the user gave the prices.
-    restated = "old.cost_source = 'computed'" if exported or work.options.prices else "false"
+    restated = "old.cost_source = 'computed'" if exported or ctx.options.prices else "false"
     new_cost = f"""new.cost IS NOT NULL AND (old.cost IS NULL OR abs(new.cost - old.cost) > 1e-12
         AND (new.cost_source IS DISTINCT FROM 'computed' OR {restated}))"""
     merged = (
@@ -47,7 +48,7 @@ def correct(
         f"if(new.{n} IS NOT NULL AND new.{n} IS DISTINCT FROM old.{n}, '{n}', NULL)" for n in others
     ]
     unlike.append(f"if({_has_other_values(f'coalesce({merged}, old.metadata)')}, 'metadata', NULL)")
-    work.db.execute(f"""CREATE OR REPLACE TEMP TABLE corrections AS SELECT id,
+    ctx.db.execute(f"""CREATE OR REPLACE TEMP TABLE corrections AS SELECT id,
             if({new_cost}, new.cost, NULL) AS cost,
             if({new_cost}, new.cost_source, NULL) AS cost_source,
             {merged} AS metadata, new.feedback AS thumb, old.feedback AS imported_thumb,
@@ -56,13 +57,13 @@ def correct(
         JOIN ({side} {stored} SEMI JOIN differing USING (id)) AS old USING (id)
         QUALIFY row_number() OVER (PARTITION BY id) = 1""")
     noun = table.rpartition("_")[2]
-    costs, keys, stale, names = work.row("""SELECT count(cost), count(metadata),
+    costs, keys, stale, names = ctx.row("""SELECT count(cost), count(metadata),
         count(*) FILTER (len(unlike) > 0), list_sort(list_distinct(flatten(list(DISTINCT unlike))))
         FROM corrections""")
     if costs or keys:
         changes = "SELECT id, cost, cost_source, metadata FROM corrections"
         stage.amend(now, table, f"{changes} WHERE cost IS NOT NULL OR metadata IS NOT NULL")
-    taken, refused = _correct_thumbs(work, stage, now, table)
+    taken, refused = _correct_thumbs(ctx, stage, now, table)
     for number, what in (
         (costs, "got a corrected cost"),
         (taken, "got corrected feedback"),
@@ -71,7 +72,7 @@ def correct(
         (stale, f"kept their own {', '.join(names or ())}. To replace them, delete them first"),
     ):
         if number:
-            work.problems.note(f"Of the {noun} that were stored already, {number:,} {what}.")
+            ctx.problems.note(f"Of the {noun} that were stored already, {number:,} {what}.")
 
 
 def with_new_keys(old: str, new: str) -> str:
@@ -83,7 +84,7 @@ def with_new_keys(old: str, new: str) -> str:
         WHEN len({added}) > 0 THEN {merged}::VARCHAR END"""
 
 
-def _correct_thumbs(work: Work, stage: Stage, now: Snapshot, table: str) -> tuple[int, int]:
+def _correct_thumbs(ctx: ImportContext, stage: Stage, now: Snapshot, table: str) -> tuple[int, int]:
     """How many thumbs are taken, and how many are not, since the row has had them before.
 
     So importing a file again never undoes what a person or a later file has set since.
@@ -94,7 +95,7 @@ def _correct_thumbs(work: Work, stage: Stage, now: Snapshot, table: str) -> tupl
             SELECT row_id AS id, list(feedback) AS given, arg_max(feedback, created_at) AS latest
             FROM {now.stored("feedback")} WHERE row_table = '{table}' GROUP BY row_id
         ) USING (id) WHERE thumb <> coalesce(latest, imported_thumb, 0)"""
-    taken, refused = work.row(
+    taken, refused = ctx.row(
         f"SELECT count(*) FILTER (NOT had), count(*) FILTER (had) FROM ({thumbs})"
     )
     if taken:
@@ -106,7 +107,7 @@ def _has_other_values(old: str) -> str:
     """SQL for whether `new.metadata` has an entry that this metadata lacks or spells otherwise."""
 
     def spelled(metadata: str) -> str:
-        value = canonical(Cell("entry.value", schema.JSON))
+        value = canonical(SqlValue("entry.value", schema.JSON))
         return f"[entry.key || ':' || {value} FOR entry IN {metadata_entries(metadata)}]"
 
     return f"""CASE WHEN new.metadata IS DISTINCT FROM old.metadata

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from evalkit.importers.tables.table import Work
+from evalkit.importers.context import ImportContext
 from evalkit.models.prices import Price, find_price
 
 # Listed prices change at midnight or on the half hour. A row with no time gets today's price.
@@ -27,11 +27,11 @@ def count_in_metadata(name: str) -> str:
         THEN try_cast(metadata ->> '{name}' AS BIGINT) END"""
 
 
-def with_costs(work: Work, rows: str, billed: str) -> str | None:
+def with_costs(ctx: ImportContext, rows: str, billed: str) -> str | None:
     """SQL for the rows with `new_cost` and `new_source`, or None if none can be priced.
 
     Args:
-        work: The import.
+        ctx: The import.
         rows: A query with a log's columns for provider, model, time, tokens and cost, and with
             `tokens_cache_write`.
         billed: A condition for the rows that were charged for.
@@ -39,27 +39,27 @@ def with_costs(work: Work, rows: str, billed: str) -> str | None:
     unpriced = f"cost IS NULL AND model IS NOT NULL AND tokens_in IS NOT NULL AND ({billed})"
     cached, written = "coalesce(tokens_cached, 0)", "coalesce(tokens_cache_write, 0)"
     plain = f"(tokens_in - {cached} - {written})"
-    slots = work.db.execute(f"""SELECT provider, model, list(DISTINCT {_SLOT}), min({plain})
+    slots = ctx.db.execute(f"""SELECT provider, model, list(DISTINCT {_SLOT}), min({plain})
         FROM ({rows}) WHERE {unpriced} GROUP BY ALL""").fetchall()
     if any(least < 0 for *_, least in slots):
-        work.problems.note(
+        ctx.problems.note(
             "Rows with more cached tokens than tokens_in, which should include them, got no cost. "
             "columns= can add them up, as in {'tokens_in': 'uncached + cached'}."
         )
     rates, unknown = [], set()
     for provider, model, moments, _ in slots:
         for moment in moments:
-            if price := find_price(model, provider, moment, prices=work.options.prices):
+            if price := find_price(model, provider, moment, prices=ctx.options.prices):
                 rates += [(provider, model, moment, *tier) for tier in _tiers(price)]
             else:
                 unknown.add(model)
     if unknown:
         named = ", ".join(sorted(unknown)[:5]) + ", ..." * (len(unknown) > 5)
-        work.problems.note(f"No price is known for {named}. prices= gives your own.")
+        ctx.problems.note(f"No price is known for {named}. prices= gives your own.")
     if not rates:
         return None
-    name = work.new_name()
-    work.db.register(name, pa.table(list(zip(*rates, strict=True)), schema=_RATES))
+    name = ctx.new_name()
+    ctx.db.register(name, pa.table(list(zip(*rates, strict=True)), schema=_RATES))
     out = "coalesce(tokens_out, if(rate.generated = 0, 0, NULL))"
     thought = f"least(coalesce(tokens_reasoning, 0), {out})"
     computed = f"""CASE WHEN is_unpriced AND {plain} >= 0 THEN rate.per_call + (

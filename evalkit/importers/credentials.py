@@ -13,20 +13,23 @@ import pyarrow as pa
 
 from evalkit.core import credentials as rule
 from evalkit.core.values import clean_text, to_json
-from evalkit.importers.tables.table import Cell, Table, Work
+from evalkit.importers.cells import SourceTable, SqlValue
+from evalkit.importers.context import ImportContext
 from evalkit.store.schema import TEXT
 from evalkit.store.sql import literal
 
 _SAMPLE_ROWS = 200
 
 
-def credential_columns(work: Work, table: Table, columns: Mapping[str, Cell]) -> list[str]:
+def credential_columns(
+    ctx: ImportContext, table: SourceTable, columns: Mapping[str, SqlValue]
+) -> list[str]:
     """The columns that are for credentials, by their names and first values."""
     named = [name for name in columns if rule.name_is_credential(name)]
     if not named:
         return []
     lists = ", ".join(f"list(DISTINCT {columns[name].json})" for name in named)
-    sample = work.row(f"SELECT {lists} FROM (FROM ({table.sql}) LIMIT {_SAMPLE_ROWS})")
+    sample = ctx.row(f"SELECT {lists} FROM (FROM ({table.sql}) LIMIT {_SAMPLE_ROWS})")
     return [
         name
         for name, texts in zip(named, sample, strict=True)
@@ -44,11 +47,13 @@ def suspect(lowered: str) -> str:
         ELSE regexp_matches(regexp_replace({lowered}, {harmless}, '0', 'g'), {pattern}) END"""
 
 
-def without_credentials(work: Work, column: str, when: str, beside: str | None = None) -> str:
+def without_credentials(
+    ctx: ImportContext, column: str, when: str, beside: str | None = None
+) -> str:
     """SQL for a text without its credentials. One that has none stays as it is, to the byte.
 
     Args:
-        work: The import.
+        ctx: The import.
         column: The column that holds the text, which may be JSON.
         when: SQL for whether the text needs the rule.
         beside: SQL for a JSON list of the row's other values, whose credentials the text may quote.
@@ -60,11 +65,11 @@ def without_credentials(work: Work, column: str, when: str, beside: str | None =
         once = functools.cache(functools.partial(_public, is_body))
         public = list(map(once, given, besides.to_pylist()))
         if public != given:
-            work.problems.note(f"Credentials in {column} were left out: they are never stored.")
+            ctx.problems.note(f"Credentials in {column} were left out: they are never stored.")
         return pa.array(public, pa.string())
 
-    name = work.new_name()
-    work.db.create_function(name, apply, [TEXT, TEXT], TEXT, type="arrow")  # type: ignore[list-item, call-overload, unused-ignore]
+    name = ctx.new_name()
+    ctx.db.create_function(name, apply, [TEXT, TEXT], TEXT, type="arrow")  # type: ignore[list-item, call-overload, unused-ignore]
     return f"if({when}, {name}({column}, {beside or literal('[]')}), {column})"
 
 

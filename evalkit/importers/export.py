@@ -17,10 +17,10 @@ import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
-from evalkit.importers import run_details
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
-from evalkit.importers.tables.typed import DEFINITIONS
+from evalkit.importers.results import run_details_column
+from evalkit.importers.tables import DEFINITIONS
 from evalkit.store.encoding import decode
 from evalkit.store.frames import select_list
 from evalkit.store.pieces import in_pieces
@@ -88,7 +88,7 @@ def _details(rows: Selection) -> list[str]:
         start = literal(f'{{"metric":{to_json(metric)}')
         entries.append(f"case when {scored} then concat({start}, {', '.join(fields)}, '}}') end")
     joined = f"'[' || concat_ws(',', {', '.join(entries)}) || ']'"
-    details = {"metric_details": entries and joined, "run_details": run_details.exported(rows)}
+    details = {"metric_details": entries and joined, "run_details": run_details_column(rows)}
     return [f"{sql} as {name}" for name, sql in details.items() if sql]
 
 
@@ -116,7 +116,7 @@ def frame_columns(rows: Selection) -> tuple[Selection, dict[str, str]]:
     fields = [field(name, "error") for name in metrics if "error" not in metrics[name].absent]
     entries = [f"{literal(f'{to_json(f.metric)}:')} || to_json({f})::varchar" for f in fields]
     errors = f"'{{' || nullif(concat_ws(',', {', '.join(entries)}), '') || '}}'"
-    added = {"metric_errors": entries and errors, "run_details": run_details.exported(rows)}
+    added = {"metric_errors": entries and errors, "run_details": run_details_column(rows)}
     columns = {name: sql for name, sql in added.items() if sql and name not in metrics}
     return rows.with_columns(*fields), columns
 

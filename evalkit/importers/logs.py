@@ -4,28 +4,29 @@ from collections.abc import Sequence
 
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
-from evalkit.importers import numbers
+from evalkit.importers import cells
+from evalkit.importers.cells import Origin, SqlValue, canonical
+from evalkit.importers.context import ImportContext, scan
 from evalkit.importers.convert import convert
 from evalkit.importers.corrections import with_new_keys
 from evalkit.importers.costs import count_in_metadata, with_costs
-from evalkit.importers.mapping import FIELDS, FIRST_FIELDS, ColumnMapping, Source
+from evalkit.importers.mapping import FIELDS, FIRST_FIELDS, ColumnMapping, find_usage
 from evalkit.importers.names import folded
 from evalkit.importers.parts import (
     MADE,
-    Part,
+    Converted,
     amended,
-    canonical,
     indexes,
     is_made,
     may_repeat,
+    metadata_entries,
     stored_among,
 )
-from evalkit.importers.same_calls import find_same_calls
-from evalkit.importers.tables.table import Cell, Work, scan
-from evalkit.importers.usage import find_usage
-from evalkit.store.schema import TEXT
+from evalkit.store.schema import JSON, TEXT
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
+
+# Mapped rows into logs: what a source leaves out, ids, repeats and costs
 
 _FAILED = (
     "(.*[ _-])?(error|errored|failed|failure)([ _:-].*)?|time(d[ _-]?)?out|cancell?ed|aborted"
@@ -42,23 +43,23 @@ _IDENTITY = {
 }
 
 
-def log_rows(work: Work, mapping: ColumnMapping) -> str:
+def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a table's logs, with their `scores`. Equal rows still share an id."""
     spare = {folded(name): cell for name, cell in mapping.extras.items()}
-    status = Cell("NULL", TEXT)
+    status = SqlValue("NULL", TEXT)
     if mapping.table.known is None:
-        find_usage(work, mapping)
-        _find_output(work, mapping)
+        find_usage(ctx, mapping)
+        _find_output(ctx, mapping)
         status = spare.get("status", status)
-    said = numbers.word(status)
+    said = cells.word(status)
     code = f"""coalesce(status_code, try_cast({status.text} AS BIGINT),
         try_cast(regexp_extract({said}, '{_LEADING_CODE}', 1) AS BIGINT))"""
-    failed = f"""error IS NOT NULL OR {code} >= 400 OR {said} IN {numbers.NO}
+    failed = f"""error IS NOT NULL OR {code} >= 400 OR {said} IN {cells.NO}
         OR ({said} <> 'no error' AND regexp_full_match({said}, '{_FAILED}'))"""
     # A known format hardly ever lacks an id, and planning the thorough digest takes time.
     has_ids = mapping.table.known is not None and "id" in mapping.fields
     content = (
-        f"json_array({', '.join(FIRST_FIELDS['logs'])})" if has_ids else _content(work, mapping)
+        f"json_array({', '.join(FIRST_FIELDS['logs'])})" if has_ids else _content(ctx, mapping)
     )
     filled = {
         "id": f"coalesce(id, '{MADE}' || left(md5({content}), 24))",
@@ -71,31 +72,31 @@ def log_rows(work: Work, mapping: ColumnMapping) -> str:
         filled = {"id": filled["id"]}
     names = [*FIELDS["logs"], "json_fields", "scores"]
     columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
-    return f"SELECT {columns} FROM ({convert(work, mapping)})"
+    return f"SELECT {columns} FROM ({convert(ctx, mapping)})"
 
 
-def _find_output(work: Work, mapping: ColumnMapping) -> None:
+def _find_output(ctx: ImportContext, mapping: ColumnMapping) -> None:
     """Look for the output inside `response`."""
-    taken = {*mapping.fields, *work.options.columns}
+    taken = {*mapping.fields, *ctx.options.columns}
     if "response" in mapping.fields and "output" not in taken:
         response = mapping.fields["response"]
         text = response.cell.text
         answer = f"""CASE WHEN NOT (starts_with({text}, '{{') AND json_valid({text})) THEN {text}
             ELSE coalesce(({text}) ->> '$.choices[0].message.content',
                 {"NULL" if "request" in taken else text}) END"""
-        mapping.fields["output"] = Source(Cell(answer, TEXT), response.name)
+        mapping.fields["output"] = Origin(SqlValue(answer, TEXT), response.name)
 
 
-def _content(work: Work, mapping: ColumnMapping) -> str:
+def _content(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a row as its source has it, so that another mapping does not make it a new row."""
     cells = {folded(name): cell for name, cell in mapping.table.columns.items()}
     cells |= {f"={name}": cell for name, cell in mapping.constants.items()}
     entries = [f"{literal(name)} || ':' || {canonical(cells[name])}" for name in sorted(cells)]
-    defaults = literal(to_json(work.options.defaults, sort_keys=True))
+    defaults = literal(to_json(ctx.options.defaults, sort_keys=True))
     return f"concat_ws(chr(31), {', '.join([defaults, *entries])})"
 
 
-def settle_logs(work: Work, parts: Sequence[Part], stored: str | None) -> str | None:
+def settle_logs(ctx: ImportContext, parts: Sequence[Converted], stored: str | None) -> str | None:
     """SQL for the final logs of an import, or None if its parts need no change.
 
     Equal rows of one file are numbered, so that all count and a grown file adds only its new
@@ -103,35 +104,35 @@ def settle_logs(work: Work, parts: Sequence[Part], stored: str | None) -> str | 
     repeated is one call, which is kept once.
 
     Args:
-        work: The import.
+        ctx: The import.
         parts: Its converted logs.
         stored: SQL for the workspace's logs, if it has any.
     """
     files = scan([part.path for part in parts])
-    repeats = may_repeat(work, files, "id")
+    repeats = may_repeat(ctx, files, "id")
     rows = f"SELECT *, file_index, file_row_number, id AS new_id FROM {files}"
     if repeats:
-        _refuse_clashes_within(work, parts)
+        _refuse_clashes_within(ctx, parts)
         nth = "row_number() OVER (PARTITION BY id, file_index ORDER BY file_row_number)"
         numbered = f"""SELECT file_index, file_row_number, id || '-' || {nth} AS same_id
             FROM {files} WHERE {is_made("id")} AND length(id) = {len(MADE) + 24}
             QUALIFY {nth} > 1"""
-        work.db.execute(f"CREATE OR REPLACE TEMP TABLE numbered AS {numbered}")
+        ctx.db.execute(f"CREATE OR REPLACE TEMP TABLE numbered AS {numbered}")
         rows = _with_ids(rows, "numbered")
-    if same := find_same_calls(work, parts, rows, stored):
+    if same := find_same_calls(ctx, parts, rows, stored):
         rows = _with_ids(rows, same)
-        [count] = work.row(f"SELECT count(*) FROM {same}")
-        work.problems.note(
+        [count] = ctx.row(f"SELECT count(*) FROM {same}")
+        ctx.problems.note(
             f"{count:,} of the rows are known calls with other columns: they have the same time, "
             "and agree in all that both have. They were not added again."
         )
-    if is_merged := (repeats or same) and may_repeat(work, f"({rows})", "new_id"):
-        rows = _merged(work, rows)
+    if is_merged := (repeats or same) and may_repeat(ctx, f"({rows})", "new_id"):
+        rows = _merged(ctx, rows)
     else:
         rows = f"SELECT *, true AS keep FROM ({rows})"
     billed = f"success AND cached IS NOT TRUE AND file_index IN {indexes(parts, exported=False)}"
     written = count_in_metadata("tokens_cache_write")
-    priced = with_costs(work, f"SELECT *, {written} AS tokens_cache_write FROM ({rows})", billed)
+    priced = with_costs(ctx, f"SELECT *, {written} AS tokens_cache_write FROM ({rows})", billed)
     if not (repeats or same or priced):
         return None
     new = {"id": "new_id"}
@@ -140,7 +141,7 @@ def settle_logs(work: Work, parts: Sequence[Part], stored: str | None) -> str | 
         new |= {"metadata": "more_metadata"}
     if priced:
         new |= {"cost": "new_cost", "cost_source": "new_source"}
-    return amended(work, [part.path for part in parts], priced or rows, new)
+    return amended(ctx, [part.path for part in parts], priced or rows, new)
 
 
 def _with_ids(rows: str, ids: str) -> str:
@@ -148,11 +149,11 @@ def _with_ids(rows: str, ids: str) -> str:
         FROM ({rows}) AS log LEFT JOIN {ids} USING (file_index, file_row_number)"""
 
 
-def _merged(work: Work, rows: str) -> str:
+def _merged(ctx: ImportContext, rows: str) -> str:
     """SQL that keeps the first row of each call, with the last cost and thumb that it was given."""
     place = "(file_index::BIGINT << 40) + file_row_number"
     repeated = f"SELECT new_id FROM ({rows}) GROUP BY new_id HAVING count(*) > 1"
-    work.db.execute(f"""CREATE OR REPLACE TEMP TABLE merged AS
+    ctx.db.execute(f"""CREATE OR REPLACE TEMP TABLE merged AS
         SELECT new_id, min({place}) AS first_place, arg_max(feedback, {place}) AS last_feedback,
             arg_max(cost, {place}) AS last_cost,
             arg_max(cost_source, {place}) FILTER (cost IS NOT NULL) AS last_source,
@@ -160,8 +161,8 @@ def _merged(work: Work, rows: str) -> str:
             arg_min_null(metadata, {place}) AS first_metadata,
             arg_max(metadata, {place}) AS last_metadata
         FROM ({rows}) WHERE new_id IN ({repeated}) GROUP BY new_id""")
-    if count := work.row("SELECT count(*) FROM merged WHERE is_changed")[0]:
-        work.problems.note(
+    if count := ctx.row("SELECT count(*) FROM merged WHERE is_changed")[0]:
+        ctx.problems.note(
             f"{count:,} of the calls came again with another cost or feedback. The last was taken."
         )
     return f"""SELECT log.* REPLACE (coalesce(last_feedback, feedback) AS feedback,
@@ -171,43 +172,174 @@ def _merged(work: Work, rows: str) -> str:
         FROM ({rows}) AS log LEFT JOIN merged USING (new_id)"""
 
 
-def _given_ids(parts: Sequence[Part]) -> str | None:
+def _given_ids(parts: Sequence[Converted]) -> str | None:
     """SQL for the rows whose ids come from a table of the user's own, so may not be unique."""
     paths = [part.path for part in parts if part.unsure_ids]
     return f"(SELECT * FROM {scan(paths)} WHERE NOT {is_made('id')})" if paths else None
 
 
-def _refuse_clashes_within(work: Work, parts: Sequence[Part]) -> None:
+def _refuse_clashes_within(ctx: ImportContext, parts: Sequence[Converted]) -> None:
     if given := _given_ids(parts):
         repeated = f"SELECT id FROM {given} GROUP BY id HAVING count(*) > 1"
-        _refuse_clashes(work, parts, f"FROM {given} WHERE id IN ({repeated})", "another row")
+        _refuse_clashes(ctx, parts, f"FROM {given} WHERE id IN ({repeated})", "another row")
 
 
-def refuse_clashes_with(work: Work, parts: Sequence[Part], now: Snapshot, table: str) -> None:
+def refuse_clashes_with(
+    ctx: ImportContext, parts: Sequence[Converted], now: Snapshot, table: str
+) -> None:
     """Stop at a row that has a stored log's id but is another call. It would be dropped."""
-    if not (given := _given_ids(parts)) or not (stored := stored_among(work, now, table, given)):
+    if not (given := _given_ids(parts)) or not (stored := stored_among(ctx, now, table, given)):
         return
     shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
     both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"
-    _refuse_clashes(work, parts, both, "a log in the workspace")
+    _refuse_clashes(ctx, parts, both, "a log in the workspace")
 
 
-def _refuse_clashes(work: Work, parts: Sequence[Part], rows: str, other: str) -> None:
+def _refuse_clashes(ctx: ImportContext, parts: Sequence[Converted], rows: str, other: str) -> None:
     differs = " ".join(
         f"WHEN min(hash({sql})) FILTER ({sql} IS NOT NULL) <> max(hash({sql})) "
         f"FILTER ({sql} IS NOT NULL) THEN '{name}'"
         for name, sql in _IDENTITY.items()
     )
-    clash = work.row(f"""SELECT id, CASE {differs} END AS differs FROM ({rows})
+    clash = ctx.row(f"""SELECT id, CASE {differs} END AS differs FROM ({rows})
         GROUP BY id HAVING differs IS NOT NULL LIMIT 1""")
     if clash:
         holder = next(
             part.name
             for part in reversed(parts)
-            if work.row(f"SELECT 1 FROM {scan([part.path])} WHERE id = {literal(clash[0])}")
+            if ctx.row(f"SELECT 1 FROM {scan([part.path])} WHERE id = {literal(clash[0])}")
         )
         raise InputError(
             f"{holder}: the row with the id {clash[0]!r} shares it with {other}, yet their "
             f"{clash[1]} differs. If the column does not identify calls, pass "
             "columns={'id': None}, which keeps it in metadata. Nothing was imported."
         )
+
+
+# Recognizing calls that were exported again with other columns, and so have other ids.
+#
+# An id that evalkit makes is a digest of the whole row. Two rows are the same call all the same if
+# they have the same time and agree in every column that both have. Each row is matched once, so
+# equal rows still all count.
+
+# What tells calls apart. A thumb does not, since it may come later, nor a cost that we computed.
+_TELLING = {
+    **{name: name for name in ("input", "output", "request", "response")},
+    **{name: name for name in ("tokens_in", "tokens_out")},
+    "duration_ms": "round(duration_ms, 3)",
+    "cost": "if(cost_source = 'computed', NULL, round(cost, 10))",
+}
+_COMPARED = {
+    **_TELLING,
+    **{name: name for name in ("event_id", "provider", "model", "request_type", "status_code")},
+    **{name: name for name in ("error", "cached", "ttft_ms", "tokens_cached", "tokens_reasoning")},
+    "id": f"if({is_made('id')}, NULL, id)",
+}
+_ROW_NUMBERS = ("column 1", "Unnamed: 0")  # pandas' index, which shifts from export to export.
+
+
+def find_same_calls(
+    ctx: ImportContext, parts: Sequence[Converted], rows: str, stored: str | None
+) -> str | None:
+    """A table with the `same_id` of each `file_index` and `file_row_number` that is a known call.
+
+    Args:
+        ctx: The import.
+        parts: Its converted logs.
+        rows: A query for those, with `new_id`, `file_index` and `file_row_number`.
+        stored: SQL for the workspace's logs, if it has any.
+
+    Returns:
+        The table's name, or None if no row is a known call under another id.
+    """
+    groups: dict[frozenset[str], list[int]] = {}
+    for index, part in enumerate(parts):
+        groups.setdefault(part.columns, []).append(index)
+    found = ctx.new_name()
+    ctx.db.execute(f"""CREATE TEMP TABLE {found}
+        (file_index BIGINT, file_row_number BIGINT, same_id VARCHAR)""")
+    # Files with the same columns give a call the same id, so only unlike files are compared.
+    known = [f"SELECT * FROM {stored}"] if stored else []
+    earlier: list[int] = []
+    for members in groups.values():
+        before = f"""SELECT * REPLACE (new_id AS id) FROM ({rows})
+            ANTI JOIN {found} USING (file_index, file_row_number) WHERE file_index IN {earlier}"""
+        if olds := known + [before] * bool(earlier):
+            new = f"SELECT * REPLACE (new_id AS id) FROM ({rows}) WHERE file_index IN {members}"
+            _match(ctx, new, " UNION ALL BY NAME ".join(olds), found)
+        earlier += members
+    return found if ctx.row(f"SELECT 1 FROM {found} LIMIT 1") else None
+
+
+def _match(ctx: ImportContext, new: str, old: str, found: str) -> None:
+    # Narrow columns first: most imports share no time with the workspace, or only known ids.
+    [timed] = ctx.row(f"""CREATE OR REPLACE TEMP TABLE times AS
+        SELECT created_at, bool_or({is_made("id")}) AS made
+        FROM ({new}) ANTI JOIN ({old}) USING (id) WHERE created_at IS NOT NULL GROUP BY ALL""")
+    candidates = f"""SELECT * FROM ({old}) JOIN times USING (created_at)
+        ANTI JOIN ({new}) USING (id) WHERE made OR {is_made("id")}"""
+    if not timed or not ctx.row(f"SELECT 1 FROM ({candidates}) LIMIT 1"):
+        return
+    [names] = ctx.row(
+        f"SELECT list(DISTINCT f.name) FROM (SELECT unnest({_facts()}) AS f FROM ({new}))"
+    )
+    # A body says the same as its text, and may be spelled in another way.
+    spelled_out = [
+        body
+        for body, text in (("request", "input"), ("response", "output"))
+        if text in (names or ())
+    ]
+    shared = [name for name in names or () if name not in spelled_out]
+    if not shared:
+        return
+    facts = f"list_filter({_facts()}, lambda f: f.name IN [{', '.join(map(literal, shared))}])"
+    # A model and a time alone make the same call only if one side has no more to go by.
+    telling = f"len(list_intersect(names, {[*_TELLING]})) > 0"
+    has_no_more = f"coalesce({', '.join(f'({sql})::VARCHAR' for sql in _TELLING.values())}) IS NULL"
+    enough = "true" if _TELLING.keys().isdisjoint(shared) else f"{telling} OR has_no_more"
+    ctx.db.execute(f"""CREATE OR REPLACE TEMP TABLE olds AS
+        SELECT id, created_at, [f.name FOR f IN facts] AS names, hash(facts) AS content
+        FROM (SELECT id, created_at, {facts} AS facts, {has_no_more} AS has_no_more
+            FROM ({candidates}))
+        WHERE len(facts) > 0 AND ({enough}) GROUP BY ALL""")
+    ctx.db.execute(f"""CREATE OR REPLACE TEMP TABLE news AS
+        SELECT id, created_at, min((file_index, file_row_number)) AS place, first(facts) AS facts
+        FROM (SELECT *, {facts} AS facts FROM ({new}) ANTI JOIN ({old}) USING (id)
+            SEMI JOIN olds USING (created_at))
+        GROUP BY id, created_at""")
+    ctx.db.execute("CREATE OR REPLACE TEMP TABLE pairs (id VARCHAR, same_id VARCHAR)")
+    # A row may fit known calls that lack different columns. It takes one, and frees the rest.
+    while ctx.row(_PAIR_UP)[0]:
+        ctx.db.execute("""DELETE FROM olds WHERE id IN (SELECT same_id FROM pairs);
+            DELETE FROM news WHERE id IN (SELECT id FROM pairs)""")
+    ctx.db.execute(f"""INSERT INTO {found}
+        SELECT file_index, file_row_number, same_id FROM ({new}) JOIN pairs USING (id)""")
+
+
+_PAIR_UP = """INSERT INTO pairs WITH offered AS (
+        SELECT id, created_at, names, place,
+            hash(list_filter(facts, lambda f: list_contains(names, f.name))) AS content
+        FROM news JOIN (SELECT DISTINCT created_at, names FROM olds) USING (created_at)
+    )
+    SELECT new.id, arg_max(old.id, len(names))
+    FROM (
+        SELECT *, row_number() OVER (PARTITION BY created_at, names, content ORDER BY place) AS nth
+        FROM offered
+    ) AS new JOIN (
+        SELECT *, row_number() OVER (PARTITION BY created_at, names, content ORDER BY id) AS nth
+        FROM olds
+    ) AS old USING (created_at, names, content, nth)
+    GROUP BY new.id"""
+
+
+def _facts() -> str:
+    """SQL for the name and the hash of each value of a log, those in its metadata included."""
+    columns = ", ".join(
+        f"if(({sql}) IS NULL, NULL, {{name: '{name}', value: hash({sql})}})"
+        for name, sql in _COMPARED.items()
+    )
+    value = canonical(SqlValue("entry.value", JSON))
+    entries = f"""[{{name: '.' || entry.key, value: hash({value})}}
+        FOR entry IN {metadata_entries("metadata")}
+        IF entry.key NOT IN {_ROW_NUMBERS} AND ({value}) IS NOT NULL]"""
+    return f"list_sort([f FOR f IN list_concat([{columns}], {entries}) IF f IS NOT NULL])"

@@ -1,15 +1,24 @@
 """Deciding what becomes of each of a source's columns."""
 
+import dataclasses
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import duckdb
 
 from evalkit.core.errors import InputError, suggest
-from evalkit.importers import assertions
+from evalkit.importers import cells
+from evalkit.importers.cells import Origin, RowCheck, SourceTable, SqlValue, complaint, unpadded
+from evalkit.importers.context import ImportContext
 from evalkit.importers.credentials import credential_columns
-from evalkit.importers.expressions import Check, UnknownColumnError, compute
-from evalkit.importers.names import find_column, recognize
-from evalkit.importers.tables.table import Cell, Table, Work
+from evalkit.importers.names import find_column, folded, recognize
 from evalkit.store import schema
+from evalkit.store.schema import JSON, TEXT
+from evalkit.store.sql import identifier, literal
+
+# Deciding what becomes of each of a source's columns
 
 FIELDS = {
     "logs": schema.LOGS.shown,
@@ -37,14 +46,6 @@ SIDE_COLUMNS = (
 _TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
 
 
-class Source(NamedTuple):
-    """Where one of our columns comes from."""
-
-    cell: Cell
-    name: str
-    factor: float = 1.0
-
-
 @dataclass
 class ColumnMapping:
     """What becomes of a table's columns.
@@ -63,17 +64,17 @@ class ColumnMapping:
         checks: What makes a row bad.
     """
 
-    table: Table
+    table: SourceTable
     kind: str
-    fields: dict[str, Source] = field(default_factory=dict)
-    scores: dict[str, Source] = field(default_factory=dict)
-    extras: dict[str, Cell] = field(default_factory=dict)
-    credentials: dict[str, Cell] = field(default_factory=dict)
-    side: dict[str, Cell] = field(default_factory=dict)
-    constants: dict[str, Cell] = field(default_factory=dict)
-    cache: dict[str, Source] = field(default_factory=dict)
+    fields: dict[str, Origin] = field(default_factory=dict)
+    scores: dict[str, Origin] = field(default_factory=dict)
+    extras: dict[str, SqlValue] = field(default_factory=dict)
+    credentials: dict[str, SqlValue] = field(default_factory=dict)
+    side: dict[str, SqlValue] = field(default_factory=dict)
+    constants: dict[str, SqlValue] = field(default_factory=dict)
+    cache: dict[str, Origin] = field(default_factory=dict)
     cache_is_apart: str = "false"
-    checks: list[Check] = field(default_factory=list)
+    checks: list[RowCheck] = field(default_factory=list)
 
     @property
     def scored(self) -> bool:
@@ -81,36 +82,36 @@ class ColumnMapping:
         return bool(self.scores) or "metric_details" in self.side
 
 
-def map_columns(work: Work, table: Table, kind: str) -> ColumnMapping:
+def map_columns(ctx: ImportContext, table: SourceTable, kind: str) -> ColumnMapping:
     """Follow the user's arguments, then match the other columns by name."""
-    ours, options = FIELDS[kind], work.options
-    _refuse_unknown_names(work, table, kind)
+    ours, options = FIELDS[kind], ctx.options
+    _refuse_unknown_names(ctx, table, kind)
     mapping = ColumnMapping(table, kind, extras=dict(table.columns))
     if table.known is not None:
         mapping.side = {n: mapping.extras.pop(n) for n in SIDE_COLUMNS if n in table.columns}
     for name, theirs in options.columns.items():
         if theirs is not None:
             sources = mapping.fields if name in ours else mapping.scores
-            sources[name] = _follow(work, mapping, name, theirs)
+            sources[name] = _follow(ctx, mapping, name, theirs)
     for metric in options.metrics:
         if metric not in mapping.scores:
             _find_metric(mapping, metric)
     unset = [name for name in ours if name not in options.columns]
-    for name, (theirs, factor) in _match(work, mapping, unset).items():
-        mapping.fields[name] = Source(mapping.extras.pop(theirs), theirs, factor)
+    for name, (theirs, factor) in _match(ctx, mapping, unset).items():
+        mapping.fields[name] = Origin(mapping.extras.pop(theirs), theirs, factor)
     if "expected" in mapping.fields and "expected" in unset and table.known is None:
-        _set_assertions_apart(work, mapping)
+        _set_assertions_apart(ctx, mapping)
     if table.exported:
-        _claim_exported_metrics(work, mapping)
+        _claim_exported_metrics(ctx, mapping)
     elif table.known is None and kind != "cases":
         _refuse_unrecognized(mapping)
     if kind != "cases" and not table.exported:
-        _leave_out_credentials(work, mapping)
+        _leave_out_credentials(ctx, mapping)
     return mapping
 
 
-def _refuse_unknown_names(work: Work, table: Table, kind: str) -> None:
-    ours, options = FIELDS[kind], work.options
+def _refuse_unknown_names(ctx: ImportContext, table: SourceTable, kind: str) -> None:
+    ours, options = FIELDS[kind], ctx.options
     for name, theirs in options.columns.items():
         if name not in ours and name not in options.metrics:
             hint = suggest(str(name), ours)
@@ -126,11 +127,11 @@ def _refuse_unknown_names(work: Work, table: Table, kind: str) -> None:
             )
 
 
-def _follow(work: Work, mapping: ColumnMapping, name: str, theirs: str) -> Source:
+def _follow(ctx: ImportContext, mapping: ColumnMapping, name: str, theirs: str) -> Origin:
     if column := find_column(theirs, mapping.table.columns):
         mapping.extras.pop(column, None)
-        return Source(mapping.table.columns[column], column)
-    mapping.table, cell, named, checks = compute(work, mapping.table, name, theirs)
+        return Origin(mapping.table.columns[column], column)
+    mapping.table, cell, named, checks = compute(ctx, mapping.table, name, theirs)
     mapping.checks += checks
     if not named:
         mapping.constants[name] = cell
@@ -138,7 +139,7 @@ def _follow(work: Work, mapping: ColumnMapping, name: str, theirs: str) -> Sourc
     is_quantity = FIELDS[mapping.kind].get(name) in (schema.NUMBER, schema.COUNT, schema.TIME)
     if is_quantity and len(named) == 1 and not _reaches_inside(theirs, named[0]):
         mapping.extras.pop(named[0], None)
-    return Source(cell, theirs)
+    return Origin(cell, theirs)
 
 
 def _reaches_inside(expression: str, column: str) -> bool:
@@ -149,7 +150,7 @@ def _reaches_inside(expression: str, column: str) -> bool:
 def _find_metric(mapping: ColumnMapping, metric: str) -> None:
     table = mapping.table
     if column := find_column(metric, table.columns):
-        mapping.scores[metric] = Source(table.columns[column], column)
+        mapping.scores[metric] = Origin(table.columns[column], column)
         mapping.extras.pop(column, None)
     elif table.known is None:
         raise UnknownColumnError(
@@ -158,12 +159,14 @@ def _find_metric(mapping: ColumnMapping, metric: str) -> None:
         )
 
 
-def _match(work: Work, mapping: ColumnMapping, unset: list[str]) -> dict[str, tuple[str, float]]:
+def _match(
+    ctx: ImportContext, mapping: ColumnMapping, unset: list[str]
+) -> dict[str, tuple[str, float]]:
     table, free = mapping.table, mapping.extras
     if table.known is not None:
         names = {name: table.known.get(name, name) for name in unset}
         return {name: (theirs, 1.0) for name, theirs in names.items() if theirs in free}
-    if mapping.kind == "results" and not _has_our_ids(work, table):
+    if mapping.kind == "results" and not _has_our_ids(ctx, table):
         unset = [name for name in unset if name not in (*_OURS_ALONE, *schema.RESULTS.added)]
     elif mapping.kind == "logs":  # They stay in metadata, where filters on them find them.
         unset = [name for name in unset if name not in schema.LOGS.added]
@@ -182,39 +185,41 @@ def _match(work: Work, mapping: ColumnMapping, unset: list[str]) -> dict[str, tu
     return found
 
 
-def _has_our_ids(work: Work, table: Table) -> bool:
+def _has_our_ids(ctx: ImportContext, table: SourceTable) -> bool:
     """Whether these are results that evalkit made, which logs may refer to by id."""
     if not {"id", "execution", "scenario"} <= table.columns.keys():
         return False
     shaped = f"regexp_full_match({table.columns['id'].text}, '[0-9a-f]{{26}}')"
-    return bool(work.row(f"SELECT bool_and({shaped}) FROM ({table.sql})")[0])
+    return bool(ctx.row(f"SELECT bool_and({shaped}) FROM ({table.sql})")[0])
 
 
-def _set_assertions_apart(work: Work, mapping: ColumnMapping) -> None:
+def _set_assertions_apart(ctx: ImportContext, mapping: ColumnMapping) -> None:
     source = mapping.fields["expected"]
-    if mapping.kind == "cases" or source.name == assertions.COLUMN:
-        answer, assertion = assertions.answer_and_assertion(source.name, source.cell)
-        if work.row(f"SELECT 1 FROM ({mapping.table.sql}) WHERE {assertion.sql} NOT NULL LIMIT 1"):
-            mapping.extras.setdefault(assertions.COLUMN, assertion)
-            work.problems.note(assertions.NOTE)
+    if mapping.kind == "cases" or source.name == ASSERTION_COLUMN:
+        answer, assertion = answer_and_assertion(source.name, source.cell)
+        if ctx.row(f"SELECT 1 FROM ({mapping.table.sql}) WHERE {assertion.sql} NOT NULL LIMIT 1"):
+            mapping.extras.setdefault(ASSERTION_COLUMN, assertion)
+            ctx.problems.note(ASSERTION_NOTE)
         mapping.fields["expected"] = source._replace(cell=answer)
 
 
-def _leave_out_credentials(work: Work, mapping: ColumnMapping, *, only_text: bool = False) -> None:
+def _leave_out_credentials(
+    ctx: ImportContext, mapping: ColumnMapping, *, only_text: bool = False
+) -> None:
     """Drop the spare columns that hold credentials. A metric's numbers are none, by any name."""
     spare = {
-        name: Cell(f"if(try_cast({cell.text} AS DOUBLE) IS NULL, {cell.sql}, NULL)", cell.type)
+        name: SqlValue(f"if(try_cast({cell.text} AS DOUBLE) IS NULL, {cell.sql}, NULL)", cell.type)
         for name, cell in mapping.extras.items()
     }
-    for name in credential_columns(work, mapping.table, spare if only_text else mapping.extras):
+    for name in credential_columns(ctx, mapping.table, spare if only_text else mapping.extras):
         mapping.credentials[name] = mapping.extras.pop(name)
-        work.problems.note(f"The column {name!r} was left out: credentials are never stored.")
+        ctx.problems.note(f"The column {name!r} was left out: credentials are never stored.")
 
 
-def _claim_exported_metrics(work: Work, mapping: ColumnMapping) -> None:
+def _claim_exported_metrics(ctx: ImportContext, mapping: ColumnMapping) -> None:
     """What an export has beside our columns are its metrics."""
-    _leave_out_credentials(work, mapping, only_text=True)
-    mapping.scores |= {name: Source(cell, name) for name, cell in mapping.extras.items()}
+    _leave_out_credentials(ctx, mapping, only_text=True)
+    mapping.scores |= {name: Origin(cell, name) for name, cell in mapping.extras.items()}
     mapping.extras = {}
 
 
@@ -228,3 +233,251 @@ def _refuse_unrecognized(mapping: ColumnMapping) -> None:
         f"those of {mapping.kind}. Say which is which, as in "
         f"columns={{'output': {theirs[-1][:40]!r}}}."
     )
+
+
+# The user's SQL over a source's columns.
+#
+# Columns are read as text, so that 007 stays 007. `secs * 1000` needs a number, so each expression
+# gets typed copies of the columns that it names.
+
+_UNBOUND = (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException)
+
+
+class UnknownColumnError(InputError):
+    """An argument names a column that the source does not seem to have."""
+
+
+class Computed(NamedTuple):
+    """A table with one more cell, the columns that went into it, and what can go wrong."""
+
+    table: SourceTable
+    cell: SqlValue
+    named: list[str]
+    checks: list[RowCheck]
+
+
+def compute(ctx: ImportContext, table: SourceTable, ours: str, expression: str) -> Computed:
+    """Add an expression's value to a table. `filename` in it is the path of the file."""
+    references = {name.lower(): name for name in _references(ctx, expression)}
+    named = {
+        written: column
+        for written in references.values()
+        if (column := find_column(written, table.columns))
+    }
+    constants = {} if "filename" in map(str.lower, named) else {"filename": literal(table.name)}
+    readings = {
+        written: _typed_readings(ctx, table, table.columns[named[written]]) for written in named
+    }
+    alias = f"__{ctx.new_name()}"
+    failure: Exception | None = None
+    for attempt in range(3):
+        typed = {written: choices[attempt] for written, choices in readings.items()} | constants
+        copies = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in typed.items())
+        rows = f"(SELECT *, {copies} FROM ({table.sql}))"
+        for value, raised in _forms(expression, guarded=table.placed):
+            sql = f"""SELECT * EXCLUDE ({", ".join(map(identifier, typed))}),
+                {value} AS {alias}, {raised} AS {alias}_raised FROM {rows}"""
+            try:
+                cell = SqlValue(alias, ctx.types(sql)[alias])
+            except _UNBOUND as error:
+                failure = error
+                continue
+            checks = [
+                _number_check(column, table.columns[column], typed[written])
+                for written, column in named.items()
+                if attempt == 1
+            ]
+            about = literal(f"the SQL for {ours}, {expression!r}, fails on it. ")
+            values = (complaint(c, table.columns[c], "") for c in named.values())
+            message = f"rtrim(concat({', '.join([about, *values])}), ', ') || '.'"
+            checks.append(RowCheck(f"{alias}_raised", message))
+            return Computed(dataclasses.replace(table, sql=sql), cell, [*named.values()], checks)
+    unknown = [name for name in references.values() if name not in {*named, *constants}]
+    cause = str(failure).partition("\n")[0]
+    raise UnknownColumnError(
+        f"{table.name}: columns= gives {expression!r} for {ours}, which is neither a column nor "
+        f"valid SQL over the columns ({cause}). "
+        + suggest(unknown[0] if unknown else expression, table.columns)
+    )
+
+
+def _forms(expression: str, *, guarded: bool) -> Iterator[tuple[str, str]]:
+    """SQL for the value, and for whether it raised. TRY refuses some things, such as windows."""
+    if guarded:
+        yield f"TRY(({expression}\n))", f"TRY(({expression}\n) IS NULL) IS NULL"
+    yield f"({expression}\n)", "false"
+
+
+def _number_check(column: str, cell: SqlValue, reading: str) -> RowCheck:
+    failed = f"({reading}) IS NULL AND {cells.is_known(cell)}"
+    return RowCheck(failed, complaint(column, cell, cells.NOT_A_NUMBER))
+
+
+def _references(ctx: ImportContext, expression: str) -> Iterator[str]:
+    """Every name in an expression that may be a column's."""
+    [tree] = ctx.row(f"SELECT json_serialize_sql({literal(f'SELECT ({expression}{chr(10)})')})")
+    nodes: list[Any] = [json.loads(tree)]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, dict) and node.get("class") == "COLUMN_REF":
+            yield node["column_names"][0]
+        elif isinstance(node, dict | list):
+            nodes += node.values() if isinstance(node, dict) else node
+
+
+def _typed_readings(ctx: ImportContext, table: SourceTable, cell: SqlValue) -> tuple[str, str, str]:
+    """A column as the type that all its values have, as numbers if it is text, and as it is."""
+    if cell.type not in (TEXT, JSON):
+        return cell.sql, cell.sql, cell.sql
+    text = cell.text
+    decimal = ctx.options.decimal or cells.find_decimal(ctx, table, [], [cell])
+    number = cells.number(cell, decimal, semicolons=table.semicolons)
+    moment = f"CASE WHEN {text} LIKE '____-__-__%' THEN try_cast({text} AS TIMESTAMPTZ) END"
+    typed = {
+        "whole": f"CASE WHEN regexp_full_match(trim({text}), '0|-?[1-9]\\d*') "
+        f"THEN try_cast({text} AS BIGINT) END",
+        "number": f"CASE WHEN NOT regexp_matches({text}, '^0\\d|^\\d{{19,}}$') THEN {number} END",
+        "flag": f"CASE {cells.word(cell)} WHEN 'true' THEN true WHEN 'false' THEN false END",
+        "moment": moment,
+    }
+    known = f"FILTER ({cells.is_known(cell)})"
+    counts = ", ".join(f"count({sql}) {known}" for sql in typed.values())
+    nested = f"bool_or({cell.structured} AND left({text}, 1) IN ('{{', '['))"
+    total, is_nested, *read = ctx.row(
+        f"SELECT count(*) {known}, {nested}, {counts} FROM ({table.sql})"
+    )
+    if is_nested:
+        [shape] = ctx.row(f"SELECT json_group_structure({cell.sql}) FROM ({table.sql})")
+        shape = shape.replace(':"UBIGINT"', ':"BIGINT"').replace(':"NULL"', ':"VARCHAR"')
+        return f"json_transform({cell.sql}, {literal(shape)})", cell.sql, cell.sql
+    fitting = (sql for sql, count in zip(typed.values(), read, strict=True) if count == total > 0)
+    best = next(fitting, text)
+    return best, number if best == text else best, text
+
+
+# promptfoo's assertions, such as `icontains: bonjour`, which are checks and not answers
+
+ASSERTION_COLUMN = "__expected"
+ASSERTION_NOTE = (
+    "promptfoo's assertions are not answers, so they were kept as the field __expected, which an "
+    "evaluator can ask for. To use built-in evaluators, put the answers in `expected`."
+)
+
+# No answer starts like these, whatever its column is called.
+_DISTINCT = (
+    r"icontains(-all|-any)?|contains-(all|any|json|sql|xml|html)|starts-with|llm-rubric|g-eval"
+    r"|is-(json|sql|xml|html|refusal|valid-[a-z-]+)|model-graded-[a-z]+|answer-relevance|rouge-."
+    r"|context-(faithfulness|recall|relevance)|not-(equals|contains|regex)"
+)
+_ORDINARY = (
+    r"contains|equals|regex|similar|javascript|python|ruby|fn|eval|grade|file|webhook|factuality"
+    r"|classifier|moderation|guardrails|cost|latency|levenshtein|perplexity|bleu|gleu|meteor|pi"
+    r"|trajectory|[a-z]+(-[a-z0-9]+)+"
+)
+_THRESHOLD = r"(\([\d.]+\))?"
+_ANYWHERE = (
+    rf"^\s*(not-)?({_DISTINCT}){_THRESHOLD}(:|$)"
+    rf'|^\[\s*\{{\s*"type":\s*"(not-)?({_DISTINCT}|contains|equals|regex|similar)"'
+)
+_IN_ITS_COLUMN = rf"{_ANYWHERE}|^\s*(not-)?({_ORDINARY}){_THRESHOLD}:|\{{\{{.*\}}\}}"
+_EQUALS = r"^\s*equals:\s*"
+
+
+def answer_and_assertion(column: str, cell: SqlValue) -> tuple[SqlValue, SqlValue]:
+    """A column of expected answers as two: those that are literal, and the assertions."""
+    text, is_promptfoos = cell.text, column == ASSERTION_COLUMN
+    literally = f"regexp_replace({text}, {literal(_EQUALS)}, '')" if is_promptfoos else text
+    pattern = _IN_ITS_COLUMN if is_promptfoos else _ANYWHERE
+    is_assertion = f"regexp_matches({literally}, {literal(pattern)})"
+    answer = cell.sql
+    if is_promptfoos and cell.type in (TEXT, JSON):
+        unwrapped = literally if cell.type == TEXT else f"to_json({literally})"
+        answer = f"if({literally} <> {text}, {unwrapped}, {cell.sql})"
+    return (
+        SqlValue(f"if({is_assertion}, NULL, {answer})", cell.type),
+        SqlValue(f"if({is_assertion}, {cell.sql}, NULL)", cell.type),
+    )
+
+
+# Token counts inside `usage`, and those of a prompt cache, in a table of the user's own
+
+_IN_USAGE = {
+    "tokens_in": ("prompt_tokens", "input_tokens"),
+    "tokens_out": ("completion_tokens", "output_tokens"),
+    "tokens_cached": (
+        "prompt_tokens_details.cached_tokens",
+        "input_tokens_details.cached_tokens",
+        "prompt_cache_hit_tokens",
+        "cache_read_input_tokens",
+    ),
+    "tokens_reasoning": (
+        "completion_tokens_details.reasoning_tokens",
+        "output_tokens_details.reasoning_tokens",
+    ),
+}
+# Anthropic, whose names come first, counts these beside `input_tokens`. Others count them within.
+_CACHE = {
+    "tokens_cached": _IN_USAGE["tokens_cached"][::-1],
+    "tokens_cache_write": (
+        "cache_creation_input_tokens",
+        "prompt_tokens_details.cache_write_tokens",
+        "input_tokens_details.cache_write_tokens",
+    ),
+}
+
+
+def find_usage(ctx: ImportContext, mapping: ColumnMapping) -> None:
+    """Add to a mapping the token counts that matching by name does not settle."""
+    columns = {folded(name): Origin(cell, name) for name, cell in mapping.table.columns.items()}
+    taken = {*mapping.fields, *ctx.options.columns}
+    if usage := columns.get("usage"):
+        for ours, paths in _IN_USAGE.items():
+            if ours in FIELDS[mapping.kind] and ours not in taken:
+                mapping.fields[ours] = _inside(usage, *paths)
+        if "tokens_out" not in taken:
+            mapping.fields["tokens_out"] = _with_unlisted_reasoning(ctx, mapping, usage)
+    if "tokens_in" not in mapping.fields:
+        return
+    for ours, theirs in _CACHE.items():
+        if source := columns.get(folded(theirs[0])) or (usage and _inside(usage, *theirs)):
+            mapping.cache[ours] = source
+    if usage and "tokens_in" not in taken:
+        within = _inside(usage, "prompt_tokens", "input_tokens_details")
+        mapping.cache_is_apart = f"{within.cell.sql} IS NULL"
+    elif folded(mapping.fields["tokens_in"].name) == "inputtokens":
+        mapping.cache_is_apart = "true"
+
+
+def _with_unlisted_reasoning(ctx: ImportContext, mapping: ColumnMapping, usage: Origin) -> Origin:
+    """The output tokens as `Usage.of` counts them: xAI and Google leave reasoning out of theirs."""
+    given = mapping.fields["tokens_out"]
+    sent, generated, reasoning, total = (
+        f"try_cast({_inside(usage, *_IN_USAGE.get(name, [name])).cell.sql} AS BIGINT)"
+        for name in ("tokens_in", "tokens_out", "tokens_reasoning", "total_tokens")
+    )
+    model = literal(str(ctx.options.defaults.get("model")))
+    if "model" in mapping.fields:
+        model = f"coalesce({mapping.fields['model'].cell.text}, {model})"
+    unlisted = f"{total} - {sent} - {generated}"
+    is_apart = f"{unlisted} > 0 AND ({unlisted} = {reasoning} OR {model} ILIKE '%gemini%')"
+    count = f"if({is_apart}, ({total} - {sent})::VARCHAR, {given.cell.sql})"
+    return Origin(SqlValue(count, TEXT), given.name)
+
+
+def _inside(usage: Origin, *paths: str) -> Origin:
+    counts = [f"try_cast({usage.cell.text} AS JSON) ->> '$.{path}'" for path in paths]
+    return Origin(SqlValue(f"coalesce({', '.join(counts)})", TEXT), f"{usage.name}.{paths[0]}")
+
+
+# Parquet and Arrow give each dict of a column the keys of all the others, with nulls
+
+
+def without_padding(mapping: ColumnMapping) -> ColumnMapping | None:
+    """The mapping with such nulls left out of its values, or None if it can have none."""
+    fields = {
+        name: each._replace(cell=unpadded(each.cell)) for name, each in mapping.fields.items()
+    }
+    extras = {name: unpadded(cell) for name, cell in mapping.extras.items()}
+    if (fields, extras) == (mapping.fields, mapping.extras):
+        return None
+    return dataclasses.replace(mapping, fields=fields, extras=extras)

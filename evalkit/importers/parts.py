@@ -7,10 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from evalkit.importers.context import ImportContext, ImportOptions, scan
 from evalkit.importers.mapping import ColumnMapping
-from evalkit.importers.options import Options
-from evalkit.importers.tables.table import Cell, Work, scan
-from evalkit.store.schema import JSON
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.views import POSITION
 
@@ -19,7 +17,7 @@ _FEW_ROWS = 5000
 
 
 @dataclass(frozen=True)
-class Part:
+class Converted:
     """The converted rows of one table.
 
     Attributes:
@@ -43,7 +41,7 @@ class Part:
     unsure_target: bool
 
     @classmethod
-    def of(cls, mapping: ColumnMapping, path: Path, options: Options) -> Self:
+    def of(cls, mapping: ColumnMapping, path: Path, options: ImportOptions) -> Self:
         """The part that holds a mapped table's rows."""
         table, fields = mapping.table, mapping.fields
         guessed_target = "target" in fields and "target" not in options.columns
@@ -59,26 +57,28 @@ class Part:
         )
 
 
-def indexes(parts: Sequence[Part], *, exported: bool) -> str:
+def indexes(parts: Sequence[Converted], *, exported: bool) -> str:
     """SQL for the `file_index` values of the parts that are exports, or of those that are not."""
     chosen = [index for index, part in enumerate(parts) if part.exported == exported]
     return f"({', '.join(map(str, chosen or [-1]))})"
 
 
-def may_repeat(work: Work, rows: str, columns: str) -> bool:
+def may_repeat(ctx: ImportContext, rows: str, columns: str) -> bool:
     """Whether two rows may be equal in some columns. If not, they need no grouping or ranking."""
     # Sorting takes half the time of count(DISTINCT), and eight bytes a row.
-    hashes = np.sort(work.db.sql(f"SELECT hash({columns}) AS h FROM {rows}").to_arrow_table()["h"])
+    hashes = np.sort(ctx.db.sql(f"SELECT hash({columns}) AS h FROM {rows}").to_arrow_table()["h"])
     return bool((hashes[1:] == hashes[:-1]).any())
 
 
-def amended(work: Work, paths: Sequence[Path], changes: str, columns: Mapping[str, str]) -> str:
+def amended(
+    ctx: ImportContext, paths: Sequence[Path], changes: str, columns: Mapping[str, str]
+) -> str:
     """SQL for the rows of files in their order, with some dropped and some columns replaced.
 
     Joining or sorting whole rows would take memory for all their text.
 
     Args:
-        work: The import.
+        ctx: The import.
         paths: Parquet files.
         changes: A query with `file_index`, `file_row_number` and `keep` for every row.
         columns: For each column to replace, the column of `changes` that replaces it if not NULL.
@@ -86,18 +86,18 @@ def amended(work: Work, paths: Sequence[Path], changes: str, columns: Mapping[st
     replaced = ", ".join(
         f"coalesce(new.{source}, old.{name}) AS {name}" for name, source in columns.items()
     )
-    narrow = work.save(f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
+    narrow = ctx.save(f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
         ORDER BY file_index, file_row_number""")
     return f"""SELECT old.* REPLACE ({replaced})
         FROM {scan(paths)} AS old POSITIONAL JOIN {scan([narrow])} AS new WHERE new.keep"""
 
 
-def stored_among(work: Work, now: Snapshot, table: str, rows: str) -> str | None:
+def stored_among(ctx: ImportContext, now: Snapshot, table: str, rows: str) -> str | None:
     """SQL for stored rows that include all with the ids of these, or None if there are none."""
     if not now.files[table]:
         return None
     # Ids first, so that only the row groups that hold one have their text unpacked.
-    found = work.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
+    found = ctx.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
         SEMI JOIN {rows} USING (id) LIMIT {_FEW_ROWS}""").fetchall()
     if 0 < len(found) < _FEW_ROWS:
         return now.at_positions(table, [position for (position,) in found]).stored(table)
@@ -112,14 +112,3 @@ def is_made(id: str) -> str:
 def metadata_entries(metadata: str) -> str:
     """SQL for a list of the `key` and the JSON `value` of each entry."""
     return f"map_entries(try_cast(({metadata})::JSON AS MAP(VARCHAR, JSON)))"
-
-
-def canonical(cell: Cell) -> str:
-    """A value spelled alike whether it came from CSV, JSON or a DataFrame."""
-    text = cell.text
-    nested = f"WHEN left({cell.json}, 1) = '{{' THEN json_normalize({cell.json})::VARCHAR"
-    return f"""CASE {nested if cell.type == JSON or cell.nested else ""}
-        WHEN {text} LIKE '____-__-__%' AND strlen({text}) < 40
-        THEN coalesce(epoch_us(try_cast({text} AS TIMESTAMPTZ))::VARCHAR, {text})
-        WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
-        WHEN ends_with({text}, '.0') THEN ({text})[:-3] ELSE nullif({text}, '') END"""

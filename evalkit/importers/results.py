@@ -1,4 +1,4 @@
-"""Mapped rows into results: cases' names and versions, iterations, ids and costs."""
+"""Mapped rows into results: cases' names and versions, iterations, ids, costs and runs."""
 
 import dataclasses
 import json
@@ -8,15 +8,25 @@ from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError
 from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
+from evalkit.importers.cells import SqlValue
+from evalkit.importers.context import ImportContext, scan
 from evalkit.importers.convert import convert
 from evalkit.importers.costs import count_in_metadata, with_costs
-from evalkit.importers.mapping import FIELDS, FIRST_FIELDS, ColumnMapping
-from evalkit.importers.padding import without_padding
-from evalkit.importers.parts import Part, amended, indexes, may_repeat
-from evalkit.importers.tables.table import Cell, Work, scan
-from evalkit.importers.usage import find_usage
+from evalkit.importers.credentials import without_credentials
+from evalkit.importers.mapping import (
+    FIELDS,
+    FIRST_FIELDS,
+    ColumnMapping,
+    find_usage,
+    without_padding,
+)
+from evalkit.importers.parts import Converted, amended, indexes, may_repeat
+from evalkit.store import schema
 from evalkit.store.schema import TEXT
+from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
+
+# Mapped rows into results: cases' names and versions, iterations, ids and costs
 
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
@@ -25,26 +35,26 @@ KEY = f"{_VARIANT}, scenario, iteration"
 _SPELLED_APART = r"\\u00[01]|[\[:,]-?(NaN|Inf|0\.0000|\d{16}|[\d.]+[eE])"
 
 
-def result_rows(work: Work, mapping: ColumnMapping) -> str:
+def result_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a table's results, with `scores`, `digest`, `source_id` and `run_details`."""
     if mapping.table.known is None:
-        find_usage(work, mapping)
+        find_usage(ctx, mapping)
     if (unpadded := without_padding(mapping)) is None:
-        return f"SELECT *, NULL::VARCHAR AS padded_name FROM ({_converted(work, mapping)})"
+        return f"SELECT *, NULL::VARCHAR AS padded_name FROM ({_converted(ctx, mapping)})"
     # An id is of the row as its file has it, so what goes into one is taken first, with padding.
-    own = [*map(identifier, work.types(mapping.table.sql))]
+    own = [*map(identifier, ctx.types(mapping.table.sql))]
     rows = f"""SELECT {", ".join(own)}, digest AS __digest, scenario AS padded_name
-        FROM ({_converted(work, mapping, *own)})"""
+        FROM ({_converted(ctx, mapping, *own)})"""
     unpadded.table = dataclasses.replace(mapping.table, sql=rows)
     return f"""SELECT * EXCLUDE (__digest) REPLACE (__digest AS digest)
-        FROM ({_converted(work, unpadded, "__digest", "padded_name")})"""
+        FROM ({_converted(ctx, unpadded, "__digest", "padded_name")})"""
 
 
-def _converted(work: Work, mapping: ColumnMapping, *kept: str) -> str:
-    rows = convert(work, mapping)
+def _converted(ctx: ImportContext, mapping: ColumnMapping, *kept: str) -> str:
+    rows = convert(ctx, mapping)
 
     def side(name: str) -> str:
-        return mapping.side.get(name, Cell("NULL", TEXT)).text
+        return mapping.side.get(name, SqlValue("NULL", TEXT)).text
 
     filled = {
         "execution": f"coalesce(execution, {side('usual_execution')}, 'Default')",
@@ -53,7 +63,7 @@ def _converted(work: Work, mapping: ColumnMapping, *kept: str) -> str:
     if mapping.table.exported:
         del filled["cost_source"]
     else:
-        filled["case_version"] = f"coalesce(case_version, {_version(work)})"
+        filled["case_version"] = f"coalesce(case_version, {_version(ctx)})"
     names = [*FIELDS["results"], "json_fields", "scores"]
     columns = ", ".join([*(f"{filled.get(name, name)} AS {name}" for name in names), *kept])
     beside = ", ".join(f"{side(name)} AS {name}" for name in ("source_id", "run_details"))
@@ -67,10 +77,10 @@ def _converted(work: Work, mapping: ColumnMapping, *kept: str) -> str:
         FROM (SELECT {columns}, {beside} FROM ({rows}))"""
 
 
-def _version(work: Work) -> str:
+def _version(ctx: ImportContext) -> str:
     """SQL for what `core.case.case_version` gives with no metadata; NULL with no content."""
-    respell = work.new_name()
-    work.db.create_function(respell, _respell, [TEXT], TEXT)  # type: ignore[list-item, call-overload, unused-ignore]
+    respell = ctx.new_name()
+    ctx.db.create_function(respell, _respell, [TEXT], TEXT)  # type: ignore[list-item, call-overload, unused-ignore]
 
     def text(name: str) -> str:
         is_json = f"list_contains(json_fields, '{name}')"
@@ -90,26 +100,26 @@ def _respell(text: str) -> str:
     return to_json(json.loads(text), sort_keys=True)
 
 
-def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
+def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) -> str:
     """SQL for the final results of an import. Repeats are numbered in the order of their file.
 
     Args:
-        work: The import.
+        ctx: The import.
         parts: Its converted results.
         stored: A table with the id and the key of each stored result whose id a part has.
     """
     paths = [part.path for part in parts]
     exported = f"file_index IN {indexes(parts, exported=True)}"
-    shift = _first_iteration_shift(work, parts)
+    shift = _first_iteration_shift(ctx, parts)
     # Ranking every row is the slowest step, so each is done only if some row needs it.
-    unnamed, unnumbered = work.row(
+    unnamed, unnumbered = ctx.row(
         f"SELECT count(*) > count(scenario), count(*) > count(iteration) FROM {scan(paths)}"
     )
     name = f"'row-' || left(digest, 16) || '-' || {_nth('digest')}" if unnamed else "NULL"
     number = _nth(f"{_VARIANT}, scenario, iteration") if unnumbered else "NULL"
     made = "concat_ws('-', digest, coalesce(padded_name, scenario), iteration)"
-    keys = work.new_name()
-    work.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
+    keys = ctx.new_name()
+    ctx.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
             SELECT * EXCLUDE (scenario), file_index, file_row_number,
                 coalesce(scenario, {name}) AS scenario
             FROM {scan(paths)}
@@ -126,18 +136,18 @@ def settle_results(work: Work, parts: Sequence[Part], stored: str) -> str:
             {count_in_metadata("tokens_cache_write")} AS tokens_cache_write,
             NULL::BIGINT AS tokens_reasoning, cost, cost_source
         FROM numbered""")
-    _release_borrowed_ids(work, keys, stored)
-    _refuse_clashes(work, parts, f"(FROM {keys} WHERE NOT {exported})")
+    _release_borrowed_ids(ctx, keys, stored)
+    _refuse_clashes(ctx, parts, f"(FROM {keys} WHERE NOT {exported})")
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
-    rows = f"SELECT *, {first if may_repeat(work, keys, 'id') else 'true'} AS keep FROM {keys}"
+    rows = f"SELECT *, {first if may_repeat(ctx, keys, 'id') else 'true'} AS keep FROM {keys}"
     # A source but no cost: its calls were priced one by one, and one has an unpriced model.
-    priced = with_costs(work, rows, f"success AND cost_source IS NULL AND NOT {exported}")
+    priced = with_costs(ctx, rows, f"success AND cost_source IS NULL AND NOT {exported}")
     new = {name: name for name in ("id", "run", "scenario", "iteration")}
     new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}
-    final = amended(work, paths, priced or rows, new)
+    final = amended(ctx, paths, priced or rows, new)
     # An export of history holds several runs of one case, of which the latest must stay current.
-    [order] = work.row(f"SELECT list(DISTINCT run ORDER BY run) FROM {keys}")
-    work.db.execute(f"DROP TABLE {keys}")
+    [order] = ctx.row(f"SELECT list(DISTINCT run ORDER BY run) FROM {keys}")
+    ctx.db.execute(f"DROP TABLE {keys}")
     later = f"list_position([{', '.join(map(literal, order or ['']))}], run)"
     return f"""SELECT * REPLACE (if(cost IS NULL, NULL, cost_source) AS cost_source),
             '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
@@ -148,12 +158,12 @@ def _nth(alike: str) -> str:
     return f"row_number() OVER (PARTITION BY file_index, {alike} ORDER BY file_row_number)"
 
 
-def _release_borrowed_ids(work: Work, keys: str, stored: str) -> None:
+def _release_borrowed_ids(ctx: ImportContext, keys: str, stored: str) -> None:
     """Give a new id to a row that was copied from a result and made part of another variant."""
-    if not work.row(f"SELECT 1 FROM {keys} WHERE had_id LIMIT 1"):
+    if not ctx.row(f"SELECT 1 FROM {keys} WHERE had_id LIMIT 1"):
         return
     key = f"md5(json_array({KEY}))"
-    work.db.execute(f"""UPDATE {keys} SET id = left(md5({keys}.id || {key}), 26) FROM (
+    ctx.db.execute(f"""UPDATE {keys} SET id = left(md5({keys}.id || {key}), 26) FROM (
             SELECT id, arg_min(key, position) AS owner FROM (
                 SELECT id, {key} AS key, (file_index::BIGINT << 40) + file_row_number AS position
                 FROM {keys}
@@ -162,9 +172,9 @@ def _release_borrowed_ids(work: Work, keys: str, stored: str) -> None:
         ) AS first WHERE {keys}.id = first.id AND {key} <> owner""")
 
 
-def _first_iteration_shift(work: Work, parts: Sequence[Part]) -> int:
+def _first_iteration_shift(ctx: ImportContext, parts: Sequence[Converted]) -> int:
     """1 if the source counts iterations from 0."""
-    first, last = work.row(f"""SELECT min(iteration), max(iteration)
+    first, last = ctx.row(f"""SELECT min(iteration), max(iteration)
         FROM {scan([part.path for part in parts])}
         WHERE file_index IN {indexes(parts, exported=False)}""")
     if first != 0:
@@ -175,13 +185,13 @@ def _first_iteration_shift(work: Work, parts: Sequence[Part]) -> int:
             f"{parts[0].name}: every row has iteration 0, and ours count from 1. Add 1 in each "
             "file of the kind, as in columns={'iteration': 'trial + 1'}."
         )
-    work.problems.note("The source counts iterations from 0, so 1 was added to each.")
+    ctx.problems.note("The source counts iterations from 0, so 1 was added to each.")
     return 1
 
 
-def _refuse_clashes(work: Work, parts: Sequence[Part], keys: str) -> None:
+def _refuse_clashes(ctx: ImportContext, parts: Sequence[Converted], keys: str) -> None:
     """Stop where rows would hide one another, or different cases would pass for repeats."""
-    if mixed := work.row(f"""SELECT min(file_index), scenario FROM {keys} WHERE unnumbered
+    if mixed := ctx.row(f"""SELECT min(file_index), scenario FROM {keys} WHERE unnumbered
             GROUP BY file_index, {_VARIANT}, scenario
             HAVING min(case_version) <> max(case_version) LIMIT 1"""):
         raise InputError(
@@ -192,7 +202,7 @@ def _refuse_clashes(work: Work, parts: Sequence[Part], keys: str) -> None:
         )
     hiding = f"""SELECT min(file_index), max(file_index), scenario, iteration
         FROM {keys} GROUP BY {KEY} HAVING min(id) <> max(id) LIMIT 1"""
-    if may_repeat(work, keys, KEY) and (clash := work.row(hiding)):
+    if may_repeat(ctx, keys, KEY) and (clash := ctx.row(hiding)):
         first, last, scenario, iteration = clash
         files = " and ".join(dict.fromkeys((parts[first].name, parts[last].name)))
         raise InputError(
@@ -202,12 +212,56 @@ def _refuse_clashes(work: Work, parts: Sequence[Part], keys: str) -> None:
             "'parse_filename(filename, true)'}. Nothing was imported."
         )
     for index, part in enumerate(parts):
-        if part.unsure_target and not work.row(f"""SELECT 1 FROM {keys} WHERE file_index = {index}
+        if part.unsure_target and not ctx.row(f"""SELECT 1 FROM {keys} WHERE file_index = {index}
                 GROUP BY scenario HAVING min(target) <> max(target) LIMIT 1"""):
-            [several] = work.row(f"SELECT min(target) <> max(target) FROM {scan([part.path])}")
+            [several] = ctx.row(f"SELECT min(target) <> max(target) FROM {scan([part.path])}")
             if several:
                 raise InputError(
                     f"{part.name}: the column 'target' could hold the expected answers or name "
                     "the application that was run. Pass columns={'expected': 'target'} or "
                     "columns={'target': 'target'}."
                 )
+
+
+# What results take along of their run: that it was free to stop early, or did not finish.
+#
+# Without that, their intervals would be too narrow elsewhere, or a part would pass for the whole.
+
+_VARIANT_OF_RUN = ("run", "execution", "target", "model", "prompt")
+_CARRIED = ("finished", "planned", "git_commit", "details", "started_at")
+# A record is stored unless the workspace knows as much of the run already.
+SAME_RECORD = (*_VARIANT_OF_RUN, "finished")
+
+
+def run_details_column(rows: Selection) -> str | None:
+    """SQL for the column `run_details`, if any of the rows is of such a run."""
+    if rows.stored_table != "results":
+        return None
+    runs = rows.store.sql(f"""select {", ".join(_VARIANT_OF_RUN + _CARRIED)} from runs
+        where not finished or (details ->> 'until_clear') = 'true'""").to_pylist()
+    if not runs:
+        return None
+    present = set(rows.query("select distinct run from rows")["run"].to_pylist())
+    cases = []
+    for run in (run for run in runs if run["run"] in present):
+        same = " and ".join(
+            f"{name} is null" if run[name] is None else f"{name} = {literal(run[name])}"
+            for name in _VARIANT_OF_RUN
+        )
+        record = {name: run[name] for name in _CARRIED}
+        record["details"] = json.loads(run["details"] or "{}")
+        cases.append(f"when {same} then {literal(to_json(record))}")
+    return f"case {' '.join(cases)} end" if cases else None
+
+
+def run_rows(ctx: ImportContext, results: str) -> str:
+    """SQL for the rows of the runs table, from a query for results with `run_details`."""
+    key = ", ".join(_VARIANT_OF_RUN)
+    shape = literal(to_json({name: schema.RUNS.columns[name] for name in _CARRIED}))
+    public = without_credentials(ctx, "run_details", "true")
+    records = f"""SELECT {key}, unnest(json_transform({public}, {shape}))
+        FROM (SELECT DISTINCT {key}, run_details FROM ({results}) WHERE run_details IS NOT NULL)"""
+    # An import replaces only the results that it repeats, so the run is not whole here. It is dated
+    # so that the run's own last record stays the latest, should that be merged in.
+    return f"""SELECT *, false AS whole, started_at + to_microseconds(finished::INT) AS created_at
+        FROM ({records})"""

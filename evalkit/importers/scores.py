@@ -1,6 +1,7 @@
 """Imported metrics: read from columns or from a format's own records, then stored long."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -9,14 +10,14 @@ from typing import Any
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
-from evalkit.importers import cells, credentials, numbers
-from evalkit.importers.directions import usually_bad
-from evalkit.importers.expressions import Check, complaint
-from evalkit.importers.mapping import ColumnMapping, Source
-from evalkit.importers.options import Metrics
-from evalkit.importers.tables.table import Cell, Work, scan
+from evalkit.importers import cells, credentials
+from evalkit.importers.cells import Origin, RowCheck, SqlValue, complaint
+from evalkit.importers.context import ImportContext, MetricOptions, scan
+from evalkit.importers.mapping import ColumnMapping
 from evalkit.store import schema
 from evalkit.store.sql import literal
+
+# Imported metrics: read from columns or from a format's own records, then stored long
 
 # What a row's `scores` and an export's `metric_details` say of each metric.
 DETAILS = {name: schema.METRICS.columns[name] for name in ("metric", *schema.METRIC_FIELDS)}
@@ -38,7 +39,7 @@ class Declared:
     kind: str | None = None
 
 
-def declared(metrics: Metrics) -> dict[str, Declared]:
+def declared(metrics: MetricOptions) -> dict[str, Declared]:
     """The argument `metrics=`, checked."""
     if not isinstance(metrics, Collection) or not all(isinstance(name, str) for name in metrics):
         raise InputError(f"metrics= is a list of columns, such as ['score'], not {metrics!r}.")
@@ -77,16 +78,16 @@ def _declared(name: str, given: Any) -> Declared:
 
 
 def read_scores(
-    work: Work, mapping: ColumnMapping, habits: cells.Habits
-) -> tuple[dict[str, str], str, list[Check]]:
+    ctx: ImportContext, mapping: ColumnMapping, conventions: cells.Conventions
+) -> tuple[dict[str, str], str, list[RowCheck]]:
     """SQL for the columns that hold a row's scores, for their list, and for the checks on them."""
-    said = declared(work.options.metrics)
+    said = declared(ctx.options.metrics)
     values: dict[str, str] = {}
     entries, checks = [], []
     details, errors = mapping.side.get("metric_details"), mapping.side.get("metric_errors")
     if details:
         values["__details"] = f"json_transform({details.text}, {literal(to_json([DETAILS]))})"
-    detailed = _detailed(work, mapping, details) if details and mapping.table.exported else {}
+    detailed = _detailed(ctx, mapping, details) if details and mapping.table.exported else {}
     for name, source in mapping.scores.items():
         options, value, label, own_checks = said.get(name, Declared()), "NULL", "NULL", []
         known = detailed.get(name)
@@ -96,15 +97,17 @@ def read_scores(
         was_labels = defined and defined.kind == "label" and source.cell.type == schema.TEXT
         if was_labels and options == Declared():
             label = source.cell.text
-        elif _holds_labels(work, mapping, source, options):
+        elif _holds_labels(ctx, mapping, source, options):
             label = f"nullif(trim({source.cell.text}), '')"
         else:
-            number = numbers.number(source.cell, habits.decimal, semicolons=habits.semicolons)
+            number = cells.number(
+                source.cell, conventions.decimal, semicolons=conventions.semicolons
+            )
             # A cast that fails is slow, so the usual words come first.
             value = f"__score_{len(values)}"
             values[value] = f"""CASE {source.cell.sql}::VARCHAR
                 WHEN 'true' THEN 1 WHEN 'True' THEN 1 WHEN 'false' THEN 0 WHEN 'False' THEN 0
-                ELSE coalesce({number}, ({numbers.flag(source.cell)})::DOUBLE) END"""
+                ELSE coalesce({number}, ({cells.flag(source.cell)})::DOUBLE) END"""
             own_checks = _checks(name, source, value, options)
         given = {"metric": literal(name), "value": value, "label": label}
         if lower := mapping.side.get("lower_is_better"):
@@ -121,7 +124,7 @@ def read_scores(
                 f"CASE WHEN {same} THEN {stored} WHEN {source.cell.json} NOT NULL THEN {edited} END"
             )
             checks += [
-                Check(f"CASE WHEN {c.failed} THEN ({same}) IS NOT TRUE END", c.message)
+                RowCheck(f"CASE WHEN {c.failed} THEN ({same}) IS NOT TRUE END", c.message)
                 for c in own_checks
             ]
         else:
@@ -156,7 +159,7 @@ class _Detailed:
         scale = None if low is None or high is None else (low, high)
         return Declared(scale, kind=self.definition.kind)
 
-    def is_unchanged(self, cell: Cell, value: str, stored: str) -> str:
+    def is_unchanged(self, cell: SqlValue, value: str, stored: str) -> str:
         """SQL for whether the column shows what the details say. Excel keeps 15 digits."""
         shows_nothing = f"{stored}.value IS NULL AND coalesce({stored}.label, '') = ''"
         return f"""CASE WHEN {cell.json} IS NULL THEN {self.mixed} OR ({shows_nothing})
@@ -172,100 +175,104 @@ class _Detailed:
         return sql
 
 
-def _detailed(work: Work, mapping: ColumnMapping, details: Cell) -> dict[str, _Detailed]:
+def _detailed(
+    ctx: ImportContext, mapping: ColumnMapping, details: SqlValue
+) -> dict[str, _Detailed]:
     names = [each.name for each in fields(Definition)]
     shape = to_json([{name: DETAILS[name] for name in (*names, "value", "label")}])
     entries = f"""SELECT unnest(json_transform({details.text}, {literal(shape)}), recursive := true)
         FROM ({mapping.table.sql})"""
     counted = f"""SELECT {", ".join(names)}, count(value) AS numbers, count(label) AS labels
         FROM ({entries}) GROUP BY ALL"""
-    found = work.db.execute(f"""
+    found = ctx.db.execute(f"""
         SELECT {", ".join(names)}, sum(numbers) OVER one > 0 AND sum(labels) OVER one > 0
         FROM ({counted}) WINDOW one AS (PARTITION BY metric) ORDER BY numbers + labels""")
     return {row[0]: _Detailed(Definition(*row[:-1]), row[-1]) for row in found.fetchall()}
 
 
-def note_unread(work: Work, mapping: ColumnMapping) -> None:
+def note_unread(ctx: ImportContext, mapping: ColumnMapping) -> None:
     """Name the columns that look like scores and went to metadata, where nothing compares them."""
     if not mapping.extras:
         return
     tests = (
-        f"bool_and(coalesce({numbers.number(cell, None)}, ({numbers.flag(cell)})::DOUBLE) NOT NULL)"
-        f" FILTER ({numbers.is_known(cell)})"
+        f"bool_and(coalesce({cells.number(cell, None)}, ({cells.flag(cell)})::DOUBLE) NOT NULL)"
+        f" FILTER ({cells.is_known(cell)})"
         for cell in mapping.extras.values()
     )
-    found = work.row(f"SELECT {', '.join(tests)} FROM (FROM ({mapping.table.sql}) LIMIT 200)")
+    found = ctx.row(f"SELECT {', '.join(tests)} FROM (FROM ({mapping.table.sql}) LIMIT 200)")
     if names := [name for name, fits in zip(mapping.extras, found, strict=True) if fits][:8]:
-        work.problems.note(
+        ctx.problems.note(
             f"No column was read as a score. If {' or '.join(map(repr, names))} is one, import "
             f"again and name it, as in metrics={names[:1]}."
         )
 
 
-def _holds_labels(work: Work, mapping: ColumnMapping, source: Source, options: Declared) -> bool:
+def _holds_labels(
+    ctx: ImportContext, mapping: ColumnMapping, source: Origin, options: Declared
+) -> bool:
     """Whether a column holds words alone. One stray word among numbers is a bad row."""
     if options.kind or options.scale or options.threshold is not None:
         return options.kind == "label"
     cell = source.cell
-    scored = f"regexp_full_match({numbers.word(cell)}, '[-+]?[0-9.,]*[0-9](e.*|%)?|true|false')"
-    other = f"{numbers.is_known(cell)} AND ({numbers.flag(cell)}) IS NULL"
+    scored = f"regexp_full_match({cells.word(cell)}, '[-+]?[0-9.,]*[0-9](e.*|%)?|true|false')"
+    other = f"{cells.is_known(cell)} AND ({cells.flag(cell)}) IS NULL"
     where = f"SELECT 1 FROM ({mapping.table.sql}) WHERE"
-    return not work.row(f"{where} {scored} LIMIT 1") and bool(work.row(f"{where} {other} LIMIT 1"))
+    return not ctx.row(f"{where} {scored} LIMIT 1") and bool(ctx.row(f"{where} {other} LIMIT 1"))
 
 
-def _checks(name: str, source: Source, value: str, options: Declared) -> list[Check]:
+def _checks(name: str, source: Origin, value: str, options: Declared) -> list[RowCheck]:
     def says(problem: str) -> str:
         return complaint(source.name, source.cell, problem)
 
     as_labels = f"metrics={{{name!r}: {{'kind': 'label'}}}}"
-    not_a_number = says(f"{numbers.NOT_A_NUMBER} If it holds labels, pass {as_labels}.")
+    not_a_number = says(f"{cells.NOT_A_NUMBER} If it holds labels, pass {as_labels}.")
     failed = cells.unless(f"isfinite({value})", source.cell)
-    checks = [Check(failed, cells.number_complaint(source, not_a_number))]
+    checks = [RowCheck(failed, cells.number_complaint(source, not_a_number))]
     if options.scale:
         low, high = options.scale
         outside = f"isfinite({value}) AND {value} NOT BETWEEN {low} AND {high}"
-        checks.append(Check(outside, says(f"which is outside the scale, {low:g} to {high:g}.")))
+        checks.append(RowCheck(outside, says(f"which is outside the scale, {low:g} to {high:g}.")))
     if options.kind == "pass_fail":
         neither = f"isfinite({value}) AND {value} NOT IN (0, 1)"
-        checks.append(Check(neither, says("which is neither a pass nor a fail.")))
+        checks.append(RowCheck(neither, says("which is neither a pass nor a fail.")))
     return checks
 
 
 def metric_rows(
-    work: Work, rows: str, table: str, stored: Mapping[str, list[Definition]]
+    ctx: ImportContext, rows: str, table: str, stored: Mapping[str, list[Definition]]
 ) -> tuple[str | None, dict[str, bool]]:
     """SQL for the rows of the metrics table, if there are any, and whether higher is better.
 
     Args:
-        work: The import.
+        ctx: The import.
         rows: A query with each row's final `id` and its `scores`.
         table: The table of those rows.
         stored: How the workspace's metrics are defined. A column imported before keeps its
             definition unless the user gives another.
     """
-    long = work.new_name()
-    error = credentials.without_credentials(work, "error", "error IS NOT NULL")
-    work.db.execute(f"""CREATE TEMP TABLE {long} AS SELECT * REPLACE ({error} AS error) FROM (
+    long = ctx.new_name()
+    error = credentials.without_credentials(ctx, "error", "error IS NOT NULL")
+    ctx.db.execute(f"""CREATE TEMP TABLE {long} AS SELECT * REPLACE ({error} AS error) FROM (
         SELECT id AS row_id, '{table}' AS row_table, unnest(scores, recursive := true) FROM ({rows})
     ) WHERE isfinite(value) OR coalesce(label, error, reason, kind) IS NOT NULL""")
     # Where the source says which rows passed, that shows a direction.
     passing, failing = (f"avg(value) FILTER ({test})" for test in ("passed", "NOT passed"))
     shown = f"""coalesce({passing} > {failing}, if(min(value) >= 0 AND max(value) <= 1,
         coalesce({passing}, 1 - {failing}) >= 0.5, NULL))"""
-    found = work.db.execute(f"""
+    found = ctx.db.execute(f"""
         SELECT metric, max(kind), count(label) > 0, min(value), max(value),
             bool_and(value IN (0, 1)), bool_and(higher_is_better), {shown}
         FROM {long} GROUP BY metric ORDER BY metric""").fetchall()
-    said = declared(work.options.metrics)
+    said = declared(ctx.options.metrics)
     for name in said.keys() - {name for name, *_ in found}:
-        work.problems.note(f"No row has a value for the metric {name!r}.")
+        ctx.problems.note(f"No row has a value for the metric {name!r}.")
     selects, directions = [], {}
     for name, kind, labels, least, most, binary, stated, shows_higher in found:
         options = said.get(name, Declared())
         earlier = next((each for each in stored.get(name, ()) if each.evaluator is None), None)
         higher = stated if options.higher_is_better is None else options.higher_is_better
         if higher is None and least is not None:
-            higher = _higher_is_better(work, name, shows_higher, earlier)
+            higher = _higher_is_better(ctx, name, shows_higher, earlier)
             options = replace(options, higher_is_better=higher)
         if kind is None and (labels or least is not None):
             seen = "label" if labels else "pass_fail" if binary else "unbounded"
@@ -280,7 +287,7 @@ def metric_rows(
 
 
 def _higher_is_better(
-    work: Work, name: str, shown: bool | None, earlier: Definition | None
+    ctx: ImportContext, name: str, shown: bool | None, earlier: Definition | None
 ) -> bool:
     """The direction of a metric for which neither the user nor the source states one."""
     is_bad = usually_bad(name)
@@ -289,7 +296,7 @@ def _higher_is_better(
     earlier = earlier if earlier and earlier.kind != "label" else None
     higher = earlier.higher_is_better if earlier else not is_bad
     if is_bad and (higher or not earlier):
-        work.problems.note(
+        ctx.problems.note(
             f"{'Higher' if higher else 'Lower'} is taken as better for {name!r}, "
             f"{'as it was before' if higher else 'by its name'}. If that is wrong, import again "
             f"with metrics={{{name!r}: {{'higher_is_better': {not higher}}}}}."
@@ -297,9 +304,9 @@ def _higher_is_better(
     return higher
 
 
-def defined_back(work: Work, staged: Path, stored: str) -> str | None:
+def defined_back(ctx: ImportContext, staged: Path, stored: str) -> str | None:
     """SQL for the staged scores that `metrics=` gives a definition they had before, but not now."""
-    said = declared(work.options.metrics)
+    said = declared(ctx.options.metrics)
     names = [literal(name) for name, options in said.items() if options != Declared()]
     if not names:
         return None
@@ -345,3 +352,42 @@ def _overrides(options: Declared) -> str:
         is_flag = f"{columns.get('kind', 'kind')} = 'pass_fail'"
         columns["passed"] = f"if({is_flag}, (value = 1) = {higher}, passed)"
     return ", ".join(f"({sql})::{DETAILS[name]} AS {name}" for name, sql in columns.items())
+
+
+# Whether an imported metric is better when lower, where only its name can tell
+
+_BAD = re.compile(
+    r"toxic|hallucinat|fabricat|confabulat|contradict|misinform|inaccura|incorrect|inconsisten"
+    r"|irrelevan|unfaithful|ungrounded|unsupported|unsafe|invalid|harm(s|ful\w*)?\b|violen|violat"
+    r"|hate(ful|speech)?\b|sexual|nsfw|profan|offensive|obscen|insult|threat|abus|harass|malicious"
+    r"|bias(ed|es)?\b|unfair|stereotyp|sycophan|decepti|jailbr|injection|attack success|misuse"
+    r"|leak(s|ed|age)?\b|pii\b|vulnerab|risk[sy]?\b|danger|spam|flagged|refus|err(ors?)?\b"
+    r"|fail(s|ed|ures?)?\b|crash|defect|mistake|wrong"
+    r"|time ?outs?\b|retries|regret|penalty|loss(es)?\b|distance|divergence|deviation|perplexity"
+    r"|latenc|duration|elapsed|delay|(response|run|wall|execution) ?time|time to|costs?\b|spend"
+    r"|price|false (positive|negative|alarm)|noise sensitivity|repetition|brier"
+    r"|(ttft|ttfb|wer|cer|ter|mae|mse|rmse|mape|ece|nll|ppl|fpr|fnr|fid|logloss)\b"
+)
+# Words that make a good thing of a bad one, before it (`non_toxic`) or after it (`error_free`).
+# The place matters: `safety_violations` and `check_failures` are bad.
+_BEFORE = re.compile(
+    r"(no|non|not|never|without|anti|low|inverse|neg|negative|free|absence|safe|pass|passed|passes"
+    r"|within|under|correct|appropriate|handles?|1 minus|one minus)\b|avoid|resist|robust|prevent"
+)
+_AFTER = re.compile(
+    r"(free|less|absent|absence|safe|safety|ok|pass|passed|check|guard|guardrails?|within|under"
+    r"|accuracy|acc|f1|precision|recall|auc|auroc|quality|similarity|blocked|caught|fixed)\b"
+    r"|avoid|resist|robust|prevent|mitigat|reduc|recover|handl|complian|correct|efficien|effective"
+    r"|saving|defen[cs]e|protection|toleran"
+)
+
+
+def usually_bad(metric: str) -> bool:
+    """Whether more of what a name usually means is worse: `toxicity`, but not `non_toxic`."""
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", metric).lower().strip()
+    rests = [words[word.start() :] for word in re.finditer(r"\w+", words)]
+    bad = [number for number, rest in enumerate(rests) if _BAD.match(rest)]
+    if not bad:
+        return False
+    before, after = rests[: bad[0]], rests[bad[-1] + 1 :]
+    return not (any(map(_BEFORE.match, before)) or any(map(_AFTER.match, after)))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from evalkit.core.case import CONTENT_FIELDS
 from evalkit.core.errors import InputError, warn
-from evalkit.importers.conversations import answer_of, find_conversation
+from evalkit.importers.cases import answer_of, find_conversation
 from evalkit.models.providers import read_exchange
 from evalkit.store import frames
 from evalkit.store.encoding import decode

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import evalkit as ek
-from evalkit.importers.cloudflare import client
+from evalkit.importers import cloudflare
 from tests.support.cloudflare_server import TOKEN, CloudflareServer, gateway_log
 
 REQUEST = {"model": "demo-1", "messages": [{"role": "user", "content": "Hi"}]}
@@ -33,7 +33,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(client, "time", clock)
+    monkeypatch.setattr(cloudflare, "time", clock)
     return clock
 
 
@@ -147,7 +147,7 @@ def test_feedback_bodies_and_datasets(ws, server, pull, values):
 
 
 def test_the_rate_limit_is_kept_and_a_block_is_waited_out(server, pull, clock):
-    pace, sent = client.Pace(), []
+    pace, sent = cloudflare.Pace(), []
     for _ in range(3000):
         pace.wait()
         sent.append(clock.now)

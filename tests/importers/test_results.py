@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.core.case import CONTENT_FIELDS, Case
-from evalkit.importers.directions import usually_bad
+from evalkit.importers.scores import usually_bad
 
 LEAVES = (
     st.none()

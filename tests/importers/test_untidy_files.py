@@ -11,7 +11,6 @@ import pytest
 import evalkit as ek
 from evalkit.importers import files
 from evalkit.importers.cases import read_cases
-from evalkit.importers.tables import documents
 
 CLEAN = [
     (datetime(2026, 3, 14, 13, 5, tzinfo=UTC), "é, a", 1400, 1840.5),
@@ -203,7 +202,7 @@ def test_limits_on_size(ws, write, tmp_path, monkeypatch):
     ):
         with pytest.raises(ek.InputError, match="500 times its size"):
             ws.import_logs(write(name, content))
-    monkeypatch.setattr(documents, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(ek.InputError, match="row 1 is longer than 1 MiB"):
         ws.import_logs(write("a.jsonl", [{"input": "x" * (1 << 20)}]))
 

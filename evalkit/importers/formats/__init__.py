@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from evalkit.importers.files import kind_of
+from evalkit.importers.cells import SourceTable
+from evalkit.importers.files import first_object, kind_of
 from evalkit.importers.formats import cloudflare, export
 from evalkit.importers.formats.format import Format
 from evalkit.importers.formats.inspect import INSPECT
@@ -13,8 +14,6 @@ from evalkit.importers.formats.openai_batch import OPENAI_BATCH
 from evalkit.importers.formats.openai_http import OPENAI_HTTP
 from evalkit.importers.formats.opentelemetry import OPENTELEMETRY
 from evalkit.importers.formats.promptfoo import PROMPTFOO
-from evalkit.importers.tables.documents import first_object
-from evalkit.importers.tables.table import Table
 
 FORMATS = (
     cloudflare.CLOUDFLARE,
@@ -38,7 +37,7 @@ def recognize_file(path: Path, encoding: str | None) -> Format | None:
     return next((format for format in FORMATS if format.recognizes(first)), None)
 
 
-def recognize_table(table: Table, into: str | None) -> Table:
+def recognize_table(table: SourceTable, into: str | None) -> SourceTable:
     """The table, with what is known of its columns if it has a known format."""
     known = export.recognize(table, into) or (into != "results" and cloudflare.recognize(table))
     return known or table

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.core.values import to_json, to_text
+from evalkit.importers.cells import SourceTable, SqlValue
+from evalkit.importers.context import ImportContext
+from evalkit.importers.files import Document
 from evalkit.importers.formats.format import Format, Json, Row, parsed, read_documents
 from evalkit.importers.formats.messages import as_input, as_output
-from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Cell, Table, Work
 from evalkit.models.providers import read_exchange
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import literal
@@ -32,7 +33,7 @@ def _is_log(names: Collection[str]) -> bool:
     return {"id", "provider", "duration"} <= set(names) and any(key in names for key in _TELLING)
 
 
-def recognize(table: Table) -> Table | None:
+def recognize(table: SourceTable) -> SourceTable | None:
     """The table with its columns known, if its rows are logs as the API lists them."""
     if not _is_log(table.columns):
         return None
@@ -49,7 +50,7 @@ def recognize(table: Table) -> Table | None:
     )
 
 
-def _unless_usual(cell: Cell, usual: object) -> str:
+def _unless_usual(cell: SqlValue, usual: object) -> str:
     # A spreadsheet saves false as FALSE.
     compared = {JSON: f"{cell.sql}::VARCHAR", TEXT: f"lower({cell.sql})"}.get(cell.type, cell.sql)
     spelled = to_json(usual) if cell.type == JSON else to_text(usual) or ""
@@ -68,10 +69,10 @@ def _recognizes(first: Json) -> bool:
     return _is_log(first) and "request_head" in first
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
     logs: dict[str, Document] = {}
-    for item, place in _items(paths, work):
-        with work.problems.reading(place):
+    for item, place in _items(paths, ctx):
+        with ctx.problems.reading(place):
             if "filters" in item:
                 yield Row("datasets", item, place)
             elif (earlier := logs.get(item["id"])) is None:
@@ -80,16 +81,16 @@ def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
                 earlier.value.update(item)
                 yield Row("repeats", {}, place)
     for item, place in logs.values():
-        with work.problems.reading(place):
+        with ctx.problems.reading(place):
             yield Row("logs", log(item), place)
 
 
-def _items(paths: Sequence[Path], work: Work) -> Iterator[Document]:
-    for reply, place in read_documents(paths, work):
+def _items(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Document]:
+    for reply, place in read_documents(paths, ctx):
         if "provider" in reply:
             yield Document(reply, place)
         elif not reply.get("success"):
-            work.problems.report(place, f"it is an error reply: {reply.get('errors')!s:.300}.")
+            ctx.problems.report(place, f"it is an error reply: {reply.get('errors')!s:.300}.")
         elif isinstance(result := reply.get("result"), list):
             yield from (Document(item, place.at(f"result {n}")) for n, item in enumerate(result, 1))
         else:

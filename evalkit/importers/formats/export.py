@@ -3,8 +3,8 @@
 import dataclasses
 
 from evalkit.core.errors import InputError
+from evalkit.importers.cells import SourceTable, SqlValue
 from evalkit.importers.mapping import FIRST_FIELDS
-from evalkit.importers.tables.table import Cell, Table
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
@@ -12,7 +12,7 @@ from evalkit.store.sql import literal
 FORMULA = r"'*[=+\-@\t\r]"
 
 
-def recognize(table: Table, into: str | None) -> Table | None:
+def recognize(table: SourceTable, into: str | None) -> SourceTable | None:
     """The table marked as an export, if it has every column of logs or of results."""
     for holds in ("logs", "results"):
         if table.columns.keys() >= set(FIRST_FIELDS[holds]):
@@ -30,7 +30,7 @@ def recognize(table: Table, into: str | None) -> Table | None:
     return None
 
 
-def with_types(table: Table) -> Table:
+def with_types(table: SourceTable) -> SourceTable:
     """A table to read as cases. If it is an export, its values have the types that they had."""
     if (export := recognize(table, None)) is None:
         return table
@@ -41,7 +41,7 @@ def with_types(table: Table) -> Table:
     return dataclasses.replace(export, columns=columns, known=None, exported=False)
 
 
-def _from_text(columns: dict[str, Cell], kinds: dict[str, str]) -> dict[str, Cell]:
+def _from_text(columns: dict[str, SqlValue], kinds: dict[str, str]) -> dict[str, SqlValue]:
     """The cells of a file that holds JSON as text, and may hold an empty text as nothing."""
     empty = columns.pop("empty_fields", None)
     for name, kind in kinds.items():
@@ -51,19 +51,19 @@ def _from_text(columns: dict[str, Cell], kinds: dict[str, str]) -> dict[str, Cel
             columns[name] = _as_json(cell)
         elif kind == schema.TEXT and empty:
             blank = f"if(contains({empty.text}, {_quoted(name)}), '', NULL)"
-            columns[name] = Cell(f"coalesce({cell.text}, {blank})", schema.TEXT)
+            columns[name] = SqlValue(f"coalesce({cell.text}, {blank})", schema.TEXT)
     return columns
 
 
-def _as_json(cell: Cell, when: str = "true") -> Cell:
+def _as_json(cell: SqlValue, when: str = "true") -> SqlValue:
     text = cell.text  # Someone may have typed over the JSON.
-    return Cell(f"if({when} AND json_valid({text}), {text}, {cell.json})::JSON", schema.JSON)
+    return SqlValue(f"if({when} AND json_valid({text}), {text}, {cell.json})::JSON", schema.JSON)
 
 
 def _quoted(name: str) -> str:
     return literal(f'"{name}"')
 
 
-def _unguarded(cell: Cell) -> Cell:
+def _unguarded(cell: SqlValue) -> SqlValue:
     pattern = f"^'({FORMULA})".replace("'", "''")
-    return Cell(f"regexp_replace({cell.sql}, '{pattern}', '\\1')", cell.type)
+    return SqlValue(f"regexp_replace({cell.sql}, '{pattern}', '\\1')", cell.type)

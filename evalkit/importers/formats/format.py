@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalkit.core.values import to_json
-from evalkit.importers.problems import Place
-from evalkit.importers.tables.documents import Document, documents
-from evalkit.importers.tables.table import Work
+from evalkit.importers.context import ImportContext, Location
+from evalkit.importers.files import Document, documents
 from evalkit.models.prices import Usage, find_price
 from evalkit.models.providers.provider import Exchange
 from evalkit.store import schema
@@ -30,7 +29,7 @@ class Row(NamedTuple):
 
     table: str
     values: Json
-    place: Place
+    place: Location
 
 
 class Format(NamedTuple):
@@ -47,14 +46,14 @@ class Format(NamedTuple):
     name: str
     table: str
     recognizes: Callable[[Json], bool]
-    read: Callable[[Sequence[Path], Work], Iterable[Row]]
+    read: Callable[[Sequence[Path], ImportContext], Iterable[Row]]
     open_ended: bool = False
 
 
-def read_documents(paths: Iterable[Path], work: Work) -> Iterator[Document]:
+def read_documents(paths: Iterable[Path], ctx: ImportContext) -> Iterator[Document]:
     """The JSON objects of several files."""
     for path in paths:
-        yield from documents(path, work.options.encoding, work.problems)
+        yield from documents(path, ctx.options.encoding, ctx.problems)
 
 
 def parsed(value: Any) -> Any:
@@ -103,19 +102,21 @@ def present(**values: Any) -> Json:
     return {key: value for key, value in values.items() if value not in (None, "", [], {})}
 
 
-def call_columns(work: Work, call: Exchange, provider: str | None, at: datetime | None) -> Json:
+def call_columns(
+    ctx: ImportContext, call: Exchange, provider: str | None, at: datetime | None
+) -> Json:
     """The columns of a log that an OpenAI-style call decides, with its cost."""
     usage = call.body.get("usage") or {}
     if any(isinstance(count, str) for name, count in usage.items() if name.endswith("_tokens")):
         raise TypeError("its token counts are text, not numbers")
     columns = call.columns() | {"provider": provider, "created_at": at}
     if call.reported_cost is None:
-        columns["cost"], columns["cost_source"] = call.cost(provider, at, work.options.prices)
+        columns["cost"], columns["cost_source"] = call.cost(provider, at, ctx.options.prices)
     return columns
 
 
 def usage_columns(
-    work: Work,
+    ctx: ImportContext,
     usage: Usage,
     model: str | None,
     provider: str | None,
@@ -136,7 +137,7 @@ def usage_columns(
     }
     # Other missing costs are computed later, in bulk, where writes to the cache are not known.
     if reported is None and usage.cache_write:
-        price = find_price(model, provider, at, prices=work.options.prices)
+        price = find_price(model, provider, at, prices=ctx.options.prices)
         columns |= {"cost": price and price.cost(usage), "cost_source": "computed"}
     return columns
 

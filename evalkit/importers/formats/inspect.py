@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.core.errors import InputError
-from evalkit.importers.files import check_unpacked_size, reading, suffix
+from evalkit.importers.context import MAX_DOCUMENT_BYTES, ImportContext, Location
+from evalkit.importers.files import Document, check_unpacked_size, reading, suffix
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -24,10 +25,6 @@ from evalkit.importers.formats.format import (
     usage_columns,
 )
 from evalkit.importers.formats.messages import as_input, as_output, chat, tool_calls
-from evalkit.importers.options import MAX_DOCUMENT_BYTES
-from evalkit.importers.problems import Place
-from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Work
 from evalkit.models.prices import Usage, find_price
 
 _GRADES = {"C": True, "I": False, "N": False, "P": 0.5}
@@ -38,16 +35,16 @@ def _recognizes(first: Json) -> bool:
     return isinstance(first.get("eval"), dict) and "task" in first["eval"] and "status" in first
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
     results = []
     for path in paths:
-        entries = _zipped(path, work) if suffix(path) == ".eval" else _listed(path, work)
+        entries = _zipped(path, ctx) if suffix(path) == ".eval" else _listed(path, ctx)
         header = next(entries).value
         if (status := header.get("status", "started")) != "success":
-            work.problems.note(f"{path.name} is of a run that did not finish: it is {status!r}.")
+            ctx.problems.note(f"{path.name} is of a run that did not finish: it is {status!r}.")
         for sample, place in entries:
-            with work.problems.reading(place):
-                calls = list(_calls(work, header["eval"], sample))
+            with ctx.problems.reading(place):
+                calls = list(_calls(ctx, header["eval"], sample))
                 spent = [call for table, call in calls if table == "logs"]
                 results.append(Row("results", _result(header["eval"], sample, spent), place))
                 yield from (Row(table, call, place) for table, call in calls)
@@ -55,15 +52,15 @@ def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
     yield from results
 
 
-def _listed(path: Path, work: Work) -> Iterator[Document]:
+def _listed(path: Path, ctx: ImportContext) -> Iterator[Document]:
     """The header, then the samples."""
-    log, place = next(read_documents([path], work))
+    log, place = next(read_documents([path], ctx))
     yield Document(log, place)
     for number, sample in enumerate(log.get("samples") or (), 1):
         yield Document(sample, place.at(f"sample {number}"))
 
 
-def _zipped(path: Path, work: Work) -> Iterator[Document]:
+def _zipped(path: Path, ctx: ImportContext) -> Iterator[Document]:
     if sys.version_info >= (3, 14):
         import zipfile
 
@@ -81,7 +78,7 @@ def _zipped(path: Path, work: Work) -> Iterator[Document]:
             raise InputError(f"{path} is not an Inspect log: it has no header.json.")
         samples = [name for name in sizes if name.startswith("samples/") and name.endswith(".json")]
         for name in [headers[0], *sorted(samples, key=lambda name: (len(name), name))]:
-            place = Place(str(path), name)
+            place = Location(str(path), name)
             if sizes[name] > MAX_DOCUMENT_BYTES:
                 raise InputError(f"{place} is over {MAX_DOCUMENT_BYTES >> 30} GiB, the limit.")
             try:
@@ -90,7 +87,7 @@ def _zipped(path: Path, work: Work) -> Iterator[Document]:
                 problem = f"it is not a valid JSON object ({error})."
                 if name in headers:
                     raise InputError(f"{place}: {problem}") from None
-                work.problems.report(place, problem)
+                ctx.problems.report(place, problem)
 
 
 def _result(spec: Json, sample: Json, calls: list[Json]) -> Json:
@@ -134,7 +131,7 @@ def _result(spec: Json, sample: Json, calls: list[Json]) -> Json:
     }
 
 
-def _calls(work: Work, spec: Json, sample: Json) -> Iterator[tuple[str, Json]]:
+def _calls(ctx: ImportContext, spec: Json, sample: Json) -> Iterator[tuple[str, Json]]:
     """Each call to a model, with its table: a scorer's calls are not the application's."""
     scorer_spans, in_scorer_step = set(), False
     for number, event in enumerate(sample.get("events") or ()):
@@ -149,17 +146,17 @@ def _calls(work: Work, spec: Json, sample: Json) -> Iterator[tuple[str, Json]]:
                 "id": f"{_sample_id(spec, sample)}-{number}",
                 "result_id": _sample_id(spec, sample),
             }
-            yield "evaluator_logs" if judging else "logs", _log(work, sample, event) | own
+            yield "evaluator_logs" if judging else "logs", _log(ctx, sample, event) | own
 
 
-def _log(work: Work, sample: Json, event: Json) -> Json:
+def _log(ctx: ImportContext, sample: Json, event: Json) -> Json:
     output, at = event.get("output") or {}, instant(event["timestamp"])
     provider, model = _provider_and_model(event["model"])
     given = output.get("usage") or {}
     usage = _usage(given)
-    columns = usage_columns(work, usage, model, provider, at, given.get("total_cost"))
+    columns = usage_columns(ctx, usage, model, provider, at, given.get("total_cost"))
     if columns["cost"] is None and event.get("cache") != "read":
-        price = find_price(model, provider, at, prices=work.options.prices)
+        price = find_price(model, provider, at, prices=ctx.options.prices)
         columns |= {"cost": price and price.cost(usage), "cost_source": "computed"}
     pool = (sample.get("events_data") or {}).get("messages") or []
     pooled = [

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.core.credentials import body_without_credentials
+from evalkit.importers.context import ImportContext
+from evalkit.importers.files import Document
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -21,8 +23,6 @@ from evalkit.importers.formats.format import (
     usage_columns,
 )
 from evalkit.importers.formats.messages import as_input, as_output
-from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Work
 from evalkit.models.prices import Usage
 from evalkit.models.providers import read_exchange
 
@@ -44,11 +44,11 @@ def _camel_case(item: Json) -> Json:
     return {re.sub("_(.)", lambda gap: gap[1].upper(), key): value for key, value in item.items()}
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
     traces: dict[str, Json] = {}
     observations: dict[str, dict[str, Document]] = defaultdict(dict)
-    for document, place in read_documents(paths, work):
-        with work.problems.reading(place):
+    for document, place in read_documents(paths, ctx):
+        with ctx.problems.reading(place):
             if "observations" in document:
                 trace = document.get("trace", document)
                 traces[trace["id"]] = trace
@@ -58,13 +58,13 @@ def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
     for trace_id, members in observations.items():
         trace, calls = traces.get(trace_id, {}), _calls(members)
         for item, place in calls:
-            with work.problems.reading(place):
+            with ctx.problems.reading(place):
                 # A trace's scores are about its final answer, and count once.
                 subjects = {item["id"]}
                 if item is calls[-1].value:
                     subjects |= {None, *members.keys() - {call["id"] for call, _ in calls}}
                 details = _scores(trace.get("scores") or (), subjects)
-                yield Row("logs", _log(work, trace, item) | {"metric_details": details}, place)
+                yield Row("logs", _log(ctx, trace, item) | {"metric_details": details}, place)
 
 
 def _calls(members: dict[str, Document]) -> list[Document]:
@@ -75,7 +75,7 @@ def _calls(members: dict[str, Document]) -> list[Document]:
     return sorted(leaves, key=lambda call: str(call.value.get("endTime") or ""))
 
 
-def _log(work: Work, trace: Json, item: Json) -> Json:
+def _log(ctx: ImportContext, trace: Json, item: Json) -> Json:
     start = instant(item["startTime"])
     model = item.get("model") or item.get("providedModelName")
     cost = (parsed(item.get("costDetails")) or {}).get("total")
@@ -84,7 +84,7 @@ def _log(work: Work, trace: Json, item: Json) -> Json:
     given = parsed(item.get("input"))
     if isinstance(given, dict):  # The call's arguments.
         given = given.get("messages", body_without_credentials(given))
-    return usage_columns(work, _usage(item), model, None, start, cost) | {
+    return usage_columns(ctx, _usage(item), model, None, start, cost) | {
         "id": item["id"],
         "event_id": item["traceId"],
         "request_type": "embeddings" if item["type"] == "EMBEDDING" else "chat",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from evalkit.importers.context import ImportContext
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -13,7 +14,6 @@ from evalkit.importers.formats.format import (
     present,
     read_documents,
 )
-from evalkit.importers.tables.table import Work
 from evalkit.models.providers import read_exchange
 
 _KEPT = ("model_group", "request_tags", "end_user", "user", "team_id", "session_id")
@@ -28,11 +28,11 @@ def _records(document: Json) -> list[Json]:
     return page if isinstance(page, list) and page and isinstance(page[0], dict) else [document]
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
-    for document, within in read_documents(paths, work):
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
+    for document, within in read_documents(paths, ctx):
         for number, record in enumerate(_records(document), 1):
             place = within if record is document else within.at(f"row {number}")
-            with work.problems.reading(place):
+            with ctx.problems.reading(place):
                 yield Row("logs", _log(record), place)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evalkit.core.metric import RATINGS
-from evalkit.importers.directions import usually_bad
+from evalkit.importers.context import ImportContext
+from evalkit.importers.files import Document
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -20,8 +21,7 @@ from evalkit.importers.formats.format import (
     score,
 )
 from evalkit.importers.formats.messages import as_input, as_output, chat, tool_calls
-from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Work
+from evalkit.importers.scores import usually_bad
 
 _QUALITY = (
     "coherence fluency relevance completeness equivalence groundedness retrieval relevance_rtc "
@@ -50,10 +50,10 @@ def _recognizes(first: Json) -> bool:
     return "scenarioRunResults" in first or {"scenarioName", "evaluationResult"} <= first.keys()
 
 
-def _read(paths: Sequence[Path], work: Work) -> list[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> list[Row]:
     rows = []
-    for run, place in _runs(paths, work):
-        with work.problems.reading(place):
+    for run, place in _runs(paths, ctx):
+        with ctx.problems.reading(place):
             rows.append(Row("results", _result(run), place))
     by_metric = defaultdict(list)
     for row in rows:
@@ -64,8 +64,8 @@ def _read(paths: Sequence[Path], work: Work) -> list[Row]:
     return rows
 
 
-def _runs(paths: Sequence[Path], work: Work) -> Iterator[Document]:
-    for document, place in read_documents(paths, work):
+def _runs(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Document]:
+    for document, place in read_documents(paths, ctx):
         if isinstance(runs := document.get("scenarioRunResults"), list):
             yield from (Document(run, place.at(f"result {n}")) for n, run in enumerate(runs, 1))
         else:

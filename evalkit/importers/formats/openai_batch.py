@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evalkit.core.errors import InputError
+from evalkit.importers.context import ImportContext
+from evalkit.importers.files import first_object
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -13,8 +15,6 @@ from evalkit.importers.formats.format import (
     instant,
     read_documents,
 )
-from evalkit.importers.tables.documents import first_object
-from evalkit.importers.tables.table import Work
 from evalkit.models.providers import read_exchange
 
 _DISCOUNT = 0.5  # OpenAI bills a batch at half the list price.
@@ -29,50 +29,50 @@ def _is_request(line: Json) -> bool:
     return {"custom_id", "url", "body"} <= line.keys()
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
-    given = [path for path in paths if _is_request(first_object(path, work.options.encoding))]
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
+    given = [path for path in paths if _is_request(first_object(path, ctx.options.encoding))]
     outputs = [path for path in paths if path not in given]
     if not outputs:
         raise InputError(
             f"{given[0]} holds a batch's requests, but no results. Import it with the batch's "
             "output, as in import_logs([input_file, output_file])."
         )
-    inputs = {path: _requests(path, work) for path in dict.fromkeys(given + _beside(outputs, work))}
+    inputs = {path: _requests(path, ctx) for path in dict.fromkeys(given + _beside(outputs, ctx))}
     answered: dict[Path, set[str]] = {path: set() for path in inputs}
     for path in outputs:
-        lines = list(read_documents([path], work))
+        lines = list(read_documents([path], ctx))
         ids = {str(line.get("custom_id")) for line, _ in lines}
         match = _input_for(path, ids, inputs)
         if match:
             answered[match] |= ids
         else:
-            work.problems.note(f"No input file goes with {path.name}, so its logs have no input.")
+            ctx.problems.note(f"No input file goes with {path.name}, so its logs have no input.")
         for line, place in lines:
-            with work.problems.reading(place):
+            with ctx.problems.reading(place):
                 request = inputs[match].get(str(line["custom_id"]), {}) if match else {}
-                yield Row("logs", _log(work, request, line), place)
+                yield Row("logs", _log(ctx, request, line), place)
     for path, requests in inputs.items():
         if missing := [name for name in requests if name not in answered[path]]:
             named = ", ".join(map(repr, missing[:10])) + ", ..." * (len(missing) > 10)
-            work.problems.note(
+            ctx.problems.note(
                 f"{len(missing)} of the {len(requests)} requests in {path.name} got no result and "
                 f"so no log: custom_id {named}. Failed requests are in the batch's error file."
             )
 
 
-def _beside(outputs: list[Path], work: Work) -> list[Path]:
+def _beside(outputs: list[Path], ctx: ImportContext) -> list[Path]:
     """The input files that are named like these, as a.input.jsonl is like a.output.jsonl."""
     named = (path.with_name(re.sub("output|errors?", "input", path.name)) for path in outputs)
     found = (path for path in named if path.is_file())
-    return [path for path in found if _is_request(first_object(path, work.options.encoding))]
+    return [path for path in found if _is_request(first_object(path, ctx.options.encoding))]
 
 
-def _requests(path: Path, work: Work) -> Requests:
+def _requests(path: Path, ctx: ImportContext) -> Requests:
     requests = {}
-    for line, place in read_documents([path], work):
-        with work.problems.reading(place):
+    for line, place in read_documents([path], ctx):
+        with ctx.problems.reading(place):
             if str(line["custom_id"]) in requests:
-                work.problems.report(place, f"the custom_id {line['custom_id']!r} is used twice.")
+                ctx.problems.report(place, f"the custom_id {line['custom_id']!r} is used twice.")
             else:
                 requests[str(line["custom_id"])] = line
     return requests
@@ -99,13 +99,13 @@ def _batch_name(path: Path) -> tuple[Path, str]:
     )
 
 
-def _log(work: Work, request: Json, line: Json) -> Json:
+def _log(ctx: ImportContext, request: Json, line: Json) -> Json:
     response = line["response"] or {}
     body = response.get("body") or {"error": line.get("error") or "The batch gave no reply."}
     call = read_exchange(request.get("body"), body, response.get("status_code"), request.get("url"))
     at = instant(body.get("created") or body.get("created_at"))
-    columns = call_columns(work, call, "openai", at)
-    if columns["cost_source"] == "computed" and call.model not in (work.options.prices or {}):
+    columns = call_columns(ctx, call, "openai", at)
+    if columns["cost_source"] == "computed" and call.model not in (ctx.options.prices or {}):
         columns["cost"] *= _DISCOUNT
     return columns | {"id": line.get("id"), "custom_id": line["custom_id"]}
 

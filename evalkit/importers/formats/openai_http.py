@@ -7,7 +7,8 @@ from typing import Any
 
 from evalkit.core.credentials import credentials_in, hide_credentials
 from evalkit.core.values import to_json
-from evalkit.importers.files import open_text, suffix
+from evalkit.importers.context import MAX_ROW_BYTES, ImportContext, Location
+from evalkit.importers.files import Document, open_text, suffix
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -18,10 +19,6 @@ from evalkit.importers.formats.format import (
     present,
     read_documents,
 )
-from evalkit.importers.options import MAX_ROW_BYTES
-from evalkit.importers.problems import Place
-from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Work
 from evalkit.models.prices import provider_of
 from evalkit.models.providers import is_stream, read_exchange
 
@@ -39,10 +36,10 @@ def _recognizes(first: Json) -> bool:
     return is_call and first.keys().isdisjoint(("model", "tokens_in", "prompt_tokens", "cost"))
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
     unfinished: dict[str, Json] = {}
-    for record, place in _records(paths, work):
-        with work.problems.reading(place):
+    for record, place in _records(paths, ctx):
+        with ctx.problems.reading(place):
             exchange = {"response": record} if record.get("object") in _REPLIES else record
             body = parsed(exchange["response_body" if "response_body" in exchange else "response"])
             if isinstance(body, dict) and body.get("object") == "response":
@@ -52,28 +49,28 @@ def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
                     continue
                 exchange = unfinished.pop(body["id"], exchange)
             if not _COUNTS_TOKENS.search(str(exchange.get("url"))):
-                yield Row("logs", _log(work, exchange, body), place)
+                yield Row("logs", _log(ctx, exchange, body), place)
     if unfinished:
-        work.problems.note(
+        ctx.problems.note(
             f"Background calls that had not finished were left out: {len(unfinished)}."
         )
 
 
-def _records(paths: Sequence[Path], work: Work) -> Iterator[Document]:
+def _records(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Document]:
     for path in paths:
         if suffix(path) != ".sse":
-            yield from read_documents([path], work)
+            yield from read_documents([path], ctx)
             continue
-        with open_text(path, work.options.encoding) as file:
+        with open_text(path, ctx.options.encoding) as file:
             text = file.read(MAX_ROW_BYTES)
         if is_stream(text) and len(text) < MAX_ROW_BYTES:
-            yield Document({"response": re.sub("\r\n?", "\n", text)}, Place(str(path)))
+            yield Document({"response": re.sub("\r\n?", "\n", text)}, Location(str(path)))
         else:
             limit = f"{MAX_ROW_BYTES >> 20} MiB"
-            work.problems.report(Place(str(path)), f"it is not a stream of events under {limit}.")
+            ctx.problems.report(Location(str(path)), f"it is not a stream of events under {limit}.")
 
 
-def _log(work: Work, exchange: Json, body: Any) -> Json:
+def _log(ctx: ImportContext, exchange: Json, body: Any) -> Json:
     url, status = exchange.get("url"), exchange.get("status")
     request = parsed(exchange.get("request_body", exchange.get("request")))
     if isinstance(status, int) and status >= 400 and body:  # The server may quote the key.
@@ -92,7 +89,7 @@ def _log(work: Work, exchange: Json, body: Any) -> Json:
         finish_reason=call.finish_reason,
     )
     rest = {k: v for k, v in exchange.items() if k not in _ENVELOPE and not k.endswith("headers")}
-    columns = call_columns(work, call, provider_of(url) if url else None, at)
+    columns = call_columns(ctx, call, provider_of(url) if url else None, at)
     return {key: value for key, value in columns.items() if value is not None} | own | rest
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from evalkit.core.credentials import body_without_credentials
 from evalkit.core.stamps import EPOCH
+from evalkit.importers.context import ImportContext
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -19,7 +20,6 @@ from evalkit.importers.formats.format import (
 )
 from evalkit.importers.formats.messages import as_input, as_output
 from evalkit.importers.formats.spans import Span, holds_spans, read_spans
-from evalkit.importers.tables.table import Work
 from evalkit.models.prices import Usage
 from evalkit.models.providers import read_exchange
 
@@ -46,20 +46,20 @@ _COUNTS = ("tokens_in", "tokens_out", "cached", "cache_write", "reasoning")
 _AGENT_STEPS = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "AGENT", "TOOL")
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
     traces: dict[str, dict[str, Span]] = defaultdict(dict)
-    for document in read_documents(paths, work):
-        for span in read_spans(document, work.problems):
+    for document in read_documents(paths, ctx):
+        for span in read_spans(document, ctx.problems):
             if not _is_call(span):  # Of the others, only the place in the tree matters.
                 span.attributes = {"gen_ai.operation.name": _operation(span)}
             traces[span.trace][span.id] = span
     for spans in traces.values():
         calls = []
-        with work.problems.reading(next(iter(spans.values())).place):
+        with ctx.problems.reading(next(iter(spans.values())).place):
             calls = _without_twins(_innermost(spans))
         for call in sorted(calls, key=lambda span: span.start):
-            with work.problems.reading(call.place):
-                yield Row("logs", _log(work, call), call.place)
+            with ctx.problems.reading(call.place):
+                yield Row("logs", _log(ctx, call), call.place)
 
 
 def _get(span: Span, name: str) -> Any:
@@ -192,13 +192,13 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(value) for key, value in node.items()}
 
 
-def _log(work: Work, span: Span) -> Json:
+def _log(ctx: ImportContext, span: Span) -> Json:
     counts: Json = {name: int(n) for name in _COUNTS if (n := _get(span, name)) is not None}
     at = EPOCH + timedelta(microseconds=span.start // 1000)
     provider = str(_get(span, "provider") or "").lower() or None
     attributes = span.attributes
     embeds = "embed" in str(_operation(span) or attributes.get("llm.request.type")).lower()
-    return usage_columns(work, Usage(**counts), _model(span), provider, at, _get(span, "cost")) | {
+    return usage_columns(ctx, Usage(**counts), _model(span), provider, at, _get(span, "cost")) | {
         "id": f"{span.trace:0>32}-{span.id:0>16}",
         "event_id": span.trace,
         "request_type": "embeddings" if embeds else "chat",

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.core.values import to_text
+from evalkit.importers.context import ImportContext
+from evalkit.importers.files import Document
 from evalkit.importers.formats.format import (
     Format,
     Json,
@@ -20,8 +22,6 @@ from evalkit.importers.formats.format import (
     usage_columns,
 )
 from evalkit.importers.formats.messages import as_input
-from evalkit.importers.tables.documents import Document
-from evalkit.importers.tables.table import Work
 from evalkit.models.prices import Usage
 
 _CALL_FAILED = 2  # Its failureReason. With 1, `error` holds only why an assertion failed.
@@ -45,15 +45,15 @@ def _recognizes(first: Json) -> bool:
     return False
 
 
-def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
+def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
     for path in paths:
-        run, rows = _run_and_rows(path, work)
+        run, rows = _run_and_rows(path, ctx)
         models: dict[int, str] = {}
         for row, place in rows:
-            with work.problems.reading(place):
+            with ctx.problems.reading(place):
                 if row["promptIdx"] not in models:
                     models[row["promptIdx"]] = _model_label(row, rows)
-                log = _log(work, run, row)
+                log = _log(ctx, run, row)
                 result = _result(run, row, log) | {"model": models[row["promptIdx"]]}
                 judging = _judging(row, log)
                 yield from (Row("results", result, place), Row("logs", log, place))
@@ -61,11 +61,11 @@ def _read(paths: Sequence[Path], work: Work) -> Iterator[Row]:
                     yield Row("evaluator_logs", judging, place)
 
 
-def _run_and_rows(path: Path, work: Work) -> tuple[Json, list[Document]]:
+def _run_and_rows(path: Path, ctx: ImportContext) -> tuple[Json, list[Document]]:
     run: Json = {}
     rows = []
-    for document, place in read_documents([path], work):
-        with work.problems.reading(place):
+    for document, place in read_documents([path], ctx):
+        with ctx.problems.reading(place):
             if "results" not in document:
                 rows.append(Document(document, place))
                 continue
@@ -104,7 +104,7 @@ def _model_label(row: Json, rows: list[Document]) -> str:
     return f"{label} #{alike.index(row['promptIdx']) + 1}" if len(alike) > 1 else label
 
 
-def _log(work: Work, run: Json, row: Json) -> Json:
+def _log(ctx: ImportContext, run: Json, row: Json) -> Json:
     response = row.get("response") or {}
     provider, model = _provider_and_model(row)
     cached = bool(response.get("cached"))
@@ -114,7 +114,7 @@ def _log(work: Work, run: Json, row: Json) -> Json:
     # The row's own cost is 0 where the provider gave none.
     cost = response.get("cost", row.get("cost") or None)
     prompt = parsed(row["prompt"]["raw"])
-    return usage_columns(work, usage, model, provider, run.get("at"), cost) | {
+    return usage_columns(ctx, usage, model, provider, run.get("at"), cost) | {
         "id": name,
         "result_id": name,
         "cached": cached,

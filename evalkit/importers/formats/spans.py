@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from evalkit.importers.context import Location, Problems
+from evalkit.importers.files import Document
 from evalkit.importers.formats.format import Json
-from evalkit.importers.problems import Place, Problems
-from evalkit.importers.tables.documents import Document
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Span:
     end: int
     error: str | None
     attributes: Json
-    place: Place
+    place: Location
 
 
 def holds_spans(document: Json) -> bool:
@@ -61,7 +61,7 @@ def _otlp_spans(content: Json) -> Iterator[tuple[Json, str, str | None]]:
                 yield span, scope.get("name", ""), resource.get("service.name")
 
 
-def _otlp(span: Json, scope: str, service: str | None, place: Place) -> Span:
+def _otlp(span: Json, scope: str, service: str | None, place: Location) -> Span:
     status, attributes = span.get("status") or {}, _attributes(span.get("attributes"))
     failed = status.get("code") in (2, "STATUS_CODE_ERROR") or "error.type" in attributes
     return Span(
@@ -108,7 +108,7 @@ def _jaeger_spans(content: Json) -> Iterator[tuple[Json, str, str | None]]:
             yield span, "", process.get("serviceName")
 
 
-def _jaeger(span: Json, scope: str, service: str | None, place: Place) -> Span:
+def _jaeger(span: Json, scope: str, service: str | None, place: Location) -> Span:
     tags = {tag["key"]: tag.get("value") for tag in span.get("tags") or ()}
     failed = tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR"
     return Span(

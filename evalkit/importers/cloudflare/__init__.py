@@ -1,1 +1,0 @@
-"""Pulling logs, feedback and saved datasets from Cloudflare AI Gateway's API."""

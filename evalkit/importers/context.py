@@ -1,0 +1,211 @@
+"""What the steps of one import share: its arguments, its bad rows and notes, and scratch space."""
+
+import glob
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+import duckdb
+
+from evalkit.core.errors import InputError, WorkspaceError, describe, suggest
+from evalkit.models.prices import Price, check_prices
+from evalkit.store.sql import literal
+
+MAX_ROW_BYTES = 64 << 20
+MAX_DOCUMENT_BYTES = 1 << 30  # What is read into memory whole: a JSON document, a ZIP entry.
+MAX_NESTING = 200
+MAX_COLUMNS = 2000
+# A packed file may unpack to this many times its size, or to the floor if that is more.
+MAX_UNPACK_RATIO, UNPACK_FLOOR_BYTES = 500, 256 << 20
+
+_PANDAS_NAMES = {"sep": "delimiter", "sheet_name": "sheet", "dayfirst": "day_first"}
+
+Columns = Mapping[str, str | None]
+MetricOptions = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
+
+
+class Spelling(TypedDict, total=False):
+    """The keyword arguments that settle what a file leaves open.
+
+    Attributes:
+        encoding: The text's encoding, if it is not UTF-8, such as "cp1252".
+        delimiter: What separates the fields of a text table.
+        decimal: The decimal mark, "." or ",".
+        day_first: Whether 01/02/2026 is the first of February.
+        sheet: The name of the workbook's sheet to read.
+    """
+
+    encoding: str | None
+    delimiter: str | None
+    decimal: str | None
+    day_first: bool | None
+    sheet: str | None
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """The arguments of one import."""
+
+    columns: Columns = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    metrics: MetricOptions = ()
+    prices: Mapping[str, Price] | None = None
+    skip_bad_rows: bool = False
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.metrics, str):
+            object.__setattr__(self, "metrics", [self.metrics])
+        elif isinstance(self.metrics, Iterable) and not isinstance(self.metrics, Mapping):
+            object.__setattr__(self, "metrics", list(self.metrics))  # Such as a frame's columns.
+        if not isinstance(self.columns, Mapping) or not all(
+            isinstance(theirs, str | None) for theirs in self.columns.values()
+        ):
+            raise InputError(
+                "columns= maps each of our columns to a column of the file or to SQL, as in "
+                "{'tokens_in': 'Prompt Tokens'}. Constants go in defaults=."
+            )
+        if not isinstance(self.defaults, Mapping):
+            raise InputError("defaults= maps our columns to values, as in {'provider': 'acme'}.")
+        check_prices(self.prices)
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"decimal= is '.' or ',', not {self.decimal!r}.")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"delimiter= is one character, such as ';', not {self.delimiter!r}.")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(
+                f"There is no encoding {self.encoding!r}. Usual ones are 'cp1252' and 'utf-16'."
+            ) from None
+
+
+def checked(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Keyword arguments for `ImportOptions`, refused if one is unknown."""
+    known = [option.name for option in fields(ImportOptions)]
+    for name in arguments:
+        if name not in known:
+            ours = _PANDAS_NAMES.get(name)
+            hint = f"Pass {ours}= instead." if ours else suggest(name, known)
+            raise InputError(f"There is no argument {name}=. {hint}")
+    return arguments
+
+
+TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
+
+
+class Location(NamedTuple):
+    """Where a record is, in words that lead a person to it."""
+
+    file: str
+    within: str = ""
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, self))
+
+    def at(self, part: str) -> "Location":
+        """A part of this record."""
+        return Location(self.file, ", ".join(filter(None, (self.within, part))))
+
+
+def row_place(file: str, row: int, line: int) -> Location:
+    """A row counted from 1 without the header, and its line in an editor if that differs."""
+    return Location(file, f"row {row}" if row == line else f"row {row} (line {line})")
+
+
+@dataclass
+class Problems:
+    """The bad rows of one import, and what else its summary should say."""
+
+    skip: bool | None  # None where skipping is not on offer.
+    skipped: list[tuple[str, str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def report(self, place: Location, problem: str) -> None:
+        """Stop at a bad row, or list it if bad rows are being skipped."""
+        if self.skip:
+            self.skipped.append((*place, problem))
+            return
+        offer = " Nothing was imported; skip_bad_rows=True imports the other rows."
+        raise InputError(f"{place}: {problem}{'' if self.skip is None else offer}")
+
+    def note(self, sentence: str) -> None:
+        """Add a sentence to the summary."""
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    @contextmanager
+    def reading(self, place: Location) -> Iterator[None]:
+        """Treat a record that lacks its format's shape as a bad row."""
+        try:
+            yield
+        except InputError:
+            raise
+        except RecursionError:
+            self.report(place, TOO_DEEP)
+        except KeyError as error:
+            self.report(place, f"the field {error} is missing.")
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            self.report(place, f"it is not shaped as this format is ({describe(error):.200}).")
+
+
+@dataclass
+class ImportContext:
+    """What the steps of one import share."""
+
+    db: duckdb.DuckDBPyConnection
+    folder: Path
+    options: ImportOptions
+    problems: Problems
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def new_name(self) -> str:
+        """A name for a scratch table or file."""
+        return f"scratch_{next(self._numbers)}"
+
+    def row(self, sql: str) -> tuple[Any, ...]:
+        """The one row of a query, which is empty if it has none."""
+        return next(iter(self.db.execute(sql).fetchall()), ())
+
+    def types(self, sql: str) -> dict[str, str]:
+        """The columns of a query, with their types."""
+        return {name: kind for name, kind, *_ in self.db.execute(f"DESCRIBE {sql}").fetchall()}
+
+    @contextmanager
+    def naming(self, source: object) -> Iterator[None]:
+        """Turn what DuckDB says of a source into our own error."""
+        try:
+            yield
+        except (duckdb.Error, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            unwritten = isinstance(error, duckdb.IOException) and str(self.folder) in cause
+            if unwritten or isinstance(error, OSError):
+                raise WorkspaceError(
+                    f"{source} was not imported, as {self.folder} cannot be written: {cause}. "
+                    "Nothing stored is lost. Check that the disk has room."
+                ) from error
+            raise InputError(f"{source} could not be imported: {cause:.500}") from error
+
+    def save(self, sql: str) -> Path:
+        """Write a query's rows to a scratch file, in order."""
+        path = self.folder / f"{self.new_name()}.parquet"
+        self.db.execute(f"COPY ({sql}) TO {literal(str(path))} (ROW_GROUP_SIZE_BYTES '32MB')")
+        return path
+
+
+def scan(paths: Sequence[Path]) -> str:
+    """SQL that reads Parquet files. It can be asked for file_index and file_row_number."""
+    files = ", ".join(map(path_sql, paths))
+    return f"read_parquet([{files}], hive_partitioning = false, union_by_name = true)"
+
+
+def path_sql(path: Path) -> str:
+    """A path as DuckDB's readers need it: they take every path for a glob."""
+    return literal(glob.escape(str(path.resolve())))
