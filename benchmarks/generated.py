@@ -30,10 +30,14 @@ def _connect() -> duckdb.DuckDBPyConnection:
     return db
 
 
-def write_logs(path: Path, count: int, start: int = 0) -> Path:
-    """A Parquet file of logs with about 230 characters of text. A tenth have feedback."""
+def write_logs(path: Path, count: int, start: int = 0, sessions: bool = False) -> Path:
+    """A Parquet file of logs with about 230 characters of text. A tenth have feedback.
+
+    With `sessions`, they are in conversations of six calls on average, some hundred at a time.
+    """
+    session = "md5((i // 600 * 100 + pick(i, 'session', 100))::text) as session_id," * sessions
     _connect().execute(f"""copy (select
-        md5(i::text) as id,
+        md5(i::text) as id, {session}
         timestamptz '2026-03-01' + to_milliseconds(i * 250) as created_at,
         {PROVIDERS}[1 + pick(i, 'model', 6)] as provider,
         {MODELS}[1 + pick(i, 'model', 6)] as model,

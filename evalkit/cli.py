@@ -33,6 +33,7 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
 
 
 _pairs_option = partial(click.option, multiple=True, callback=_pairs)
+_limit_option = partial(click.option, multiple=True, metavar="[METRIC=]NUMBER")
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -111,10 +112,15 @@ def import_(workspace: str, sources: tuple[str, ...], table: str | None, **optio
 @main.command()
 @_workspace
 @click.option("--by", multiple=True, help="What tells variants apart; by default, what varies.")
-@click.option("--baseline", help="By default, the oldest variant.")
+@click.option("--baseline", help="By default, the oldest variant. Or: previous.")
 @click.option("--candidate", "candidates", multiple=True, help="By default, every other variant.")
 @click.option("--metric", "metrics", multiple=True, help="By default, every metric.")
-@click.option("--tolerance", type=float, help="Demand proof of no greater loss: 0.02 is 2 points.")
+@_limit_option("--tolerance", help="Demand proof of no greater loss: 0.02 is 2 points.")
+@_limit_option("--at-least", help="The lowest pass rate or mean score.")
+@click.option(
+    "--max-errors", metavar="SHARE", help="How many rows may be errors: 0.005 is 1 in 200."
+)
+@click.option("--max-broken", metavar="N", help="The most cases that may break on a metric.")
 @_where
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 def compare(
@@ -123,26 +129,39 @@ def compare(
     baseline: str | None,
     candidates: tuple[str, ...],
     metrics: tuple[str, ...],
-    tolerance: float | None,
+    tolerance: tuple[str, ...],
+    at_least: tuple[str, ...],
+    max_errors: str | None,
+    max_broken: str | None,
     where: tuple[str, ...],
     markdown: bool,
 ) -> None:
     """Compare results with a baseline, to gate a build.
 
-    It exits with 1 if a candidate is worse, has errors or lacks cases, or if nothing was compared.
+    It exits with 1 if a candidate lost, has errors or lacks cases, or if nothing was compared.
     """
+    from evalkit.api.gate import gate_of
+
+    limits = vars(gate_of(tolerance, max_errors, max_broken, at_least))
     results = ek.open(workspace, create=False).results.where(*where)
-    if not by and baseline and len(results.where(execution=baseline)):
+    is_execution = baseline and len(results.where(execution=baseline))
+    if is_execution and not by:
         by = ("execution",)
+    if is_execution and by == ("execution",) and candidates:
+        # A build is gated because it is new, and was not picked from the others for its score.
+        named = results.where(execution=[baseline, *candidates])
+        results = named if all(len(named.where(execution=c)) for c in candidates) else results
     comparison = results.compare(
         by or None, baseline, metrics or None, candidates=list(candidates) or None
     )
-    click.echo(comparison.markdown() if markdown else comparison)
-    try:
-        comparison.check(tolerance=tolerance)
-    except ek.CheckError as failure:
-        click.echo(f"\n{failure}", err=True)
+    problems = comparison.problems(**limits)
+    click.echo(comparison.markdown(**limits) if markdown else comparison)
+    if problems:
+        click.echo("\n".join(["", *problems]), err=True)
         sys.exit(1)
+    if not markdown:
+        click.echo()
+        comparison.check(**limits)
 
 
 @main.command()

@@ -16,6 +16,7 @@ import evalkit as ek
 from evalkit.core.stamps import new_run_id
 
 if TYPE_CHECKING:
+    from evalkit.analysis.gate import Gate
     from evalkit.api.execution import Execution
     from evalkit.api.scenario import Scenario
     from evalkit.api.workspace import Workspace
@@ -23,8 +24,14 @@ if TYPE_CHECKING:
 _OPTIONS = {
     "workspace": "the workspace's folder (default: evals, under the root directory)",
     "execution": "the name for this session's results (default: Default)",
-    "baseline": "an execution to compare with; the session fails if check() does",
+    "baseline": "an execution, or previous, to compare with; the session fails if check() does",
+    "max_errors": "with a baseline: the share of the results that may be errors",
+    "max_broken": "with a baseline: the most cases that may break on a metric",
+}
+# Each is a number, or METRIC=NUMBER as often as needed.
+_BY_METRIC = {
     "tolerance": "with a baseline: the greatest loss that the comparison must rule out",
+    "at_least": "with a baseline: the lowest pass rate or mean score",
 }
 
 
@@ -45,9 +52,12 @@ _FAILURE = pytest.StashKey[BaseException | None]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("evalkit")
     for name, text in _OPTIONS.items():
-        kind = float if name == "tolerance" else str
-        group.addoption(f"--evalkit-{name}", type=kind, help=text)
+        group.addoption(f"--evalkit-{name.replace('_', '-')}", help=text)
         parser.addini(f"evalkit_{name}", text)
+    for name, text in _BY_METRIC.items():
+        flag = f"--evalkit-{name.replace('_', '-')}"
+        group.addoption(flag, action="append", metavar="[METRIC=]NUMBER", help=text)
+        parser.addini(f"evalkit_{name}", f"{text}, or a line of METRIC=NUMBER for each")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -57,6 +67,14 @@ def pytest_configure(config: pytest.Config) -> None:
     session = config.stash[_SESSION] = _Session()
     session.run = getattr(config, "workerinput", {}).get("evalkit_run", session.run)
     _refuse_own_baseline(config, _option(config, "execution") or "Default")
+    limits = ("max_errors", "max_broken", *_BY_METRIC)
+    if typed := [name for name in limits if config.getoption(f"evalkit_{name}") is not None]:
+        _gate(config)  # So that a mistake is reported before the tests have run.
+        if _option(config, "baseline") is None:
+            raise pytest.UsageError(
+                f"--evalkit-{typed[0].replace('_', '-')} is checked against a baseline. Add "
+                "--evalkit-baseline."
+            )
 
 
 @pytest.fixture(scope="session")
@@ -152,6 +170,20 @@ def _option(config: pytest.Config, name: str) -> Any:
     return (config.getini(f"evalkit_{name}") or None) if typed is None else typed
 
 
+def _gate(config: pytest.Config) -> "Gate":
+    from evalkit.api.gate import gate_of
+
+    def texts(name: str) -> list[str]:
+        given = _option(config, name) or []
+        return list(filter(str.strip, given.splitlines())) if isinstance(given, str) else given
+
+    errors, broken = _option(config, "max_errors"), _option(config, "max_broken")
+    try:
+        return gate_of(texts("tolerance"), errors, broken, texts("at_least"))
+    except ek.InputError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
 def _refuse_own_baseline(config: pytest.Config, execution: str) -> None:
     if config.getoption("evalkit_baseline") == execution:
         raise pytest.UsageError(
@@ -199,14 +231,14 @@ def _conclude(session: pytest.Session, path: str, execution: str) -> bool:
             f"Scenarios of {execution!r} that no test runs any more: {gone:,}. "
             "Their results are now in ws.history only."
         )
-    baseline, tolerance = _option(config, "baseline"), _option(config, "tolerance")
+    baseline = _option(config, "baseline")
     text, passed = conclude(
         ws,
         execution,
         state.run,
         # A baseline from the configuration file also meets the session that records it.
         None if baseline == execution else baseline,
-        None if tolerance is None else float(tolerance),
+        _gate(config),
     )
     state.summaries.append(text)
     return passed

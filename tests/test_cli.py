@@ -70,6 +70,25 @@ def test_compare_gates_a_build(evalkit, ws):
     assert evalkit("compare", "--where=execution = 'main'").exit_code == 1  # Nothing to compare.
 
 
+def test_compare_takes_the_limits_of_check(evalkit, ws):
+    for execution, right in (("monday", 10), ("tuesday", 35), ("wednesday", 33)):
+        add_build(ws, execution, right)
+
+    def nightly(*limits):
+        return evalkit("compare", "--baseline=previous", *limits)
+
+    passed = nightly("--max-broken=2", "--at-least=ok=0.8", "--max-errors=0.01", "--tolerance=0.2")
+    assert passed.exit_code == 0
+    assert "against tuesday" in passed.stdout
+    assert "is not ruled out for wednesday" in passed.stdout
+    failed = nightly("--max-broken=1", "--markdown")
+    assert failed.exit_code == 1
+    assert failed.stdout.startswith("**Check failed.**\n\n- wednesday broke 2 of the cases")
+    assert nightly("--at-least=0.9").exit_code == 1
+    for mistake in ("--at-least=high", "--max-errors=5", "--max-broken=0.5"):
+        assert nightly(mistake).exit_code == 2
+
+
 def test_a_mistake_is_one_message_and_creates_nothing(evalkit):
     for command in ("compare", "check", "clean", "report"):
         failed = evalkit(command, "typo")

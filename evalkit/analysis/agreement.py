@@ -1,54 +1,109 @@
-"""How far a judge agrees with people, on the rows that both scored."""
+"""A judge against people: how far they agree, and the judge's mean as people would correct it.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+Both allow for labels that were chosen by the judge's verdicts, as when failures are read first.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases, key_columns, select_list, struct
-from evalkit.analysis.groups import Key
+from evalkit.analysis.columns import has_cases, key_columns, select_list
+from evalkit.analysis.groups import SETUP, Key
 from evalkit.analysis.measures import Measure, listed, measure_of, with_measures
-from evalkit.analysis.tallies import moments, sample_of
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.stats.agreement import Correlation, cohens_kappa, correlation, krippendorffs_alpha
-from evalkit.stats.calibration import calibrated_mean
-from evalkit.stats.estimate import PASS_FAIL, Estimate, Sample
-from evalkit.stats.means import mean_estimate
+from evalkit.stats.calibration import Strata, calibrated_mean, stratified_mean
+from evalkit.stats.clusters import Sums, effective
+from evalkit.stats.estimate import PASS_FAIL, Estimate, Floats, Sample
+from evalkit.stats.means import cluster_padding, mean_estimate
+from evalkit.store import frames
 from evalkit.store.selection import Selection
 
+RATES = ("caught", "wrongly_failed", "accuracy")
 _CORRELATIONS: tuple[Correlation, ...] = ("pearson", "spearman", "kendall")
 _MOST_LEVELS = 21  # Beyond this a score is continuous, and exact matches mean nothing.
 _MOST_LABELS = 1000
+_FEW_UNLABELLED = 0.02  # Scores that no one checked on less of the rows than this change little.
+_SPREAD_OVER = 5000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class RaterStatistics:
-    """A judge's metric against people's. A statistic that does not apply is None.
+    """What `agreement` found: the data behind `ek.Agreement`.
 
     Attributes:
-        judge: The judge's metric.
-        humans: The people's metrics.
+        rows: The rows.
+        raters: The judge's measure, then the people's.
         n: The rows that the judge and at least one person scored.
         errors: The rows that a person scored and on which the judge failed.
-        estimates: Each statistic that applies.
+        estimates: Each statistic that can be worked out.
         confusion: Counts, with the person's answer down and the judge's across.
+        strata: Where the labelled rows fall among the judge's verdicts.
     """
 
-    judge: str
-    humans: list[str]
+    rows: Selection
+    raters: Sequence[Measure]
     n: int
     errors: int
     estimates: dict[str, Estimate]
     confusion: pd.DataFrame | None
+    strata: Strata
 
-    def df(self) -> pd.DataFrame:
-        """A row for each statistic, with its 95% interval."""
-        records = [(name, e.value, *e.interval(), self.n) for name, e in self.estimates.items()]
+    @property
+    def judge(self) -> str:
+        """The judge's metric."""
+        return self.raters[0].name
+
+    @property
+    def humans(self) -> list[str]:
+        """The people's metrics."""
+        return [measure.name for measure in self.raters[1:]]
+
+    def df(self, names: Sequence[str] = ()) -> pd.DataFrame:
+        """A row for each statistic with its 95% interval; by default, those that suit the kind."""
+        kinds = {measure.scale.kind for measure in self.raters}
+        suited = [*RATES[:2], "alpha", *_CORRELATIONS]
+        if kinds in ({"pass_fail"}, {"label"}):
+            suited = [*RATES, "kappa" if "kappa" in self.estimates else "alpha"]
+        shown = [name for name in names or (*suited, "human_alpha") if name in self.estimates]
+        records = [
+            (n, self.estimates[n].value, *self.estimates[n].interval(), self.n) for n in shown
+        ]
         frame = pd.DataFrame(records, columns=["statistic", "value", "low", "high", "n"])
         return frame.astype(dict.fromkeys(("value", "low", "high"), float))
+
+    def disagreements(self) -> pd.DataFrame:
+        """The table behind `Agreement.disagreements`."""
+        judge, *humans = self.raters
+
+        def gap(human: Measure) -> str:
+            if judge.scale.kind == "label":
+                return f"({judge.value} <> {human.value})::int"
+            return f"abs({_merit(judge, human)} - {_merit(human, judge)})"
+
+        wanted = ("id", "scenario", "input", "expected", "output", "json_fields")
+        shown = {name: name for name in wanted if name in self.rows.stored.columns}
+        names: dict[str, str] = {}
+        for i, rater in enumerate(self.raters):
+            as_given = "::boolean" if rater.scale.kind == "pass_fail" else ""
+            shown |= {f"rater_{i}": rater.value + as_given, f"reason_{i}": rater.reason}
+            names |= {f"rater_{i}": rater.name, f"reason_{i}": f"{rater.name}_reason"}
+        widest = f"greatest({', '.join(map(gap, humans))})"
+        found = self.rows.with_columns("input").query(f"""select {select_list(shown)} from rows
+            where {widest} > 1e-9 order by {widest} desc, id""")
+        return frames.to_frame(found).rename(columns=names)
+
+
+def _merit(measure: Measure, other: Measure) -> str:
+    """SQL for a value on a scale that it shares with another measure's."""
+    if not (measure.scale.bounded and other.scale.bounded):
+        return f"{'' if measure.higher_is_better else '-'}{measure.value}"
+    share = f"({measure.value} - {measure.scale.low}) / {measure.scale.span}"
+    return f"({share})" if measure.higher_is_better else f"(1 - {share})"
 
 
 def agreement(
@@ -58,52 +113,132 @@ def agreement(
     names = listed(human_metrics)
     if not names:
         raise InputError("Name the metric that holds people's scores, as given to ws.label().")
-    measures = [measure_of(rows, name) for name in (judge_metric, *names)]
-    rows = with_measures(rows, *measures)
-    judge, *humans = _on_common_terms(rows, measures)
-    scores = ", ".join(
-        f"{measure.value} as rater_{i}" for i, measure in enumerate([judge, *humans])
-    )
-    item = "hash(scenario, case_version, target, model, prompt)" if has_cases(rows) else "hash(id)"
-    found = rows.query(f"""select {item} as item, {judge.error} as broken, {scores} from rows
-        where coalesce({", ".join(human.value for human in humans)}) is not null""").to_pandas()
-    ratings = found.drop(columns=["item", "broken"])
-    both = ratings[ratings["rater_0"].notna()]
+    measures, units = [measure_of(rows, n) for n in (judge_metric, *names)], Units.of(rows, ())
+    rows = with_measures(rows, *measures).with_columns(*units.columns)
+    judge, *humans = raters = _on_common_terms(rows, measures)
+    item = f"hash(scenario, case_version, {', '.join(SETUP)})" if has_cases(rows) else "hash(id)"
+    columns = {f"rater_{i}": measure.value for i, measure in enumerate(raters)}
+    columns |= {f"passed_{i}": f"{m.passed or 'null'}::double" for i, m in enumerate(raters)}
+    columns |= {"item": item, "cluster": f"coalesce({units.cluster or 'null'}, {item})"}
+    found = rows.query(f"""
+        select {select_list(columns)}, {judge.error} as broken, {_verdict(judge)} as verdict
+        from rows where coalesce({", ".join(human.value for human in humans)}) is not null""")
+    labelled = found.to_pandas()
+    both = labelled[labelled["rater_0"].notna()]
     if both.empty:
         raise InputError(
             f"No row has both {judge_metric!r} and {' or '.join(map(repr, names))}. Label some of "
             "the scored rows with ws.label()."
         )
-    # Repeats of one case by one variant are not independent, and count as one in the intervals.
-    share = found["item"][both.index].nunique() / len(both)
-
-    kind = judge.scale.kind
+    ratings, kind = labelled.filter(like="rater_"), judge.scale.kind
     levels = sorted(set(ratings.stack().dropna()))
     if kind == "label" and len(levels) > _MOST_LABELS:
         raise InputError(f"There are over {_MOST_LABELS:,} different labels: this is free text.")
-    estimates: dict[str, Estimate] = {}
+    # On different scales, the same number does not mean the same.
+    alike = not any(_ends(human) not in (None, _ends(judge)) and _ends(judge) for human in humans)
     table = None
-    if len(humans) == 1 and (kind == "label" or len(levels) <= _MOST_LEVELS):
-        table = _confusion(both, levels, kind == "pass_fail")
+    if alike and len(humans) == 1 and (kind == "label" or len(levels) <= _MOST_LEVELS):
+        table = _confusion(both, levels, np.ones(len(both), int))
+        if kind == "pass_fail" and set(levels) <= {0, 1}:
+            table = table.reindex(index=[0, 1], columns=[0, 1], fill_value=0)
+            table = table.set_axis([False, True]).set_axis([False, True], axis=1)
         table = table.rename_axis(index=names[0], columns=judge_metric)
-        matches = Sample(round(share * len(both)), float(np.trace(table) / len(both)))
-        estimates["accuracy"] = mean_estimate(matches, PASS_FAIL)
-        estimates["kappa"] = cohens_kappa(table.to_numpy(), share)
-    if kind == "label":
-        ratings = ratings.map({label: code for code, label in enumerate(levels)}.get).astype(float)
-    estimates["alpha"] = _alpha(ratings, kind == "label", share)
-    if len(humans) > 1:
-        estimates["human_alpha"] = _alpha(ratings.iloc[:, 1:], kind == "label", share)
-    if kind != "label":
-        machine, people = both["rater_0"].to_numpy(), both.iloc[:, 1:].mean(axis=1).to_numpy()
-        estimates |= {name: correlation(machine, people, name, share) for name in _CORRELATIONS}
-    if any(_ends(human) not in (None, _ends(judge)) and _ends(judge) for human in humans):
-        # On different scales, the same number does not mean the same.
-        estimates = {n: e for n, e in estimates.items() if n in (*_CORRELATIONS, "human_alpha")}
-        table = None
-    return RaterStatistics(
-        judge_metric, names, len(both), int(found["broken"].sum()), estimates, table
+
+    share = _independent_share(both, kind == "label")
+    strata = _strata(
+        _verdict_counts(rows, [], Units(), judge)[()], both["verdict"], kind == "label"
     )
+
+    def statistics(weights: Floats) -> dict[str, Estimate]:
+        return _statistics(both, levels, weights, share, kind, alike, table is not None)
+
+    estimates = _for_all_rows(statistics, strata, kind == "pass_fail")
+    if len(humans) > 1:
+        people, ones = ratings.iloc[:, 1:], np.ones(len(ratings))
+        estimates["human_alpha"] = _alpha(people, levels, kind == "label", ones, share)
+    errors = int(labelled["broken"].sum())
+    return RaterStatistics(rows, raters, len(both), errors, estimates, table, strata)
+
+
+def _for_all_rows(
+    statistics: Callable[[Floats], dict[str, Estimate]], strata: Strata, two_verdicts: bool
+) -> dict[str, Estimate]:
+    """Statistics of the labelled rows, each weighed by how many rows it stands for."""
+    weights, gap = strata.weights / strata.weights.sum(), strata.unlabelled
+    even = np.full(len(weights), 1 / len(weights))
+    found = statistics(even if strata.looks_random else weights)
+    if strata.looks_random and not two_verdicts:
+        return found
+    if strata.looks_random and not np.allclose(weights, even):
+        # A slight preference for one verdict passes for chance.
+        weighed = statistics(weights)
+        found = {name: estimate.covering(weighed[name]) for name, estimate in found.items()}
+    if gap <= (0 if two_verdicts else _FEW_UNLABELLED):
+        return found
+
+    def unknown(name: str, estimate: Estimate) -> Estimate:
+        ends = (0.0 if name in RATES else -1.0, 1.0)
+        if name == "accuracy":
+            low, high = estimate.interval()
+            ends = ((low or 0) * (1 - gap), (high or 0) * (1 - gap) + gap)
+        return Estimate(estimate.value if strata.looks_random else None, lambda _: ends)
+
+    return {name: unknown(name, estimate) for name, estimate in found.items()}
+
+
+def _statistics(
+    both: pd.DataFrame,
+    levels: list[Any],
+    weights: Floats,
+    share: float,
+    kind: str,
+    alike: bool,
+    tabled: bool,
+) -> dict[str, Estimate]:
+    """Every statistic that applies, with the rows weighed by shares that add up to 1."""
+    n = len(both)
+    share /= n * float(weights @ weights)  # Unequal weights tell as much as fewer rows.
+
+    def rate(hits: Any, among: Any) -> Estimate:
+        total = float(weights[among].sum())
+        mean = min(float(weights[among & hits].sum()) / total, 1.0) if total else 0.0
+        return mean_estimate(Sample(max(round(share * n * total), int(total > 0)), mean), PASS_FAIL)
+
+    found: dict[str, Estimate] = {}
+    ratings, passed = both.filter(like="rater_"), both.filter(like="passed_")
+    if passed["passed_0"].notna().any() and passed.iloc[:, 1:].notna().any(axis=None):
+        # Several people go by their majority, and a tie is neither good nor bad.
+        votes = passed.iloc[:, 1:].mean(axis=1).where(passed["passed_0"].notna()).to_numpy()
+        failed = (passed["passed_0"] == 0).to_numpy()
+        found |= {"caught": rate(failed, votes < 0.5), "wrongly_failed": rate(failed, votes > 0.5)}
+    if tabled:
+        same = (both["rater_0"] == both["rater_1"]).to_numpy()
+        found["accuracy"] = rate(same, np.ones(n, bool))
+        found["kappa"] = cohens_kappa(_confusion(both, levels, n * weights).to_numpy(), share)
+    if alike:
+        found["alpha"] = _alpha(ratings, levels, kind == "label", n * weights, share)
+    if kind != "label":
+        picks = np.arange(n)
+        if np.ptp(weights) > 1e-12:  # Ranks take no weights, so rows are repeated in proportion.
+            size = max(n, _SPREAD_OVER)
+            picks = np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) / size)
+        judged, people = ratings["rater_0"].to_numpy(), ratings.iloc[:, 1:].mean(axis=1).to_numpy()
+        for name in _CORRELATIONS:
+            found[name] = correlation(judged[picks], people[picks], name, share * n / len(picks))
+    return found
+
+
+def _independent_share(both: pd.DataFrame, nominal: bool) -> float:
+    """How much the labelled rows tell, as a share of what so many independent ones would.
+
+    Repeats of one case by one variant count as one. A session counts as far as its errors differ.
+    """
+    judged, people = both["rater_0"], both.filter(like="rater_").iloc[:, 1:]
+    errors = people.ne(judged, axis=0).mean(axis=1) if nominal else judged - people.mean(axis=1)
+    sample = Sums.of(errors.to_numpy(float), both["cluster"].to_numpy()).sample()
+    return min(
+        both["item"].nunique(), effective(sample, float(errors.abs().max()) ** 2 / 2).n
+    ) / len(both)
 
 
 def _ends(measure: Measure) -> tuple[float, float] | None:
@@ -112,6 +247,8 @@ def _ends(measure: Measure) -> tuple[float, float] | None:
 
 def _on_common_terms(rows: Selection, measures: Sequence[Measure]) -> list[Measure]:
     """The measures as they are or, if they differ and each says what passes, as pass or fail."""
+    if whole := next((measure.name for measure in measures if measure.statistic), None):
+        raise InputError(f"{whole!r} is of a whole group. Name a metric of single rows.")
     kinds = {measure.scale.kind for measure in measures}
     directions = {measure.higher_is_better for measure in measures}
     if "pass_fail" in kinds and (len(kinds) > 1 or len(directions) > 1):
@@ -124,61 +261,123 @@ def _on_common_terms(rows: Selection, measures: Sequence[Measure]) -> list[Measu
     return list(measures)
 
 
-def _confusion(both: pd.DataFrame, levels: list[float | str], flags: bool) -> pd.DataFrame:
-    if flags and set(levels) <= {0, 1}:
-        both, levels = both.astype(bool), [False, True]
-    counts = both.value_counts(["rater_1", "rater_0"]).to_dict()
-    cells = [[counts.get((human, judge), 0) for judge in levels] for human in levels]
+def _confusion(both: pd.DataFrame, levels: list[Any], weights: Any) -> pd.DataFrame:
+    cells, index = np.zeros((len(levels), len(levels)), weights.dtype), pd.Index(levels)
+    np.add.at(
+        cells, tuple(index.get_indexer(pd.Index(both[f"rater_{i}"])) for i in (1, 0)), weights
+    )
     return pd.DataFrame(cells, index=levels, columns=levels)
 
 
-def _alpha(ratings: pd.DataFrame, nominal: bool, share: float) -> Estimate:
-    counts = ratings.value_counts(dropna=False).sort_index()
+def _alpha(
+    ratings: pd.DataFrame, levels: list[Any], nominal: bool, weights: Floats, share: float
+) -> Estimate:
+    if nominal:
+        ratings = ratings.map({label: code for code, label in enumerate(levels)}.get).astype(float)
+    counts = ratings.assign(weight=weights).groupby(list(ratings), dropna=False)["weight"].sum()
     patterns = counts.index.to_frame().to_numpy(float)
     return krippendorffs_alpha(patterns, counts.to_numpy(), nominal, share)
 
 
+def _verdict(judge: Measure) -> str:
+    """SQL for a judge's value, to three digits, so that millions of scores have few values."""
+    value = judge.value
+    if judge.scale.kind in ("label", "pass_fail"):
+        return value
+    return f"if({value} = 0, 0, round({value}, 2 - floor(log10(abs({value})))::int))"
+
+
+def _verdict_counts(
+    rows: Selection, by: Sequence[str], units: Units, judge: Measure
+) -> dict[Key, pd.DataFrame]:
+    """For each group and verdict: its rows, what they weigh in a mean, and whether it passes."""
+    keys = key_columns(rows, by)
+    source = units.select(keys, {"verdict": _verdict(judge), "ok": judge.passed or "null::boolean"})
+    unit = ", ".join([*keys, "cluster" if units.named else units.own_id])
+    weight = f"1 / count(*) over (partition by {unit})" if units.cases or units.named else "1"
+    found = rows.query(f"""
+        select {", ".join([*keys, "verdict"])}, count(*) as n, sum(weight)::double as weight,
+            coalesce(bool_or(ok), false) as passed
+        from (select *, {weight} as weight from ({source}) where verdict is not null)
+        group by all order by verdict""")
+    return _by_key(found, list(keys))
+
+
+def _by_key(found: Any, keys: Sequence[str]) -> dict[Key, pd.DataFrame]:
+    places: dict[Key, list[int]] = {}
+    columns = [found[key].to_pylist() for key in keys]
+    for place in range(len(found)):
+        places.setdefault(tuple(column[place] for column in columns), []).append(place)
+    frame = found.to_pandas()
+    return {key: frame.iloc[some] for key, some in places.items()}
+
+
+def _strata(counts: pd.DataFrame, labelled: "pd.Series[Any]", nominal: bool = False) -> Strata:
+    values, theirs = counts["verdict"].to_numpy(), labelled.to_numpy()
+    if nominal:
+        values, theirs = np.arange(len(values)), pd.Index(values).get_indexer(pd.Index(theirs))
+    rows, weights, passed = (counts[name].to_numpy() for name in ("n", "weight", "passed"))
+    return Strata.of(values.astype(float), rows, weights, passed, theirs.astype(float), nominal)
+
+
 class Calibrated(NamedTuple):
-    """The mean that people would give, and how many units they scored."""
+    """The mean that people would give, and how many cases or rows they scored."""
 
     estimate: Estimate
     labelled: int
 
 
 def calibrated_means(
-    rows: Selection, by: Sequence[str], units: Units, judge: Measure, human: Measure
+    rows: Selection,
+    by: Sequence[str],
+    units: Units,
+    judge: Measure,
+    human: Measure,
+    judged: Mapping[Key, Sample],
 ) -> dict[Key, Calibrated]:
-    """Each group's corrected mean, from that group's own labels: a judge may favour a variant."""
-    judged = judge.value
+    """Each group's corrected mean, from that group's own labels: a judge may favour a variant.
+
+    `judged` has the judge's own values in each group.
+    """
     if judge.higher_is_better != human.higher_is_better:
         mirror = judge.scale.low + judge.scale.high if judge.scale.bounded else 0
-        judged = f"({mirror} - {judged})"
-    values = {
-        "human": f"if({judged} is not null, {human.value}, null)",
-        "judged": f"if({human.value} is not null, {judged}, null)",
-        "anywhere": judged,
-    }
+        judge = replace(judge, value=f"({mirror} - {judge.value})")
+        judged = {key: replace(one, mean=mirror - one.mean) for key, one in judged.items()}
     keys = key_columns(rows, by)
     rows = with_measures(rows, judge, human).with_columns(*by, *units.columns)
-    source = units.select(keys, values)
-    means = select_list({name: f"avg({name})" for name in values})
-    for level in units.levels:
-        group = ", ".join([*keys, *level])
-        source = f"select {group}, {means} from ({source}) group by {group}"
-    wanted = {
-        "people": struct(moments("human")),
-        "machine": struct(moments("judged")),
-        "unlabelled": struct(moments("if(human is null, anywhere, null)")),
-        "covariance": "coalesce(covar_pop(human, judged), 0)",
-    }
-    found = rows.query(
-        f"select {', '.join([*keys, select_list(wanted)])} from ({source}) group by all"
-    )
-
-    calibrated = {}
-    for row in found.to_pylist():
-        people = sample_of(row["people"], human.scale)
-        machine, others = (sample_of(row[name], judge.scale) for name in ("machine", "unlabelled"))
-        mean = calibrated_mean(people, machine, row["covariance"], others, human.scale, judge.scale)
-        calibrated[tuple(row[key] for key in keys)] = Calibrated(mean, people.n)
+    values = {"human": human.value, "judged": judge.value, "verdict": _verdict(judge)}
+    found = rows.query(f"""
+        select {", ".join([*keys, *values])}, {units.independent_id} as wide,
+            {"cluster" if units.named else units.own_id} as unit
+        from ({units.select(keys, values)}) where human is not null and judged is not null""")
+    verdicts = _verdict_counts(rows, by, units, judge)
+    calibrated = dict.fromkeys(judged, Calibrated(Estimate(), 0))
+    for key, labels in _by_key(found, list(keys)).items():
+        strata = _strata(verdicts[key], labels["verdict"])
+        everywhere = units.averages(judged[key])
+        if strata.looks_random and not (judge.scale.kind == "pass_fail" and strata.unlabelled):
+            estimate = _from_random_labels(labels, everywhere, judge, human)
+        else:
+            guesses = np.full(len(strata.shares), labels["human"].mean())
+            if judge.scale.bounded and human.scale.bounded:
+                ends = (judge.scale.low, judge.scale.high), (human.scale.low, human.scale.high)
+                guesses = np.interp(strata.judged, *ends)
+            given, clusters = labels["human"].to_numpy(), labels["wide"].to_numpy()
+            n = effective(everywhere, cluster_padding(judge.scale)).n
+            estimate = stratified_mean(given, clusters, strata, human.scale, guesses, n)
+        calibrated[key] = Calibrated(estimate, labels["unit"].nunique())
     return calibrated
+
+
+def _from_random_labels(
+    labels: pd.DataFrame, everywhere: Sample, judge: Measure, human: Measure
+) -> Estimate:
+    cases = labels.groupby("unit").agg({"human": "mean", "judged": "mean", "wide": "min"})
+    given, judged = cases["human"].to_numpy(), cases["judged"].to_numpy()
+    people = Sample.of(given, averaged=not np.isin(given, (0, 1)).all())
+    people = replace(people, clusters=Sums.of(given, cases["wide"].to_numpy()).sample().clusters)
+    machine = Sample.of(judged)
+    others = everywhere.minus(machine) if everywhere.n > machine.n else Sample(0)
+    others = replace(others, clusters=everywhere.clusters if others.n else None)
+    covariance = float(np.mean((given - people.mean) * (judged - machine.mean)))
+    return calibrated_mean(people, machine, covariance, others, human.scale, judge.scale)

@@ -1,11 +1,14 @@
 """The names that users group by, as SQL."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime, time
 from textwrap import shorten
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
+
+PERIODS = ("hour", "day", "week", "month")
 
 
 def has_cases(rows: Selection) -> bool:
@@ -21,7 +24,7 @@ def require_name(name: object) -> None:
 
 
 def column_sql(rows: Selection, name: str) -> str:
-    """SQL for a column or a metadata key, as `metadata.app` or just `app`.
+    """SQL for a column or a metadata key, as `metadata.app` or just `app`, or for a period.
 
     For `tags` it gives a row for each tag, so it can stand only in a select list.
     """
@@ -29,6 +32,12 @@ def column_sql(rows: Selection, name: str) -> str:
     own = rows.stored.shown
     if name == "tags" and name in own:
         return "unnest(if(len(tags) > 0, tags, [null]))"
+    if name == "dataset" and rows.dataset:
+        return rows.dataset
+    if is_period(rows, name):
+        # Without a zone, the calendar's arithmetic is many times as fast. Weeks start on Monday.
+        start = f"date_trunc('{name}', make_timestamp(epoch_us(created_at)))"
+        return f"make_timestamptz(epoch_us({start}))"
     is_added = name in rows.stored.added and name not in rows.definitions()
     if is_added and len(rows.where(metadata_key=name).query("select 1 from rows limit 1")):
         return f"coalesce({metadata_sql(name)}, {name}::varchar)"
@@ -42,6 +51,26 @@ def column_sql(rows: Selection, name: str) -> str:
         known = [*rows.columns(), *(f"metadata.{known}" for known in metadata_keys(rows))]
         raise InputError(f"There is no column or metadata key {name!r}. {suggest(key, known)}")
     return metadata_sql(key)
+
+
+def is_period(rows: Selection, name: str) -> bool:
+    """Whether a name means the hour, day, week or month of `created_at`, and not the user's own."""
+    if name not in PERIODS or name in rows.columns():
+        return False
+    has_key = f"""contains(metadata, '"{name}"') and {metadata_sql(name)} is not null"""
+    return not len(rows.with_columns(name).query(f"select 1 from rows where {has_key} limit 1"))
+
+
+def key_text(value: object) -> str:
+    """A group's value as it is written in labels. A period goes by its start."""
+    if isinstance(value, datetime) and not (value.second or value.microsecond):
+        return f"{value:%Y-%m-%d}" if value.time() == time() else f"{value:%Y-%m-%d %H:%M}"
+    return str(value)
+
+
+def trimmed(text: str) -> str:
+    """As for `ExactMatch`, a line break after an answer does not make it another class."""
+    return rf"regexp_replace({text}, '^\s+|\s+$', '', 'g')"
 
 
 def metadata_sql(key: str) -> str:

@@ -7,11 +7,20 @@ from typing import Any, cast
 
 import pandas as pd
 
-from evalkit.analysis.classes import trimmed
-from evalkit.analysis.columns import has_cases, require_name
+from evalkit.analysis.columns import has_cases, key_columns, require_name, select_list, trimmed
 from evalkit.analysis.consistency import require_consistent
 from evalkit.analysis.contrasts import Contrast, contrasts
-from evalkit.analysis.groups import IDENTITY, SETUP, Cell, grouped, split_unlike, survey, varying
+from evalkit.analysis.groups import (
+    IDENTITY,
+    SETUP,
+    VARIANT,
+    Cell,
+    grouped,
+    split_unlike,
+    survey,
+    usual_columns,
+    varying,
+)
 from evalkit.analysis.measures import (
     Measure,
     choices,
@@ -31,14 +40,25 @@ from evalkit.analysis.pairing import (
     count_changes,
 )
 from evalkit.analysis.provenance import Provenance, provenance
-from evalkit.analysis.sides import UNNAMED, Side, find, require_alike, sides_of
+from evalkit.analysis.repeats import Observed, observed
+from evalkit.analysis.sides import (
+    UNNAMED,
+    Side,
+    every_side,
+    find,
+    refuse_too_many_sides,
+    require_alike,
+)
 from evalkit.analysis.tallies import tally
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.stats.verdicts import Decision, decide_together
+from evalkit.store.conditions import Expression
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 
+PREVIOUS = "previous"
+_BUILDS = (["execution"], ["run"])
 _COLUMNS = {
     **{"variant": "str", "metric": "str", "n": "int64"},
     **dict.fromkeys(("baseline_mean", "mean", "diff", "low", "high", "p"), "float64"),
@@ -61,6 +81,7 @@ class Evidence:
         asked: Whether the metrics were named, so that each must have been compared.
         include_errors: Whether the cost and time of failed calls counted.
         cluster: The column whose rows were averaged into one unit.
+        rivals: How many more variants the ones that were compared may have been picked from.
     """
 
     pairing: Pairing
@@ -71,6 +92,7 @@ class Evidence:
     asked: bool
     include_errors: bool
     cluster: str | None
+    rivals: int
 
     @property
     def rows(self) -> Selection:
@@ -117,6 +139,7 @@ class Evidence:
         return decide_together(
             [contrast.estimate for contrast in self.contrasts],
             [contrast.measure.higher_is_better for contrast in self.contrasts],
+            unseen=self.rivals * len(self.metrics),
         )
 
     def df(self) -> pd.DataFrame:
@@ -128,6 +151,8 @@ class Evidence:
         if any(not_run.values()):
             frame["not_run"] = frame["variant"].map(not_run)
             frame["baseline_not_run"] = not_run[str(self.baseline)]
+        for name, column in _occasional(self).items():
+            frame[name] = column
         frame.attrs = {"measures": describe_measures(self.measures.items()), "level": self.level}
         return frame
 
@@ -202,9 +227,28 @@ def _record(contrast: Contrast, decision: Decision) -> dict[str, Any]:
         "errors": seen.errors,
         "verdict": decision.verdict if directed else None,
         "higher_is_better": contrast.measure.higher_is_better,
-        "baseline_n": contrast.samples[0].n,
+        "baseline_n": contrast.baseline_n,
         "baseline_errors": seen.baseline_errors,
     }
+
+
+def _occasional(evidence: Evidence) -> dict[str, "pd.Series[Any]"]:
+    """The columns that most tables have no use for."""
+    found = evidence.contrasts
+    columns: dict[str, pd.Series[Any]] = {}
+    if not evidence.pairing.units.named and any(s.clusters for c in found for s in c.samples):
+        own = (contrast.samples[-1] for contrast in found)
+        columns["clusters"] = pd.Series([s.clusters.count if s.clusters else s.n for s in own])
+    for name in ("cut_off", "cached"):
+        counts = {side.label: side.total(name) for side in evidence.pairing.sides}
+        if found and any(counts.values()):
+            columns[name] = pd.Series([counts[contrast.side.label] for contrast in found])
+            columns[f"baseline_{name}"] = pd.Series([counts[str(evidence.baseline)]] * len(found))
+    if any(contrast.response_rates for contrast in found):
+        rates = [contrast.response_rates or (None, None) for contrast in found]
+        columns["response_rate"] = pd.Series([new for _, new in rates], dtype=float)
+        columns["baseline_response_rate"] = pd.Series([old for old, _ in rates], dtype=float)
+    return columns
 
 
 def compare(
@@ -220,6 +264,8 @@ def compare(
     """The work behind `Dataset.compare`, which describes the arguments."""
     cells = survey(rows, listed(by or ()))
     columns = listed(by) if by else _default_columns(rows, cells, baseline)
+    if cells and not cells[0].values.keys() >= set(columns):
+        cells = survey(rows, columns)
     notes: list[str] = []
     asked_for = [baseline, *(candidates if isinstance(candidates, list) else [candidates])]
     if UNNAMED not in asked_for and (strays := _strays(rows, cells, columns)):
@@ -229,20 +275,27 @@ def compare(
             f"{' or '.join(columns)} and were not run like the others."
         )
     runs = provenance(rows, cells)
-    sides = sides_of(cells, columns, runs)
-    if sides:
-        chosen = _chosen(sides, baseline, candidates)
-        rows, sides = _narrowed(rows, chosen) if len(chosen) < len(sides) else rows, chosen
+    sides = present = every_side(cells, columns, runs)
+    in_turn = baseline == PREVIOUS and not any(side.is_called(PREVIOUS) for side in present)
+    if present:
+        sides = _chosen(present, None if in_turn else baseline, candidates)
+        if in_turn:
+            latest = sides[1:] if candidates is not None else present[-1:]
+            sides = [*_previous(rows, present, latest, runs), *latest]
+        refuse_too_many_sides(len(sides), columns)
+        rows = _narrowed(rows, sides) if len(sides) < len(present) else rows
     notes += [note for side in sides[1:] for note in require_alike(rows, sides[0], side)]
     cells = [cell for side in sides for cell in side.cells]
-    pairing = Pairing(rows, sides, Units.of(rows, cells, cluster))
+    counted = observed(rows, columns, cells)
+    notes += _left_out(counted, sides)
+    pairing = Pairing(counted.rows, sides, Units.of(rows, cells, columns, cluster))
 
     found: list[Contrast] = []
     for names in choices(rows, metrics, columns):
         measures = [m for name in names for m in _measures(pairing, name, include_errors)]
         if len(sides) < 2 or not measures:
             break
-        found = contrasts(pairing, measures, runs, cluster)
+        found = contrasts(pairing, measures, runs)
         if metrics is None:
             found = list(filter(_worth_showing, found))
             # A shift in the shares of labels is neither better nor worse, and costs the rest power.
@@ -251,7 +304,108 @@ def compare(
             break
     notes += require_consistent(pairing, found)
     asked = metrics is not None
-    return Evidence(pairing, columns, found, runs, notes, asked, include_errors, cluster)
+    rivals = 0 if in_turn or not found else _rivals(present, sides, found)
+    return Evidence(pairing, columns, found, runs, notes, asked, include_errors, cluster, rivals)
+
+
+def compare_datasets(
+    baseline: tuple[str | None, Selection],
+    candidate: tuple[str | None, Selection],
+    metrics: str | Sequence[str] | None = None,
+    *,
+    include_errors: bool = False,
+    cluster: str | None = None,
+) -> Evidence:
+    """Compare two datasets, each with its name if it has one."""
+    old, new = baseline[1], candidate[1]
+    if old.store.path != new.store.path or old.stored_table != new.stored_table:
+        raise InputError(
+            "Two datasets are compared only if both are logs, or both results, of one workspace. "
+            "ws.merge(path) brings in another workspace's."
+        )
+    labels = [name or _label(rows) for name, rows in (baseline, candidate)]
+    if labels[0] == labels[1] or not all(labels):
+        labels = ["baseline", "candidate"]
+    whole = replace(new, conditions=()) if old.table == new.table else new.everything()
+    tests = [rows.condition() for rows in (old, new)]
+    for place, rows in enumerate((old, new)):
+        if rows.table != whole.table:
+            tests[place] = f"({tests[place]} and id in (select id from {rows.table}))"
+    both = whole.narrow(Expression(" or ".join(tests)))
+    sizes = both.query(f"select {', '.join(f'count(nullif({t}, false))' for t in tests)} from rows")
+    counts = [column[0].as_py() for column in sizes.columns]
+    shared = sum(counts) - both.count()
+    if not min(counts) or max(counts) == shared:
+        why = "hold the same rows" if min(counts) else f"are {counts[0]:,} and {counts[1]:,} rows"
+        raise InputError(f"There is nothing to compare: {' and '.join(labels)} {why}.")
+    # A row can be on one side only, so a dataset within another is set against the rest.
+    small = int(counts[1] <= counts[0])
+    name = f"if({tests[small]}, {literal(labels[small])}, {literal(labels[1 - small])})"
+    options: dict[str, Any] = {"include_errors": include_errors, "cluster": cluster}
+    found = compare(replace(both, dataset=name), "dataset", labels[0], metrics, **options)
+    note = f"{shared:,} rows are in both datasets, and count for {labels[small]} only."
+    return replace(found, notes=[note, *found.notes]) if shared else found
+
+
+def _label(rows: Selection) -> str:
+    """What to call a dataset without a name: its one execution, or a filter that is short."""
+    if has_cases(rows):
+        names = rows.query("select distinct execution from rows limit 2")[0].to_pylist()
+        columns = {getattr(each, "column", None) for each in rows.conditions}
+        if len(names) == 1 and columns <= {"run", "execution"}:
+            return str(names[0])
+    words = rows.describe()
+    return words if len(words) <= 40 else ""
+
+
+def _previous(
+    rows: Selection, present: Sequence[Side], latest: Sequence[Side], runs: Provenance
+) -> list[Side]:
+    """The variant before some others, if there is one: the last finished one with their cases."""
+    first = min(place for place, side in enumerate(present) if any(side is s for s in latest))
+    earlier = [side for side in present[:first] if side.label != UNNAMED]
+    if has_cases(rows) and len(earlier) > 1:
+        by = list(present[first].values)
+        keys = key_columns(rows, by)
+        theirs = " and ".join(f"{key} is not distinct from ${key}" for key in keys)
+        found = rows.with_columns(*by).query(
+            f"""with cases as (select {select_list(keys)}, scenario from rows)
+            select distinct {", ".join(keys)} from cases
+            where scenario in (select scenario from cases where {theirs})""",
+            dict(zip(keys, present[first].key, strict=True)),
+        )
+        sharing = {tuple(row.values()) for row in found.to_pylist()}
+        earlier = [side for side in earlier if side.key in sharing] or earlier
+    return ([side for side in earlier if not runs.not_run(side.cells)] or earlier)[-1:]
+
+
+def _rivals(present: Sequence[Side], sides: Sequence[Side], found: Sequence[Contrast]) -> int:
+    """How many more comparisons these stand for, since variants may be picked for their scores."""
+    baseline, *candidates = sides
+    others = len(present) - len(sides)
+    if list(baseline.values) in _BUILDS and candidates[-1] is present[-1] and len(candidates) == 1:
+        return 0  # The newest build is compared because it is the newest.
+    # A baseline that leads, and is not simply the oldest, may be the pick of every pair.
+    behind: dict[str, bool] = {}
+    for contrast in found:
+        gain = (contrast.estimate.value or 0) * (1 if contrast.measure.higher_is_better else -1)
+        behind[contrast.metric] = behind.get(contrast.metric, True) and gain <= 0
+    if baseline is not present[0] and any(behind.values()):
+        return len(present) * (len(present) - 1) // 2 - len(candidates)
+    return others
+
+
+def _left_out(counted: Observed, sides: Sequence[Side]) -> list[str]:
+    reasons = {
+        "replay an answer that is counted already": counted.replays,
+        "are further tries that cases got for doing badly": counted.retries,
+    }
+    return [
+        f"Left out: {counts[side.key]:,} results of {side.label} that {reason}."
+        for reason, counts in reasons.items()
+        for side in sides
+        if counts[side.key]
+    ]
 
 
 def _worth_showing(contrast: Contrast) -> bool:
@@ -263,7 +417,10 @@ def _worth_showing(contrast: Contrast) -> bool:
 def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> list[str]:
     by = varying(rows, cells)
     if not has_cases(rows):
-        return by or ["provider" if len(grouped(cells, ["provider"])) > 1 else "model"]
+        providers = {cell.values.get("provider") for cell in cells}
+        return by or (["provider"] if len(providers) > 1 else usual_columns(rows) or ["day"])
+    if baseline == PREVIOUS and not any(PREVIOUS in cell.key(VARIANT) for cell in cells):
+        return ["run" if rows.table == "history" else "execution"]
     # In a grid of models and prompts, a prompt's name as the baseline asks about the prompts.
     for name in by:
         matching = [cell for cell in cells if baseline and cell.values[name] == baseline]
@@ -350,6 +507,6 @@ def _across_runs(pairing: Pairing, name: str) -> Measure | None:
             f"{name!r} changed its kind, scale or direction between these runs, so its values "
             "cannot be compared. Choose other metrics=."
         )
-    tallies = tally(pairing.rows, by, ways, pairing.sides[0].cells)
+    tallies = tally(pairing.rows, by, ways, pairing.units)
     one_each = all(sum(one.present for one in group) <= 1 for group in tallies.values())
     return either(ways) if one_each else None

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from evalkit.analysis.columns import has_cases, key_columns, select_list
-from evalkit.analysis.measures import failed, listed
+from evalkit.analysis.measures import cut_off, failed, listed
 from evalkit.core.errors import InputError
 from evalkit.store.selection import Selection
 from evalkit.store.views import POSITION
@@ -16,6 +16,8 @@ VARIANT = ("execution", "target", "model", "prompt")
 SETUP = ("target", "model", "prompt")
 IDENTITY = (*VARIANT, "prompt_version", "run")
 MOST_GROUPS = 100_000
+# What tells cases apart, less the metadata that an import may not know.
+CASE = "scenario, split_part(case_version, '-', 1)"
 
 Key = tuple[Any, ...]
 
@@ -28,6 +30,9 @@ class Cell:
         values: Those columns' values, and `params` where all the rows have the same.
         rows: How many rows there are.
         failures: How many of them failed.
+        cut_off: How many have an answer that was cut off.
+        cached: How many are results whose answer came from the cache.
+        even_repeats: Whether later iterations are as common as earlier ones.
         since: The time of the first; for results without one, when they were stored.
         place: For results, where the first stands in the order in which they were added.
         version_forms: A bit each for unknown case versions, bare ones and those with metadata.
@@ -36,6 +41,9 @@ class Cell:
     values: Mapping[str, Any]
     rows: int
     failures: int
+    cut_off: int
+    cached: int
+    even_repeats: bool
     since: datetime | None
     place: int
     version_forms: int
@@ -47,11 +55,15 @@ class Cell:
 
 def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
     """The cells of a selection, from one query that joins no metrics unless `by` names one."""
-    names = listed([*by, *(IDENTITY if has_cases(rows) else ("provider", "model"))])
+    of_logs = [name for name in ("provider", "model") if name in rows.stored.columns]
+    names = listed([*by, *(IDENTITY if has_cases(rows) else of_logs)])
     keys = key_columns(rows, names)
     form = "if(case_version is null, 1, if(contains(case_version, '-'), 4, 2))"
     facts = {
         "bad": failed(rows),
+        "cut": cut_off(rows),
+        "replayed": "false",
+        "turn": "1",
         "since": "created_at",
         "place": "0",
         "form": "0",
@@ -60,13 +72,17 @@ def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
     if has_cases(rows):
         facts |= {"since": "coalesce(created_at, stored_at)", "place": POSITION}
         facts |= {"form": form, "settings": "params"}
+        facts |= {"replayed": rows.own("cached") + "::boolean", "turn": "coalesce(iteration, 1)"}
     # An import's parameters may differ in every row, so they cannot make cells of their own.
     constant = "if(min(settings) = max(settings), min(settings), null)"
     rows = rows.with_columns(*names, *([POSITION] if has_cases(rows) else []))
     found = rows.query(f"""
-        select {constant}, {", ".join(keys)},
-            count(*), count_if(bad)::bigint, min(since), min(place), bit_or(form)
-        from (select {select_list(keys | facts)} from rows) group by all limit {MOST_GROUPS + 1}""")
+        select {", ".join([constant, *keys])}, count(*), count_if(bad)::bigint,
+            count(nullif(cut, false)), count(nullif(replayed, false)),
+            2 * sum(turn) = count(*) * (min(turn) + max(turn)),
+            min(since), min(place), bit_or(form)
+        from (select {select_list(keys | facts)} from rows)
+        group by all having count(*) > 0 limit {MOST_GROUPS + 1}""")
     refuse_too_many(len(found), by)
     names.insert(0, "params")
     records = zip(*(column.to_pylist() for column in found.columns), strict=True)
@@ -90,9 +106,14 @@ def grouped(cells: Iterable[Cell], by: Sequence[str]) -> dict[Key, list[Cell]]:
     return dict(groups)
 
 
+def usual_columns(rows: Selection) -> list[str]:
+    """What tells rows apart that are no results: the model of a log, or else a `name`."""
+    return [name for name in ("model", "name") if name in rows.stored.columns][:1]
+
+
 def varying(rows: Selection, cells: Sequence[Cell]) -> list[str]:
     """The default grouping: whichever of execution, target, model and prompt vary."""
-    columns = VARIANT if has_cases(rows) else ("model",)
+    columns = VARIANT if has_cases(rows) else usual_columns(rows)
     by = [name for name in columns if len(grouped(cells, [name])) > 1]
     # History also holds replaced runs, which are not repeats of the runs that replaced them.
     if rows.table == "history" and len(grouped(cells, [*by, "run"])) > len(grouped(cells, by)):
@@ -122,14 +143,30 @@ def two_meanings(cells: Sequence[Cell]) -> tuple[str, str] | None:
     return None
 
 
-def require_poolable(rows: Selection) -> None:
-    """Raise if the rows, which are to be read as one group, hold two things under one name."""
-    if has_cases(rows) and (unlike := two_meanings(survey(rows))):
+def poolable(rows: Selection) -> list[Cell]:
+    """The cells of results that are read as one group. Raises if one name has two meanings."""
+    cells = survey(rows) if has_cases(rows) else []
+    if unlike := two_meanings(cells):
         held, column = unlike
         raise InputError(
             f"These results hold {held}, which cannot be pooled. Keep one, as with "
             f"where(execution=...) or where({column}=...)."
         )
+    return cells
+
+
+def case_sets(rows: Selection, by: Sequence[str]) -> dict[Key, int]:
+    """For each group of results, a number that is the same for those that ran the same cases."""
+    keys = key_columns(rows, by)
+    found = rows.with_columns(*by).query(f"""
+        select {", ".join([*keys, "bit_xor(distinct item) as cases"])}
+        from (select {select_list(keys | {"item": f"hash({CASE})"})} from rows)
+        group by all order by all""")
+    numbers: dict[int, int] = {}
+    return {
+        tuple(row[key] for key in keys): numbers.setdefault(row["cases"], len(numbers) + 1)
+        for row in found.to_pylist()
+    }
 
 
 def mix(cells: Sequence[Cell], columns: Sequence[str]) -> dict[Key, float]:

@@ -1,10 +1,12 @@
 """What can be summarized, as SQL over a selection's rows: stored metrics and numeric columns."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
-from evalkit.analysis.columns import has_cases, require_name
+from evalkit.analysis.columns import has_cases, require_name, trimmed
 from evalkit.analysis.evaluator_records import scoring_again
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
@@ -20,6 +22,52 @@ OTHER_LABELS = "(other)"
 MOST_LABELS = 100
 _SPENT = ("cost", "duration_ms", "ttft_ms")
 _DEFINING = ("kind", "scale_low", "scale_high", "higher_is_better", "evaluator")
+
+
+@dataclass(frozen=True)
+class Percentile:
+    """A percentile of single calls, for the `metrics` of a summary or a comparison.
+
+    >>> ws.logs.compare(metrics=ek.Percentile("duration_ms", 95))
+
+    Attributes:
+        column: A numeric column or metric.
+        q: Which percentile, such as 50 for the median.
+    """
+
+    column: str
+    q: float
+
+    def __post_init__(self) -> None:
+        require_name(self.column)
+        if not isinstance(self.q, Real) or not 1 <= self.q < 100:
+            raise InputError(f"A percentile is from 1 to below 100, such as 95, not {self.q!r}.")
+
+    @property
+    def name(self) -> str:
+        """What tables call it, such as `p95_duration_ms`. The name can stand for it."""
+        return f"p{self.q:g}_{self.column}"
+
+
+@dataclass(frozen=True)
+class MacroF1:
+    """The mean F1 of the classes, for the `metrics` of a summary or a comparison.
+
+    An error lowers the recall of its case's class. A case's repeats share one vote.
+
+    >>> ws.results.compare(metrics=ek.MacroF1())
+
+    Attributes:
+        metric: The label metric to check against `expected`, or "output". By default the only
+            label metric or, if there is none, the output.
+    """
+
+    metric: str | None = None
+
+    @property
+    def name(self) -> str:
+        """What tables call it: `macro_f1`, then any metric's name. The name can stand for it."""
+        return "macro_f1" if self.metric is None else f"macro_f1_{self.metric}"
 
 
 @dataclass(frozen=True)
@@ -39,8 +87,11 @@ class Measure:
         label: The label whose share this is.
         expected: Whether every row should have it, as it should an evaluator's metric.
         sampled: Whether people give it, to some rows only.
+        volunteered: Whether users choose to give it, as they do a thumb.
         scores_errors: Whether failed calls keep their values.
         columns: What its SQL reads, for `Selection.with_columns`.
+        statistic: What is reported of the values, if not their mean.
+        classes: For a classifier, SQL for a row's expected and predicted class.
     """
 
     name: str
@@ -55,8 +106,11 @@ class Measure:
     label: str | None = None
     expected: bool = False
     sampled: bool = False
+    volunteered: bool = False
     scores_errors: bool = False
     columns: tuple[str, ...] = ()
+    statistic: Percentile | MacroF1 | None = None
+    classes: tuple[str, str] | None = None
 
     def as_pass_fail(self, test: str) -> "Measure":
         """The share of the measured rows for which a condition holds."""
@@ -90,6 +144,13 @@ def failed(rows: Selection) -> str:
     return rows.stored.failed
 
 
+def cut_off(rows: Selection) -> str:
+    """SQL for whether the token limit or a filter ended a row's answer, which still counts."""
+    if "finish_reason" not in rows.stored.columns:
+        return NEVER
+    return f"({rows.own('finish_reason')} in ('length', 'content_filter') and not {failed(rows)})"
+
+
 def choices(
     rows: Selection,
     metrics: str | Sequence[str] | None,
@@ -107,6 +168,8 @@ def choices(
     if metrics is not None:
         return [listed(metrics)]
     usage = [["cost", "duration_ms", "thumbs_up"], ["tokens_in", "tokens_out"]]
+    own = {*rows.stored.columns, *(["thumbs_up"] if "feedback" in rows.stored.columns else [])}
+    usage = [[name for name in names if name in own] for names in usage]
     stored = [name for name in rows.definitions() if name not in by]
     return [names for names in ([*stored, *reported], *usage) if names]
 
@@ -143,7 +206,7 @@ def measures_of(
     require_name(name)
     stored = rows.definitions()
     if name not in stored:
-        return [_column(rows, name, include_errors)]
+        return _statistic(rows, name, include_errors) or [_column(rows, name, include_errors)]
     definitions = stored[name]
     if len(definitions) > 1:
         definitions = _definitions_in_use(rows, name) or definitions[:1]
@@ -224,6 +287,45 @@ def label_shares(rows: Selection, measure: Measure) -> list[Measure]:
     return shares or [measure.as_pass_fail("false")]
 
 
+def classifier(rows: Selection, metric: str | None) -> Measure:
+    """Whether a result's label is the expected one: a metric's, or else the output itself."""
+    if not has_cases(rows):
+        raise InputError("Logs have no `expected` to check labels against. Use results.")
+    kinds = {definition.kind for found in rows.definitions().values() for definition in found}
+    if metric == "output" or (metric is None and "label" not in kinds):
+        label = Measure("output", Scale("label"), True, "output", error=failed(rows))
+    else:
+        label = measure_of(rows, main_metric(rows, metric, "label"))
+    if label.scale.kind != "label":
+        raise InputError(f"{label.name!r} holds no labels. Name a label metric, or 'output'.")
+    expected, predicted = trimmed("expected"), trimmed(label.value)
+    right = f"if({label.error}, 0, ({predicted} = {expected})::double)"
+    return replace(
+        label,
+        scale=Scale("bounded", 0.0, 1.0),
+        higher_is_better=True,
+        value=f"if(expected is not null, {right}, null)",
+        passed=None,
+        expected=True,
+        scores_errors=True,
+        columns=(*label.columns, "expected"),
+        classes=(expected, predicted),
+    )
+
+
+def _statistic(rows: Selection, name: str, include_errors: bool) -> list[Measure]:
+    """The measures behind the name of a Percentile or a MacroF1, if it is one."""
+    if found := re.fullmatch(r"macro_f1(?:_(.+))?", name):
+        return [replace(classifier(rows, found[1]), name=name, statistic=MacroF1(found[1]))]
+    if not (found := re.fullmatch(r"p(\d\d?(?:\.\d+)?)_(.+)", name)):
+        return []
+    percentile = Percentile(found[2], float(found[1]))
+    measures = measures_of(rows, percentile.column, include_errors)
+    if any(m.statistic or m.scale.kind in ("label", "pass_fail") for m in measures):
+        raise InputError(f"{percentile.column!r} has no percentiles. Name a score or a number.")
+    return [replace(m, name=name, passed=None, statistic=percentile) for m in measures]
+
+
 def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
     if name in ("thumbs_up", "feedback"):
         thumb = Measure(
@@ -232,6 +334,7 @@ def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
             True,
             "feedback::double",
             sampled=True,
+            volunteered=True,
             columns=("feedback",),
         )
         up = "(feedback > 0)"

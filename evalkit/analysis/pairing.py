@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import pandas as pd
@@ -11,9 +11,9 @@ import pyarrow as pa
 from evalkit.analysis.columns import key_columns, select_list, struct
 from evalkit.analysis.measures import Measure, with_measures
 from evalkit.analysis.sides import Side, strata
-from evalkit.analysis.tallies import moments
-from evalkit.analysis.units import Units
-from evalkit.stats.estimate import ROUNDING, Sample
+from evalkit.analysis.units import Units, moments, totals
+from evalkit.stats.estimate import ROUNDING, Sample, Scale
+from evalkit.stats.signs import MOST_LISTED, Changes
 from evalkit.store.encoding import decode_columns
 from evalkit.store.engine import Connection, relation
 from evalkit.store.selection import Selection
@@ -92,6 +92,33 @@ class Pairing:
         group = ", ".join(["candidate", "scenario", "content", *stratum])
         return f"select {group}, {select_list(aggregates)} from ({source}) group by {group}"
 
+    def corrected(self) -> dict[int, list[str]]:
+        """For each candidate, the baseline's cases that it ran with another expected answer."""
+        values = {
+            "question": "hash(input, context, goal)",
+            "answer": "nullif(hash(expected, expected_tool_calls), hash(null, null))",
+            # A case without a name is named by its content, so that a correction renames it.
+            "name": "if(input is not null and regexp_full_match(scenario, 'case-[0-9a-f]{16}'), "
+            "'', scenario)",
+        }
+        aggregates = {"has_old": "bool_or(old)", "has_new": "bool_or(not old)"}
+        aggregates |= {f"its_{name}": f"min({name})" for name in values}
+        found = (
+            self.rows_for()
+            .with_columns("input")
+            .query(
+                f"""with alone as materialized (
+                from ({self.select(values, aggregates)}) where has_old <> has_new)
+            select candidate, list(distinct old.scenario order by old.scenario) as names
+            from alone as old join alone as new using (candidate, its_name, its_question)
+            where old.has_old and new.has_new and new.its_answer is not null
+                and new.its_answer is distinct from old.its_answer
+            group by candidate""",
+                self.params,
+            )
+        )
+        return {row["candidate"]: row["names"] for row in found.to_pylist()}
+
     @contextmanager
     def pairs(self, measures: Sequence[Measure]) -> Iterator["Pairs"]:
         """Scan the results once, for every measure."""
@@ -109,18 +136,31 @@ class Pairing:
                     f"{side}_errors_{i}": f"count(nullif({test} and {error}, false))",
                 }
         with self.rows_for(*measures).scratch(self.select(values, aggregates), self.params) as db:
-            yield Pairs(db, len(measures), any(self.strata), self.units.cluster is not None)
+            yield Pairs(db, len(measures), any(self.strata), self.units)
 
 
 @dataclass(frozen=True)
 class Differences:
-    """A candidate minus the baseline, on the units that both scored."""
+    """A candidate minus the baseline, on the cases that both scored.
+
+    Attributes:
+        rises: How many of the things that `n` counts went up.
+        falls: How many went down.
+        large_rises: How many cases went up by more than a half, as a pass rate does when fixed.
+        large_falls: How many went down by that much.
+        uneven: Whether the sides have different numbers of repeats, in more than a few cases.
+        changes: Those of the independent cases or clusters.
+    """
 
     sample: Sample
     baseline_mean: float | None
     mean: float | None
     rises: int
     falls: int
+    large_rises: int
+    large_falls: int
+    uneven: bool
+    changes: Changes
 
 
 @dataclass(frozen=True)
@@ -137,6 +177,7 @@ class Coverage:
         baseline_errors: The baseline's.
         baseline_scored: The baseline's results that have a value.
         present: Whether anyone tried to measure a result of either.
+        corrected: The cases whose expected answer was corrected, which count nowhere else.
     """
 
     shared: int = 0
@@ -148,6 +189,7 @@ class Coverage:
     baseline_errors: int = 0
     baseline_scored: int = 0
     present: bool = False
+    corrected: Sequence[str] = ()
 
     @property
     def unpaired(self) -> int:
@@ -168,11 +210,11 @@ class Pairs:
     db: Connection
     measures: int
     stratified: bool
-    clustered: bool
+    units: Units
 
     def differences(self) -> dict[int, list[Differences]]:
         """The differences on what both sides scored."""
-        return self._differences([(f"old_{i}", f"new_{i}") for i in range(self.measures)])
+        return self._differences({i: (f"old_{i}", f"new_{i}") for i in range(self.measures)})
 
     def with_errors_as(self, candidate: int, index: int, value: float) -> Sample:
         """One measure's differences if each error had this value."""
@@ -182,7 +224,9 @@ class Pairs:
                 / nullif({side}_scored_{index} + {side}_errors_{index}, 0)"""
             for side in ("old", "new")
         )
-        return self._differences([(old, new)], f"candidate = {candidate}")[candidate][0].sample
+        return self._differences({index: (old, new)}, f"candidate = {candidate}")[candidate][
+            0
+        ].sample
 
     def spread(self, candidate: int, index: int) -> list[Sample]:
         """The moments of each side's own values."""
@@ -224,47 +268,98 @@ class Pairs:
         return {row["candidate"]: [Coverage(**row[name]) for name in wanted] for row in found}
 
     def _differences(
-        self, values: Sequence[tuple[str, str]], where: str = "true"
+        self, values: Mapping[int, tuple[str, str]], where: str = "true"
     ) -> dict[int, list[Differences]]:
-        clusters = ["cluster"] if self.clustered else []
-        levels = [[*clusters, "scenario", "content"]] if self.stratified else []
-        levels += [clusters] if clusters else []
-
-        both = {}
-        for i, (old, new) in enumerate(values):
+        """From SQL for each side's value, by the index of the measure."""
+        units, both = self.units, {}
+        for i, (old, new) in values.items():
             both[f"before_{i}"] = f"if({new} is not null, {old}, null)"
             both[f"after_{i}"] = f"if({old} is not null, {new}, null)"
-        units = ", ".join(["candidate", *(levels[0] if levels else ())])
-        source = f"select {units}, {select_list(both)} from scratch where {where}"
-        for level in levels:
-            means = select_list({name: f"avg({name})" for name in both})
-            source = f"select candidate, {', '.join(level)}, {means} from ({source}) group by all"
+            counts = f"old_scored_{i}, new_scored_{i}"
+            both[f"uneven_{i}"] = f"(least({counts}) not in (0, greatest({counts})))::int"
+        case = ", ".join(["candidate", "scenario", "content", *["cluster"] * bool(units.cluster)])
+        cases = f"select {case}, {select_list(both)} from scratch where {where}"
+        if self.stratified:
+            cases = units.by_case(cases, ["candidate"], {name: f"avg({name})" for name in both})
+        changes = {f"change_{i}": change_sql(f"before_{i}", f"after_{i}") for i in values}
+        cases = f"select *, {select_list(changes)} from ({cases})"
 
-        wanted = {}
-        for i in range(len(values)):
-            change = change_sql(f"before_{i}", f"after_{i}")
-            parts = {
-                "baseline_mean": f"avg(before_{i})",
-                "candidate_mean": f"avg(after_{i})",
-                "rises": f"count(nullif({change} > 0, false))",
-                "falls": f"count(nullif({change} < 0, false))",
+        def of_cases(i: int) -> dict[str, str]:
+            change = f"change_{i}"
+            return {
+                **moments(change),
+                **_means(i),
                 "partial": f"bool_or(abs({change}) not in (0, 1))",
+                "large_rises": f"count(nullif({change} > 0.5, false))",
+                "large_falls": f"count(nullif({change} < -0.5, false))",
+                "uneven": f"count(nullif(uneven_{i} > 0, false)) > count({change}) / 20",
+                "changes": struct(_signs(change)),
             }
-            wanted[f"measure_{i}"] = struct(moments(change) | parts)
+
+        found = self._by_candidate({i: of_cases(i) for i in values}, cases)
+        if units.cluster:
+            for candidate, more in self._of_clusters(list(values), cases).items():
+                found[candidate] = [a | b for a, b in zip(found[candidate], more, strict=True)]
+        return {
+            number: [_differences(each, units) for each in row] for number, row in found.items()
+        }
+
+    def _of_clusters(self, indexes: Sequence[int], cases: str) -> dict[int, list[dict[str, Any]]]:
+        """What is to be counted over clusters rather than cases."""
+        units, wanted = self.units, {}
+        each: dict[str, str] = {}
+        for i in indexes:
+            change = f"change_{i}"
+            each |= totals(change, change)
+            each[f"size_{i}"] = f"sum(abs({change}))"
+            each |= {name: f"avg({name})" for name in (f"before_{i}", f"after_{i}")}
+            # Changes that cancel leave a rounding error, which is no rise or fall.
+            total = f"if(abs({change}_total) <= {ROUNDING} * size_{i}, 0, {change}_total)"
+            signs = _signs(f"{total} / {change}_n" if units.named else total)
+            wanted[i] = units.sums(change, alone="false") | {"changes": struct(signs)}
+            wanted[i] |= _means(i) if units.named else {}
+        clusters = f"""select candidate, {select_list(each)} from ({cases})
+            group by candidate, {units.independent_id}"""
+        return self._by_candidate(wanted, clusters)
+
+    def _by_candidate(
+        self, parts: Mapping[int, Mapping[str, str]], source: str
+    ) -> dict[int, list[dict[str, Any]]]:
+        wanted = {f"measure_{i}": struct(each) for i, each in parts.items()}
         found = self._rows(f"select candidate, {select_list(wanted)} from ({source}) group by 1")
-        return {row["candidate"]: [_differences(row[name]) for name in wanted] for row in found}
+        return {row["candidate"]: [row[name] for name in wanted] for row in found}
 
     def _rows(self, sql: str) -> list[dict[str, Any]]:
         return list(relation(self.db, sql).to_arrow_table().to_pylist())
 
 
-def _differences(parts: Mapping[str, Any]) -> Differences:
-    sample = Sample(0)
-    if parts["n"]:
-        sample = Sample(parts["n"], parts["mean"], parts["variance"], averaged=parts["partial"])
-    return Differences(
-        sample, parts["baseline_mean"], parts["candidate_mean"], parts["rises"], parts["falls"]
-    )
+def _means(index: int) -> dict[str, str]:
+    """SQL for what is reported of the things that `n` counts."""
+    change = change_sql(f"before_{index}", f"after_{index}")
+    return {
+        "baseline_mean": f"avg(before_{index})",
+        "candidate_mean": f"avg(after_{index})",
+        "rises": f"count(nullif({change} > 0, false))",
+        "falls": f"count(nullif({change} < 0, false))",
+    }
+
+
+def _signs(change: str) -> dict[str, str]:
+    """SQL for the fields of `Changes`."""
+    return {
+        "rises": f"count(nullif({change} > 0, false))",
+        "falls": f"count(nullif({change} < 0, false))",
+        "total": f"coalesce(sum({change}), 0)",
+        "squares": f"coalesce(sum({change} * {change}), 0)",
+        "listed": f"min(nullif({change}, 0), {MOST_LISTED})",
+    }
+
+
+def _differences(parts: Mapping[str, Any], units: Units) -> Differences:
+    sample = replace(units.sample(parts, Scale("unbounded")), averaged=bool(parts["partial"]))
+    names = ("baseline_mean", "rises", "falls", "large_rises", "large_falls", "uneven")
+    changes, counts = Changes(**parts["changes"]), {name: parts[name] for name in names}
+    return Differences(sample, mean=parts["candidate_mean"], changes=changes, **counts)
 
 
 # A "new_error" took the place of a pass, or of a score. Any other is just an "error".

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
-from evalkit.analysis.columns import has_cases
+from evalkit.analysis.columns import has_cases, key_text
 from evalkit.analysis.groups import (
     SETUP,
     Cell,
@@ -39,24 +40,40 @@ class Side:
         """Its values, in the order of the columns."""
         return tuple(self.values.values())
 
+    def total(self, count: str) -> int:
+        """The sum of one of its cells' counts, such as "failures"."""
+        return sum(getattr(cell, count) for cell in self.cells)
+
     def is_called(self, name: Any) -> bool:
         """Whether a label, a value, a tuple of values or a dict of some means this variant."""
         if isinstance(name, Mapping):
             return all(self.values.get(column, self) == value for column, value in name.items())
         if isinstance(name, list | tuple):
             return tuple(name) == self.key
+        if isinstance(name, date):
+            return key_text(name) in map(key_text, self.key)
         return str(name) == self.label or name in self.key
 
 
 def sides_of(cells: Sequence[Cell], by: Sequence[str], runs: Provenance) -> list[Side]:
-    """The variants, oldest first, and those of one run in the order in which it was given them."""
-    groups = grouped(cells, by)
-    if len(groups) > MOST_VARIANTS:
+    """Like `every_side`, for variants that are all to be shown."""
+    refuse_too_many_sides(len(grouped(cells, by)), by)
+    return every_side(cells, by, runs)
+
+
+def refuse_too_many_sides(count: int, by: Sequence[str]) -> None:
+    """Stop before a comparison by something like `id` takes hours."""
+    if count > MOST_VARIANTS:
         raise InputError(
-            f"by={list(by)} makes {len(groups):,} variants, and at most {MOST_VARIANTS} can be "
+            f"by={list(by)} makes {count:,} variants, and at most {MOST_VARIANTS} can be "
             "compared. Filter the rows with where(), or compare by another column."
         )
-    labels = [" / ".join(str(x) for x in key if x is not None) or UNNAMED for key in groups]
+
+
+def every_side(cells: Sequence[Cell], by: Sequence[str], runs: Provenance) -> list[Side]:
+    """The variants, oldest first, and those of one run in the order in which it was given them."""
+    groups = grouped(cells, by)
+    labels = [" / ".join(key_text(x) for x in key if x is not None) or UNNAMED for key in groups]
     if len(set(labels)) < len(labels):
         labels = [" / ".join(map("{}={!r}".format, by, key)) for key in groups]
 
@@ -172,7 +189,7 @@ def _other_differences(
 
 
 def _alike_logs(baseline: Side, candidate: Side) -> list[str]:
-    if "model" in baseline.values:
+    if "model" in baseline.values or "model" not in baseline.cells[0].values:
         return []
     require_same_mix(baseline, candidate, ["model"])
     if mix(baseline.cells, ["model"]).keys() & mix(candidate.cells, ["model"]).keys():

@@ -1,7 +1,7 @@
 """Searching tags, metadata, scenario groups and input length for where a metric does badly."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,12 +10,14 @@ import pandas as pd
 from evalkit.analysis.columns import has_cases, metadata_keys, metadata_sql, select_list, struct
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
-from evalkit.analysis.groups import VARIANT, require_poolable, survey, varying
+from evalkit.analysis.groups import CASE, VARIANT, poolable, survey, varying
 from evalkit.analysis.measures import NEVER, Measure, describe_measures, main_metric, measure_of
 from evalkit.analysis.pairing import change_sql
-from evalkit.analysis.tallies import moments, sample_of
+from evalkit.analysis.repeats import observed
+from evalkit.analysis.units import Units, moments, totals
 from evalkit.core.errors import InputError
-from evalkit.stats.differences import paired_difference
+from evalkit.stats.clusters import Sums
+from evalkit.stats.differences import change_scale, paired_difference
 from evalkit.stats.estimate import ALPHA, Sample, Scale
 from evalkit.stats.means import mean_estimate
 from evalkit.stats.slicing import false_discovery_rates, worse_than_rest
@@ -76,6 +78,8 @@ def _input_length(rows: Selection) -> Facet:
     rows = rows.with_columns("input")
     has_text = len(rows.query("select 1 from rows where input is not null limit 1"))
     size, unit = ("length(input)", "characters") if has_text else ("tokens_in", "tokens")
+    if size == "tokens_in" and size not in rows.stored.columns:
+        size = "null::int"
     found = rows.query(f"select quantile_disc({size}, [0, 0.25, 0.5, 0.75, 1]) from rows")
     quartiles = found[0][0].as_py()
     edges = sorted({quartiles[0] - 1, *quartiles[1:]}) if quartiles else []
@@ -124,7 +128,8 @@ class Search:
     def df(self) -> pd.DataFrame:
         """A row for each slice."""
         records = [{"slice": found.name, **found.numbers} for found in self.found]
-        frame = pd.DataFrame(records, columns=list(self.columns))
+        clusters = ["clusters"] * any("clusters" in record for record in records)
+        frame = pd.DataFrame(records, columns=[*self.columns, *clusters])
         frame.attrs = {"measures": dict(self.measures), "tested": self.tested}
         frame.attrs["errors_fail"] = self.errors_fail
         return frame
@@ -145,14 +150,23 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
     measure = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
     if measure.scale.kind == "label":
         raise InputError(f"{measure.name!r} holds labels, and no label is worse than another.")
-    require_poolable(rows)
+    if measure.statistic:
+        raise InputError(f"{measure.name!r} is of a whole group. Name a metric of single rows.")
+    cells = poolable(rows)
+    units, rows = Units.of(rows, cells), observed(rows, [], cells).rows
     _require_even_mix(rows, measure)
     facets = facets_of(rows)
-    unit = "hash(scenario, split_part(case_version, '-', 1))" if has_cases(rows) else "hash(id)"
-    values = {"unit": unit, "score": measure.with_errors_as_failures().value}
+    unit = f"hash({CASE})" if has_cases(rows) else "hash(id)"
+    values = {"unit": unit, "cluster": units.cluster or "null"}
+    values["score"] = measure.with_errors_as_failures().value
     scored = f"select {select_list(values | {'traits': _traits(facets)})} from rows"
     splits = _splits(
-        rows.with_columns(*measure.columns, "input"), scored, {}, facets, measure.scale
+        rows.with_columns(*measure.columns, "input", *units.columns),
+        scored,
+        {},
+        facets,
+        measure.scale,
+        units,
     )
 
     p_values = [
@@ -190,7 +204,9 @@ def find_regressed_slices(
         for split in _changes(comparison, contrast, facets)
     ]
     p_values = [
-        worse_than_rest(split.part, split.rest, _change_scale(c), c.measure.higher_is_better)
+        worse_than_rest(
+            split.part, split.rest, change_scale(c.measure.scale), c.measure.higher_is_better
+        )
         for c, split in tests
     ]
     found = []
@@ -231,11 +247,6 @@ def _require_even_mix(rows: Selection, measure: Measure) -> None:
         )
 
 
-def _change_scale(contrast: Contrast) -> Scale:
-    scale = contrast.measure.scale
-    return Scale("bounded", -scale.span, scale.span) if scale.bounded else Scale("unbounded")
-
-
 def _changes(comparison: Evidence, contrast: Contrast, facets: Sequence[Facet]) -> list[_Split]:
     pairing = comparison.pair(contrast)
     values = {"score": contrast.measure.with_errors_as_failures().value, "traits": _traits(facets)}
@@ -244,11 +255,13 @@ def _changes(comparison: Evidence, contrast: Contrast, facets: Sequence[Facet]) 
         "after": "avg(if(old, null, score))",
         "found": "min(if(old, null, traits))",
     }
-    unit = "cluster" if pairing.units.cluster else "scenario, content"
-    scored = f"""select hash({unit}) as unit, {change_sql("before", "after")} as score,
-        found as traits from ({pairing.select(values, aggregates)})"""
+    scored = f"""select {pairing.units.own_id} as unit, {change_sql("before", "after")} as score,
+        {"cluster" if pairing.units.cluster else "null"} as cluster, found as traits
+        from ({pairing.select(values, aggregates)})"""
     rows = pairing.rows_for(contrast.measure).with_columns("input")
-    return _splits(rows, scored, pairing.params, facets, _change_scale(contrast))
+    return _splits(
+        rows, scored, pairing.params, facets, change_scale(contrast.measure.scale), pairing.units
+    )
 
 
 def _traits(facets: Sequence[Facet]) -> str:
@@ -261,40 +274,65 @@ def _traits(facets: Sequence[Facet]) -> str:
 
 
 def _splits(
-    rows: Selection, scored: str, params: Mapping[str, Any], facets: Sequence[Facet], scale: Scale
+    rows: Selection,
+    scored: str,
+    params: Mapping[str, Any],
+    facets: Sequence[Facet],
+    scale: Scale,
+    units: Units,
 ) -> list[_Split]:
-    """Each trait's units against the others, from SQL for rows with a unit, score and traits."""
+    """Each trait's cases against the others, from SQL for a unit, cluster, score and traits."""
+    # A slice is tested on its cases, whatever its clusters weigh in a mean.
+    units = replace(units, named=False, certain=True)
+    members, wanted = "members join units using (unit)", "count(*) as size, bit_xor(unit) as mark"
+    parts = {"part": moments("own"), "taken": moments("overall")}
+    whole = f"select {struct(moments('overall'))} from units"
+    if units.cluster:
+        clusters = f"select cluster, {select_list(totals('overall', 'all'))} from units group by 1"
+        inside = select_list(totals("own", "own") | totals("overall", "in"))
+        outside = ", ".join(f"all_{n} - in_{n} as out_{n}" for n in ("n", "total", "squares"))
+        members = f"""(select *, {outside} from (
+            select facet, trait, cluster, bit_xor(unit) as marks, {inside} from {members}
+            group by all) join ({clusters}) using (cluster))"""
+        wanted = "sum(own_n) as size, bit_xor(marks) as mark"
+        names = {"part": "own", "taken": "all", "returned": "out"}
+        parts = {part: units.sums(name, alone="false") for part, name in names.items()}
+        whole = f"select {struct(units.sums('all', alone='false'))} from ({clusters})"
     found = rows.query(
         f"""with scored as materialized (
-            select unit, score, traits from ({scored}) where score is not null
+            select unit, cluster, score, traits from ({scored}) where score is not null
         ), units as materialized (
-            select unit, avg(score) as overall from scored group by unit
+            select unit, coalesce(min(cluster), unit) as cluster, avg(score) as overall
+            from scored group by unit
         ), members as (
             select t.facet, t.trait, unit, avg(score) as own
             from (select unit, score, unnest(traits) as t from scored) group by all
         )
-        select facet, trait, bit_xor(unit) as fingerprint,
-            {struct(moments("own"))} as part, {struct(moments("overall"))} as taken,
-            (select {struct(moments("overall"))} from units) as whole
-        from members join units using (unit) group by facet, trait
-        having count(*) between {SMALLEST} and (select count(*) from units) - 2
-        order by count(*) desc, facet, trait limit {MOST_SLICES}""",
+        select facet, trait, {wanted}, ({whole}) as whole,
+            {select_list({name: struct(each) for name, each in parts.items()})}
+        from {members} group by facet, trait
+        having size between {SMALLEST} and (select count(*) from units) - 2
+        order by size desc, facet, trait limit {MOST_SLICES}""",
         params,
     )
-    return list(_distinct(found.to_pylist(), facets, scale))
+    splits: dict[tuple[int, float], _Split] = {}
+    # Keyed so as to drop those that only give the same cases another name.
+    for row in found.to_pylist():
+        part = units.sample(row["part"], scale)
+        split = _Split(facets[row["facet"]], row["trait"], part, _rest(row, scale, units))
+        splits.setdefault((row["mark"], round(part.mean, 9)), split)
+    return list(splits.values())
 
 
-def _distinct(
-    found: Sequence[Mapping[str, Any]], facets: Sequence[Facet], scale: Scale
-) -> Iterator[_Split]:
-    """The splits, without those that only give the same units another name."""
-    seen = set()
-    for row in found:
-        if (identity := (row["fingerprint"], round(row["part"]["mean"], 9))) not in seen:
-            seen.add(identity)
-            part, taken, whole = (sample_of(row[n], scale) for n in ("part", "taken", "whole"))
-            yield _Split(facets[row["facet"]], row["trait"], part, whole.minus(taken))
+def _rest(row: Mapping[str, Any], scale: Scale, units: Units) -> Sample:
+    """The whole, less the slice's cases or, with clusters, less what it takes of each."""
+    if not units.cluster:
+        return units.sample(row["whole"], scale).minus(units.sample(row["taken"], scale))
+    sums = {n: row["whole"][n] - row["taken"][n] + row["returned"][n] for n in Sums._fields}
+    return units.sample(sums, scale)
 
 
 def _slice(rows: Selection, split: _Split, numbers: Mapping[str, Any]) -> Slice:
+    if split.part.clusters:
+        numbers = {**numbers, "clusters": split.part.clusters.count}
     return Slice(split.facet.name(split.value), split.facet.narrow(rows, split.value), numbers)

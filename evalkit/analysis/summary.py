@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from evalkit.analysis import statistics
 from evalkit.analysis.agreement import Calibrated, calibrated_means
-from evalkit.analysis.columns import has_cases
-from evalkit.analysis.groups import Cell, Key, grouped, grouping
+from evalkit.analysis.columns import has_cases, key_columns, select_list
+from evalkit.analysis.groups import CASE, Cell, Key, case_sets, grouped, grouping, usual_columns
 from evalkit.analysis.measures import (
     Measure,
     choices,
@@ -20,22 +21,27 @@ from evalkit.analysis.measures import (
     measures_of,
 )
 from evalkit.analysis.provenance import Provenance, provenance
+from evalkit.analysis.repeats import observed
 from evalkit.analysis.tallies import PERCENTILES, Tally, tally
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.stats.estimate import ALPHA, Estimate
 from evalkit.stats.means import mean_estimate
+from evalkit.store.conditions import Match
 from evalkit.store.selection import Selection
 
 _ALWAYS = ("metric", "n", "mean", "low", "high", "pass_rate", "missing", "errors")
 _ORDER = (
-    *("metric", "evaluator", "label", "n", "mean", "low", "high", *PERCENTILES),
-    *("pass_rate", "missing", "errors", "not_run", "labelled", "uncalibrated"),
+    *("metric", "evaluator", "label", "n", "clusters", "mean", "low", "high", *PERCENTILES),
+    *("pass_rate", "response_rate", "missing", "errors", "cut_off", "not_run"),
+    *("replays", "retries", "labelled", "uncalibrated"),
 )
 _TYPES = {
     **dict.fromkeys(("mean", "low", "high", "pass_rate", "uncalibrated", *PERCENTILES), "float64"),
+    "response_rate": "float64",
     "labelled": "Int64",
 }
+_IF_ANY = ("cut_off", "replays", "retries")  # Counts that get a column only if one is not 0.
 
 Record = dict[str, Any]
 
@@ -64,7 +70,7 @@ def summarize(
     if has_cases(rows):
         columns, cells = grouping(rows, by)
     else:
-        columns = listed(["model"] if by is None else by)
+        columns = usual_columns(rows) if by is None else listed(by)
     if clash := next((name for name in columns if name in _ALWAYS), None):
         raise InputError(
             f"A summary has a column {clash!r} of its own. To group by the metadata key of that "
@@ -73,6 +79,8 @@ def summarize(
     humans = _human_measures(rows, calibrate)
     runs = provenance(rows, cells)
     reported = listed([*runs.reported, *reported]) if metrics is None else []
+    counted, units = observed(rows, columns, cells), Units.of(rows, cells, columns, cluster)
+    rows = counted.rows
 
     measures: list[Measure] = []
     tallies: dict[Key, list[Tally]] = {}
@@ -80,11 +88,9 @@ def summarize(
         measures = _expand(rows, listed([*names, *humans]), include_errors)
         if errors_fail:
             measures = [measure.with_errors_as_failures() for measure in measures]
-        tallies = tally(rows, columns, measures, cells, cluster=cluster, percentiles=percentiles)
+        tallies = tally(rows, columns, measures, units, percentiles=percentiles)
         if any(one.present for group in tallies.values() for one in group):
             break
-    if by is None and len(tallies) <= 1:
-        columns, tallies = [], {(): next(iter(tallies.values()))} if tallies else {}
 
     groups = grouped(cells, columns)
     alpha = ALPHA / max(1, len(tallies)) if simultaneous else ALPHA
@@ -95,16 +101,26 @@ def summarize(
         asked = metrics is not None or measure.name in reported
         if not asked and not any(one.present for one in column.values()):
             continue
-        found = _records(measure, column, groups, runs, alpha)
+        found = _records(measure, column, groups, runs, units, alpha)
+        if measure.statistic:
+            seen = statistics.by_group(rows, columns, units, measure)
+            for key, record in found.items():
+                anytime = runs.looked_early(groups.get(key, []))
+                record |= _with_interval(
+                    statistics.estimate(measure, seen.get(key), anytime), alpha
+                )
         if human := humans.get(measure.name):
-            units = Units.of(rows, cells, cluster)
-            corrected = calibrated_means(rows, columns, units, measure, human)
+            samples = {key: one.sample for key, one in column.items()}
+            corrected = calibrated_means(rows, columns, units, measure, human, samples)
             for key in found.keys() & corrected.keys():
                 found[key] |= _calibrated(column[key], corrected[key], human, alpha)
         for key, record in found.items():
-            records[key].append(record)
+            left_out = {"replays": counted.replays[key], "retries": counted.retries[key]}
+            records[key].append(record | left_out)
         shown.append((measure.name, human or measure))
-    return _frame(columns, records, describe_measures(shown))
+    return _frame(
+        [] if by is None and len(tallies) <= 1 else columns, records, describe_measures(shown)
+    )
 
 
 def _expand(rows: Selection, names: Sequence[str], include_errors: bool) -> list[Measure]:
@@ -124,6 +140,8 @@ def _human_measures(rows: Selection, calibrate: Mapping[str, str] | None) -> dic
     for judge, human in (calibrate or {}).items():
         humans[judge] = measure_of(rows, human)
         for measure in (humans[judge], *measures_of(rows, judge)):
+            if measure.statistic:
+                raise InputError(f"Only a mean can be calibrated, and not {measure.name!r}.")
             if measure.scale.kind == "label":
                 raise InputError(
                     f"{measure.name!r} holds labels, which have no mean to calibrate. "
@@ -137,6 +155,7 @@ def _records(
     tallies: Mapping[Key, Tally],
     groups: Mapping[Key, Sequence[Cell]],
     runs: Provenance,
+    units: Units,
     alpha: float,
 ) -> dict[Key, Record]:
     """One measure's row for each group."""
@@ -151,17 +170,20 @@ def _records(
         where_they_apply = {
             "evaluator": measure.evaluator,
             "label": measure.label,
+            "response_rate": one.response_rate if measure.volunteered else None,
             "not_run": runs.not_run(cells) if runs.unfinished else None,
             **dict(zip(PERCENTILES, one.percentiles or (), strict=False)),
         }
         records[key] = {
             "metric": measure.name,
-            "n": one.sample.n,
+            "n": units.count(one.sample),
+            "clusters": one.sample.clusters.count if one.sample.clusters else one.sample.n,
             **_with_interval(estimate, alpha),
             # A group with nothing but errors has a rate of 0, if the metric has one at all.
             "pass_rate": one.pass_rate if one.judged or (has_rate and not one.scored) else None,
             "missing": one.missing,
             "errors": one.errors,
+            "cut_off": one.cut_off,
             **{name: value for name, value in where_they_apply.items() if value is not None},
         }
     return records
@@ -190,6 +212,9 @@ def _frame(
 ) -> pd.DataFrame:
     flat = [record for group in records.values() for record in group]
     used = {*_ALWAYS, *(name for record in flat for name in record)}
+    used -= {name for name in _IF_ANY if not any(record[name] for record in flat)}
+    if all(record["clusters"] == record["n"] for record in flat):
+        used.discard("clusters")
     names = [name for name in _ORDER if name in used]
     frame = pd.DataFrame(
         {name: pd.Series([row.get(name) for row in flat], dtype=_TYPES.get(name)) for name in names}
@@ -202,7 +227,7 @@ def _frame(
     return frame
 
 
-_OWN_COLUMNS = ("n", "low", "high", "errors", "not_run", "frontier")
+_OWN_COLUMNS = ("n", "low", "high", "errors", "not_run", "left_out", "case_set", "frontier")
 
 
 def tradeoffs(
@@ -217,6 +242,12 @@ def tradeoffs(
     quality = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
     if quality.scale.kind == "label" or quality.name in ("cost", "duration_ms"):
         raise InputError(f"{quality.name!r} cannot stand for quality. Name a pass/fail or a score.")
+    left_out: dict[Key, int] = {}
+    sets: dict[Key, int] = {}
+    if has_cases(rows):
+        by = grouping(rows, by)[0]
+        if len(set((sets := case_sets(rows, by)).values())) > 1:
+            rows, left_out = _shared_cases(rows, by)
     summary = summarize(rows, by, [quality.name, "cost", "duration_ms"], errors_fail=True)
     scores, costs, times = (summary.iloc[start::3].reset_index(drop=True) for start in range(3))
 
@@ -228,6 +259,11 @@ def tradeoffs(
     table["errors"] = np.maximum(scores["errors"], times["errors"])
     if "not_run" in scores:
         table["not_run"] = scores["not_run"]
+    # Both are in the order of the summary's groups.
+    if left_out:
+        table["left_out"] = list(left_out.values())
+    elif len(set(sets.values())) > 1:
+        table["case_set"] = list(sets.values())
 
     sign = -1 if quality.higher_is_better else 1
     burdens = pd.concat([sign * scores["mean"], costs["mean"], times["mean"]], axis=1)
@@ -235,17 +271,48 @@ def tradeoffs(
     held = scores["errors"] * (quality.scale.kind == "pass_fail")
     tried = table["errors"] + scores["n"].clip(lower=times["n"])
     failing = (table["errors"] - held) / tried.clip(lower=1)
-    table["frontier"] = _unbeaten(burdens.dropna(axis=1, how="all"), failing)
+    cases = table["case_set"].to_numpy() if "case_set" in table else np.ones(len(table))
+    table["frontier"] = _unbeaten(burdens.dropna(axis=1, how="all"), failing, cases)
     table.attrs = summary.attrs | {"metric": quality.name, "column": column}
     table.attrs["errors_fail"] = bool(held.any())
     return table
 
 
-def _unbeaten(burdens: pd.DataFrame, failing: "pd.Series[float]") -> list[bool]:
-    """Whether no other row is lower in some column and higher in none. Unknown is the highest."""
+def _shared_cases(rows: Selection, by: Sequence[str]) -> tuple[Selection, dict[Key, int]]:
+    """The results of the cases that every group ran, if any, and how many more each ran."""
+    keys = key_columns(rows, by)
+    group = f"hash({', '.join(keys)})"
+    found = (
+        rows.with_columns(*by)
+        .query(f"""
+        with ran as (select {select_list(keys | {"item": f"hash({CASE})"})}, id from rows),
+        shared as (
+            select item from ran group by item
+            having count(distinct {group}) = (select count(distinct {group}) from ran))
+        select {", ".join(keys)}, list(id) filter (item in (from shared)) as ids,
+            count(distinct item) - (select count(*) from shared) as others
+        from ran group by {", ".join(keys)} order by {", ".join(keys)}""")
+        .to_pylist()
+    )
+    if not (ids := [each for row in found for each in row["ids"] or ()]):
+        return rows, {}
+    others = {tuple(row[key] for key in keys): row["others"] for row in found}
+    return rows.narrow(Match("id", ids)), others
+
+
+def _unbeaten(burdens: pd.DataFrame, failing: "pd.Series[float]", cases: Any) -> list[bool]:
+    """Whether no row on the same cases is lower in some column and higher in none.
+
+    An unknown value is the highest.
+    """
     values, failures = burdens.fillna(np.inf).to_numpy(), failing.to_numpy()
     return [
         not np.isinf(own).all()
-        and not ((values <= own).all(axis=1) & (values < own).any(axis=1) & (failures <= bad)).any()
-        for own, bad in zip(values, failures, strict=True)
+        and not np.any(
+            (values <= own).all(axis=1)
+            & (values < own).any(axis=1)
+            & (failures <= bad)
+            & (cases == ran)
+        )
+        for own, bad, ran in zip(values, failures, cases, strict=True)
     ]

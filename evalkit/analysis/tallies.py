@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from evalkit.analysis.columns import key_columns, select_list, struct
-from evalkit.analysis.groups import MOST_GROUPS, Cell, Key, refuse_too_many
-from evalkit.analysis.measures import NEVER, Measure, with_measures
-from evalkit.analysis.units import Units
-from evalkit.stats.estimate import ROUNDING, Sample, Scale
+from evalkit.analysis.groups import MOST_GROUPS, Key, refuse_too_many
+from evalkit.analysis.measures import NEVER, Measure, cut_off, with_measures
+from evalkit.analysis.units import Units, moments, totals
+from evalkit.stats.estimate import Sample, Scale
 from evalkit.store.selection import Selection
 
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
@@ -20,10 +20,11 @@ class Tally:
     """One measure in one group.
 
     Attributes:
-        sample: The moments of its values, one for each case, log or cluster.
+        sample: The moments of its values, one for each case or log.
         scored: The rows that have a value.
         errors: The rows that count as errors.
         missing: The rows with neither.
+        cut_off: The group's rows whose answers were cut off.
         present: Whether anyone tried to measure a row.
         pass_rate: The mean share of passes, with errors as failures.
         judged: Whether any value says if it passed.
@@ -34,19 +35,24 @@ class Tally:
     scored: int
     errors: int
     missing: int
+    cut_off: int
     present: bool
     pass_rate: float | None
     judged: bool
     percentiles: Sequence[float] | None
+
+    @property
+    def response_rate(self) -> float:
+        """The share of the rows that have a value."""
+        return self.scored / max(self.scored + self.missing + self.errors, 1)
 
 
 def tally(
     rows: Selection,
     by: Sequence[str],
     measures: Sequence[Measure],
-    cells: Sequence[Cell] = (),
+    units: Units | None = None,
     *,
-    cluster: str | None = None,
     percentiles: bool = False,
 ) -> dict[Key, list[Tally]]:
     """Each group's tallies, in the order of `measures`, with the groups sorted.
@@ -55,39 +61,20 @@ def tally(
         rows: The rows.
         by: The grouping columns.
         measures: What to measure.
-        cells: The cells of the rows, if they are results.
-        cluster: A column whose rows are averaged into one unit.
+        units: Their cases and clusters.
         percentiles: Whether to work out the percentiles of unbounded measures.
     """
-    keys = key_columns(rows, by)
-    units = Units.of(rows, cells, cluster)
+    keys, units = key_columns(rows, by), units or Units.of(rows, (), by)
     rows = with_measures(rows, *measures).with_columns(*by, *units.columns)
-    tallies = _reduce(rows, keys, units, measures, percentiles and not units.levels)
+    gathers = units.cases or units.cluster is not None
+    tallies = _reduce(rows, keys, units, measures, percentiles and not gathers)
     refuse_too_many(len(tallies), by)
-    if percentiles and units.levels:
+    if percentiles and gathers:
         # Averaging a case's repeats would hide the tail.
         for key, single in _reduce(rows, keys, Units(), measures, percentiles=True).items():
             pairs = zip(tallies.get(key, ()), single, strict=False)
             tallies[key] = [replace(ours, percentiles=theirs.percentiles) for ours, theirs in pairs]
     return tallies
-
-
-def moments(value: str) -> dict[str, str]:
-    """SQL for the aggregates that `sample_of` reads."""
-    return {"n": f"count({value})", "mean": f"avg({value})", "variance": f"var_pop({value})"}
-
-
-def sample_of(parts: Mapping[str, Any], scale: Scale) -> Sample:
-    """The sample of case means whose `moments` these are.
-
-    Repeats of a pass/fail metric that never disagree tell no more than one try, and get the same
-    interval as one try.
-    """
-    n, mean, variance = parts["n"], parts["mean"], parts["variance"]
-    if not n:
-        return Sample(0)
-    averaged = scale.kind == "pass_fail" and mean * (1 - mean) - variance > 100 * ROUNDING
-    return Sample(n, mean, variance, averaged=averaged)
 
 
 def _reduce(
@@ -98,42 +85,49 @@ def _reduce(
     percentiles: bool,
 ) -> dict[Key, list[Tally]]:
     # Keyed by their SQL, so that what several measures share is worked out once.
-    averaged = {sql for measure in measures for sql in _averaged(measure).values()}
-    counted = {"1"} | {sql for measure in measures for sql in _counted(measure).values()}
+    of_group = {"size": "1", "cut_off": f"nullif({cut_off(rows)}, false)"}
+    averaged = {sql for measure in measures for sql in (measure.value, _passing(measure)) if sql}
+    counted = {*of_group.values(), *(sql for m in measures for sql in _counted(m).values())}
     alias = {sql: f"column_{i}" for i, sql in enumerate(sorted(averaged | counted))}
     source = units.select(keys, {name: sql for sql, name in alias.items()})
 
-    means = {alias[sql]: f"avg({alias[sql]})" for sql in averaged}
-    counts = {f"count_{alias[sql]}": f"count({alias[sql]})" for sql in counted}
-    for level in units.levels:
-        group = ", ".join([*keys, *level])
-        source = f"select {group}, {select_list(means | counts)} from ({source}) group by {group}"
-        counts = {name: f"sum({name})::bigint" for name in counts}
+    counts = {f"{alias[sql]}_rows": f"count({alias[sql]})" for sql in counted}
+    added_up = {name: f"sum({name})::bigint" for name in counts}
+    if units.cases:
+        means = {alias[sql]: f"avg({alias[sql]})" for sql in averaged}
+        source, counts = units.by_case(source, keys, means | counts), added_up
+    if units.cluster:
+        sums = {name: sql for v in averaged for name, sql in totals(alias[v], alias[v]).items()}
+        unbounded = (alias[measure.value] for measure in measures if not measure.scale.bounded)
+        sums |= {f"{name}_cubes": f"sum({name} * {name} * {name})" for name in unbounded}
+        group = ", ".join([*keys, "cluster"])
+        source = f"select {group}, {select_list(sums | counts)} from ({source}) group by {group}"
+        counts = added_up
 
-    wanted = {"size": counts[f"count_{alias['1']}"]}
+    wanted = {name: counts[f"{alias[sql]}_rows"] for name, sql in of_group.items()}
     for i, measure in enumerate(measures):
-        parts = {part: means[alias[sql]] for part, sql in _averaged(measure).items()}
-        parts |= {part: counts[f"count_{alias[sql]}"] for part, sql in _counted(measure).items()}
-        parts |= _spread(alias[measure.value], measure.scale, percentiles)
+        parts = {part: counts[f"{alias[sql]}_rows"] for part, sql in _counted(measure).items()}
+        parts |= _spread(alias[measure.value], measure.scale, units, percentiles)
+        if passing := _passing(measure):
+            sums = units.sums(alias[passing])
+            mean = f"{sums['b']} / {sums['a']}" if units.cluster else f"avg({alias[passing]})"
+            parts["pass_rate"] = mean
         wanted[f"measure_{i}"] = struct(parts)
     order = f"group by all order by {', '.join(keys)}" if keys else ""
     found = rows.query(f"""select {", ".join([*keys, select_list(wanted)])} from ({source})
         {order} limit {MOST_GROUPS + 1}""")
     return {
         tuple(row[key] for key in keys): [
-            _finish(row[f"measure_{i}"], row["size"] or 0, measure.scale)
+            _finish(row | row[f"measure_{i}"], measure.scale, units)
             for i, measure in enumerate(measures)
         ]
         for row in found.to_pylist()
     }
 
 
-def _averaged(measure: Measure) -> dict[str, str]:
-    """The expressions whose means a measure needs."""
-    parts = {"mean": measure.value}
-    if measure.passed:
-        parts["pass_rate"] = f"if({measure.error}, 0, {measure.passed}::double)"
-    return parts
+def _passing(measure: Measure) -> str | None:
+    """SQL whose mean is the pass rate."""
+    return measure.passed and f"if({measure.error}, 0, {measure.passed}::double)"
 
 
 def _counted(measure: Measure) -> dict[str, str]:
@@ -150,27 +144,33 @@ def _counted(measure: Measure) -> dict[str, str]:
     return parts
 
 
-def _spread(value: str, scale: Scale, percentiles: bool) -> dict[str, str]:
-    parts = moments(value)
-    if not scale.bounded:
-        parts["cubes"] = f"avg({value} * {value} * {value})"
-        if percentiles:
-            parts["percentiles"] = f"quantile_cont({value}, {list(PERCENTILES.values())})"
+def _spread(value: str, scale: Scale, units: Units, percentiles: bool) -> dict[str, str]:
+    parts = units.sums(value) if units.cluster else moments(value)
+    if scale.bounded:
+        return parts
+    parts["cubes"] = f"avg({value} * {value} * {value})"
+    if units.named:
+        parts["cubes"] = f"avg(pow({value}_total / {value}_n, 3))"
+    elif units.cluster:
+        parts["cubes"] = f"sum({value}_cubes) / {parts['a']}"
+    elif percentiles:
+        parts["percentiles"] = f"quantile_cont({value}, {list(PERCENTILES.values())})"
     return parts
 
 
-def _finish(parts: Mapping[str, Any], size: int, scale: Scale) -> Tally:
+def _finish(parts: Mapping[str, Any], scale: Scale, units: Units) -> Tally:
     def count(name: str) -> int:
         return int(parts.get(name) or 0)
 
-    sample = sample_of(parts, scale)
+    sample = units.sample(parts, scale)
     if parts.get("cubes") is not None:
-        sample = replace(sample, skewness=_skewness(sample, parts["cubes"]))
+        sample = replace(sample, skewness=_skewness(units.averages(sample), parts["cubes"]))
     return Tally(
         sample=sample,
         scored=count("scored"),
         errors=count("errors"),
-        missing=size - count("scored") - count("errors") + count("scored_errors"),
+        missing=count("size") - count("scored") - count("errors") + count("scored_errors"),
+        cut_off=count("cut_off"),
         present=count("scored") + count("own_errors") > 0,
         pass_rate=parts.get("pass_rate"),
         judged=count("judged") > 0,

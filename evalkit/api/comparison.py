@@ -1,13 +1,13 @@
 """What a dataset's statistics return: objects that explain themselves."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pandas as pd
 
-from evalkit.analysis import gate
 from evalkit.analysis.agreement import RaterStatistics
 from evalkit.analysis.compare import Evidence
+from evalkit.analysis.gate import ByMetric, Gate
 from evalkit.analysis.pairing import REGRESSIONS, Change
 from evalkit.analysis.slices import Search, find_regressed_slices
 from evalkit.api.exploring import explore_comparison
@@ -121,28 +121,65 @@ class Comparison(Displayable):
 
         return Slices(find_regressed_slices(self._evidence, metric, variant), Dataset)
 
-    def problems(self, tolerance: float | Mapping[str, float] | None = None) -> list[str]:
-        """Each reason for which `check` would fail."""
-        return gate.problems(self._evidence, tolerance)
+    def check(
+        self,
+        tolerance: ByMetric = None,
+        max_errors: float = 0,
+        max_broken: int | None = None,
+        at_least: ByMetric = None,
+    ) -> None:
+        """Fail if a candidate lost ground, has errors or lacks cases, or if nothing was compared.
 
-    def check(self, tolerance: float | Mapping[str, float] | None = None) -> None:
-        """Fail if a candidate is worse, has errors or lacks cases, or if nothing was compared.
+        A loss is a `worse` verdict, one that a one-sided sign-flip test shows, or four broken
+        cases with none fixed. A pass prints how large a loss it could not rule out.
+
+        >>> change.check(max_errors=0.005, at_least={"exact_match": 0.9})
 
         Args:
             tolerance: Also demand proof: each interval must rule out a loss greater than this,
                 in the metric's own units (0.02 is two points of a rate). A dict gives one for each
                 metric that it names.
+            max_errors: The share of a candidate's rows that may be errors.
+            max_broken: The most cases that may go from passing to failing on a metric or, for a
+                score without a threshold, get worse.
+            at_least: The lowest pass rate or mean score that a candidate may have. A dict gives
+                one for each metric that it names, and for a score that is better when lower, such
+                as cost, the highest.
 
         Raises:
             AssertionError: With every reason. It is an `ek.CheckError`.
         """
         __tracebackhide__ = True  # pytest then points at the user's line.
-        if problems := self.problems(tolerance):
+        if problems := self.problems(tolerance, max_errors, max_broken, at_least):
             raise CheckError("\n".join(problems))
+        print(verdicts.outcome_text(self._evidence, problems))
 
-    def markdown(self) -> str:
-        """The sentences and the table as Markdown, for a pull request."""
-        return self._card().markdown()
+    def problems(
+        self,
+        tolerance: ByMetric = None,
+        max_errors: float = 0,
+        max_broken: int | None = None,
+        at_least: ByMetric = None,
+    ) -> list[str]:
+        """Each reason for which `check` would fail with these limits.
+
+        >>> change.problems(max_broken=0)
+        """
+        return Gate(tolerance, max_errors, max_broken, at_least).problems(self._evidence)
+
+    def markdown(
+        self,
+        tolerance: ByMetric = None,
+        max_errors: float = 0,
+        max_broken: int | None = None,
+        at_least: ByMetric = None,
+    ) -> str:
+        """A comment for a pull request: how `check` ends with these limits, then the comparison.
+
+        >>> Path("comment.md").write_text(change.markdown(max_errors=0.005))
+        """
+        problems = self.problems(tolerance, max_errors, max_broken, at_least)
+        return f"{verdicts.outcome_markdown(self._evidence, problems)}\n\n{self._card().markdown()}"
 
     def plot(self) -> "Figure":
         """The differences with their intervals, as a plotly Figure.
@@ -219,11 +256,28 @@ class Agreement(Displayable):
         self.n, self.errors, self.confusion = found.n, found.errors, found.confusion
 
     def df(self) -> pd.DataFrame:
-        """A row for each statistic, with its 95% interval.
+        """A row for each statistic that suits the kind of metric, with its 95% interval.
 
         >>> results.agreement("helpful", "human_ok").df()
         """
         return self._found.df()
+
+    def disagreements(self) -> pd.DataFrame:
+        """The rows on which the judge and a person differ, with both reasons, the widest first.
+
+        >>> results.agreement("helpful", "human_ok").disagreements()
+        """
+        return self._found.disagreements()
+
+    @property
+    def caught(self) -> float | None:
+        """The share of the answers that people failed which the judge failed too."""
+        return self._value("caught")
+
+    @property
+    def wrongly_failed(self) -> float | None:
+        """The share of the answers that people passed which the judge failed."""
+        return self._value("wrongly_failed")
 
     @property
     def accuracy(self) -> float | None:

@@ -130,7 +130,9 @@ class Execution(Displayable):
             repeats=repeats,
             concurrency=concurrency,
             append=append,
-            early_stop=EarlyStop(grid, repeats, len(runner.scorer.evaluators))
+            early_stop=EarlyStop(
+                grid, repeats, len(runner.scorer.evaluators), shuffled(listed, seed)
+            )
             if until_clear
             else None,
             reports=settings.reports,

@@ -1,5 +1,6 @@
 """Every name that `import evalkit as ek` offers."""
 
+from evalkit.analysis.measures import MacroF1, Percentile
 from evalkit.api.comparison import Comparison
 from evalkit.api.dataset import Dataset
 from evalkit.api.demo import demo, demo_file

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -14,7 +15,7 @@ from evalkit.evaluators.pairwise import FIRST_WINS
 from evalkit.runs.scoring.pairs import Verdict
 from evalkit.stats.estimate import Sample, Scale
 from evalkit.stats.means import mean_estimate
-from evalkit.stats.ranking import Match, bradley_terry
+from evalkit.stats.ranking import Match, bradley_terry, head_to_head
 
 if TYPE_CHECKING:
     from evalkit.display.charts.figure import Figure
@@ -59,11 +60,8 @@ class Ranking(Displayable):
         errors = [verdict.error for verdict in verdicts if verdict.error]
         if errors and not any(verdict.judged for pair in self._pairs for verdict in pair):
             raise EvalkitError(f"The judge gave no pair a verdict in both orders. {errors[0]}")
-        self._standings = bradley_terry(
-            Match(v.first["scenario"], v.first["variant"], v.second["variant"], _first_wins(v))
-            for pair in self._pairs
-            for v in pair
-        )
+        self._matches = [_match(verdict) for pair in self._pairs for verdict in pair]
+        self._standings = bradley_terry(self._matches)
         self.position_bias = _position_bias([pair for pair in self._pairs if pair[0].judged])
 
     def df(self) -> pd.DataFrame:
@@ -113,8 +111,25 @@ class Ranking(Displayable):
         )
         return figure
 
+    def _neighbours(self) -> list[str]:
+        """Each variant against the next, from their own verdicts."""
+        duels, order = head_to_head(self._matches), [one.variant for one in self._standings]
+        said = []
+        for better, worse in pairwise(order):
+            if duel := duels.get((better, worse)):
+                claim = {
+                    "better": "beats",
+                    "worse": "loses to",
+                    "unclear": "is not clearly ahead of",
+                }
+                said.append(
+                    f"{better} {claim[duel.verdict]} {worse}: it won {counted(duel.wins, 'case')}, "
+                    f"lost {duel.losses:,} and tied {duel.ties:,}."
+                )
+        return said
+
     def _card(self) -> Card:
-        bias, sentences = self.position_bias, []
+        bias, sentences = self.position_bias, self._neighbours()
         if bias.low is not None and bias.high is not None:
             leaning = "first" if bias.low > 0.5 else "second" if bias.high < 0.5 else None
             finding = f"favours the {leaning} answer" if leaning else "shows no clear position bias"
@@ -130,6 +145,12 @@ class Ranking(Displayable):
             )
         facts = {"pairs": len(self._pairs)}
         return Card("Ranking", self.df(), facts=facts, sentences=sentences, notes=notes)
+
+
+def _match(verdict: Verdict) -> Match:
+    first, second = verdict.first, verdict.second
+    score = _first_wins(verdict)
+    return Match(first["scenario"], first["variant"], second["variant"], score, first["cluster"])
 
 
 def _first_wins(verdict: Verdict) -> float:

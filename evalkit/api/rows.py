@@ -129,7 +129,8 @@ class Rows:
         """These rows as cases for `run()`, to replay them on another model or prompt.
 
         A log's whole conversation is the `input`, and its id the `scenario`. The old answer is
-        `previous_output`, never `expected`. Results give back the cases that they ran.
+        `previous_output`, never `expected`. Logs with equal inputs give one case, that of the
+        first, and `times_asked` counts them. Results give back the cases that they ran.
         """
         return to_cases(self._rows)
 

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import pandas as pd
 
-from evalkit.analysis import agreement, classes, reliability
-from evalkit.analysis.compare import compare
+from evalkit.analysis import agreement, classes, repeats
+from evalkit.analysis.compare import compare, compare_datasets
+from evalkit.analysis.measures import MacroF1, Percentile
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
 from evalkit.api.comparison import Agreement, Comparison, Slices
@@ -18,7 +19,8 @@ from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 
 Names = str | Sequence[str] | None
-Metrics = str | Evaluator | Sequence[str | Evaluator] | None
+Measured = str | Evaluator | MacroF1 | Percentile
+Metrics = Measured | Sequence[Measured] | None
 
 
 class Statistics(Rows):
@@ -38,18 +40,20 @@ class Statistics(Rows):
         """Each metric's mean with its 95% interval, for each group.
 
         `n` counts cases for results, whose repeats are averaged first, and rows for logs. Unlike
-        things, such as two texts of a prompt or two judges, get rows of their own.
+        things, such as two texts of a prompt or two judges, get rows of their own. Rows that
+        share a session, an event or a `context` widen the interval, and `clusters` counts those.
 
         Args:
-            by: Columns or metadata keys. By default, whichever of execution, target, model and
-                prompt vary.
-            metrics: Metrics, their evaluators, or numeric columns. By default, every metric present
-                or, if there is none, `cost`, `duration_ms` and `thumbs_up`.
+            by: Columns, metadata keys, or "hour", "day", "week" or "month". By default, whichever
+                of execution, target, model and prompt vary.
+            metrics: Metrics, their evaluators, numeric columns, `ek.MacroF1` or `ek.Percentile`.
+                By default, every metric present or, if there is none, `cost`, `duration_ms` and
+                `thumbs_up`.
             include_errors: Whether the cost, duration and tokens of failed calls count too.
-            cluster: A column or metadata key whose rows are not independent, such as a document's
-                id. Each cluster is averaged into one unit, and `n` counts those.
-            calibrate: Maps a judge's metric to one that people gave on a random sample. The mean
-                is then corrected for the judge's bias.
+            cluster: A column or metadata key whose rows are not independent, such as a user's id.
+                Each cluster then weighs the same in the mean, and `n` counts those.
+            calibrate: Maps a judge's metric to one that people gave, on rows chosen at random or
+                by the judge's verdict. The mean is then corrected for the judge's bias.
             percentiles: Whether to add p50, p95 and p99 for what has no scale, such as duration.
             simultaneous: Whether to widen the intervals so that they hold for all groups at once,
                 as they must if you then pick the best.
@@ -83,7 +87,8 @@ class Statistics(Rows):
         Args:
             by: The columns or metadata keys that tell variants apart, as for `summary`.
             baseline: A value of `by`, a Prompt or a Model or, for several columns, a tuple or dict
-                of those. By default, the oldest variant.
+                of those. By default, the oldest variant. "previous" sets the newest against the
+                one before it, and another dataset sets this one against that.
             metrics: As for `summary`.
             candidates: The variant, or a list of those, to compare with it. By default, all.
             include_errors: As for `summary`.
@@ -95,8 +100,18 @@ class Statistics(Rows):
         """
         if isinstance(by, Rows):
             raise InputError(
-                "compare() sets variants within one dataset against each other. Take one that "
-                'holds both, as in ws.results.compare(by="prompt", baseline="terse").'
+                "To compare two datasets, name the baseline: this.compare(baseline=other)."
+            )
+        if isinstance(baseline, Rows):
+            if by is not None or candidates is not None:
+                raise InputError(
+                    "Two datasets are compared whole, without by= or candidates=. Narrow each "
+                    "with where()."
+                )
+            sides = (baseline.name, baseline._rows), (self.name, self._rows)
+            names = _metric_names(metrics)
+            return Comparison(
+                compare_datasets(*sides, names, include_errors=include_errors, cluster=cluster)
             )
         made = compare(
             self._rows,
@@ -121,11 +136,11 @@ class Statistics(Rows):
 
         An error is a failed try. A case with fewer than k repeats is `missing`.
         """
-        return reliability.reliability(self._rows, metric, by)
+        return repeats.reliability(self._rows, metric, by)
 
     def flaky(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
         """The cases that pass in some repeats and not in others, the least predictable first."""
-        return reliability.flaky(self._rows, metric, by)
+        return repeats.flaky(self._rows, metric, by)
 
     def confusion(self, metric: str | None = None) -> pd.DataFrame:
         """How many results have each `expected` (down) and each label (across).
@@ -135,6 +150,20 @@ class Statistics(Rows):
         """
         return classes.confusion(self._rows, metric)
 
+    def confusions(
+        self, metric: str | None = None, by: Names = None, limit: int = 10
+    ) -> pd.DataFrame:
+        """Each variant's commonest mistakes, with the `share` of the expected class that they take.
+
+        >>> results.confusions(limit=20)
+
+        Args:
+            metric: As in `confusion`.
+            by: As in `summary`.
+            limit: The most pairs of labels for each group.
+        """
+        return classes.confusions(self._rows, metric, by, limit)
+
     def precision_recall(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
         """Each class's precision, recall and F1 against `expected`; `metric` is as in `confusion`.
 
@@ -143,7 +172,7 @@ class Statistics(Rows):
         return classes.precision_recall(self._rows, metric, by)
 
     def agreement(self, judge_metric: str, human_metric: str | Sequence[str]) -> Agreement:
-        """How far a judge agrees with people: accuracy, kappa, alpha and correlations.
+        """How many bad answers a judge catches, how many good ones it fails, and how far it agrees.
 
         Args:
             judge_metric: The judge's metric.
@@ -155,13 +184,15 @@ class Statistics(Rows):
         """Each variant's quality, cost and duration; `frontier` marks those that no other beats.
 
         A variant is beaten when another is as good on all three and better on one. For a pass/fail
-        metric, errors count as failures.
+        metric, errors count as failures. Only the cases that every variant ran count.
         """
         return tradeoffs(self._rows, metric, by)
 
 
 def _metric_names(metrics: Metrics) -> list[str] | None:
     def names(given: Any) -> list[str]:
+        if isinstance(given, MacroF1 | Percentile):
+            return [given.name]
         if not isinstance(given, Evaluator):
             return [given]
         return [given.reports] if given.reports else given.metric_names() or [given.name]

@@ -9,6 +9,8 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import is_missing, several, to_json, to_text
 
 CONTENT_FIELDS = ("input", "expected", "context", "expected_tool_calls", "goal")
+# What `to_cases` says of the traffic behind a case. More traffic does not make it another case.
+TIMES_ASKED, REPLAYED_SESSION = "times_asked", "previous_session_id"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Case:
         if not isinstance(metadata, Mapping):
             raise InputError(f"A case's metadata must be a dict, not {metadata!r}.")
         metadata = {**metadata, **given}
-        version = case_version(content, metadata)
+        lasting = {k: v for k, v in metadata.items() if k not in (TIMES_ASKED, REPLAYED_SESSION)}
+        version = case_version(content, lasting)
         return cls(
             scenario=to_text(name) or f"case-{_digest(version)}",
             version=version,

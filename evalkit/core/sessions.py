@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # In lower case and without punctuation, so that `sessionId` and `session.id` are the first.
@@ -28,6 +28,12 @@ def session_in(fields: Mapping[str, Any]) -> str | None:
         return min(found)[1]
     within = fields.get("metadata")
     return session_in(within) if isinstance(within, Mapping) else None
+
+
+def session_keys(names: Iterable[str]) -> list[str]:
+    """Those of some keys that name a conversation's id, the likeliest first."""
+    ranked = ((_rank(name), name) for name in names)
+    return [name for _, name in sorted(pair for pair in ranked if pair[0] is not None)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,7 +26,7 @@ _OWNER = re.compile(r"(?<!\S)(?:[\w.@…-]+/)+(?=[^\s/])")
 
 _MEASURED: dict[str, Unit] = {"cost": "dollars", "thumbs_up": "percent"}
 _STATISTICS: dict[str, Unit] = {
-    **dict.fromkeys(("pass_rate", "error_rate", "win_rate", "share"), "percent"),
+    **dict.fromkeys(("pass_rate", "error_rate", "win_rate", "response_rate", "share"), "percent"),
     **dict.fromkeys(("p", "q"), "p"),
 }
 

@@ -1,12 +1,18 @@
 """What an analysis found, in words: comparisons, slices, and a judge's agreement with people."""
 
-from evalkit.analysis.agreement import RaterStatistics
+from collections.abc import Sequence
+
+import pandas as pd
+
+from evalkit.analysis.agreement import RATES, RaterStatistics
+from evalkit.analysis.classes import confusions
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast, outlook
-from evalkit.analysis.gate import why_nothing, why_stale
+from evalkit.analysis.gate import corrections, not_ruled_out, why_nothing, why_stale
+from evalkit.analysis.measures import MacroF1
 from evalkit.analysis.slices import SMALLEST, Search
-from evalkit.display.cards import Card
-from evalkit.display.formats import Unit, counted, quantity, unit_of, units_of
+from evalkit.display.cards import Card, escape_markdown
+from evalkit.display.formats import Unit, counted, interval, quantity, unit_of, units_of
 from evalkit.stats.verdicts import Decision
 
 MOST_SENTENCES = 8
@@ -30,7 +36,7 @@ def ranked(comparison: Evidence) -> list[tuple[str, str]]:
 
 def notes(comparison: Evidence) -> list[str]:
     """What a reader should know of how the comparison was made."""
-    contrasts, said = comparison.contrasts, list(comparison.notes)
+    contrasts, said = comparison.contrasts, [*comparison.notes, *corrections(comparison)]
     for side in comparison.pairing.sides:
         if comparison.runs.is_stale(side.cells):
             said.append(why_stale(side))
@@ -58,12 +64,34 @@ def notes(comparison: Evidence) -> list[str]:
             "A run was free to stop early, and the intervals are wider to allow for that. Trust "
             "them over the difference itself, which an early stop tends to overstate."
         )
+    if comparison.rivals:
+        said.append(
+            "The intervals allow for the variants that these may have been picked from. If you "
+            "chose them before seeing any score, keep just those with where()."
+        )
+    said += _commonest_confusions(comparison)
     if comparison.level > 0.951:
         said.append(
             f"The intervals are 95% for the whole table, so each is drawn at "
             f"{100 * comparison.level:.4g}%, and p is adjusted to match."
         )
     return list(dict.fromkeys(said))
+
+
+def _commonest_confusions(comparison: Evidence) -> list[str]:
+    """For macro-F1, the mistakes that each variant makes most."""
+    said = []
+    for measure in comparison.measures.values():
+        if isinstance(measure.statistic, MacroF1) and len(comparison.variants) < MOST_SENTENCES:
+            table = confusions(comparison.rows, measure.statistic.metric, comparison.by, limit=3)
+            for label, values in comparison.keys.items():
+                own = [
+                    f"{row['expected']} as {row['predicted']} ({row['results']:,})"
+                    for row in table.to_dict("records")
+                    if all(row[column] == value for column, value in values.items())
+                ]
+                said += [f"{label} most often mistakes {', '.join(own[:3])}."] * bool(own)
+    return said
 
 
 def comparison_card(comparison: Evidence) -> Card:
@@ -77,7 +105,7 @@ def comparison_card(comparison: Evidence) -> Card:
         said = [sentence for _, sentence in ranked(comparison)[:MOST_SENTENCES]]
     columns = ["variant", "metric", "verdict", "n", "baseline_mean", "mean", "diff", "low", "high"]
     columns += ["p", "wins", "losses"] if table["paired"].any() else ["p"]
-    counts = ("unpaired", "errors", "not_run")
+    counts = ("clusters", "unpaired", "errors", "cut_off", "not_run")
     columns += [name for name in counts if name in table and table[name].any()]
     return Card(
         f"Comparison by {', '.join(comparison.by)}, against {comparison.baseline}",
@@ -86,6 +114,19 @@ def comparison_card(comparison: Evidence) -> Card:
         notes=notes(comparison),
         units=units_of(table),
     )
+
+
+def outcome_text(comparison: Evidence, problems: Sequence[str]) -> str:
+    """How a check ended: why it failed, or what its pass leaves open."""
+    if problems:
+        return "\n  ".join(["Check failed:", *problems])
+    return "\n  ".join(["Check passed.", *not_ruled_out(comparison)])
+
+
+def outcome_markdown(comparison: Evidence, problems: Sequence[str]) -> str:
+    """`outcome_text` as Markdown."""
+    points = (f"- {escape_markdown(line)}" for line in problems or not_ruled_out(comparison))
+    return f"**Check {'failed' if problems else 'passed'}.**\n\n" + "\n".join(points)
 
 
 def _sentence(comparison: Evidence, contrast: Contrast, decision: Decision) -> str:
@@ -112,16 +153,49 @@ def _sentence(comparison: Evidence, contrast: Contrast, decision: Decision) -> s
         low, high = (_end(end, unit) for end in (decision.low, decision.high))
         spread = f"95% interval {low} to {high}"
     size = _amount(decision.diff, unit)
-    text = f"{claim}: {size} ({spread}); {_counts(comparison, contrast)}{_errors(contrast)}."
+    text = f"{claim}: {size} ({spread}); {_counts(comparison, contrast)}{_errors(contrast)}"
+    text += f"{_caveats(comparison, contrast)}."
     if decision.verdict == "unclear":
-        text += _what_it_would_take(comparison, contrast, unit)
+        text += _direction(comparison, contrast) + _what_it_would_take(comparison, contrast, unit)
     return text
+
+
+def _caveats(comparison: Evidence, contrast: Contrast) -> str:
+    """What else the sides' numbers rest on: the candidate's first, and then the baseline's."""
+    units, sides, parts = comparison.pairing.units, (contrast.side, comparison.pairing.sides[0]), []
+    if not units.named and any(sample.clusters for sample in contrast.samples):
+        counts = [s.clusters.count if s.clusters else s.n for s in reversed(contrast.samples)]
+        others = "".join(f" against {count:,}" for count in counts[1:])
+        parts.append(f"{counted(counts[0], f'independent {units.cluster_noun}')}{others}")
+    if contrast.response_rates:
+        old, new = (quantity(rate, "percent") for rate in contrast.response_rates)
+        parts.append(f"{new} of rows rated against {old}")
+    happened = {"cut_off": "cut off", "cached": "replayed from the cache and not asked again,"}
+    for count, words in happened.items():
+        ours, theirs = (side.total(count) for side in sides)
+        if ours or theirs:
+            parts.append(f"{counted(ours, 'answer')} {words} against {theirs:,}")
+    return "".join(f"; {part}" for part in parts)
+
+
+def _direction(comparison: Evidence, contrast: Contrast) -> str:
+    """What the signs of the changes show, where their mean does not."""
+    seen, measure = contrast.differences, contrast.measure
+    if seen is None or seen.uneven or measure.statistic or contrast.anytime:
+        return ""
+    # For a plain rate, the signs are all that the verdict has weighed already.
+    is_rate = measure.scale.kind == "pass_fail" and not seen.sample.averaged
+    if is_rate or contrast.ignoring_errors or seen.changes.sign_p() >= 1 - comparison.level:
+        return ""
+    noun = comparison.pairing.units.cluster_noun if seen.sample.clusters else "case"
+    more, fewer = ("fell", "rose") if seen.changes.falls > seen.changes.rises else ("rose", "fell")
+    return f" Still, clearly more {noun}s {more} than {fewer}."
 
 
 def _counts(comparison: Evidence, contrast: Contrast) -> str:
     noun = comparison.pairing.units.noun
     if contrast.wins is None or contrast.losses is None:
-        return f"{counted(contrast.n, noun)} against {contrast.samples[0].n:,}, unpaired"
+        return f"{counted(contrast.n, noun)} against {contrast.baseline_n:,}, unpaired"
     up, down = "better", "worse"
     if contrast.measure.label is not None:
         up, down = "gained it", "lost it"
@@ -142,14 +216,15 @@ def _errors(contrast: Contrast) -> str:
 def _what_it_would_take(comparison: Evidence, contrast: Contrast, unit: Unit) -> str:
     if contrast.ignoring_errors and contrast.ignoring_errors.sign(1 - comparison.level):
         return " The errors alone could explain the difference, so the interval allows for them."
+    if contrast.ignoring_raters and contrast.ignoring_raters.sign(1 - comparison.level):
+        return " A change in who rates could explain the difference, so the interval allows for it."
     plan = outlook(contrast, 1 - comparison.level)
     if plan is None:
         return ""
     detectable, goal = (_amount(size, unit).lstrip("+") for size in (plan.detectable, plan.goal))
     needed = counted(round(plan.needed, 2 - len(str(plan.needed))), comparison.pairing.units.noun)
-    smaller = "half that" if plan.goal == plan.detectable / 2 else f"one of {goal}"
     return (
-        f" It could have detected a difference of about {detectable}; {smaller} would take "
+        f" It could have detected a difference of about {detectable}; one of {goal} would take "
         f"about {needed}{'' if contrast.paired else ' on each side'}."
     )
 
@@ -163,6 +238,8 @@ def _end(value: float, unit: Unit) -> str:
 
 
 _MEANINGS = {
+    "caught": "share of bad answers that the judge failed",
+    "wrongly_failed": "share of good answers that it failed",
     "accuracy": "share of rows with the same answer",
     "kappa": "agreement beyond chance (Cohen)",
     "alpha": "agreement beyond chance (Krippendorff)",
@@ -202,15 +279,41 @@ def slices_card(search: Search) -> Card:
 
 
 def agreement_card(agreement: RaterStatistics) -> Card:
-    """Each statistic with its interval and what it means."""
-    table = agreement.df().drop(columns="n").round(3)
+    """What the judge catches and wrongly fails, then each statistic with what it means."""
+    table, strata = agreement.df().drop(columns="n"), agreement.strata
     facts = {"rows": agreement.n} | ({"judge errors": agreement.errors} if agreement.errors else {})
-    notes = ["1 is perfect agreement. For all but accuracy, 0 is what chance would give."]
-    if agreement.confusion is not None:
-        notes.append("The counts of each pair of answers are in .confusion.")
+    rates = {
+        row["statistic"]: "an unknown share"
+        if pd.isna(row["value"])
+        else f"{quantity(row['value'], 'percent')} ({interval(row['low'], row['high'], 'percent')})"
+        for row in table.to_dict("records")
+    }
+    said = []
+    if "caught" in rates:
+        said.append(
+            f"The judge caught {rates['caught']} of the bad answers, and failed "
+            f"{rates['wrongly_failed']} of the good ones."
+        )
+    notes = []
+    if not strata.looks_random:
+        notes.append(
+            "The labelled rows are no random sample of the judge's verdicts, so each is weighed "
+            "by how common its verdict is."
+        )
+    if strata.unlabelled and (not strata.looks_random or len(strata.shares) == 2):
+        share = quantity(strata.unlabelled, "percent")
+        said.append(f"No label checks what the judge said of {share} of the rows. Label some.")
+    if not table["statistic"].isin(RATES).all():
+        notes.append("Beyond the shares, 1 is perfect agreement and 0 is what chance would give.")
+    notes.append(
+        "The rows are in .disagreements()"
+        + ", and the counts in .confusion" * (agreement.confusion is not None)
+        + "."
+    )
     return Card(
         f"Agreement of {agreement.judge} with {', '.join(agreement.humans)}",
-        table.assign(meaning=table["statistic"].map(_MEANINGS)),
+        table.round(3).assign(meaning=table["statistic"].map(_MEANINGS)),
         facts=facts,
+        sentences=said,
         notes=notes,
     )

@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.core.case import CONTENT_FIELDS
+from evalkit.core.case import CONTENT_FIELDS, REPLAYED_SESSION, TIMES_ASKED
 from evalkit.core.errors import InputError, warn
+from evalkit.core.values import to_json
 from evalkit.importers.cases import answer_of, find_conversation
 from evalkit.models.providers import read_exchange
 from evalkit.store import frames
@@ -27,12 +28,14 @@ def to_cases(rows: Selection) -> pd.DataFrame:
 
 def _from_logs(rows: Selection) -> list[dict[str, Any]]:
     columns = ["id", "request_type", "input", "request", "output", "success", "model", "metadata"]
-    logs = decode(frames.load(rows, columns))
+    session = f"coalesce({rows.own('session_id')}, event_id) as session"
+    logs = decode(frames.load(rows, columns, session))
     cases = [
         {
             "scenario": log["id"],
             **_question_and_answer(log, conversation),
             "previous_model": log["model"],
+            REPLAYED_SESSION: log["session"],
             "metadata": log["metadata"],
         }
         for log in logs
@@ -43,7 +46,12 @@ def _from_logs(rows: Selection) -> list[dict[str, Any]]:
         raise InputError(f"These logs {cause}. Choose logs that have an `input`.")
     if len(cases) < len(logs):
         warn(f"{len(logs) - len(cases):,} of {len(logs):,} logs {cause}.")
-    return cases
+    # A popular question is one case, or its one answer would count as many.
+    distinct: dict[str, dict[str, Any]] = {}
+    for case in cases:
+        asked = to_json([case["input"], case.get("prefill")], sort_keys=True)
+        distinct.setdefault(asked, case | {TIMES_ASKED: 0})[TIMES_ASKED] += 1
+    return list(distinct.values())
 
 
 def _conversation(log: dict[str, Any]) -> Any:

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.stats.critical import student
-from evalkit.stats.estimate import Estimate
+from evalkit.stats.estimate import Estimate, Floats
 
-Floats = NDArray[np.float64]
 Correlation = Literal["pearson", "spearman", "kendall"]
 _DRAWS, _RESAMPLES, _LARGEST_RESAMPLE = 2000, 150, 2000
 

@@ -1,11 +1,158 @@
-"""Correcting a judge's mean with a random sample of human labels (PPI++)."""
+"""Correcting a judge's mean with people's labels.
+
+Labels on random rows go through PPI++. Labels that were chosen by the judge's verdicts, as when
+failures are read first, are weighed by how common each verdict is (post-stratification).
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from evalkit.stats.clusters import Sums, effective
 from evalkit.stats.critical import around, critical
-from evalkit.stats.estimate import Estimate, Sample, Scale
-from evalkit.stats.means import mean_estimate, padded_at_ends
+from evalkit.stats.estimate import ALPHA, Estimate, Floats, Integers, Sample, Scale
+from evalkit.stats.means import cluster_padding, mean_estimate, padded_at_ends
+
+_MOST_VERDICTS = 12  # A judge with more values than this has its scores cut into ranges.
+
+
+@dataclass(frozen=True)
+class Strata:
+    """Rows grouped by the judge's verdict, and where the labelled ones fall.
+
+    Attributes:
+        labelled: The stratum of each labelled row.
+        shares: Each stratum's share of all rows.
+        judged: The judge's mean in each.
+        looks_random: Whether random rows could well have fallen as the labelled ones did.
+    """
+
+    labelled: Integers
+    shares: Floats
+    judged: Floats
+    looks_random: bool
+
+    @classmethod
+    def of(
+        cls,
+        values: Floats,
+        rows: Integers,
+        weights: Floats,
+        passed: NDArray[np.bool_],
+        labelled: Floats,
+        nominal: bool = False,
+    ) -> Self:
+        """The strata of a judge's values.
+
+        Args:
+            values: Each value that it gave, in order.
+            rows: How many rows have each.
+            weights: What those rows weigh in a mean.
+            passed: Whether each passes.
+            labelled: The values of the labelled rows.
+            nominal: Whether the values are the codes of labels.
+        """
+        starts = fine = values
+        if len(values) > _MOST_VERDICTS and not nominal:
+            tenths = np.searchsorted(np.cumsum(rows), rows.sum() * np.arange(10) / 10, "right")
+            starts = np.union1d(values[tenths], values[1:][passed[1:] != passed[:-1]][:1])
+            # Labels that crowd one end of a range would speak for all of it.
+            crowded = np.quantile(labelled, np.arange(1, 6) / 6, method="higher")
+            fine = np.union1d(starts, crowded)
+
+        def place(some: Floats, starts: Floats) -> Integers:
+            return np.maximum(np.searchsorted(starts, some, "right") - 1, 0)
+
+        seen = np.bincount(place(labelled, starts), minlength=len(starts))
+        is_random = _could_be_random(seen, np.bincount(place(values, starts), rows).astype(int))
+        sizes, totals = (np.bincount(place(values, fine), w) for w in (weights, weights * values))
+        return cls(place(labelled, fine), sizes / sizes.sum(), totals / sizes, is_random)
+
+    @property
+    def counts(self) -> Integers:
+        """How many rows of each stratum are labelled."""
+        return np.bincount(self.labelled, minlength=len(self.shares))
+
+    @property
+    def unlabelled(self) -> float:
+        """The share of the rows that are in a stratum without a label."""
+        return float(self.shares[self.counts == 0].sum())
+
+    @property
+    def weights(self) -> Floats:
+        """The share of all rows that each labelled row stands for."""
+        return self.shares[self.labelled] / self.counts[self.labelled]
+
+
+def _could_be_random(seen: Integers, rows: Integers) -> bool:
+    """Pearson's test, against drawn samples, since rare verdicts make its usual tail wrong."""
+    rows = np.maximum(rows, seen)
+    if len(rows) == 1 or seen.sum() == rows.sum():
+        return True
+    expected = rows * seen.sum() / rows.sum()
+    draws = np.random.default_rng(0).multivariate_hypergeometric(rows, seen.sum(), size=1000)
+    distances = ((np.vstack([seen, draws]) - expected) ** 2 / expected).sum(axis=1)
+    return bool(np.mean(distances >= distances[0] - 1e-9) > ALPHA)
+
+
+def stratified_mean(
+    human: Floats, clusters: NDArray[Any], strata: Strata, scale: Scale, guesses: Floats, n: int
+) -> Estimate:
+    """The mean that people would give, from their mean in each stratum.
+
+    A stratum with no label may lie anywhere on the scale, and the interval allows for that.
+
+    Args:
+        human: The labels.
+        clusters: The case or cluster of each.
+        strata: The strata.
+        scale: The labels' scale.
+        guesses: For each stratum, the value that stands in the estimate if it has no label.
+        n: How many independent rows the judge scored.
+    """
+    counts, known = strata.counts, strata.counts > 0
+    means = np.where(
+        known, np.bincount(strata.labelled, human, len(known)) / counts.clip(1), guesses
+    )
+    value, residuals = float(strata.shares @ means), human - means[strata.labelled]
+    if strata.unlabelled and not scale.bounded:
+        return Estimate(value)
+    between = float(strata.shares @ (means - value) ** 2) / n
+
+    errors = Sums.of(residuals * strata.weights * len(human), clusters).sample()
+    independent = effective(errors, cluster_padding(scale))
+    pooled = float(residuals @ residuals) / max(len(human) - known.sum(), 1)
+    squares = np.bincount(strata.labelled, residuals**2, len(known))[known]
+    shares, means, counts = strata.shares[known], means[known], counts[known]
+    # Two pseudo-labels go where a label moves the mean most.
+    leverage = shares**2 / counts
+    padding = 2 * leverage / leverage.sum() if scale.bounded else np.zeros(len(shares))
+    middle = (scale.low + scale.high) / 2 if scale.bounded else 0.0
+    centre = variance = 0.0
+    for share, mean, count, spread, pad in zip(
+        shares, means, counts, squares, padding, strict=True
+    ):
+        own = count * independent.n / len(human)
+        padded = (own * mean + pad * middle) / (own + pad)
+        # Its own mean takes one degree of freedom from a stratum, which the others make up.
+        total = own * ((spread + pooled) / count + (mean - padded) ** 2)
+        total += pad and pad * (scale.span**2 / 4 + (middle - padded) ** 2)
+        centre += share * padded
+        variance += share**2 * total / (own + pad) ** 2
+    if not variance + between:
+        return Estimate(value)
+    reach = critical(len(human), min(max(1 / leverage.sum(), 2), independent.df), anytime=False)
+    ends = (strata.unlabelled and strata.unlabelled * end for end in (scale.low, scale.high))
+    (least, most), se = ends, math.sqrt(variance + between)
+
+    def limits(alpha: float) -> tuple[float, float]:
+        low, high = centre + least - reach(alpha) * se, centre + most + reach(alpha) * se
+        return min(max(low, scale.low), value), max(min(high, scale.high), value)
+
+    return Estimate(value, limits)
 
 
 def calibrated_mean(
@@ -16,7 +163,7 @@ def calibrated_mean(
     human_scale: Scale,
     judge_scale: Scale,
 ) -> Estimate:
-    """The mean that people would give if they scored every case, on their scale.
+    """The mean that people would give if they scored every case, from labels on random ones.
 
     Args:
         human: The human scores of the labelled cases.
@@ -38,19 +185,22 @@ def calibrated_mean(
         return mean_estimate(human, human_scale)
 
     variance = human.variance - 2 * weight * covariance + weight**2 * judge.variance
-    residuals = Sample(human.n, human.mean - weight * judge.mean, max(variance, 0.0))
+    independent = effective(human, cluster_padding(human_scale))
+    residuals = Sample(independent.n, human.mean - weight * judge.mean, max(variance, 0.0))
     if bounded:
         # A few labels may not have met the judge's worst mistake in either direction.
         low = human_scale.low - weight * judge_scale.high
         high = human_scale.high - weight * judge_scale.low
         centre, se = padded_at_ends(residuals, replace(human_scale, low=low, high=high))
     else:
-        centre, se = residuals.mean, math.sqrt(residuals.variance / (human.n - 1))
-    se = math.hypot(se, weight * math.sqrt(unlabelled.variance / unlabelled.n))
+        centre, se = residuals.mean, math.sqrt(residuals.variance / max(residuals.n - 1, 1))
+    others = effective(unlabelled, 0.0)
+    se = math.hypot(se, weight * math.sqrt(unlabelled.variance / others.n))
 
     def possible(value: float) -> float:
         return min(max(value + weight * unlabelled.mean, human_scale.low), human_scale.high)
 
-    reach = critical(human.n, human.n + (1 if bounded else -1), anytime=False)
+    df = min(human.n + (1 if bounded else -1), independent.df)
+    reach = critical(human.n, df, anytime=False)
     limits = around(possible(centre), se, reach, human_scale.low, human_scale.high)
     return Estimate(possible(residuals.mean), limits if se > 0 else None)

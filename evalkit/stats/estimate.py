@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evalkit.core.metric import Definition, Kind
 
 ALPHA = 0.05
 ROUNDING = 1e-12  # Values that differ by less than this share of their size are equal.
 
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 Limits = Callable[[float], tuple[float, float]]
 
 
@@ -48,8 +51,23 @@ PASS_FAIL = Scale("pass_fail", 0.0, 1.0)
 
 
 @dataclass(frozen=True)
+class Clusters:
+    """How a sample's values belong together, as the calls of a session do.
+
+    Attributes:
+        count: How many independent clusters there are.
+        size: The size of the cluster that a value is in, on average over the values.
+        variance: The cluster-robust variance of the sample's mean.
+    """
+
+    count: int
+    size: float
+    variance: float
+
+
+@dataclass(frozen=True)
 class Sample:
-    """The moments of independent values, one for each case.
+    """The moments of some values, one for each case or log.
 
     Attributes:
         n: How many values there are.
@@ -57,6 +75,8 @@ class Sample:
         variance: Their population variance.
         skewness: Their sample skewness.
         averaged: Whether any value is itself a mean, as of a case's repeats.
+        clusters: How the values belong together; None if they are independent.
+        df: The most degrees of freedom that an interval may assume.
     """
 
     n: int
@@ -64,6 +84,8 @@ class Sample:
     variance: float = 0.0
     skewness: float = 0.0
     averaged: bool = False
+    clusters: Clusters | None = None
+    df: float = math.inf
 
     @classmethod
     def of(cls, values: Iterable[float], averaged: bool = False) -> Self:
@@ -137,6 +159,23 @@ class Estimate:
             else:
                 touches = middle
         return math.exp(excludes)
+
+    def one_sided_p(self, direction: int) -> float:
+        """The p-value of the claim that the truth lies above zero (1) or below it (-1)."""
+        if self.p is None:
+            return 1.0
+        return self.p / 2 if self.sign(1.0) == direction else 1 - self.p / 2
+
+    def stretched(self, margin: float, span: float) -> "Estimate":
+        """This difference with its interval longer at both ends, up to the span of its scale."""
+        if (ours := self.limits) is None:
+            return self
+
+        def limits(alpha: float) -> tuple[float, float]:
+            low, high = ours(alpha)
+            return max(low - margin, -span), min(high + margin, span)
+
+        return Estimate(self.value, limits)
 
     def covering(self, other: "Estimate") -> "Estimate":
         """This estimate, with its interval stretched to hold another's too."""

@@ -1,7 +1,9 @@
 """Intervals for one variant's mean."""
 
 import math
+from functools import partial
 
+from evalkit.stats.clusters import widened
 from evalkit.stats.critical import Critical, around, critical
 from evalkit.stats.estimate import Estimate, Limits, Sample, Scale
 
@@ -14,14 +16,24 @@ def mean_estimate(sample: Sample, scale: Scale, anytime: bool = False) -> Estima
         scale: The metric's declared scale.
         anytime: Whether the sample's size depended on its values.
     """
+    method = partial(_independent_mean, scale=scale, anytime=anytime)
+    return widened(method, [sample], scale, cluster_padding(scale), anytime)
+
+
+def cluster_padding(scale: Scale) -> float:
+    """The sum of squares of half a pseudo-observation at the far end of the scale."""
+    return scale.span**2 / 2 if scale.bounded else 0.0
+
+
+def _independent_mean(sample: Sample, scale: Scale, anytime: bool) -> Estimate:
     n = sample.n
     if n == 0:
         return Estimate()
     if scale.kind == "pass_fail" and not sample.averaged:
-        return Estimate(sample.mean, wilson(sample, critical(n, math.inf, anytime)))
+        return Estimate(sample.mean, wilson(sample, critical(n, sample.df, anytime)))
     if scale.bounded:
         centre, se = padded_at_ends(sample, scale)
-        reach = critical(n, n + 1, anytime)
+        reach = critical(n, min(n + 1, sample.df), anytime)
         return Estimate(sample.mean, around(centre, se, reach, scale.low, scale.high))
     if not sample.varies:
         return Estimate(sample.mean)

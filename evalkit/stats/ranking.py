@@ -6,22 +6,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evalkit.core.errors import InputError
+from evalkit.stats.clusters import Sums
 from evalkit.stats.critical import student
-from evalkit.stats.estimate import ALPHA
-
-Floats = NDArray[np.float64]
+from evalkit.stats.differences import paired_difference
+from evalkit.stats.estimate import ALPHA, PASS_FAIL, Floats
+from evalkit.stats.verdicts import Verdict, decide_together
 
 
 class Match(NamedTuple):
-    """A verdict on one case. `score` is 1 if `first` won, 0 if `second` did, 0.5 for a tie."""
+    """A verdict on one case. `score` is 1 if `first` won, 0 if `second` did, 0.5 for a tie.
+
+    Cases that belong together share a `cluster`.
+    """
 
     case: Hashable
     first: str
     second: str
     score: float
+    cluster: Hashable = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,15 @@ class Standing:
     matches: int
 
 
+class HeadToHead(NamedTuple):
+    """The cases that one variant won, lost and tied against another, and what they show."""
+
+    wins: int
+    losses: int
+    ties: int
+    verdict: Verdict
+
+
 def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
     """Log strengths centred on zero, with 95% intervals, strongest first.
 
@@ -44,12 +57,7 @@ def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
     Raises:
         InputError: If no chain of comparisons links some variants to the others.
     """
-    scores: dict[tuple[Hashable, str, str], list[float]] = defaultdict(list)
-    for case, first, second, score in matches:
-        if first < second:
-            scores[case, first, second].append(score)
-        elif second < first:
-            scores[case, second, first].append(1 - score)
+    scores, cluster_of = _by_case(matches)
     if not scores:
         return []
     cases = {case: index for index, case in enumerate(dict.fromkeys(key[0] for key in scores))}
@@ -66,16 +74,27 @@ def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
     # Half a win each way keeps an unbeaten variant's strength finite.
     strengths, covariance = _fit(wins + 0.5 * (played > 0))
 
-    # The pairs of one case share outputs, so they are not independent. Summing residuals by case
-    # allows for that; the model's own variance is the floor, for when every case agrees.
-    surprise = won - _chances(strengths)[left, right]
-    residuals = np.zeros((len(cases), len(names)))
-    np.add.at(residuals, (case_of, left), surprise)
-    np.add.at(residuals, (case_of, right), -surprise)
-    variances = covariance.diagonal()
-    if len(scores) > len(cases):
-        variances = np.maximum(variances, ((residuals @ covariance) ** 2).sum(axis=0))
+    # A tie is never a surprise, so verdicts with many ties vary less than the model's coin flips.
+    chances, ties = _chances(strengths), np.zeros_like(wins)
+    np.add.at(ties, (left, right), won * (1 - won))
+    ties += ties.T
+    flips = (played + (played > 0)) * chances * (1 - chances)
+    spread = np.maximum(flips - ties * (1 - 1 / played.clip(1)), np.minimum(flips, 0.25))
+    variances = (covariance @ (np.diag(spread.sum(axis=1)) - spread) @ covariance).diagonal()
     margins = student(np.inf, ALPHA) * np.sqrt(variances)
+
+    # The pairs of one case share outputs, and the cases of one cluster a source, so they are not
+    # independent. Summing residuals within each allows for that.
+    surprise = won - chances[left, right]
+    clusters = {each: index for index, each in enumerate(dict.fromkeys(map(cluster_of.get, cases)))}
+    in_cluster = np.array([clusters[cluster_of[case]] for case in cases])[case_of]
+    for unit_of, count in ((case_of, len(cases)), (in_cluster, len(clusters))):
+        if count < len(scores):
+            residuals = np.zeros((count, len(names)))
+            np.add.at(residuals, (unit_of, left), surprise)
+            np.add.at(residuals, (unit_of, right), -surprise)
+            reach = student(max(count - 1, 1) if count < len(cases) else np.inf, ALPHA)
+            margins = np.maximum(margins, reach * np.sqrt(((residuals @ covariance) ** 2).sum(0)))
 
     standings = [
         Standing(
@@ -89,6 +108,42 @@ def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
         for index, name in enumerate(names)
     ]
     return sorted(standings, key=lambda standing: -standing.strength)
+
+
+def head_to_head(matches: Iterable[Match]) -> dict[tuple[str, str], HeadToHead]:
+    """Each pair that met, in both orders, with verdicts that allow for how many pairs there are."""
+    scores, cluster_of = _by_case(matches)
+    numbers = {cluster: number for number, cluster in enumerate(dict.fromkeys(cluster_of.values()))}
+    leads: dict[tuple[str, str], list[tuple[float, int]]] = defaultdict(list)
+    for (case, first, second), values in scores.items():
+        leads[first, second].append((2 * sum(values) / len(values) - 1, numbers[cluster_of[case]]))
+    tables = {pair: np.array(cases).T for pair, cases in leads.items()}
+    estimates = [
+        paired_difference(Sums.of(*table).sample(), PASS_FAIL) for table in tables.values()
+    ]
+    decisions, _ = decide_together(estimates, [True] * len(estimates))
+    opposite: dict[Verdict, Verdict] = {"better": "worse", "worse": "better", "unclear": "unclear"}
+    found = {}
+    for ((first, second), (lead, _)), decision in zip(tables.items(), decisions, strict=True):
+        wins, losses, ties = (int(np.sum(np.sign(lead) == sign)) for sign in (1, -1, 0))
+        found[first, second] = HeadToHead(wins, losses, ties, decision.verdict)
+        found[second, first] = HeadToHead(losses, wins, ties, opposite[decision.verdict])
+    return found
+
+
+def _by_case(
+    matches: Iterable[Match],
+) -> tuple[dict[tuple[Hashable, str, str], list[float]], dict[Hashable, Hashable]]:
+    """The scores of each case and pair of names in order, and each case's cluster."""
+    scores: dict[tuple[Hashable, str, str], list[float]] = defaultdict(list)
+    cluster_of: dict[Hashable, Hashable] = {}
+    for case, first, second, score, cluster in matches:
+        cluster_of[case] = (case,) if cluster is None else cluster
+        if first < second:
+            scores[case, first, second].append(score)
+        elif second < first:
+            scores[case, second, first].append(1 - score)
+    return scores, cluster_of
 
 
 def _chances(strengths: Floats) -> Floats:

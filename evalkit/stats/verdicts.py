@@ -26,27 +26,32 @@ def decide(estimate: Estimate, higher_is_better: bool = True, alpha: float = ALP
 
 
 def decide_together(
-    estimates: Sequence[Estimate], higher_is_better: Sequence[bool]
+    estimates: Sequence[Estimate], higher_is_better: Sequence[bool], unseen: int = 0
 ) -> tuple[list[Decision], float]:
     """Verdicts whose chance of holding any false alarm is 5%, by Holm's method.
+
+    Args:
+        estimates: The differences.
+        higher_is_better: The direction of each.
+        unseen: How many more differences these were chosen from.
 
     Returns:
         The decisions, with adjusted p-values, and the error rate at which each interval is drawn:
         that of Holm's last step, at which exactly the rejected differences leave out zero.
     """
-    adjusted = holm([estimate.p for estimate in estimates])
-    alpha = ALPHA / max(1, sum(p is not None and p >= ALPHA for p in adjusted))
+    adjusted = holm([estimate.p for estimate in estimates], unseen)
+    alpha = ALPHA / max(1, unseen + sum(p is not None and p >= ALPHA for p in adjusted))
     rows = zip(estimates, higher_is_better, adjusted, strict=True)
     return [_decision(estimate, higher, alpha, p) for estimate, higher, p in rows], alpha
 
 
-def holm(p_values: Sequence[float | None]) -> list[float | None]:
+def holm(p_values: Sequence[float | None], unseen: int = 0) -> list[float | None]:
     """Holm's adjusted p-values. A None stays None and does not count as a test."""
     tested = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     adjusted: list[float | None] = [None] * len(p_values)
     highest = 0.0
     for rank, (p, index) in enumerate(tested):
-        highest = max(highest, min(1.0, (len(tested) - rank) * p))
+        highest = max(highest, min(1.0, (len(tested) + unseen - rank) * p))
         adjusted[index] = highest
     return adjusted
 

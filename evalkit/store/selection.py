@@ -18,7 +18,7 @@ from evalkit.store.conditions import Condition, Expression, Listed, Match
 from evalkit.store.engine import Connection, Params, connect, execute, relation
 from evalkit.store.predicates import ENTRIES, predicate
 from evalkit.store.snapshot import Snapshot
-from evalkit.store.sql import identifier
+from evalkit.store.sql import constant, identifier
 from evalkit.store.store import Store
 from evalkit.store.substrings import Bind
 from evalkit.store.views import POSITION, Needs, columns_mentioned, own_columns, wide
@@ -35,12 +35,14 @@ class Selection:
 
     Attributes:
         declared: What queries of it read; see `with_columns`.
+        dataset: If it is the union of datasets, SQL for the name of the one that a row is from.
     """
 
     store: Store
     table: str
     conditions: tuple[Condition, ...] = ()
     declared: tuple[str, ...] = ()
+    dataset: str | None = None
 
     @property
     def stored_table(self) -> str:
@@ -230,6 +232,12 @@ class Selection:
                 if condition.column in self.stored.added:
                     names.append("metadata")  # Where a key of that name comes first.
         return Needs.of(names, self.stored_table, metrics)
+
+    def condition(self) -> str:
+        """All the conditions as one in SQL, such as a user could write, that is never NULL."""
+        tests = self.store.read(lambda now: [self._test(now, c, constant) for c in self.conditions])
+        joined = " and ".join(f"({test}\n)" for test in tests)
+        return f"coalesce({joined}, false)" if tests else "true"
 
     def describe(self) -> str:
         """The filter in words; empty if there is none."""

@@ -37,11 +37,12 @@ def test_paired_rates(ws):
 
 def test_an_unclear_sentence_says_what_it_would_take(ws):
     [sentence] = compared(ws, BEFORE, AFTER).sentences()
-    assert ek.cases_needed(0.2, disagreement=1 / 3) == 64
+    # 10 of the 30 cases differ, and the plan allows for one more.
+    assert round(ek.cases_needed(0.05, disagreement=1 / 3 - 0.2**2 + 1 / 32), -2) == 1000
     assert sentence == (
         "new is not clearly different from old on score: +20.0 points (95% interval −1.4 to 38.9); "
-        "8 cases fixed, 2 broken. It could have detected a difference of about 30.7 points; one of "
-        "20.0 points would take about 64 cases."
+        "8 cases fixed, 2 broken. It could have detected a difference of about 32.0 points; one of "
+        "5.0 points would take about 1,000 cases."
     )
 
 
@@ -350,7 +351,7 @@ def test_prompts_and_evaluators_stand_for_their_names(ws):
         add_results(ws, {"exact_match": [True], "other": [True]}, prompt=prompt, cost=1.0)
     change = ws.results.compare("prompt", ek.Prompt("b"), [ek.ExactMatch(), ek.Cost()])
     assert (change.baseline, change.metrics) == ("b", ["exact_match", "cost"])
-    with pytest.raises(ek.InputError, match="within one dataset"):
+    with pytest.raises(ek.InputError, match="name the baseline"):
         ws.results.where(prompt="a").compare(ws.results.where(prompt="b"))
 
 

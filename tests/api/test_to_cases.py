@@ -19,10 +19,11 @@ def test_logs_are_replayed_on_another_model_with_their_whole_conversation(ws):
             client.chat.completions.create(model="big", messages=messages)
         cases = ws.logs.to_cases()
         results = ws.execution().run(cases, models=[server.model("small")], concurrency=1)
-        assert [request.messages for request in server.requests[3:]] == [TALK, TALK, TALK[1:2]]
+        assert [request.messages for request in server.requests[3:]] == [TALK, TALK[1:2]]
     assert "expected" not in cases
-    assert cases["previous_output"].tolist() == ["from big"] * 3
-    assert results.df()["output"].tolist() == ["from small"] * 3
+    assert cases["previous_output"].tolist() == ["from big"] * 2
+    assert cases["times_asked"].tolist() == [2, 1]
+    assert results.df()["output"].tolist() == ["from small"] * 2
 
 
 def test_an_imported_request_gives_the_conversation(ws):
@@ -57,8 +58,21 @@ def test_a_prefill_is_sent_again_and_an_old_answer_is_not(ws):
     ]
     ws.import_logs(rows)
     cases = ws.logs.to_cases()
-    assert cases["previous_output"].tolist() == ['"eta": 2}', "Soon.", "Soon."]
+    assert cases["previous_output"].tolist() == ['"eta": 2}', "Soon."]
+    assert cases["times_asked"].tolist() == [1, 2]
     results = ws.execution().run(cases, target=lambda input: input)
-    assert results.df().output.tolist() == [prefill, TALK, TALK]
+    assert results.df().output.tolist() == [prefill, TALK]
     assert results.df().expected.isna().all()
     assert ek.read_cases(results.to_cases()) == ek.read_cases(cases)
+
+
+def test_more_traffic_does_not_make_another_case_and_sessions_stay_together(ws):
+    def replay(name):
+        build = ws.execution(name, [ek.evaluator(lambda output: output < "q4", name="early")])
+        return build.run(ws.logs.to_cases(), target=lambda input: input)
+
+    add_logs(ws, *({"input": f"q{i}", "event_id": f"e{i // 2}"} for i in range(12)))
+    assert replay("before").summary()[["n", "clusters"]].values.tolist() == [[12, 6]]
+    ws.import_logs([{"input": "q0", "created_at": "2100-01-01"}])
+    replay("after")
+    assert ws.results.compare().df()[["n", "unpaired"]].values.tolist() == [[12, 0]]

@@ -178,3 +178,23 @@ def test_it_does_nothing_in_a_project_that_does_not_use_it(project):
 def test_a_scenario_is_named_after_its_test():
     name = scenario_name("tests/shop/test_a.py::TestLate::test_b[a/b::c.py]")
     assert name == "tests.shop.test_a.TestLate.test_b[a/b::c.py]"
+
+
+def test_the_limits_of_check_are_options(ws, project, capsys, monkeypatch):
+    project.write_text(
+        HEADER + SUITE.replace('int(os.environ.get("BUG", 0))', '(n < int(os.environ["BUG"]))')
+    )
+    monkeypatch.setenv("BUG", "0")
+    session(capsys, "--evalkit-execution=monday")
+    monkeypatch.setenv("BUG", "2")
+    nightly = ("--evalkit-execution=tuesday", "--evalkit-baseline=previous")
+
+    code, printed = session(capsys, *nightly, "--evalkit-max-broken=2", "--evalkit-max-errors=0.1")
+    assert code == pytest.ExitCode.OK
+    assert "is not ruled out for tuesday" in printed
+    Path("pytest.ini").write_text("[pytest]\nevalkit_at_least =\n  exact_match=0.9\n")
+    code, printed = session(capsys, *nightly, "--evalkit-max-broken=1")
+    assert code == pytest.ExitCode.TESTS_FAILED
+    assert "max_broken is 1" in printed
+    assert "at_least asks for 0.9" in printed
+    assert session(capsys, "--evalkit-at-least=0.9")[0] == pytest.ExitCode.USAGE_ERROR

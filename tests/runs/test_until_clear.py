@@ -79,3 +79,27 @@ def test_a_metric_with_no_scale_is_refused_at_the_first_result(ws):
     with pytest.raises(ek.InputError, match="pass/fail or has a scale"):
         run(ws.execution("build", [length]), {"old": 0.5, "new": 0.9})
     assert len(ws.history) <= 16
+
+
+@pytest.mark.parametrize(("unsafe", "verdict"), [(0.1, "worse"), (0, "unclear")])
+def test_it_goes_on_while_another_metric_could_hide_a_loss(ws, unsafe, verdict):
+    def app(input, model):
+        return [model == "new" or input % 2, model == "old" or input % 100 >= 100 * unsafe]
+
+    right = ek.evaluator(lambda output: bool(output[0]), name="right")
+    safe = ek.evaluator(lambda output: output[1], name="safe")
+    cases = [{"input": number} for number in range(400)]
+    build = ws.execution("build", [right, safe])
+    table = build.run(cases, target=app, models=["old", "new"], until_clear=True).compare().df()
+    assert table["verdict"].tolist() == ["better", verdict]
+    assert table["n"][0] < 300
+    assert verdict == "worse" or table["low"][1] > -0.02
+
+
+def test_a_gain_on_a_few_documents_does_not_stop_it(build):
+    cases = [case | {"context": f"d{i % 10}"} for i, case in enumerate(questions(200))]
+
+    def app(input, context, model):
+        return input.upper() if model == "new" or context > "d2" else "wrong"
+
+    assert len(build.run(cases, target=app, models=["old", "new"], until_clear=True)) == 400

@@ -11,7 +11,7 @@ from evalkit.core.errors import InputError
 from evalkit.stats.agreement import cohens_kappa, correlation, krippendorffs_alpha
 from evalkit.stats.calibration import calibrated_mean
 from evalkit.stats.estimate import Sample, Scale
-from evalkit.stats.ranking import Match, bradley_terry
+from evalkit.stats.ranking import Match, bradley_terry, head_to_head
 from evalkit.stats.reliability import pass_at_k, pass_hat_k
 
 _ = np.nan
@@ -103,7 +103,7 @@ def test_bradley_terry_agrees_with_a_binomial_regression():
 
 def test_showing_a_pair_in_both_orders_does_not_narrow_its_interval():
     once = [Match(case, "a", "b", float(case % 3 > 0)) for case in range(30)]
-    swapped = [Match(case, "b", "a", 1 - score) for case, *_, score in once]
+    swapped = [Match(match.case, "b", "a", 1 - match.score) for match in once]
     assert bradley_terry(once + swapped) == bradley_terry(once)
 
 
@@ -123,3 +123,14 @@ def test_ranking_intervals_hold_when_one_case_feeds_every_pair():
 def test_variants_that_never_met_cannot_be_ranked():
     with pytest.raises(InputError, match="never met"):
         bradley_terry([Match(1, "a", "b", 1), Match(1, "c", "d", 0)])
+
+
+def test_ties_narrow_a_ranking_as_they_do_a_sign_test():
+    def ranked(wins, losses):
+        scores = [1] * wins + [0] * losses + [0.5] * (100 - wins - losses)
+        matches = [Match(case, "new", "old", score) for case, score in enumerate(scores)]
+        first, second = bradley_terry(matches)
+        return first.low > second.high, head_to_head(matches)["new", "old"].verdict
+
+    assert ranked(16, 2) == (True, "better")  # The sign test gives 0.001.
+    assert ranked(4, 0) == ranked(57, 43) == (False, "unclear")  # It gives 0.125 and 0.19.

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import pandas as pd
 
-from evalkit.analysis.columns import key_columns, select_list
+from evalkit.analysis.columns import key_columns, key_text, select_list
 from evalkit.analysis.sides import UNNAMED
 from evalkit.core.values import Row, is_missing
 from evalkit.display.formats import Unit, counted, interval, quantity, unit_of
@@ -45,7 +45,7 @@ def _text(key: Any) -> str:
     if is_missing(key):
         return UNNAMED
     # Pandas turns a column of whole numbers into floats once one is missing.
-    return str(key).removesuffix(".0") if isinstance(key, float) else str(key)
+    return str(key).removesuffix(".0") if isinstance(key, float) else key_text(key)
 
 
 def named_sql(rows: Selection, by: Sequence[str], facts: dict[str, str]) -> str:
@@ -102,15 +102,25 @@ def described(row: Row, unit: Unit) -> list[str]:
     return [
         f"{row['metric']}: {quantity(row['mean'], unit)}",
         f"95% interval: {interval(row['low'], row['high'], unit)}",
-        ", ".join(filter(None, [f"n = {row['n']:,}", caveat(row)])),
+        ", ".join(filter(None, [f"n = {row['n']:,}{in_clusters(row)}", caveat(row)])),
+        ""
+        if is_missing(rate := row.get("response_rate"))
+        else f"{quantity(rate, 'percent')} rated",
         f"{row['missing']:,} missing" if row.get("missing") else "",
     ]
+
+
+def in_clusters(row: Row) -> str:
+    """How many independent groups a row's `n` is in, if they are fewer."""
+    count = known(row.get("clusters"))
+    return f" in {counted(int(count), 'independent cluster')}" if count and count < row["n"] else ""
 
 
 def caveat(row: Row) -> str:
     """What a row's number leaves out, which a chart must not hide."""
     errors, not_run = (known(row.get(name)) for name in ("errors", "not_run"))
     parts = [errors and counted(int(errors), "error"), not_run and f"{not_run:,.0f} not run"]
+    parts.append((cut_off := known(row.get("cut_off"))) and f"{cut_off:,.0f} cut off")
     return ", ".join(part for part in parts if part)
 
 

@@ -148,7 +148,7 @@ def _compared(row: Row, unit: Unit) -> list[str]:
     return [
         f"{row['metric']}: {before} → {after}",
         f"interval: {interval(row['low'], row['high'], unit, signed=True)}",
-        f"n = {row['n']:,}",
+        f"n = {row['n']:,}{frames.in_clusters(row)}",
         "" if is_missing(row["wins"]) else f"{row['wins']:,} better, {row['losses']:,} worse",
         frames.caveat(row),
         f"{counted(errors, 'error')} in the baseline" if errors else "",

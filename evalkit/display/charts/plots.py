@@ -5,9 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 from evalkit.analysis.classes import confusion
-from evalkit.analysis.columns import has_cases
+from evalkit.analysis.columns import has_cases, is_period
 from evalkit.analysis.compare import compare
-from evalkit.analysis.groups import grouped, grouping
+from evalkit.analysis.groups import case_sets, grouped, grouping
 from evalkit.analysis.measures import listed
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
@@ -114,15 +114,24 @@ class Plots(Displayable):
             metrics: The metrics; by default all that the rows have.
             by: What tells the lines apart.
             over: The column along the axis: by default `execution`, and `run` for `ws.history`.
+                "hour", "day", "week" and "month" go along it, whether given here or in `by`.
         """
+        periods = [name for name in listed(by or ()) if is_period(self._rows, name)]
+        if over is None and periods:
+            over, by = periods[0], [name for name in listed(by or ()) if name != periods[0]] or None
         if over is None and not has_cases(self._rows):
             raise InputError(
-                "Logs have no executions. Name the column or metadata key to step through, as in "
-                'plot.trend(over="release"), or see plot.traffic() and plot.errors().'
+                "Logs have no executions. Name the period, column or metadata key to step through, "
+                'as in plot.trend(by="week") or plot.trend(over="release").'
             )
         over = over or ("run" if self._rows.table == "history" else "execution")
         lines = [name for name in self._by(by) if by is not None or name != "execution"]
         summary = summarize(self._rows, [over, *lines], metrics, errors_fail=True)
+        if has_cases(self._rows) and not summary.empty:
+            columns = summary.attrs["by"]
+            sets, keys = case_sets(self._rows, columns), summary[columns].astype(object)
+            rows = keys.where(keys.notna(), None).itertuples(index=False, name=None)
+            summary["case_set"] = [sets.get(key) for key in rows]
         return charts.trend(summary, list(in_time_order(self._rows, over)), over, self._width)
 
     def distribution(

@@ -73,6 +73,10 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost", width: int = theme.PAGE) 
     subtitle = "The line joins the best buys. A hollow point loses on quality, cost and speed."
     if tradeoffs.attrs["errors_fail"]:
         subtitle += " Errors count as failures."
+    if "left_out" in tradeoffs:
+        subtitle += " Only the cases that every variant ran count."
+    if "case_set" in tradeoffs:
+        subtitle += " The variants ran different cases, and one beats only those that ran the same."
     if unknown := len(rows) - len(drawn):
         subtitle += f" No data for {counted(unknown, 'variant')}."
     for row, text in zip(drawn, theme.labels(names, wrap=False), strict=True):

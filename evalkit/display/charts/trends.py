@@ -1,11 +1,13 @@
 """Each metric from one execution to the next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
 
+from evalkit.analysis.columns import key_text
 from evalkit.core.values import Row, is_missing
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure
@@ -68,7 +70,7 @@ def trend(
             ],
             "hovertext": [
                 theme.hover(
-                    row[over],
+                    key_text(row[over]),
                     frames.variant_name(row, variant) if variant else "",
                     *frames.described(row, unit),
                 )
@@ -101,7 +103,12 @@ def trend(
 
     if summary["errors"].any():
         cut += " A ring marks errors, which count as failures of a pass/fail metric."
-    return arrange(
+    if changes := _where_cases_changed(summary, by, place):
+        steps = ", ".join(
+            theme.labels([key_text(order[at]) for at in changes[:3]], _TICK_LETTERS, wrap=False)
+        )
+        cut += f" The cases changed at a dashed line ({steps}{', …' * (len(changes) > 3)})."
+    figure = arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
         f"Means with 95% intervals, oldest first.{cut}",
@@ -112,6 +119,36 @@ def trend(
         footer=footer,
         showlegend=len(names) > 1,
     )
+    axes = {(trace.xaxis or "x", trace.yaxis or "y") for trace in figure.data}
+    dashed = {
+        "type": "line",
+        "y0": 0,
+        "y1": 1,
+        "line": {"color": theme.NEUTRAL, "dash": "dash", "width": 1},
+    }
+    marks = (
+        dashed | {"xref": x, "yref": f"{y} domain", "x0": at - 0.5, "x1": at - 0.5}
+        for x, y in sorted(axes)
+        for at in changes
+    )
+    if changes:
+        figure.update_layout(shapes=[*figure.layout.shapes, *marks])
+    return figure
+
+
+def _where_cases_changed(
+    summary: pd.DataFrame, by: Sequence[str], place: Callable[[Row], int]
+) -> list[int]:
+    """The steps at which a line's cases, or the only point's, are not those of the step before."""
+    if "case_set" not in summary:
+        return []
+    lines: dict[str, dict[int, Any]] = {}
+    for row in frames.records(summary):
+        lines.setdefault(frames.variant_name(row, by), {})[place(row)] = row["case_set"]
+    if sum(map(len, lines.values())) == len(set().union(*lines.values())):
+        lines = {"": {at: cases for line in lines.values() for at, cases in line.items()}}
+    steps = (pair for line in lines.values() for pair in pairwise(sorted(line.items())))
+    return sorted({at for (_, before), (at, after) in steps if before != after})
 
 
 def _is_label_of_step(summary: pd.DataFrame, column: str, over: str) -> bool:
@@ -142,7 +179,7 @@ def _steps_axis(order: Sequence[Any], width: int) -> tuple[dict[str, Any], int]:
     """The horizontal axis, whose last step always has a label, and the pixels that it needs."""
     stride = math.ceil(len(order) / min(_MAX_TICKS, width // 40))
     ticks = list(range(len(order) - 1, -1, -stride))[::-1]
-    names = theme.labels(order, _TICK_LETTERS, wrap=False)
+    names = theme.labels(list(map(key_text, order)), _TICK_LETTERS, wrap=False)
     longest = theme.LETTER_PIXELS * max(len(theme.visible(names[tick])) for tick in ticks)
     slanted = longest + 20 > 0.8 * width / len(order) * min(stride, 2)
     axis = {

@@ -157,7 +157,8 @@ def _agreement(rows: Selection, human: str) -> Payload:
             found = agreement(rows, judge, human)
         except InputError:  # It scored none of the sample, or not in one way.
             continue
-        cells = {row["statistic"]: _estimate(row) for row in found.df().to_dict("records")}
+        table = found.df(list(statistics))
+        cells = {row["statistic"]: _estimate(row) for row in table.to_dict("records")}
         lines.append([judge, f"{found.n:,}", *(cells.get(name, MISSING) for name in statistics)])
     return {"columns": ["Metric", "Rows", *statistics.values()], "rows": lines}
 

@@ -10,6 +10,7 @@ from evalkit.analysis.groups import SETUP, survey, varying
 from evalkit.analysis.measures import listed
 from evalkit.analysis.provenance import provenance
 from evalkit.analysis.sides import Side, find, require_alike, sides_of, strata
+from evalkit.analysis.units import Units
 from evalkit.core.concurrency import run_sync, work_through
 from evalkit.core.errors import CallError, InputError
 from evalkit.core.progress import progress
@@ -151,7 +152,9 @@ def _results_by_side(
 ) -> dict[str, list[Result]]:
     keys = key_columns(rows, by)
     columns = ", ".join([*_COLUMNS, *BACKGROUND, *SETUP, "json_fields"])
-    rows = rows.with_columns(*by, *_COLUMNS, POSITION)
+    units = Units.of(rows, (), by)
+    columns += f", {units.cluster or 'null'} as cluster"
+    rows = rows.with_columns(*by, *_COLUMNS, *units.columns, POSITION)
     table = rows.query(f"select {columns}, {select_list(keys)} from rows order by {IN_ORDER}")
     labels = {side.key: side.label for side in sides}
     results = defaultdict(list)
