@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from evalkit.api.copies import Copy, find_copies, find_texts
-from evalkit.core.errors import InputError
+from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
 from evalkit.runs.run import PROMPT_VERSIONS
@@ -75,6 +75,21 @@ class Removal(Displayable):
         if any(copy.rows or copy.discard for copy in self._copies):
             sentences.append("To remove that too, call .delete_copies() on what delete() returns.")
         return Card(title if facts else "Nothing to remove", facts=facts, sentences=sentences)
+
+
+def drop_metric(rows: Selection, name: str, *, dry_run: bool) -> Removal:
+    """Remove every value that rows have had of a metric, and leave the rows."""
+    if name not in rows.definitions():
+        raise NotFoundError(
+            f"There is no metric {name!r}. {suggest(str(name), rows.definitions())}"
+        )
+    with deletion.planning(rows.store, dry_run=dry_run) as plan:
+        deletion.add_metric(plan, rows, name)
+        count = plan.counts()["metrics"]
+        if not dry_run:
+            deletion.carry_out(rows.store, plan)
+            rows.store.scrub()
+    return Removal(dry_run, metrics=count)
 
 
 def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) -> Removal:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 import pandas as pd
 import pyarrow as pa
 
-from evalkit.api.removal import Removal, delete_rows
+from evalkit.api.removal import Removal, delete_rows, drop_metric
 from evalkit.core.errors import InputError, whole_number
 from evalkit.importers.export import frame_columns, with_definitions
 from evalkit.runs.replay import to_cases
@@ -148,6 +148,17 @@ class Rows:
             dry_run: Only say what would go.
         """
         return delete_rows(self._rows, dry_run=dry_run)
+
+    def drop_metric(self, name: str, *, dry_run: bool = False) -> Removal:
+        """Remove a metric's values and reasons from these rows. They and any judge's calls stay.
+
+        >>> ws.results.drop_metric("first_try_at_a_rubric")
+
+        Args:
+            name: The metric. Its column goes once no row has it.
+            dry_run: Only say what would go.
+        """
+        return drop_metric(self._rows, name, dry_run=dry_run)
 
 
 def _named(columns: dict[str, str]) -> list[str]:

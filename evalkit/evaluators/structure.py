@@ -1,15 +1,19 @@
 """Checks of answers that are JSON."""
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
-from evalkit.evaluators.protocol import Check, Score
+from evalkit.evaluators.protocol import Check, Score, is_number
 from evalkit.evaluators.text import as_texts, normalized, parse_cell
 
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
@@ -48,16 +52,38 @@ def normalized_json(value: Any) -> Any:
     return normalized(value) if isinstance(value, str) else value
 
 
-def same_json(left: Any, right: Any) -> bool:
+def _equal(left: Any, right: Any) -> bool:
+    return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
+
+
+def same_json(
+    left: Any, right: Any, equal: Callable[[Any, Any], bool] = _equal, ignore_order: bool = False
+) -> bool:
     """Equality as JSON has it: 1 is 1.0, but true is not 1.
 
     A null field equals an absent one, since Parquet gives each dict the fields of every other row.
+
+    Args:
+        left: A value.
+        right: Another.
+        equal: Compares what is no object or list.
+        ignore_order: Whether the items of lists may be paired in any order.
     """
+
+    def same(one: Any, other: Any) -> bool:
+        return same_json(one, other, equal, ignore_order)
+
     if isinstance(left, dict) and isinstance(right, dict):
-        return all(same_json(left.get(key), right.get(key)) for key in left.keys() | right.keys())
-    if isinstance(left, list) and isinstance(right, list):
-        return len(left) == len(right) and all(map(same_json, left, right))
-    return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
+        return all(same(left.get(key), right.get(key)) for key in left.keys() | right.keys())
+    if not (isinstance(left, list) and isinstance(right, list)):
+        return equal(left, right)
+    if len(left) != len(right) or not ignore_order or len(left) < 2:
+        return len(left) == len(right) and all(map(same, left, right))
+    from scipy.optimize import linear_sum_assignment
+
+    # Within a tolerance an item may fit several, so the first that fits will not do.
+    fits = np.array([[same(one, other) for other in right] for one in left])
+    return bool(fits[linear_sum_assignment(fits, maximize=True)].all())
 
 
 @dataclass(kw_only=True, eq=False)
@@ -148,12 +174,22 @@ class JsonMatch(Score):
             One that `expected` lacks is an error.
         allow_extra: Whether fields that were not expected are forgiven.
         allow_fence: Whether a Markdown code fence around the JSON is forgiven.
+        ignore_case: Whether texts may differ in letter case. The fields' names may not.
+        tolerance: The largest difference allowed between numbers.
+        relative: The same, as a share of the expected number.
+        ignore_order: Whether a list's items may come in any order.
+        by_field: Whether each field gets a pass/fail metric too, such as `json_match.address.city`.
     """
 
     fields: Sequence[str] | None = None
     _: KW_ONLY
     allow_extra: bool = True
     allow_fence: bool = False
+    ignore_case: bool = False
+    tolerance: float = 0
+    relative: float = 0
+    ignore_order: bool = False
+    by_field: bool = False
     threshold: float | None = 1
 
     version = 2
@@ -164,30 +200,38 @@ class JsonMatch(Score):
             raise InputError("Give JsonMatch at least one field, or leave `fields` out for all.")
         if self.fields is not None and not isinstance(self.fields, str):
             self.fields = list(self.fields)
+        if not all(is_number(limit) and limit >= 0 for limit in (self.tolerance, self.relative)):
+            raise InputError("JsonMatch's tolerance and relative are numbers of 0 or more.")
+        if self.by_field:
+            self.scale = None  # Or each field's pass or fail would be stored as a score.
 
-    def __call__(self, output: Any, expected: Any) -> Metric:
+    def metric_names(self) -> list[str] | None:  # type: ignore[override]
+        return None if self.by_field else [self.name]
+
+    def __call__(self, output: Any, expected: Any) -> Metric | list[Metric]:
         reference = parse_cell(expected) if isinstance(expected, str) else expected
         expected_fields = dict(_leaves(normalized_json(plain(reference))))
         for name in as_texts(self.fields or []):
             if not any(_is_within(path, name) for path in expected_fields):
                 known = suggest(name, map(".".join, expected_fields))
                 raise ValueError(f"`expected` has no field {name!r}. {known}")
+        wanted = self._chosen(expected_fields)
         try:
             answer = normalized_json(parse_json(output, allow_fence=self.allow_fence))
         except ValueError:
-            return Metric(0, reason=_NOT_JSON)
-        right, faults = 0, []
-        wanted = self._chosen(expected_fields)
+            return self._metrics(0, _NOT_JSON, dict.fromkeys(wanted, _NOT_JSON))
+        right, wrong = 0, {}
         for path, value in wanted.items():
             found = _at(answer, path)
             if value is None and found is None and path:
                 continue
-            if same_json(found, value):
+            if same_json(found, value, self._equal, self.ignore_order):
                 right += 1
             else:
                 shown = f"{to_json(found)[:80]}, not {to_json(value)[:80]}"
                 shown = "missing" if found is None or found is _NO_OBJECT else shown
-                faults.append(f"{'.'.join(path) or 'the value'} is {shown}")
+                wrong[path] = f"{'.'.join(path) or 'the value'} is {shown}"
+        faults = list(wrong.values())
         if not self.allow_extra:
             # What stands above or below an expected field has been judged with that field.
             faults += [
@@ -197,7 +241,31 @@ class JsonMatch(Score):
                 and not any(path[: len(other)] == other[: len(path)] for other in wanted)
             ]
         share = right / (right + len(faults)) if faults else 1.0
-        return Metric(share, reason="; ".join(faults[:10]) or None)
+        return self._metrics(share, "; ".join(faults[:10]) or None, dict.fromkeys(wanted) | wrong)
+
+    def _metrics(
+        self, share: float, reason: str | None, faults: Mapping[tuple[str, ...], str | None]
+    ) -> Metric | list[Metric]:
+        if not self.by_field:
+            return Metric(share, reason=reason)
+        fields = (
+            Metric(fault is None, name=".".join((self.name, *path)), reason=fault)
+            for path, fault in faults.items()
+            if path
+        )
+        return [Metric(share, name=self.name, reason=reason, scale=(0, 1)), *fields]
+
+    def _equal(self, found: Any, wanted: Any) -> bool:
+        if self.ignore_case and isinstance(found, str) and isinstance(wanted, str):
+            return normalized(found, ignore_case=True) == normalized(wanted, ignore_case=True)
+        numbers = (found, wanted, self.tolerance, self.relative)
+        if (self.tolerance or self.relative) and all(type(n) in (int, float) for n in numbers[:2]):
+            if math.inf in (abs(found), abs(wanted)):
+                return _equal(found, wanted)
+            # In decimal, so that 1.1 is within 0.1 of 1.
+            given, right, tolerance, relative = (Fraction(str(number)) for number in numbers)
+            return abs(given - right) <= max(tolerance, relative * abs(right))
+        return _equal(found, wanted)
 
     def _chosen(self, leaves: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
         if self.fields is None:

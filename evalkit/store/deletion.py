@@ -10,6 +10,7 @@ from evalkit.store import current, schema, tombstones
 from evalkit.store.doomed import Deletion, is_doomed
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
+from evalkit.store.sql import literal
 from evalkit.store.store import Store
 
 _RESULT_KEY = "execution, target, model, prompt, scenario, iteration"
@@ -51,6 +52,17 @@ def add_rows(plan: Deletion, rows: Selection, *, with_replaced: bool = False) ->
         _add_resurfacing(plan)
     if rows.stored_table == "results":
         _add_runs(plan, rows.store)
+
+
+def add_metric(plan: Deletion, rows: Selection, metric: str) -> None:
+    """A selection's values of a metric. For current results, the filter takes replaced ones too."""
+    every = replace(rows, table=rows.everything().table)
+    sql, params = every.compile(plan.now, "select id from rows")
+    plan.run(f"create temp table unscored as {sql}", params)
+    ours = f"metric = {literal(metric)} and row_table = '{rows.stored_table}'"
+    if rows.conditions:
+        ours += " and row_id in (select id from unscored)"
+    plan.conditions["metrics"] += f" or ({ours})"
 
 
 def orphans(store: Store, now: Snapshot) -> str:

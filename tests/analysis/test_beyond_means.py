@@ -1,4 +1,4 @@
-"""Macro-F1, percentiles, periods of time, and one dataset against another."""
+"""Macro-F1, percentiles, fields of JSON, periods of time, and one dataset against another."""
 
 from datetime import UTC, date, datetime, timedelta
 
@@ -158,3 +158,65 @@ def test_the_results_of_two_runs_are_paired(ws):
     )
     row = new.compare(baseline=old).df().iloc[0]
     assert row[["variant", "paired", "losses", "verdict"]].tolist() == ["new", True, 10, "worse"]
+
+
+def test_json_match_gives_a_table_by_field(ws):
+    invoice = {"total": 10, "to": {"city": "Bern"}, "note": None}
+    outputs = [invoice, invoice | {"total": 11}, invoice | {"total": 9, "note": "x"}, "no JSON"]
+    cases = [{"input": number, "expected": invoice} for number in range(4)]
+    results = ws.execution("build", [ek.JsonMatch(by_field=True)]).run(
+        cases, target=lambda input: outputs[input]
+    )
+    table = results.summary().set_index("metric")
+    assert table["mean"].to_dict() == approx(
+        {
+            "json_match": (1 + 1 / 2 + 1 / 3 + 0) / 4,
+            "json_match.note": 0.5,
+            "json_match.to.city": 0.75,
+            "json_match.total": 0.25,
+        }
+    )
+    wilson = stats.binomtest(1, 4).proportion_ci(method="wilson")
+    assert table.loc["json_match.total", ["low", "high"]].tolist() == approx(list(wilson))
+    assert table["pass_rate"]["json_match"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("option", "expected", "forgiven", "wrong"),
+    [
+        ({"ignore_case": True}, ["Straße"], ["STRASSE"], ["Strase"]),
+        ({"tolerance": 0.1}, 1, 1.1, 1.11),
+        ({"tolerance": 0.1}, 1, 0.9, True),
+        ({"relative": 0.01}, {"x": -200}, {"x": -202}, {"x": -203}),
+        ({"ignore_order": True}, [1, 1, [2, 3]], [[3, 2], 1, 1], [1, [2, 3], [2, 3]]),
+        ({"ignore_order": True, "tolerance": 1}, [2, 1], [2, 3], [3, 3]),
+    ],
+)
+def test_json_match_forgives_only_what_it_is_told_to(option, expected, forgiven, wrong):
+    def share(output, **options):
+        return ek.JsonMatch(**options)({"field": output}, {"field": expected}).value
+
+    assert [share(forgiven), share(forgiven, **option), share(wrong, **option)] == [0, 1, 0]
+
+
+def test_a_dropped_metric_is_gone_and_stays_gone(ws, tmp_path):
+    cases = [{"input": number, "expected": number} for number in range(4)]
+    for name in ("first", "first", "second"):
+        build = ws.execution(name, [ek.ExactMatch(), ek.Sql("draft", "true")])
+        build.run(cases, target=lambda input: input)
+    ws.label(add_logs(ws, [{}]), "draft", True)
+    copy = ek.open(tmp_path / "copy")
+    copy.merge(ws)
+
+    assert ws.results.drop_metric("draft", dry_run=True).metrics == 12
+    assert ws.results.where(execution="second").drop_metric("draft").metrics == 4
+    assert ws.results.summary(metrics="draft")["n"].tolist() == [4, 0]
+    ws.results.drop_metric("draft")
+    ws.merge(copy)
+    assert "draft" not in ek.open(ws.path).history.columns
+    assert ws.results.summary()[["metric", "n"]].values.tolist() == [["exact_match", 4]] * 2
+    assert ws.logs.df()["draft"].tolist() == [1]
+    ws.check()
+    assert build.results.evaluate([ek.Sql("draft", "true")]).df()["draft"].tolist() == [1] * 4
+    with pytest.raises(ek.NotFoundError, match="exact_match"):
+        ws.results.drop_metric("exact_mach")
