@@ -15,7 +15,7 @@ from evalkit.store.sql import identifier, literal
 
 _ANSWER = ("output", "tool_calls", "retrieved")
 # Evaluators see no thoughts, so answers that differ only in those are the same.
-_OUTPUT = r"regexp_replace(output, '(?s)^.*</think>\s*', '')"
+_OUTPUT = r"if('</think>' in output, regexp_replace(output, '(?s)^.*</think>\s*', ''), output)"
 # A judge's noise leans this far one way in about 1 comparison of 1,000.
 _STANDARD_ERRORS = 3.3
 

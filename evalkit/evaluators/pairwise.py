@@ -76,6 +76,8 @@ class Pairwise(Judged):
         if first == second:
             return Metric("tie", reason="The two answers are the same.")
         background = material({name: row.get(name) for name in BACKGROUND})
+        if "expected" in background:
+            background["expected"] = answer_only(background["expected"])
         verdict: Metric = await judge.score(
             _HOW.format(criteria=self.criteria),
             labels=list(FIRST_WINS),

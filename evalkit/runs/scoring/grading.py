@@ -91,6 +91,7 @@ class Grader:
         self.mixed: set[str] = set()
         self._interpret = interpret
         self._claim = claim
+        self._verdicts: dict[bool, list[Record]] = {}
         self._unscored: list[Unscored] = []
         declared = evaluator.metric_names()
         self._is_open = declared is None or interpret is not None
@@ -112,6 +113,11 @@ class Grader:
 
     def grade(self, row_id: str, value: Any) -> list[Record]:
         """The records for a return value. A metric that it leaves out is missing, never stale."""
+        if type(value) is bool and not self._is_open and self._declared_kind == "pass_fail":
+            # The common case, in which each of the two values need be graded only once.
+            if value not in self._verdicts:
+                self._verdicts[value] = self._records(value)
+            return self._verdicts[value]
         records = self._records(value)
         self._note_unscored(row_id, value, len(records))
         return records
@@ -230,6 +236,7 @@ class Grader:
             if blank.kind is not None:
                 self.mixed.add(blank.metric)
             self.blanks[blank.metric] = Record(*heading)
+            self._verdicts.clear()
         return record
 
 
