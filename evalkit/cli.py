@@ -72,7 +72,7 @@ def demo(folder: Path) -> None:
 def sql(workspace: str, query: str, form: str | None) -> None:
     """Run a SQL query.
 
-    The tables are logs, results, history, metrics, evaluator_logs and runs.
+    The tables are logs, steps, sessions, results, history, metrics, evaluator_logs and runs.
     """
     from evalkit.core.values import to_json
 

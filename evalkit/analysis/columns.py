@@ -5,6 +5,7 @@ from datetime import datetime, time
 from textwrap import shorten
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.store.schema import COMMON
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 
@@ -47,6 +48,8 @@ def column_sql(rows: Selection, name: str) -> str:
     found = rows.with_columns("metadata").query(
         f"select 1 from rows where {metadata_sql(key)} is not null limit 1"
     )
+    if not len(found) and name in COMMON:
+        return name
     if not len(found) and rows.count():
         known = [*rows.columns(), *(f"metadata.{known}" for known in metadata_keys(rows))]
         raise InputError(f"There is no column or metadata key {name!r}. {suggest(key, known)}")

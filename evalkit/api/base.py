@@ -45,8 +45,18 @@ class WorkspaceBase:
         """The calls of judges, simulated users and the optimizer."""
         return self._dataset(Selection(self._store, "evaluator_logs"))
 
+    @property
+    def steps(self) -> "Dataset":
+        """What the application's agents, tools and retrievers did."""
+        return self._dataset(Selection(self._store, "steps"))
+
+    @property
+    def sessions(self) -> "Dataset":
+        """A row for each conversation in the logs."""
+        return self._dataset(Selection(self._store, "sessions"))
+
     def sql(self, query: str, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """Run DuckDB SQL over `logs`, `results`, `history`, `metrics`, `evaluator_logs`, `runs`.
+        """Run DuckDB SQL over the tables that are datasets, `metrics` and `runs`.
 
         Args:
             query: The SQL.

@@ -33,6 +33,7 @@ from evalkit.store.store import Store
 _MOST_QUOTES = 20
 # The parts of documents that evalkit fills, in whose digits a text could turn up by chance.
 _GENERATED = {"id", "job", "path", "fingerprint", "dtypes", "created_at", "started_at", "saved_at"}
+_OWNED = (*CALLS, "steps")  # The tables whose rows name the row for which they were made.
 _JOB = "(metadata ->> 'optimization_id')"
 _MESSAGE = "(details ->> 'message')"
 
@@ -89,7 +90,7 @@ class _Search:
             select scenario from {self._stored("results")} group by scenario, case_version
             having bool_and({is_doomed("results")})""")
         # The rows for which calls were made, and that were cleaned away or never stored.
-        owners = " union ".join(f"select result_id from {self._stored(t)}" for t in CALLS)
+        owners = " union ".join(f"select result_id from {self._stored(t)}" for t in _OWNED)
         stored = "".join(f" except select id from {self._stored(t)}" for t in schema.with_ids())
         plan.run(
             f"create temp table absent as from ({owners}) where result_id is not null {stored}"
@@ -118,6 +119,7 @@ class _Search:
         yield from self._rows(
             "results", made, "result", "that these logs produced or were replayed as"
         )
+        yield from self._rest_of_traces()
         if not self._plan.count("absent"):
             return
         cleaned = f"(metadata ->> '{CLEANED_SCENARIO}')"
@@ -131,13 +133,14 @@ class _Search:
         for table in CALLS:
             self._plan.run(f"""insert into unfinished select result_id from {self._stored(table)}
                 where {is_left} and {is_doomed(table)}""")
-        for table in CALLS:
+        for table in _OWNED:
+            noun = "step" if table == "steps" else "call"
             of_gone_case = f"result_id is not null and {cleaned} in (from gone_cases)"
             where = f"in {table}, for results that clean() removed"
-            yield from self._rows(table, of_gone_case, "call", where)
+            yield from self._rows(table, of_gone_case, noun, where)
             where = f"in {table}, for tries of these cases that left no result"
             yield from self._rows(
-                table, f"{is_left} and result_id in (from unfinished)", "call", where
+                table, f"{is_left} and result_id in (from unfinished)", noun, where
             )
 
     def texts_of(self, rows: Selection) -> list[str]:
@@ -161,6 +164,16 @@ class _Search:
             *self._prompts_and_evaluators(texts),
         ]
 
+    def _rest_of_traces(self) -> Iterator[Copy]:
+        """What one step of a trace was given or found, the others pass on."""
+        steps, goes = self._stored("steps"), is_doomed("steps")
+        if self._plan.count(steps, goes):
+            same = f"event_id in (select event_id from {steps} where {goes})"
+            yield from self._rows("steps", same, "other step", "of the same traces")
+            yield from self._rows("logs", same, "other call", "of the same traces")
+            made = f"id in (select result_id from {steps} where {goes})"
+            yield from self._rows("results", made, "result", "that these steps produced")
+
     def _add_named_cases(self, rows: Selection) -> None:
         """A case that the filter names may have left calls, though it has no result."""
         for condition in rows.conditions:
@@ -172,6 +185,9 @@ class _Search:
                 )
 
     def _rows_with(self, texts: Sequence[str]) -> Iterator[Copy]:
+        if texts:
+            found = sought.in_row("steps", texts)
+            yield from self._rows("steps", found, "other step", "with the filter's text")
         for table in ("results", *CALLS) if texts else ():
             found = sought.in_row(table, texts)
             if table in CALLS:  # A case's other calls may have the text in other words.

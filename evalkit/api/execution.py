@@ -19,7 +19,8 @@ from evalkit.runs.cluster import Engine
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.early_stop import EarlyStop, shuffled
 from evalkit.runs.execution import HandRun, Settings, list_executions
-from evalkit.runs.run import Plan, Run
+from evalkit.runs.resume import find_unfinished
+from evalkit.runs.run import Kept, Plan, Run
 from evalkit.runs.variants import Models, Prompts, Variant, variants
 from evalkit.store.selection import Selection
 
@@ -64,6 +65,7 @@ class Execution(Displayable):
         retries: int = 4,
         budget_usd: float | None = None,
         append: bool = False,
+        resume: bool = False,
         until_clear: bool = False,
         seed: int = 0,
         engine: Engine = "local",
@@ -89,6 +91,8 @@ class Execution(Displayable):
             retries: How often to repeat a call after a 5xx or a timeout; a 429 gets twice as many.
             budget_usd: The most to spend, judges included. At the limit, the run ends as partial.
             append: Replace only the results that this run repeats, not earlier runs as a whole.
+            resume: If the last run of these variants stopped short, keep its results and run only
+                the rest. That spares work which the cache cannot replay, such as your own tools'.
             until_clear: Stop once every variant is surely better or worse than the first.
             seed: Fixes the order of the cases under `until_clear`.
             engine: "ray" spreads the cases over the cluster that `ray.init()` connected to.
@@ -101,7 +105,7 @@ class Execution(Displayable):
             InputError: Before any call, if the arguments cannot work.
             EndpointError: The key is wrong, the model unknown or the endpoint down.
         """
-        settings, run_id = self._settings, new_run_id()
+        settings = self._settings
         repeats = whole_number("repeats", repeats)
         concurrency = None if concurrency is None else whole_number("concurrency", concurrency)
         listed = read_cases(cases)
@@ -112,6 +116,8 @@ class Execution(Displayable):
             timeout=timeout,
             retries=whole_number("retries", retries, least=0),
         )
+        unfinished = find_unfinished(settings, grid, listed, repeats) if resume else None
+        run_id = unfinished.run if unfinished else new_run_id()
         labels = {"execution": self.name, "run": run_id, "tags": settings.tags}
         runner = CaseRunner(
             caller,
@@ -136,6 +142,7 @@ class Execution(Displayable):
             if until_clear
             else None,
             reports=settings.reports,
+            kept=unfinished.kept(settings, None if dry_run else caller) if unfinished else Kept(),
         )
         if dry_run:
             return DryRun(plan, runner)

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from evalkit.api.base import WorkspaceBase
 from evalkit.core.errors import InputError
-from evalkit.models.capture import Logging as How
-from evalkit.models.capture import check_metadata
+from evalkit.models.context import Logging as How
+from evalkit.models.context import check_metadata
 from evalkit.models.hooks import Capture, logging_client
 from evalkit.models.prices import Price, check_prices
 from evalkit.models.privacy import Privacy

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import EvalkitError
 from evalkit.display.cards import Card
 from evalkit.display.formats import counted, shorten, unit_of
@@ -20,6 +19,8 @@ from evalkit.store.store import Store
 _FIRST_ROWS = 8
 _PREVIEW = {
     "logs": "created_at provider model duration_ms tokens_in tokens_out cost feedback",
+    "steps": "created_at name kind duration_ms",
+    "sessions": "id created_at turns calls cost errors feedback",
     "results": "execution scenario target model prompt",
 }
 _TEXTS = ("input", "output", "expected", "error")
@@ -82,5 +83,5 @@ def _preview(rows: Selection) -> pd.DataFrame:
     first["input"] = [last_asked(value) or None for value in inputs]
     for name in set(_TEXTS).intersection(first):
         first[name] = first[name].map(partial(shorten, limit=_TEXT_LENGTH), na_action="ignore")
-    own = _PREVIEW["results" if has_cases(rows) else "logs"].split()
+    own = _PREVIEW.get(rows.stored_table, _PREVIEW["logs"]).split()
     return first.filter([*own, *_TEXTS, *rows.definitions()]).dropna(axis=1, how="all")

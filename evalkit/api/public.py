@@ -28,11 +28,13 @@ from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.evaluators import *
 from evalkit.importers.cases import read_cases
-from evalkit.models.capture import log_context, log_id
+from evalkit.models.capture import log_id
+from evalkit.models.context import log_context
 from evalkit.models.hooks import Capture
 from evalkit.models.model import Model
 from evalkit.models.prices import Price
 from evalkit.models.prompt import Prompt
+from evalkit.models.steps import Step, step
 from evalkit.optimize.plan import OptimizerConfig
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed

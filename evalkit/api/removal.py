@@ -14,7 +14,16 @@ from evalkit.store import deletion, sought
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
 
-_COUNTS = ("results", "logs", "evaluator_logs", "metrics", "feedback", "cached_replies")
+_COUNTS: tuple[str, ...] = (
+    "results",
+    "logs",
+    "evaluator_logs",
+    "steps",
+    "files",
+    "metrics",
+    "feedback",
+)
+_COUNTS += ("cached_replies",)
 _READER = Copy("a copy kept by an evaluate() or batches() that is under way, until it ends")
 _ELSEWHERE = Copy(
     "the response cache of any other machine that made these calls, until it next reads"
@@ -33,6 +42,8 @@ class Removal(Displayable):
     results: int = 0
     logs: int = 0
     evaluator_logs: int = 0
+    steps: int = 0
+    files: int = 0
     metrics: int = 0
     feedback: int = 0
     cached_replies: int | None = None
@@ -98,7 +109,7 @@ def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) 
     with deletion.planning(store, dry_run=dry_run) as plan:
         deletion.add_rows(plan, rows, with_replaced=with_replaced)
         plan.add_calls()
-        counts: dict[str, Any] = plan.counts()
+        counts: dict[str, Any] = plan.counts() | {"files": len(plan.files())}
         copies = find_copies(plan, rows)
         if dry_run:
             return Removal(True, **counts, _copies=copies)

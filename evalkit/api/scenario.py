@@ -24,6 +24,7 @@ from evalkit.runs.case import (
     answer_columns,
     case_columns,
     result_error,
+    steps_of,
     usage_columns,
     with_transcript,
 )
@@ -191,7 +192,7 @@ class Scenario:
         columns = {
             **case_columns(self._case, self._tags),
             **answer_columns(with_transcript(self._answer, self._scope), self._case.metadata),
-            **usage_columns(self._scope, max(elapsed_ms + self._scope.extra_ms, 0.0)),
+            **usage_columns(self._answer, self._scope, max(elapsed_ms + self._scope.extra_ms, 0.0)),
             "case_version": self._case.version or None,
             "iteration": self.iteration,
             "error": result_error(self._answer, error, self._scope),
@@ -201,7 +202,11 @@ class Scenario:
         judging = self._caller.scope(
             self.name, self.iteration, columns["id"], "evaluator_logs", self._caching_keys
         )
-        outcome = self._run.store(self._variant, self._case, columns, judging, evaluators)
+        steps = steps_of(self._scope)
+        with watching():
+            outcome = self._run.store(
+                self._variant, self._case, columns, steps, judging, evaluators
+            )
         self._stored = True
         return outcome
 

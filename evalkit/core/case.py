@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from evalkit.core.errors import InputError
+from evalkit.core.files import to_inline
 from evalkit.core.values import is_missing, several, to_json, to_text
 
 CONTENT_FIELDS = ("input", "expected", "context", "expected_tool_calls", "goal")
@@ -54,10 +55,13 @@ def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str
 
     Two results are about the same content when one's version starts with the other's. So an
     imported result, whose file cannot tell the case's metadata from the result's, still pairs.
+    Files count as their data URLs, so that a case is the same once it has been stored.
     """
     texts = (to_text(content.get(name), sort_keys=True) or "" for name in CONTENT_FIELDS)
-    version = _digest("\x1f".join(texts))
-    return f"{version}-{_digest(to_json(metadata, sort_keys=True))}" if metadata else version
+    version = _digest("\x1f".join(map(to_inline, texts)))
+    if not metadata:
+        return version
+    return f"{version}-{_digest(to_inline(to_json(metadata, sort_keys=True)))}"
 
 
 def _digest(text: str) -> str:

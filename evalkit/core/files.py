@@ -14,6 +14,7 @@ import os
 import re
 import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -26,6 +27,14 @@ PREFIX = "evalkit-file:"
 _MEDIA_TYPE = r"[\w.+-]+/[\w.+-]+"
 REFERENCE = re.compile(rf"{PREFIX}({_MEDIA_TYPE});sha256,([0-9a-f]{{64}})")
 _DATA_URL = re.compile(rf"data:({_MEDIA_TYPE})(?:;[\w.+-]+=[\w.+-]+)*;base64,")
+STARTS = (PREFIX, "data:")  # How a text that is a file begins.
+# In JSON text: a string that is a data URL, or that is bare base64 under a key which providers use.
+_BARE_KEY = r'"(?:data|bytes|base64|file_data|b64_json|result|content)": ?'
+_ALWAYS_BARE = ('"data"', '"bytes"', '"base64"', '"b64_json"')
+_BASE64 = r"[A-Za-z0-9+/_\\-]{%d,}+=*"
+_JSON_DATA_URL = re.compile(rf'"(?<!\\")(data:[^",]{{3,200}};base64,{_BASE64 % 4})"')
+_JSON_BARE = re.compile(rf'({_BARE_KEY})"({_BASE64 % 60})"')
+_JSON_REFERENCE = re.compile(rf'({_BARE_KEY})?"(?<!\\")({REFERENCE.pattern})"')
 # Two spellings of one type, of which providers take only the second.
 _USUAL_TYPES = {"audio/x-wav": "audio/wav", "audio/x-flac": "audio/flac", "image/jpg": "image/jpeg"}
 
@@ -148,6 +157,77 @@ class File:
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         shown = self.media_type in ("image/png", "image/jpeg", "image/gif")
         return {self.media_type: self.base64()} if shown else {}
+
+
+def to_references(text: str, is_json: bool) -> tuple[str, list[File]]:
+    """A stored text with a reference for each file in base64, and all the files it refers to.
+
+    Only a whole value is a file. A data URL amid other words is part of what was said.
+    """
+    files: list[File] = []
+
+    def reference(file: File | None, original: str, before: str = "") -> str:
+        files.extend([file] if file else [])
+        return f'{before}"{file.reference}"' if file else original
+
+    def bare(found: re.Match[str]) -> str:
+        data = found[2].replace("\\/", "/")
+        # Signatures and vectors are base64 too, but do not begin as a file does.
+        start = File.of(data[:4096], "application/octet-stream")
+        media_type = filetype.guess_mime(start.data) if start else None
+        return reference(File.of(data, media_type), found[0], found[1])
+
+    if not is_json:
+        file = File.of(text) if text.startswith(STARTS) else None
+        return (file.reference, [file]) if file else (text, [])
+    if PREFIX in text:
+        files += filter(None, (File.of(found[0]) for found in REFERENCE.finditer(text)))
+    if ";base64," in text:
+        text = _JSON_DATA_URL.sub(
+            lambda m: reference(File.of(m[1].replace("\\/", "/")), m[0]), text
+        )
+    return _JSON_BARE.sub(bare, text), files
+
+
+def to_inline(text: str) -> str:
+    """The inverse of `to_references`: a text that holds its files, where they can be found."""
+
+    def inline(reference: str, is_bare: bool) -> str:
+        file = File.of(reference)
+        try:
+            return reference if file is None else file.base64() if is_bare else file.data_url()
+        except NotFoundError:
+            return reference
+
+    def in_json(found: re.Match[str]) -> str:
+        key = found[1] or ""
+        return f'{key}"{inline(found[2], key.startswith(_ALWAYS_BARE))}"'
+
+    if PREFIX not in text:
+        return text
+    return inline(text, False) if text.startswith(PREFIX) else _JSON_REFERENCE.sub(in_json, text)
+
+
+def with_files(value: Any) -> Any:
+    """Data that was read from JSON, with a `File` for each reference."""
+    if isinstance(value, dict):
+        return {key: with_files(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_files, value))
+    is_reference = isinstance(value, str) and value.startswith(PREFIX)
+    return (File.of(value) or value) if is_reference else value
+
+
+def paths_as_files(value: Any) -> Any:
+    """A value with a `File` for each `Path` to one."""
+    if type(value) is dict:
+        return {key: paths_as_files(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(paths_as_files, value))
+    if isinstance(value, Path):
+        with suppress(InputError):  # A folder, say, which only a target can make sense of.
+            return File(value)
+    return value
 
 
 def is_image(value: object) -> bool:

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from evalkit.core.errors import InputError
-from evalkit.core.files import PREFIX, File, file_of_image, is_image
+from evalkit.core.files import PREFIX, STARTS, File, file_of_image, is_image
 from evalkit.core.values import plain, to_text
 
 ChatMessage = dict[str, Any]
@@ -171,6 +171,7 @@ _KIND_BY_KEY = {
 _ARGUMENTS = ("arguments", "args", "input", "kwargs", "parameters")
 _CALL_ID = ("call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "id")
 _SOURCE = ("url", "uri", "fileUri", "file_uri", "file_url", "file_data", "data", "bytes", "base64")
+_FILE_KEYS = ("image_url", "input_audio", "file", "source", "inlineData", "inline_data")
 _MEDIA_TYPE = ("media_type", "mediaType", "mime_type", "mimeType")
 
 
@@ -249,28 +250,35 @@ def split_files(value: Any) -> list[Part]:
 
     Of other values the text is their JSON, with `[file 1]` and so on for the files that follow it.
     """
-    if type(value) is str and not value.startswith(PREFIX):
+    if type(value) is str and not value.startswith(STARTS):
         return [Text(value)]
     if file := _as_file(value):
         return [file]
     if isinstance(value, list | tuple) and any(map(_is_file_part, value)):
         return read_parts(value)
-    files: list[File] = []
+    files: list[File | Link] = []
+    return [Text(to_text(mark_files(value, files)) or ""), *files]
 
-    def marked(item: Any) -> Any:
-        if found := _as_file(item):
-            files.append(found)
-            return f"[file {len(files)}]"
-        if isinstance(item, Mapping):
-            return {key: marked(inner) for key, inner in item.items()}
-        return list(map(marked, item)) if isinstance(item, list | tuple) else item
 
-    return [Text(to_text(marked(value)) or ""), *files]
+def mark_files(value: Any, files: list[File | Link]) -> Any:
+    """A value with `[file 1]` and so on in place of its files, which are added to a list."""
+    found: File | Link | None = _as_file(value)
+    if isinstance(value, Mapping) and (keys := [key for key in _FILE_KEYS if key in value]):
+        kind = str(value.get("type") or keys[0])
+        is_part = value.keys() <= {*keys, "type", "cache_control", "detail", "filename"}
+        if is_part and (kind in _FILES or kind in _KIND_BY_KEY):
+            found = _read_file(kind, value)
+    if found:
+        files += [found] * (found not in files)
+        return f"[file {files.index(found) + 1}]"
+    if isinstance(value, Mapping):
+        return {key: mark_files(item, files) for key, item in value.items()}
+    return [mark_files(item, files) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _as_file(value: Any) -> File | None:
     if isinstance(value, str):
-        return File.of(value) if value.startswith(PREFIX) else None
+        return File.of(value) if value.startswith(STARTS) else None
     if isinstance(value, bytes | bytearray):
         raise InputError(
             "Bytes cannot be sent to a model as they are. Wrap them in ek.File(...), or decode "
@@ -288,7 +296,7 @@ def _is_file_part(item: Any) -> bool:
 
 
 def _is_reference(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith(PREFIX)
+    return isinstance(value, str) and _as_file(value) is not None
 
 
 def _is_part(value: Any) -> bool:

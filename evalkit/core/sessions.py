@@ -15,6 +15,12 @@ SESSION_NAMES: tuple[str, ...] = (
     "conversation",
 )
 SESSION_NAMES += ("genaiconversationid", "litellmsessionid", "langfusesessionid")
+_ENDS = ("_id", "Id", "ID", ".id", "-id")
+# Their usual spellings, for SQL, in which folding every key would be slow.
+SESSION_KEYS = (
+    *(f"{stem}{end}" for stem in ("session", "conversation", "thread", "chat") for end in _ENDS),
+    *("session", "conversation", "gen_ai.conversation.id", "litellm_session_id"),
+)
 
 
 def session_in(fields: Mapping[str, Any]) -> str | None:

@@ -91,6 +91,7 @@ class Judge:
 
     async def _ask(self, question: Question) -> Any:
         messages, params = question.messages(), self._params(question)
+        has_tried_again = False
         while True:
             try:
                 reply = await self._scope.chat(self.model, messages, question.read, **params)
@@ -98,6 +99,11 @@ class Judge:
                 if error.status not in (400, 422) or not params:
                     raise
                 blamed = [p for p in params if any(word in str(error) for word in _OPTIONAL[p])]
+                if not blamed and not has_tried_again:  # Gateways give the odd 400 for no cause.
+                    has_tried_again = True
+                    continue
+                if not blamed and self._dialect.known and self._dialect.refused.isdisjoint(params):
+                    raise  # The endpoint has taken them before, so the fault is this row's.
                 # If it blames neither, try without both. Only success shows them to be at fault.
                 params = {p: value for p, value in params.items() if p not in (blamed or params)}
                 continue

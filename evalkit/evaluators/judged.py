@@ -6,11 +6,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.message import new_tool_calls
 from evalkit.core.metric import Kind, Metric
 from evalkit.evaluators.judge import Judge
 from evalkit.evaluators.protocol import Evaluator, checked_scale
 from evalkit.evaluators.text import as_text
-from evalkit.evaluators.tools import new_calls
 from evalkit.models.model import Model
 
 EVERYTHING = ("input", "messages", "context", "retrieved", "tool_calls", "output", "expected")
@@ -62,7 +62,7 @@ def material(row: Mapping[str, Any]) -> dict[str, Any]:
         turns = [turn for turn in shown["messages"] if isinstance(turn, Mapping)]
         if shown.get("input") in [turn.get("content") for turn in turns]:
             shown.pop("input", None)
-        if new_calls(turns, row.get("input")):
+        if new_tool_calls(turns, row.get("input")):
             shown.pop("tool_calls", None)
     return shown
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from evalkit.core.errors import InputError
+from evalkit.core.message import new_tool_calls, read_messages, read_tool_call
 from evalkit.core.metric import Metric
 from evalkit.core.values import plain, to_json
 from evalkit.evaluators.protocol import Score, check_choice, preload
@@ -13,6 +14,10 @@ from evalkit.evaluators.structure import normalized_json, parse_json, same_json
 from evalkit.evaluators.text import normalized, parse_cell, unpadded
 
 _ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters")
+UNKNOWN_CALLS = (
+    "It is not known which tools were called. Call ws.capture() before the run, mark the tools "
+    "with ek.step, or return ek.Output(answer, tool_calls=[...])."
+)
 
 
 class _Call(NamedTuple):
@@ -29,7 +34,7 @@ class ToolCalls(Score):
 
     A call is in OpenAI's form, or `{"name": ..., "arguments": ...}`, or just a name; an expected
     call without arguments accepts any. Calls are read from `tool_calls`, or else from the
-    turns of `messages` that `input` did not already hold.
+    turns of `messages` that `input` did not already hold. A row with neither gets no value.
 
     Attributes:
         ordered: Whether the calls must come in the expected order.
@@ -47,7 +52,7 @@ class ToolCalls(Score):
     count_repeats: bool = True
     threshold: float | None = 1
 
-    version = 2
+    version = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,9 +67,13 @@ class ToolCalls(Score):
         tool_calls: Any = None,
         messages: Any = None,
         input: Any = None,
+        ended: Any = None,
     ) -> Metric:
         if tool_calls is None:
-            tool_calls = new_calls(messages, input)
+            tool_calls = [call.to_chat() for call in new_tool_calls(messages, input)]
+            # A simulated conversation, which has `ended`, holds only what its user heard.
+            if not tool_calls and (ended is not None or not read_messages(messages)):
+                return Metric(None, reason=UNKNOWN_CALLS)
         wanted, made = _calls(expected_tool_calls), _calls(tool_calls)
         fits = [[self._fits(call, want) for call in made] for want in wanted]
         pairs = self._pairs(fits) if wanted and made else {}
@@ -94,17 +103,6 @@ class ToolCalls(Score):
         return same_json(given, want.arguments)
 
 
-def new_calls(messages: Any, input: Any) -> list[Any]:
-    """The tool calls in a conversation, less those of the turns that the case began with."""
-    calls = [call for turn in plain(messages or []) for call in turn.get("tool_calls") or []]
-    given = plain(input) if isinstance(input, list | tuple) else []
-    for turn in (turn for turn in given if isinstance(turn, dict)):
-        for earlier in turn.get("tool_calls") or []:
-            with suppress(ValueError):
-                calls.remove(earlier)
-    return calls
-
-
 def _calls(calls: Any) -> list[_Call]:
     if isinstance(calls, str) and calls.lstrip().startswith(("[", "{")):
         calls = parse_cell(calls)
@@ -112,23 +110,18 @@ def _calls(calls: Any) -> list[_Call]:
     return [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
 
 
-def _call(call: Any) -> _Call:
-    if isinstance(call, str):
-        return _Call(normalized(call), None)
-    if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
-        call = call["function"]
-    if not isinstance(call, Mapping) or "name" not in call:
-        raise ValueError(f"A tool call needs a `name`: {to_json(call)[:200]}")
-    key = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), None)
-    others = unpadded(call).keys() - {"name", "id", "call_id", "type"}
-    if others and not call.keys() & _ARGUMENT_KEYS:
-        raise ValueError(f"Put a call's arguments under 'arguments', not {min(others)!r}.")
-    arguments = call.get(key)
+def _call(given: Any) -> _Call:
+    call = read_tool_call(given)
+    if isinstance(given, Mapping) and "name" in given and given.keys().isdisjoint(_ARGUMENT_KEYS):
+        others = unpadded(given).keys() - {"name", "id", "call_id", "type"}
+        if others and call.arguments is None:
+            raise ValueError(f"Put a call's arguments under 'arguments', not {min(others)!r}.")
+    arguments = plain(call.arguments)
     if isinstance(arguments, str):
         # Broken arguments are the agent's fault: they stay text, and match nothing.
         with suppress(ValueError):
             arguments = parse_json(arguments or "{}")
-    return _Call(normalized(str(call["name"])), normalized_json(arguments))
+    return _Call(normalized(call.name), normalized_json(arguments))
 
 
 def _match(fits: list[list[bool]]) -> dict[int, int]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.core.errors import EvalkitError
+from evalkit.core.files import File
+from evalkit.core.message import Link, Message, Part, Text, mark_files, to_chat
 from evalkit.core.thoughts import has_thought_tag, without_thoughts
 from evalkit.core.values import to_json, to_text
 from evalkit.evaluators.protocol import is_number
@@ -40,18 +42,19 @@ class Question:
     scale: tuple[float, float] | None = None
     labels: Sequence[str] | None = None
 
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         """The criteria as the system's message, and the material fenced off in the user's."""
-        texts = {name: to_text(value) or "" for name, value in self.material.items()}
+        files: list[File | Link] = []
+        texts = {n: to_text(mark_files(value, files)) or "" for n, value in self.material.items()}
         # No text can close its block, since it would have to contain its own digest. A random
         # mark would do as much, but then no request would ever be found in the cache.
         mark = hashlib.sha256(to_json(texts).encode()).hexdigest()[:10]
         blocks = (f"<{name}-{mark}>\n{text}\n</{name}-{mark}>" for name, text in texts.items())
         system = INSTRUCTIONS.format(criteria=self.criteria, mark=mark, allowed=self._allowed())
-        return [
-            {"role": "system", "content": system},
-            {"role": "user", "content": "\n\n".join(blocks)},
-        ]
+        parts: list[Part] = [Text("\n\n".join(blocks))]
+        for number, file in enumerate(files, 1):
+            parts += [Text(f"<file-{mark}>[file {number}]"), file, Text(f"</file-{mark}>")]
+        return to_chat([Message("system", (Text(system),)), Message("user", tuple(parts))])
 
     def response_format(self) -> dict[str, Any]:
         """Structured output that admits only a well-formed verdict, its reason first."""

@@ -46,7 +46,9 @@ def write_logs(sink: LogSink, tables: Mapping[str, Sequence[Mapping[str, Any]]])
     try:
         sink.append(**tables)
     except Exception as error:
-        log.warning("A call was not logged: %s", describe(error))
+        log.warning(
+            "A %s was not logged: %s", "step" if "steps" in tables else "call", describe(error)
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -185,6 +187,7 @@ class Call:
         accept: Raises for a reply that must be neither served from the cache nor kept in it.
         hit: The reply, once `admission` has found it in the cache.
         cost: What it cost or, for a hit, what the original call did. `duration_ms` likewise.
+        row: Its log, once it has one.
     """
 
     sink: LogSink
@@ -416,7 +419,8 @@ class Call:
             "result_id": group and group.result_id,
             "metadata": metadata or None,
         }
-        return self.privacy.apply(row) if self.privacy else row
+        self.row = self.privacy.apply(row) if self.privacy else row
+        return self.row
 
 
 def _is_sound(exchange: Exchange) -> bool:

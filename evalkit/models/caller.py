@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from evalkit.core.errors import EndpointError, InputError, StopError, whole_number
-from evalkit.core.values import several
+from evalkit.core.values import Row, several
 from evalkit.models.budget import Budget, Estimate, SharedBudget, Size, unpriced
 from evalkit.models.cache import Cache
 from evalkit.models.call import Call, CallGroup, LogSink, LogTable, write_logs
@@ -217,6 +217,7 @@ class Scope(CallGroup):
         prices: For the application's calls, where it gives none of its own.
         dry: Whether it belongs to a dry run, in which the application may send nothing.
         transcript: What the application's calls said.
+        steps: The rows of `steps` that it made, as they ended.
         credentials: The keys that they sent, which an error may quote.
     """
 
@@ -228,6 +229,7 @@ class Scope(CallGroup):
         super().__post_init__()
         self.open_calls: set[OpenCall] = set()
         self.transcript = Transcript()
+        self.steps: list[Row] = []
         self.credentials: set[str] = set()
         self._tokens: list[Token[Scope | None]] = []
 

@@ -14,8 +14,6 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -23,21 +21,21 @@ from evalkit.core.credentials import (
     credentials_in,
     hide_credentials,
     public_url,
-    without_credentials,
 )
-from evalkit.core.errors import InputError, NotFoundError, StopError, describe
+from evalkit.core.errors import NotFoundError, StopError, describe
 from evalkit.core.internals import raw_stream
 from evalkit.core.sessions import session_in
-from evalkit.core.values import plain
 from evalkit.models.cache import key_digest, routing
-from evalkit.models.call import Call, LogSink, Route
-from evalkit.models.caller import Scope, current_scope
+from evalkit.models.call import Call, Route
+from evalkit.models.caller import Scope
+from evalkit.models.context import Logging, captures, current_context, scope_now
 from evalkit.models.endpoint import is_unreachable
-from evalkit.models.prices import Price, provider_of
+from evalkit.models.prices import provider_of
 from evalkit.models.privacy import Privacy
 from evalkit.models.providers import provider_at, read_events
 from evalkit.models.providers.openai import UNFINISHED
 from evalkit.models.providers.provider import BROKEN_STREAM, Exchange, Json, Provider
+from evalkit.models.steps import current_step, model_step
 
 log = logging.getLogger("evalkit")
 
@@ -49,79 +47,12 @@ _MOST_REMEMBERED = 10_000
 _in_background: dict[str, "Watch"] = {}
 
 
-@dataclass(frozen=True, eq=False)
-class Logging:
-    """How the calls of a `ws.client`, or those under `ws.capture`, are logged.
-
-    Attributes:
-        scope: The result that they belong to, whatever thread they are made on.
-    """
-
-    sink: LogSink
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    prices: Mapping[str, Price] = field(default_factory=dict)
-    provider: str | None = None
-    privacy: Privacy = field(default_factory=Privacy)
-    scope: Scope | None = None
+# Finding the log of a call
 
 
-# The captures that are on, of which the newest gets the calls.
-captures: list[Logging] = []
-
-
-# Labelling single calls, and finding their logs
-
-
-@dataclass(frozen=True)
-class LogContext:
-    """What the enclosing `log_context` blocks say, and their lists of log ids."""
-
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    event_id: str | None = None
-    session_id: str | None = None
-    id_lists: tuple[list[str], ...] = ()
-
-
-_NO_CONTEXT = LogContext()
-current_context: ContextVar[LogContext] = ContextVar("evalkit_context", default=_NO_CONTEXT)
 # Beside the replies, not in them: an attribute would change how they compare and serialize.
 _log_of_object: dict[int, str] = {}
 _log_of_reply_id: OrderedDict[str, str] = OrderedDict()
-
-
-@contextlib.contextmanager
-def log_context(
-    *,
-    metadata: Mapping[str, Any] | None = None,
-    event_id: str | None = None,
-    session_id: str | None = None,
-) -> Iterator[list[str]]:
-    """Label the calls that are logged within the block, in this thread or task.
-
-    >>> with ek.log_context(event_id="ticket-812", metadata={"plan": "pro"}) as log_ids:
-    ...     my_app("Where is my order?")
-
-    Args:
-        metadata: Joins the client's metadata, and that of enclosing blocks.
-        event_id: Groups the calls, such as those that serve one request of a user.
-        session_id: The conversation that they are part of.
-
-    Yields:
-        The ids of the calls' logs, in a list that grows as they are made.
-    """
-    outer, ids = current_context.get(), list[str]()
-    token = current_context.set(
-        LogContext(
-            {**outer.metadata, **check_metadata(metadata)},
-            outer.event_id if event_id is None else str(event_id),
-            outer.session_id if session_id is None else str(session_id),
-            (*outer.id_lists, ids),
-        )
-    )
-    try:
-        yield ids
-    finally:
-        current_context.reset(token)
 
 
 def log_id(reply: object) -> str:
@@ -139,29 +70,7 @@ def log_id(reply: object) -> str:
     return found
 
 
-def check_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of the user's metadata without credentials, refused unless it is a dict."""
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise InputError(f"metadata= takes a dict such as {{'app': 'support'}}, not {metadata!r}.")
-    return dict(without_credentials(plain(metadata or {})))
-
-
 # Following a call
-
-
-def scope_now() -> Scope | None:
-    """The result that a call made here belongs to."""
-    scope = current_scope.get()
-    if scope is None or scope in scope.caller.answering:
-        return scope
-    # A worker thread or task that an earlier case started. With one case under way, it works
-    # for that one. With several there is no telling, but the run's budget must still see it.
-    match list(scope.caller.answering):
-        case []:
-            return None
-        case [only]:
-            return only
-    return scope
 
 
 class Watch:
@@ -198,6 +107,13 @@ class Watch:
         metadata = {**how.metadata, **context.metadata}
         session_id = context.session_id or session_in(metadata) or session_in(request)
         columns = {"event_id": context.event_id, "session_id": session_id, "metadata": metadata}
+        step = current_step.get()
+        self._step = step if step and step.trace.scope is scope else None
+        if self._step:
+            trace = self._step.trace
+            trace.how = trace.how or (how if is_handed_over else None)
+            trace.session_id = columns["session_id"] = session_id or trace.session_id
+            columns["event_id"] = context.event_id or trace.id
         sink = scope.sink if scope else how.sink
         self.call = Call(sink, scope, route, request, columns, how.privacy, is_handed_over)
         self.awaits_sdk = False
@@ -244,6 +160,7 @@ class Watch:
                 self._scope.transcript.add(self.call.hit.exchange, self._privacy)
                 self._scope.caller.write_hits()
                 self._remember_id(self.call.hit.exchange)
+                self._record_step()
 
     def sending(self) -> None:
         """An attempt starts."""
@@ -341,6 +258,11 @@ class Watch:
                     body.last_byte_ms,
                     body.first_token_ms,
                 )
+            self._record_step()
+
+    def _record_step(self) -> None:
+        if self._step:
+            self._step.trace.record(model_step(self.call.row, self._step.id))
 
     def _wait_for_poll(self, response_id: str) -> None:
         self.step_aside()

@@ -28,15 +28,17 @@ from evalkit.core import internals
 from evalkit.core.concurrency import running_loop
 from evalkit.core.errors import InputError, StopError
 from evalkit.models.caller import current_scope
-from evalkit.models.capture import Body, Logging, Watch, captures, polled
+from evalkit.models.capture import Body, Watch, polled
+from evalkit.models.context import Logging, captures
 from evalkit.models.endpoint import accounted
 from evalkit.models.prices import price_list
 from evalkit.models.providers import is_stream, provider_at
+from evalkit.models.steps import clients, current_step
 
 Client = TypeVar("Client")
 Function = Callable[..., Any]
 # What a thread or a pool is given along with its work.
-CARRIED: list[ContextVar[Any]] = [current_scope]
+CARRIED: list[ContextVar[Any]] = [current_scope, current_step]
 
 
 # Putting the wrappers in place
@@ -182,6 +184,8 @@ def logging_client(client: Client, how: Logging) -> Client:
             f"OpenAI(), not a {type(client).__name__}. For any other, call ws.capture()."
         )
     copy._evalkit_logging = how
+    if how.scope is None:
+        clients[how] = None
     logged: Client = copy
     return logged
 

@@ -17,20 +17,24 @@ from evalkit.core.concurrency import Overdue
 from evalkit.core.credentials import without_credentials
 from evalkit.core.errors import InputError
 from evalkit.core.failures import failure_text, raised_at
-from evalkit.core.message import ChatMessage
-from evalkit.core.output import Output
+from evalkit.core.files import paths_as_files
+from evalkit.core.message import ChatMessage, new_tool_calls
+from evalkit.core.output import USAGE_FIELDS, Output
 from evalkit.core.stamps import new_result_id, now
 from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import Row, plain
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
-from evalkit.models.capture import CLOSED_EARLY, Logging, captures
+from evalkit.models.capture import CLOSED_EARLY
+from evalkit.models.context import Logging, captures
 from evalkit.models.hooks import load_http_libraries, logging_client, logging_of, watching
 from evalkit.models.model import Model
 from evalkit.models.providers.provider import Exchange
+from evalkit.models.steps import retrieved_by, tools_called_by
 from evalkit.runs.conversation import Conversation, SimulatedUser
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.runs.targets import Stopwatch, Target, case_values
 from evalkit.runs.variants import Variant
+from evalkit.store.schema import STEPS
 
 # The row that records one case, run once by one variant
 
@@ -81,22 +85,36 @@ def answer_columns(answer: Output, case_metadata: Mapping[str, Any]) -> Row:
 
 
 def with_transcript(answer: Output, scope: Scope) -> Output:
-    """An answer with the tool calls and messages of its calls, where it gives none of its own."""
-    if not scope.calls or answer.messages is not None:
+    """An answer with what its calls and steps show, wherever it does not say itself."""
+    if not (scope.calls or scope.steps):
         return answer
-    tool_calls = scope.transcript.tool_calls if answer.tool_calls is None else answer.tool_calls
-    return replace(answer, tool_calls=tool_calls, messages=scope.transcript.messages)
+    steps, tool_calls = steps_of(scope), answer.tool_calls
+    if tool_calls is None and not new_tool_calls(answer.messages):
+        # An application may run tools that no model asked for in the API's own way.
+        asked = scope.transcript.tool_calls
+        tool_calls = asked or tools_called_by(steps) or asked
+    return replace(
+        answer,
+        tool_calls=tool_calls,
+        messages=scope.transcript.messages if answer.messages is None else answer.messages,
+        retrieved=retrieved_by(steps) if answer.retrieved is None else answer.retrieved,
+    )
 
 
-def usage_columns(scope: Scope, duration_ms: float | None) -> Row:
+def steps_of(scope: Scope) -> list[Row]:
+    """A result's steps in order of start, as they will be stored."""
+    ordered = sorted(scope.steps, key=lambda step: step["created_at"])
+    return [{name: step.get(name) for name in STEPS.shown} for step in ordered]
+
+
+def usage_columns(answer: Output, scope: Scope, duration_ms: float | None) -> Row:
     """What the answer took, with the cache's replies at their original cost."""
+    given = {name: plain(getattr(answer, name)) for name in USAGE_FIELDS}
     return {
         "id": scope.result_id,
         "duration_ms": duration_ms,
-        "tokens_in": scope.tokens_in,
-        "tokens_out": scope.tokens_out,
-        "cost": scope.cost,
-        "cost_source": scope.cost_source,
+        **{name: getattr(scope, name) if given[name] is None else given[name] for name in given},
+        "cost_source": scope.cost_source if given["cost"] is None else "reported",
         "cached": 0 < scope.hits == scope.calls,
         "finish_reason": scope.last.finish_reason if scope.last else None,
     }
@@ -240,13 +258,14 @@ class CaseRunner:
         self, variants: Sequence[Variant], cases: Sequence[Case], dry_run: bool = False
     ) -> None:
         """Refuse, before any call, what could only fail. A dry run needs no key and no price."""
-        self.scorer.check_cases(cases, retrieves=any(variant.target for variant in variants))
+        has_target = any(variant.target for variant in variants)
+        self.scorer.check_cases(cases, retrieves=has_target, has_steps=has_target)
         models = [*self.scorer.models, *(v.model for v in variants if v.target is None)]
         if self.user is not None:
             models.append(self.user.model)
             for case in cases:
                 self.user.for_case(case)
-        if any(variant.target for variant in variants):
+        if has_target:
             load_http_libraries()
         if not dry_run:
             self.caller.check(model for model in models if model is not None)
@@ -293,18 +312,22 @@ class CaseRunner:
         result = {
             **self.known_columns(variant, case, iteration),
             **answer_columns(answer, case.metadata),
-            **usage_columns(scope, attempt.duration_ms),
+            **usage_columns(answer, scope, attempt.duration_ms),
             "created_at": started,
             "error": result_error(answer, failure, scope),
         }
-        values = await self.scorer.acall(result, judges)
+        values = await self.scorer.acall({**result, "steps": steps_of(scope)}, judges)
         place = None if failure is None else raised_at(failure)
-        dollars = sum(calls.cost or 0.0 for calls in (scope, users, judges))
+        dollars = sum(cost or 0.0 for cost in (result["cost"], users.cost, judges.cost))
         return Outcome(result, [], place, dollars), values
 
     def known_columns(self, variant: Variant, case: Case, iteration: int) -> Row:
         """The columns of a result that do not depend on the answer."""
         tags = self._labels.get("tags", ())
+        if variant.target is None or self.scorer.uses_models:  # What a model is shown is kept.
+            case = replace(
+                case, input=paths_as_files(case.input), context=paths_as_files(case.context)
+            )
         return {
             **self._labels,
             **variant.columns,
@@ -332,7 +355,7 @@ class CaseRunner:
         if stop := attempt.scope.stop_cause(failure):
             raise stop
         if self.user is not None:
-            return conversation.output(attempt.scope.transcript.tool_calls), failure
+            answer = conversation.output()
         is_targets = attempt.variant.target is not None
         return with_transcript(answer, attempt.scope) if is_targets else answer, failure
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from evalkit.core.case import Case
 from evalkit.core.errors import CallError, EvalkitError, InputError
 from evalkit.core.message import ChatMessage, as_chat, read_messages
-from evalkit.core.output import Output
+from evalkit.core.output import USAGE_FIELDS, Output
 from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import plain, several, to_text
 from evalkit.models.caller import Scope
@@ -135,24 +135,23 @@ class Conversation:
             self._add_reply(await answer(self._history[-1].get("content"), self._history))
         self.ended = ending or "max_turns"
 
-    def output(self, captured_calls: list[Any] | None) -> Output:
-        """The last reply, with all that happened on the way.
-
-        Args:
-            captured_calls: The tools that the target's models called, if its calls were seen.
-        """
+    def output(self) -> Output:
+        """The last reply, with all that happened on the way."""
         metadata: dict[str, Any] = {}
         for reply in self.replies:
             metadata.update(reply.metadata or {})
         retrieved = [item for reply in self.replies for item in several(reply.retrieved)]
         given = [call for reply in self.replies for call in several(reply.tool_calls)]
         is_known = any(r.tool_calls is not None or r.messages is not None for r in self.replies)
+        shares = {name: [getattr(reply, name) for reply in self.replies] for name in USAGE_FIELDS}
+        usage = {name: sum(each) for name, each in shares.items() if each and None not in each}
         return Output(
             self.replies[-1].output if self.replies else None,
             retrieved=retrieved or None,
-            tool_calls=given if is_known else captured_calls,
+            tool_calls=given if is_known else None,
             messages=self.transcript,
             metadata={**metadata, "turns": len(self.replies), "ended": self.ended},
+            **usage,
         )
 
     async def _hear(self, user: SimulatedUser, case: Case, scope: Scope) -> tuple[str, str | None]:

@@ -25,6 +25,8 @@ async def estimate_run(plan: Plan, runner: CaseRunner) -> Stages:
     for case in plan.cases:
         for iteration in range(1, plan.repeats + 1):
             for variant in plan.variants:
+                if plan.kept.get(variant, case, iteration):
+                    continue
                 for stage, estimate in (
                     await estimate_result(runner, variant, case, iteration)
                 ).items():

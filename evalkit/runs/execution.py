@@ -92,15 +92,21 @@ class HandRun:
         return self.settings.scorer()
 
     def store(
-        self, variant: Variant, case: Case, columns: Row, scope: Scope, extra: Sequence[Any] = ()
+        self,
+        variant: Variant,
+        case: Case,
+        columns: Row,
+        steps: list[Row],
+        scope: Scope,
+        extra: Sequence[Any] = (),
     ) -> Outcome:
         """Score a result with the execution's evaluators and any extra ones, and store it."""
         result = {"execution": self.settings.name, "run": self.id, **variant.columns, **columns}
         scorer = self.settings.scorer(extra) if extra else self._scorer
         if result["error"] is None:
             known = replace(case, metadata=result["metadata"])
-            scorer.check_cases([known], retrieves=result["retrieved"] is not None)
-        metrics = scorer.grade(result["id"], scorer.call(result, scope))
+            scorer.check_cases([known], retrieves=result["retrieved"] is not None, has_steps=True)
+        metrics = scorer.grade(result["id"], scorer.call({**result, "steps": steps}, scope))
         self._record(variant)
         self.settings.store.append(results=[result], metrics=metrics)
         late = [row for row in scorer.finish() if row["row_id"] == result["id"]]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from evalkit.core.case import Case
@@ -15,6 +15,7 @@ from evalkit.core.errors import BudgetError
 from evalkit.core.failures import failure_text
 from evalkit.core.progress import progress
 from evalkit.core.stamps import now
+from evalkit.core.values import Row
 from evalkit.models.caller import LocalCaller
 from evalkit.models.hooks import watching
 from evalkit.runs.case import CaseRunner, Outcome, pace
@@ -22,9 +23,27 @@ from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.early_stop import EarlyStop
 from evalkit.runs.variants import Variant
 from evalkit.store.selection import Selection
+from evalkit.store.sql import literal
 from evalkit.store.store import Store
 
 Job = tuple[int, int, Variant]  # The case's position, the iteration, and who answers.
+
+
+def key_of(result: Row) -> tuple[Any, ...]:
+    """What tells a result from the others of its run."""
+    return tuple(result[name] for name in ("scenario", "iteration", "target", "model", "prompt"))
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a resumed run has already: outcomes by `key_of`, and the ids of those to run again."""
+
+    outcomes: Mapping[tuple[Any, ...], Outcome] = field(default_factory=dict)
+    outdated: Sequence[str] = ()
+
+    def get(self, variant: Variant, case: Case, iteration: int) -> Outcome | None:
+        """The outcome that need not be run."""
+        return self.outcomes.get((case.scenario, iteration, *variant.key.values()))
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,7 @@ class Plan:
     append: bool
     early_stop: EarlyStop | None
     reports: Sequence[str]
+    kept: Kept
 
     @property
     def size(self) -> int:
@@ -92,7 +112,9 @@ class Run:
                 self._close(record, None)
         if before:
             self._say_replaced(before - self._current_counts())
-        return Selection(self._store, "history").where(run=plan.run)
+        rows = Selection(self._store, "history").where(run=plan.run)
+        outdated = ", ".join(map(literal, plan.kept.outdated))
+        return rows.where(f"id not in ({outdated})") if outdated else rows
 
     async def _work(self) -> None:
         plan = self._plan
@@ -100,9 +122,11 @@ class Run:
 
         async def run(job: Job) -> None:
             position, iteration, variant = job
-            outcome = await self._workers.run(variant, plan.cases[position], iteration)
+            kept = plan.kept.get(variant, plan.cases[position], iteration)
+            outcome = kept or await self._workers.run(variant, plan.cases[position], iteration)
             self._progress.add(variant, outcome)
-            await writer.write(outcome)
+            if not kept:
+                await writer.write(outcome)
             if plan.early_stop:
                 plan.early_stop.add(position, variant, outcome)
 
@@ -145,7 +169,11 @@ class Run:
         if 0 < counts.unanswered == counts.done:
             _warn("The target gave None for every case. Does it lack a `return`?")
         caller = self._runner.caller
-        if caller.budget.limit is not None and counts.done and not caller.calls:
+        if (
+            caller.budget.limit is not None
+            and counts.done > len(plan.kept.outcomes)
+            and not caller.calls
+        ):
             _warn(
                 "The budget saw no call to a model, so it limited nothing. It sees the SDKs that "
                 "send with httpx or aiohttp from this process."

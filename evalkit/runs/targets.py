@@ -9,8 +9,8 @@ from typing import Any
 from evalkit.core.case import Case
 from evalkit.core.concurrency import in_main_thread, in_task, in_thread
 from evalkit.core.errors import CallError, InputError, suggest
-from evalkit.core.output import Output
-from evalkit.core.values import to_json
+from evalkit.core.output import USAGE_FIELDS, Output
+from evalkit.core.values import plain, to_json
 from evalkit.models.providers import read_reply_object
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
@@ -153,6 +153,12 @@ def as_output(returned: Any) -> Output:
     given = returned if isinstance(returned, Output) else _read_reply(returned) or Output(returned)
     if not isinstance(given.metadata, Mapping | None):
         raise InputError(f"An output's metadata must be a dict, not {given.metadata!r:.80}.")
+    for name in USAGE_FIELDS:
+        amount = plain(getattr(given, name))
+        if amount is not None and not (type(amount) in (int, float) and amount >= 0):
+            raise InputError(f"An output's {name} must be a number from 0, not {amount!r:.80}.")
+        if amount and name != "cost" and amount % 1:
+            raise InputError(f"An output's {name} must be a whole number, not {amount!r}.")
     parts = {
         name: _drained(part) if name == "output" else list(part)
         for name, part in vars(given).items()

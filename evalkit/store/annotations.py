@@ -17,6 +17,8 @@ def give_feedback(store: Store, row_ids: str | Iterable[str], value: int | None)
     if value is not None and (isinstance(value, bool) or value not in (1, -1)):
         raise InputError(f"Feedback is 1 (up), -1 (down) or None (to clear it), not {value!r}.")
     rows = _locate(store, row_ids)
+    if any(row["row_table"] == "steps" for row in rows):
+        raise InputError("Steps take no feedback. Give one a label: ws.label(id, 'ok', True).")
     store.append(feedback=[{**row, "feedback": value or 0} for row in rows])
 
 
@@ -92,7 +94,7 @@ def _locate(store: Store, row_ids: str | Iterable[str]) -> list[dict[str, Any]]:
         raise InputError("Give the id of a row, or a list of ids such as dataset.df()['id'].")
     wanted = set(map(str, given))
     found = []
-    for table in ("history", "logs", "evaluator_logs"):
+    for table in ("history", "logs", "evaluator_logs", "steps", "sessions"):
         if wanted:
             rows = Selection(store, table).matching({"id": sorted(wanted)})
             ids = set(rows.query("select id from rows")["id"].to_pylist())
@@ -100,6 +102,6 @@ def _locate(store: Store, row_ids: str | Iterable[str]) -> list[dict[str, Any]]:
             wanted -= ids
     if wanted:
         raise NotFoundError(
-            f"No log or result has the id {min(wanted)!r}. Take one from a dataset's `id` column."
+            f"No row has the id {min(wanted)!r}. Take one from a dataset's `id` column."
         )
     return found

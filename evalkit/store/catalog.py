@@ -15,7 +15,15 @@ from evalkit.store.folder import Folder
 from evalkit.store.listing import Files
 
 # Filters, summaries and evaluators give these names a meaning of their own.
-_RESERVED = ("thumbs_up", "metadata_key", "metadata_value", "judge", "dataset", "_position")
+_RESERVED: tuple[str, ...] = (
+    "thumbs_up",
+    "metadata_key",
+    "metadata_value",
+    "judge",
+    "dataset",
+    "_position",
+)
+_RESERVED += ("error", "feedback", "cost", "model")
 _LONGEST_NAME = 200
 _SPARSE_FIELDS = ("value", "label", "passed", "rating", "error")
 _REMEMBER_FROM_BYTES = 1 << 20

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import EvalkitError
-from evalkit.store import id_lists, manifest, parts, schema
+from evalkit.store import files, id_lists, manifest, parts, schema
 from evalkit.store.combining import DOCUMENT_KINDS
 from evalkit.store.deletion import orphans
 from evalkit.store.listing import damaged
@@ -25,6 +25,8 @@ def find_problems(store: Store) -> list[str]:
             problems += _caught(partial(_check_manifest, store))
         if not problems:
             problems += _caught(partial(_check_rows, store))
+        if not problems:
+            problems += _missing_files(store)
     for kind in DOCUMENT_KINDS:
         problems += _caught(partial(store.documents.all, kind))
     if not problems:
@@ -60,7 +62,7 @@ def _check_manifest(store: Store) -> None:
 
 def _check_rows(store: Store) -> None:
     with store.fixed() as now:
-        for table in set(schema.SOURCES.values()):
+        for table in schema.with_ids():
             query = f"select id from {now.stored(table)} group by id having count(*) > 1 limit 1"
             for (row_id,) in now.db.execute(query).fetchall():
                 raise EvalkitError(
@@ -74,6 +76,14 @@ def _check_rows(store: Store) -> None:
                 f"so a file of {table}/ may be missing. Restore the folder from a backup, or "
                 "accept the loss with ws.clean(orphans=True)."
             )
+
+
+def _missing_files(store: Store) -> Iterator[str]:
+    with store.fixed() as now:
+        wanted = files.referred_to(now.db, {table: now.stored(table) for table in schema.stored()})
+    for sha256 in sorted(wanted):
+        if files.read(store.folder, sha256) is None:
+            yield f"{files.FOLDER}/{sha256} is missing or damaged. Restore it from a backup."
 
 
 def _evaluation_problems(store: Store) -> Iterator[str]:

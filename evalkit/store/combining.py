@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from evalkit.core.errors import InputError
-from evalkit.store import id_lists, parts, schema, tombstones
+from evalkit.store import files, id_lists, parts, schema, tombstones
 from evalkit.store.deletion import planning
 from evalkit.store.doomed import Deletion
 from evalkit.store.screening import named_ids
@@ -18,6 +18,7 @@ _IDENTITY = {
     "runs": ("run", "created_at", "execution", "target", "model", "prompt"),
     "logs": ("id",),
     "evaluator_logs": ("id",),
+    "steps": ("id",),
     "results": ("id",),
 }
 # An imported score's time is that of the import. Importing one file on both sides is not news,
@@ -89,6 +90,9 @@ def combine(store: Store, other: Store, holders: Callable[[Deletion], set[Docume
             }
         for table in schema.with_ids():
             _refuse_clashes(stage, table, parts.scan_local(staged[table]), other)
+        if files.stored(other.folder):
+            scans = {table: parts.scan_local(path) for table, path in staged.items()}
+            stage.add_files(files.referred_to(stage.db, scans).values())
         rows = stage.publish(restores=False)
     conflicts, left_out = _copy_documents(store, other, unwanted)
     if has_deleted:

@@ -9,6 +9,7 @@ import duckdb
 from evalkit.store import current, schema, tombstones
 from evalkit.store.doomed import Deletion, is_doomed
 from evalkit.store.selection import Selection
+from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
 from evalkit.store.store import Store
@@ -46,6 +47,9 @@ def add_rows(plan: Deletion, rows: Selection, *, with_replaced: bool = False) ->
     """
     sql, params = rows.compile(plan.now, f"select id, '{rows.stored_table}' from rows")
     plan.run(f"insert into doomed {sql}", params)
+    if rows.table == "sessions":
+        plan.run(f"""insert into doomed select id, 'logs' from {plan.now.stored("logs")}
+            where {is_doomed("sessions", SESSION_OF_LOG)}""")
     if rows.table == "results":
         _add_earlier_tries(plan)
     if rows.table == "results" or with_replaced:

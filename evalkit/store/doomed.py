@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from evalkit.core.interrupts import raise_if_interrupted
-from evalkit.store import parts, schema, tombstones
+from evalkit.store import files, parts, schema, tombstones
 from evalkit.store.engine import Params, execute
 from evalkit.store.folder import batch_path
 from evalkit.store.listing import Listing
+from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.snapshot import Snapshot
 
 # The metadata key by which a call that outlives its result can still be traced to its case.
@@ -40,7 +41,7 @@ class Deletion:
         self._batch, self._draft = scratch / "deletion", scratch / "deletion-draft"
         self._numbers = itertools.count()
         of_doomed_row = "(row_id, row_table) in (select id, row_table from doomed)"
-        self.conditions = dict.fromkeys(schema.TABLES, "false") | {
+        self.conditions = dict.fromkeys(schema.stored(), "false") | {
             **{table: is_doomed(table) for table in schema.with_ids()},
             "metrics": of_doomed_row,
             "feedback": of_doomed_row,
@@ -73,7 +74,20 @@ class Deletion:
         """The calls that produced or judged the doomed rows, which hold their text."""
         self.run(f"""insert into doomed select id, 'logs' from {self.now.stored("logs")}
             where {is_doomed("results", "result_id")}""")
+        self.add_steps()
         self.add_judges_calls()
+
+    def add_steps(self) -> None:
+        """Those of doomed results and logs, and of events and sessions that keep no log."""
+        logs, goes = self.now.stored("logs"), is_doomed("logs")
+        emptied = "select {} as key from {} where key is not null group by key having bool_and({})"
+        self.run(f"""insert into doomed select key, 'sessions'
+            from ({emptied.format(SESSION_OF_LOG, logs, goes)})""")
+        self.run(f"""insert into doomed select id, 'steps' from {self.now.stored("steps")}
+            where not {is_doomed("steps")} and ({is_doomed("results", "result_id")}
+                or {is_doomed("logs", "log_id")} or result_id is null and (
+                    {is_doomed("sessions", "session_id")}
+                    or event_id in ({emptied.format("event_id", logs, goes)})))""")
 
     def add_judges_calls(self) -> None:
         """Each names the row that it judged, and any that it was compared with."""
@@ -99,7 +113,7 @@ class Deletion:
         if not self.run(f"create or replace temp table met as {in_force}"):
             return 0
         count = 0
-        for table in schema.TABLES:
+        for table in schema.stored():
             met = f"(from met where row_table = '{table}')"
             if self.count(met):
                 count += self.add_exactly(
@@ -123,6 +137,18 @@ class Deletion:
         """The ids of the logs and results that would go."""
         for batch in self.now.db.sql("select id from doomed").to_arrow_reader(100_000):
             yield from batch["id"].to_pylist()
+
+    def files(self) -> set[str]:
+        """The hashes of the images and other files that only rows which are to go refer to."""
+        if not (stored := files.stored(self.now.folder)):
+            return set()
+        going = {
+            t: f"(from {self.now.stored(t)} where {sql})" for t, sql in self.conditions.items()
+        }
+        if theirs := stored.intersection(files.referred_to(self.now.db, going)):
+            staying = {table: self.staying(table) for table in self.conditions}
+            theirs -= files.referred_to(self.now.db, staying).keys()
+        return theirs
 
     def prompt_versions(self) -> list[str]:
         """The versions of prompts that only results which are to go were run with."""
@@ -152,7 +178,7 @@ class Deletion:
             from {self.now.stored("results")} where {is_doomed("results")} group by id""")
         marked = "if(mark is null, metadata, json_merge_patch(coalesce(metadata, '{}'), mark))"
         is_orphaned = "result_id in (select result_id from marks)"
-        for table in CALLS:
+        for table in (*CALLS, "steps"):
             for file, replaces in self._files_with(table, is_orphaned):
                 calls = f"""select c.* replace ({marked}::varchar as metadata) from {file} as c
                     left join marks using (result_id) order by c.file_row_number"""
@@ -160,6 +186,8 @@ class Deletion:
 
     def publish(self) -> list[str]:
         """Remove the rows, all at once or not at all, and return the paths of the new files."""
+        for sha256 in self.files():  # First: once the rows are gone, nothing leads to them.
+            self.now.folder.remove(f"{files.FOLDER}/{sha256}")
         for table, condition in self.conditions.items():
             for file, replaces in self._files_with(table, condition):
                 self.write(table, f"from {file} where ({condition}) is not true", replaces)

@@ -11,8 +11,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evalkit.core.errors import InputError
+from evalkit.core.files import PREFIX, with_files
 from evalkit.core.stamps import EPOCH, now
 from evalkit.core.values import clean_text, is_missing, to_json, to_text
 from evalkit.store import schema
@@ -102,14 +104,38 @@ def decode_columns(rows: pa.Table | pa.RecordBatch, names: list[str]) -> dict[st
     for name in names:
         values = rows[name].to_pylist()
         if name in JSON_COLUMNS and rows[name].type == pa.string():
-            values = [text and json.loads(text) for text in values]
-        elif marks and name in schema.ANY_VALUE:
-            values = [
-                json.loads(text) if text and fields and name in fields else text
-                for text, fields in zip(values, marks, strict=True)
-            ]
+            values = [text and _from_json(text) for text in values]
+        elif name in schema.ANY_VALUE:
+            if _has_files(rows[name]):
+                values = with_files(values)
+            if marks:
+                values = [
+                    _from_json(text) if fields and name in fields and type(text) is str else text
+                    for text, fields in zip(values, marks, strict=True)
+                ]
         columns[name] = values
     return columns
+
+
+def _from_json(text: str) -> Any:
+    value = json.loads(text) if text else text
+    return with_files(value) if PREFIX in text else value
+
+
+def _has_files(column: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether any value of a column is itself a file."""
+    return column.type == pa.string() and bool(pc.any(pc.starts_with(column, PREFIX)).as_py())
+
+
+def coded_columns(rows: pa.Table) -> list[str]:
+    """The columns whose values are not just the text that is stored."""
+    marked = rows["json_fields"].combine_chunks().flatten().unique().to_pylist()
+    return [
+        name
+        for name in rows.column_names
+        if name in (*JSON_COLUMNS, *marked, "tags")
+        or (name in schema.ANY_VALUE and _has_files(rows[name]))
+    ]
 
 
 def decode(rows: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:

@@ -64,7 +64,8 @@ class Folder:
         tables = without({table: self.sizes(table) for table in schema.folders()}, hidden)
         for path, file in self.overlay.items():
             table, name = path.split("/")
-            tables[table][name] = file.stat().st_size
+            if table in tables:
+                tables[table][name] = file.stat().st_size
         return tables
 
     def publish(self, batch: Path) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.store import schema
-from evalkit.store.encoding import JSON_COLUMNS, decode_columns
+from evalkit.store.encoding import coded_columns, decode_columns
 from evalkit.store.selection import IN_ORDER, Selection
 from evalkit.store.sql import identifier
 from evalkit.store.views import POSITION
@@ -77,9 +77,7 @@ def as_pandas(table: pa.Table) -> pd.DataFrame:
 
 def to_frame(table: pa.Table) -> pd.DataFrame:
     """Stored rows as a DataFrame of the values that were given: a dict is a dict, 1 is 1."""
-    marked = table["json_fields"].combine_chunks().flatten().unique().to_pylist()
-    names = [n for n in table.column_names if n in JSON_COLUMNS or n in marked or n == "tags"]
     frame = as_pandas(table.drop_columns(["json_fields"]))
-    for name, values in decode_columns(table, names).items():
+    for name, values in decode_columns(table, coded_columns(table)).items():
         frame[name] = pd.Series(values, dtype=object)
     return frame

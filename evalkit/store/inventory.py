@@ -1,5 +1,6 @@
 """Keeping a workspace's live files in order, and knowing what they hold."""
 
+import base64
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 
 from evalkit.core.errors import WorkspaceError, warn
 from evalkit.core.interrupts import raise_if_interrupted
-from evalkit.store import manifest, parts, schema
+from evalkit.store import files, manifest, parts, schema
 from evalkit.store.buffer import Buffer, Rows, by_table, peek
 from evalkit.store.catalog import Catalog, CatalogReader
 from evalkit.store.doubles import Doubles
@@ -68,7 +69,8 @@ class Inventory:
 
     def _write_batch(self, stem: str, rows: Rows) -> None:
         draft = self._folder.state_dir / "draft"
-        tables = [table for table in schema.TABLES if rows.get(table)]
+        files.write_buffered(self._folder, rows.get(files.FOLDER, ()))
+        tables = [table for table in schema.stored() if rows.get(table)]
         is_linked = {"metrics", "feedback"} & {*tables} and {*schema.with_ids()} & {*tables}
         with self._folder.writing_batch(stem) if is_linked else nullcontext():
             for table in tables:
@@ -91,19 +93,25 @@ class Inventory:
         for claimed, payloads in waiting.items():
             stem = claimed or parts.new_stem()
             for table, rows in by_table(payloads).items():
-                if rows and not any(name.startswith(stem) for name in folder.sizes(table)):
+                if table == files.FOLDER:
+                    for file in rows:
+                        copy = overlay[f"{table}/{file['sha256']}"] = (
+                            folder.state_dir / file["sha256"]
+                        )
+                        copy.write_bytes(base64.b64decode(file["base64"]))
+                elif rows and not any(name.startswith(stem) for name in folder.sizes(table)):
                     parts.write_rows(table, rows, draft)
                     name = parts.final_name(stem, draft)
                     overlay[f"{table}/{name}"] = draft.replace(folder.state_dir / f"{table}.{name}")
         outdated, folder.overlay, self._waiting = folder.overlay, overlay, waiting
         folder.written.update(overlay)
-        for file in set(outdated.values()) - set(overlay.values()):
-            file.unlink()
+        for copy in set(outdated.values()) - set(overlay.values()):
+            copy.unlink()
 
     def _write_empty_files(self) -> None:
         """Give each table the file from which `views.sql` takes columns that no other has yet."""
-        for name, table in schema.TABLES.items():
-            path = f"{name}/{parts.EMPTY}"
+        for name in schema.stored():
+            table, path = schema.TABLES[name], f"{name}/{parts.EMPTY}"
             stored = self._folder.read(path)
             if not stored or pq.read_schema(pa.BufferReader(stored)).names != table.arrow.names:
                 self._folder.write(path, self._folder.no_rows(name).read_bytes())
@@ -140,12 +148,12 @@ class Inventory:
         if self._folder.puts != self._puts_entered:
             manifest.write(self._folder, self.listings)
             self._puts_entered = self._folder.puts
-        files = {table: listing.live for table, listing in self.listings.items()}
-        self.catalog = self._catalog_reader.read(files["metrics"])
+        live = {table: listing.live for table, listing in self.listings.items()}
+        self.catalog = self._catalog_reader.read(live["metrics"])
         if self.catalog is not self._scripted and not self._folder.read_only:
             text = script(self.catalog).encode()
             if self._folder.read("views.sql") != text:
                 self._write_empty_files()
                 self._folder.write("views.sql", text)
             self._scripted = self.catalog
-        return files
+        return live

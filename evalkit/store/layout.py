@@ -82,7 +82,7 @@ def refuse_foreign_files(folder: Folder) -> None:
     """Keep a new workspace from overwriting someone's files, or taking them for its tables."""
     foreign = [
         f"{table}/{name}"
-        for table in schema.TABLES
+        for table in schema.stored()
         for name in folder.sizes(table)
         if name.endswith(".parquet") and not _is_ours(folder, table, name)
     ]

@@ -42,6 +42,7 @@ class Table:
             None for a table that is no dataset.
         success: A column that says whether a row succeeded, where `error` alone does not.
         content: What tells a copy of a row from another row that has the same id.
+        is_derived: Whether its rows are worked out from another table's, so that it has no files.
     """
 
     name: str
@@ -52,11 +53,12 @@ class Table:
     unit: Literal["case", "row"] | None = None
     success: str | None = None
     content: str | None = None
+    is_derived: bool = False
 
     @property
     def failed(self) -> str:
         """SQL, never NULL, for whether a row is an error."""
-        has_error = "error is not null"
+        has_error = "error is not null" if "error" in self.columns else "false"
         return f"coalesce(not {self.success}, {has_error})" if self.success else f"({has_error})"
 
     def has_failed(self, row: Row) -> bool:
@@ -207,6 +209,51 @@ RESULTS = Table(
     unit="case",
     content="execution, scenario, iteration, target, model, prompt, input, output",
 )
+STEPS = Table(
+    "steps",
+    {
+        "id": TEXT,
+        "parent_id": TEXT,
+        "event_id": TEXT,  # The trace.
+        "session_id": TEXT,
+        "result_id": TEXT,
+        "log_id": TEXT,
+        "name": TEXT,
+        "kind": TEXT,
+        "created_at": TIME,
+        "duration_ms": NUMBER,
+        "input": TEXT,
+        "output": TEXT,
+        "error": TEXT,
+        "metadata": JSON,
+        "json_fields": TAGS,
+    },
+    unit="row",
+    content="created_at, name, input, output, duration_ms",
+)
+SESSIONS = Table(
+    "sessions",
+    {
+        "id": TEXT,
+        "created_at": TIME,
+        "turns": COUNT,
+        "calls": COUNT,
+        "messages": JSON,
+        "input": TEXT,
+        "output": TEXT,
+        "duration_ms": NUMBER,
+        "tokens_in": COUNT,
+        "tokens_out": COUNT,
+        "cost": NUMBER,
+        "errors": COUNT,
+        "metadata": JSON,
+        "feedback": COUNT,
+        "json_fields": TAGS,
+    },
+    unit="row",
+    is_derived=True,
+)
+EVALUATOR_LOGS = replace(LOGS, name="evaluator_logs")
 
 # Its files are published, listed and merged as a table's are, but only a workspace that has had a
 # deletion has any. `tombstones.py` has its columns.
@@ -214,7 +261,7 @@ TOMBSTONES = "tombstones"
 # In the order in which a batch is published: no row is ever seen without its metrics.
 TABLES = {
     table.name: table
-    for table in (METRICS, FEEDBACK, RUNS, LOGS, replace(LOGS, name="evaluator_logs"), RESULTS)
+    for table in (METRICS, FEEDBACK, RUNS, LOGS, EVALUATOR_LOGS, STEPS, RESULTS, SESSIONS)
 }
 # What is known of one value of a metric.
 METRIC_FIELDS = tuple(
@@ -227,7 +274,22 @@ SOURCES = {
     "evaluator_logs": "evaluator_logs",
     "results": "results",
     "history": "results",
+    "steps": "steps",
+    "sessions": "sessions",
 }
+# What any dataset may be asked about. One that has no such column does not know: it reads NULL.
+COMMON = {
+    name: LOGS.columns[name]
+    for name in (
+        *("provider", "model", "request_type", "error", "cached", "ttft_ms", "tokens_in"),
+        *("tokens_out", "cost", "feedback", "finish_reason"),
+    )
+}
+
+
+def stored() -> list[str]:
+    """The names of the tables that have files."""
+    return [table.name for table in TABLES.values() if not table.is_derived]
 
 
 def with_ids() -> list[str]:
@@ -237,4 +299,4 @@ def with_ids() -> list[str]:
 
 def folders() -> list[str]:
     """Every folder of immutable Parquet files, in the order in which a batch is published."""
-    return [TOMBSTONES, *TABLES]
+    return [TOMBSTONES, *stored()]

@@ -115,7 +115,7 @@ class Screen:
     def _unscreened(self, files: Mapping[str, Files]) -> dict[str, list[str]]:
         is_news = self._changed_tombstones(files) - self._trusted
         known = set() if is_news else self._screened | self._trusted
-        return {t: [n for n in files[t] if f"{t}/{n}" not in known] for t in schema.TABLES}
+        return {t: [n for n in files[t] if f"{t}/{n}" not in known] for t in schema.stored()}
 
     def _remember(self, paths: set[str]) -> None:
         self._screened, self._trusted = paths, set()
@@ -126,12 +126,12 @@ class Screen:
 def named_ids(folder: Folder, files: Mapping[str, Collection[str]]) -> str:
     """SQL for the `id` of each row that some files hold, or say something of. Ids may repeat."""
     queries = ["select null::varchar as id where false"]
-    for table in schema.TABLES:
+    for table in schema.stored():
         if files[table]:
             # Every file has these columns, and naming a table's newer ones is slow to plan.
             rows = parts.scan(folder.pattern(f"{table}/{name}") for name in files[table])
             queries.append(f"select {tombstones.key(table)} from {rows}")
-            queries += [tombstones.owners_of_calls(table, rows)] * (table in CALLS)
+            queries += [tombstones.owners_of_calls(table, rows)] * (table in (*CALLS, "steps"))
     return " union all ".join(queries)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from evalkit.store import current, schema
 from evalkit.store.catalog import Catalog
+from evalkit.store.sessions import sessions
 from evalkit.store.views import Needs, Stored, wide
 
 VIEWS = (*schema.SOURCES, "metrics", "runs")
@@ -45,8 +46,9 @@ qualify row_number() over (partition by row_table, row_id, metric order by creat
 
 def script(catalog: Catalog) -> str:
     """The text of `views.sql`."""
-    views = {f"stored_{table}": _live_files(table) for table in schema.TABLES}
+    views = {f"stored_{table}": _live_files(table) for table in schema.stored()}
     views["replaced_results"] = current.replaced("stored_results", "stored_runs")
+    views["stored_sessions"] = sessions("stored_logs", "stored_feedback", "row_number() over ()")
     stored = "stored_{}".format
     for name in VIEWS:
         views[name] = view(name, stored, lambda t: Stored(stored(t)), "replaced_results", catalog)

@@ -183,15 +183,19 @@ class Selection:
             f"null::varchar as {name}" if name in blank and name != order_by else identifier(name)
             for name in columns
         )
-        first = f"select {POSITION} from rows order by {order} limit {limit:d} offset {offset:d}"
+        key = "id" if self.stored.is_derived else POSITION
+        first = f"select {key} from rows order by {order} limit {limit:d} offset {offset:d}"
         whole_rows = f"select {', '.join([shown, *more])}, json_fields from rows order by {order}"
         sorting = self.with_columns(order_by, POSITION)
         showing = self.everything().with_columns(*columns, *self.declared, POSITION)
 
         def read(now: Snapshot) -> pa.Table:
-            found = execute(now.db, *sorting.compile(now, first)).fetchall()
-            page = now.at_positions(self.stored_table, [row[0] for row in found])
-            return relation(now.db, *showing.compile(page, whole_rows)).to_arrow_table()
+            found = [row[0] for row in execute(now.db, *sorting.compile(now, first)).fetchall()]
+            if self.stored.is_derived:
+                query = showing.narrow(Match("id", found)).compile(now, whole_rows)
+            else:
+                query = showing.compile(now.at_positions(self.stored_table, found), whole_rows)
+            return relation(now.db, *query).to_arrow_table()
 
         return self.store.read(read)
 
@@ -216,7 +220,12 @@ class Selection:
             metrics=now.stored("metrics"),
             feedback=now.stored("feedback") if now.files["feedback"] else None,
         )
-        definition = f"rows as not materialized (select * from ({joined}) where {where})"
+        known = {name.lower() for name in self._columns(now.catalog)}
+        unknown = "".join(
+            f", null::{kind} as {name}" for name, kind in schema.COMMON.items() if name not in known
+        )
+        definition = f"""rows as not materialized (
+            select *{unknown} from (select * from ({joined}) where {where}))"""
         if leading := _LEADING_WITH.match(sql):
             return f"{leading[0]}{definition}, {sql[leading.end() :]}", bound
         return f"with {definition} {sql}", bound
@@ -284,8 +293,8 @@ class Selection:
                 return f"id in (select id from {id_lists.scan(now.folder, path)})"
 
     def _tables_read(self, now: Snapshot) -> list[str]:
-        if any(isinstance(condition, Expression) for condition in self.conditions):
-            return list(schema.TABLES)
+        if self.stored.is_derived or any(isinstance(c, Expression) for c in self.conditions):
+            return schema.stored()
         needs = self.needs(now)
         cached = now.with_metrics(self.stored_table, needs).metrics
         joined = {"metrics": set(needs.named) - set(cached), "feedback": needs.feedback}

@@ -10,13 +10,14 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from evalkit.store import current, parts, script, views
+from evalkit.store import current, parts, schema, script, views
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.aligning import FIELDS
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.folder import Folder
 from evalkit.store.listing import SMALL_BYTES, Files
+from evalkit.store.sessions import sessions
 from evalkit.store.views import POSITION, Needs, Stored, columns_mentioned, mentions
 
 ROW_BITS = 40
@@ -48,10 +49,14 @@ class Snapshot:
 
     def stored(self, table: str) -> str:
         """SQL for every stored row of a table."""
+        if table == "sessions":
+            return f"({sessions(self.with_positions('logs'), self.stored('feedback'), POSITION)})"
         return parts.scan(self.patterns(table), table)
 
     def with_positions(self, table: str) -> str:
         """Like `stored`, with each row's position."""
+        if schema.TABLES[table].is_derived:
+            return self.stored(table)
         return self._positioned(self.patterns(table), table)
 
     def with_metrics(self, table: str, needs: Needs) -> Stored:
@@ -151,7 +156,7 @@ class Snapshot:
         return is_replaced or not all(path.exists() for path in cached)
 
     def _aligned(self, table: str, metric: str) -> list[str]:
-        if (column := self.catalog[table].get(metric)) is None:
+        if (column := self.catalog[table].get(metric)) is None or table not in self.files:
             return []
         if (table, metric) not in self.aligned_files:
             names = list(self.files[table])

@@ -26,7 +26,7 @@ SHORTEST = 4
 _NOT_CONTENT = {
     *("execution", "target", "provider", "model", "prompt", "request_type", "cost_source"),
     *("run", "result_id", "case_version", "prompt_version", "json_fields"),
-    *("finish_reason", "row_id", "row_table", "kind", "evaluator"),
+    *("finish_reason", "row_id", "row_table", "kind", "evaluator", "parent_id", "log_id"),
 }
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _QUOTED_IN_SQL = re.compile(r"'((?:[^']|'')*)'")

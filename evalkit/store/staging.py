@@ -1,7 +1,7 @@
 """Bulk writes that land whole or not at all."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from evalkit.core.files import File
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.stamps import now
-from evalkit.store import parts, schema, tombstones
+from evalkit.store import files, parts, schema, tombstones
 from evalkit.store.engine import Connection, Params, execute
 from evalkit.store.snapshot import Snapshot
 
@@ -51,6 +52,7 @@ class Stage:
         self.folder = folder
         self._store = store
         self._drafts: list[_Draft] = []
+        self._files: list[File] = []
         self._numbers = itertools.count()
 
     def write(
@@ -119,6 +121,10 @@ class Stage:
                     from {file} as old positional join {parts.scan_local(narrow)} as new"""
                 self.write(table, rows, replaces=listing.replaces(name))
 
+    def add_files(self, referred_to: Iterable[File]) -> None:
+        """Stage the images and other files that staged rows refer to."""
+        self._files += referred_to
+
     def discard(self, path: Path) -> None:
         """Take back what `write` staged. The file can still be read."""
         self._drafts = [draft for draft in self._drafts if draft.path != path]
@@ -135,7 +141,7 @@ class Stage:
         Args:
             restores: Whether rows that were deleted are meant to come back, as in an import.
         """
-        counts = dict.fromkeys(schema.TABLES, Published())
+        counts = dict.fromkeys(schema.stored(), Published())
         batch = self.folder / "batch"
         with self.stored() as now:
             for draft in self._drafts:
@@ -154,6 +160,7 @@ class Stage:
             self._drafts = []
             raise_if_interrupted()
             if batch.exists():
+                files.write(self._store.folder, self._files)
                 self._store.folder.publish(batch)
                 self._store.flush()
         return counts

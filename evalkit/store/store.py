@@ -17,8 +17,9 @@ import pyarrow as pa
 from filelock import FileLock
 
 from evalkit.core.errors import InputError, WorkspaceError
+from evalkit.core.files import sources as file_sources
 from evalkit.core.interrupts import interruptible, raise_if_interrupted
-from evalkit.store import catalog, layout, schema, staging
+from evalkit.store import catalog, files, layout, schema, staging
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer
 from evalkit.store.documents import Documents, file_stem
@@ -69,6 +70,7 @@ class Store:
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
         with self._disk_errors():
             self._open(create)
+        file_sources.add(self)
 
     def _open(self, create: bool) -> None:
         exists = layout.exists(self.folder)
@@ -114,12 +116,24 @@ class Store:
         """Add rows, by table, in one transaction that survives the death of this process."""
         self.refuse_read_only()
         rows = {table: [encode(table, row) for row in batch] for table, batch in tables.items()}
+        found = [f for table in rows for row in rows[table] for f in files.take_out(table, row)]
+        if found:
+            rows[files.FOLDER] = list(files.for_buffer(found))
         for row in rows.get("metrics", ()):
             if row["metric"] not in self._checked_names[row["row_table"]]:
                 self.check_metric_names([row["metric"]], row["row_table"])
         with self._disk_errors():
             self.buffer.append(rows)
         flush_soon(self._flush_if_still_there)
+
+    def read_file(self, sha256: str) -> bytes | None:
+        """The bytes of a file that a row refers to, if this workspace has it."""
+        with suppress(WorkspaceError, OSError):  # Another workspace may have it.
+            if (data := files.read(self.folder, sha256)) is not None:
+                return data
+            self.flush()
+            return files.read(self.folder, sha256)
+        return None
 
     def check_metric_names(self, names: Iterable[str], table: str = "results") -> None:
         """Refuse metric names that could not be columns of a table."""
@@ -171,11 +185,11 @@ class Store:
         if not self.folder.is_shared:  # On S3 it would cost every query a request.
             self._refuse_removed()
         with self._disk_errors(), self.lock():
-            files = self._inventory.refresh()
-            while not self._inventory.is_pinned and self.screen.apply(files):
-                files = self._inventory.refresh(drain=False)
-            self._aligned.prune(files)
-            return files
+            live = self._inventory.refresh()
+            while not self._inventory.is_pinned and self.screen.apply(live):
+                live = self._inventory.refresh(drain=False)
+            self._aligned.prune(live)
+            return live
 
     def catalog(self) -> catalog.Catalog:
         """The metrics that each table has."""
@@ -186,10 +200,10 @@ class Store:
     def snapshot(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
         """The workspace as it is now. Without the lock, use `read`, which outlives a merge."""
         with self.lock():
-            files, metrics = self.flush(), self._inventory.catalog
+            live, metrics = self.flush(), self._inventory.catalog
         with nullcontext(cursor) if cursor else connect() as db:
             self.folder.attach(db)
-            yield Snapshot(self.folder, files, metrics, db, self._replaced, self._aligned)
+            yield Snapshot(self.folder, live, metrics, db, self._replaced, self._aligned)
 
     @contextmanager
     def fixed(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
@@ -231,11 +245,11 @@ class Store:
             self.verify(snapshot.files)
         return explain(error, {table: snapshot.catalog[table] for table in snapshot.tables_named})
 
-    def verify(self, files: Mapping[str, Files]) -> None:
+    def verify(self, live: Mapping[str, Files]) -> None:
         """Raise an error that names the first damaged one of these files."""
         raise_if_interrupted()
         with self._disk_errors():
-            for table, names in files.items():
+            for table, names in live.items():
                 for name in names:
                     self.listings[table].verify(name)
 

@@ -82,7 +82,7 @@ def taken_back(stored: str, table: str, rows: str) -> str:
     own = f"""(with found as materialized ({found})
         select {columns}, {NOTHING}::bigint as reach from found
         where (id, content_digest) in ({imported}))"""
-    if table not in ("logs", "evaluator_logs"):
+    if table not in ("logs", "evaluator_logs", "steps"):
         return own
     # Calls may be imported without the deleted rows for which they were made.
     owners = in_force(stored, owners_of_calls(table, rows))

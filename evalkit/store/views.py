@@ -132,6 +132,7 @@ def wide(
     shown = {name: f"r.{name}" for name in (*own_columns(table, columns), *needs.hidden)}
     if not needs.feedback:
         shown.pop("feedback", None)  # The row's own value may have been overridden.
+    has_feedback = "feedback" in shown
     for metric in needs.metrics:
         column = columns[metric]
         shown[identifier(column.name)] = newest(metric, "label" if column.is_label else "value")
@@ -143,7 +144,7 @@ def wide(
         joined = (literal(metric) for metric in needs.named if metric not in rows.metrics)
         only = f"{ours} and metric in ({', '.join(joined)})"
         sources.append(f"select * from {metrics}" + (f" where {only}" if narrow else ""))
-    if needs.feedback and feedback:
+    if has_feedback and feedback:
         # Cleared feedback is stored as 0, so that it too overrides what was imported.
         chosen = "feedback is not null" + ("" if narrow else f" and {ours}")
         pivot["feedback"] = f"arg_max(feedback, created_at) filter ({chosen})"

@@ -14,7 +14,7 @@ from evalkit.core.errors import InputError, describe
 from evalkit.core.internals import is_default_http_client
 from evalkit.evaluators.protocol import preload
 from evalkit.models.caller import Caller
-from evalkit.models.capture import captures
+from evalkit.models.context import captures
 from evalkit.models.hooks import Capture, load_http_libraries, logging_client, logging_of
 from evalkit.runs.cluster.calls import RemoteLog, remote_caller
 from evalkit.runs.cluster.link import Link

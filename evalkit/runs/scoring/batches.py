@@ -2,16 +2,20 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.core.concurrency import run_sync, work_through
+from evalkit.core.thoughts import without_thoughts
+from evalkit.core.values import Row
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
-from evalkit.runs.scoring.bound import CALL_FAILED, HAND_OVER_SECONDS
+from evalkit.runs.scoring.bound import CALL_FAILED, CUT_OFF, HAND_OVER_SECONDS
 from evalkit.runs.scoring.scorer import Scorer
+from evalkit.runs.scoring.traces import link_columns
 from evalkit.store import schema
 from evalkit.store.sql import identifier
 
@@ -24,7 +28,10 @@ def select_sql(scorer: Scorer) -> str:
     names = ["id", "json_fields", *(name for each in scorer.evaluators for name in each.columns)]
     if scorer.table == "results" and any(each.waits for each in scorer.evaluators):
         names += ["scenario", "iteration"]
+    names += link_columns(scorer.table) if scorer.traced else []
     columns = ", ".join(map(identifier, dict.fromkeys(names)))
+    if "output" in names and scorer.columns.get("finish_reason") == schema.TEXT:
+        columns += ", coalesce(finish_reason = 'length', false) as _cut_off"
     return f"select {columns}, {schema.TABLES[scorer.table].failed} as _failed from rows"
 
 
@@ -41,11 +48,12 @@ def call_batch(
         concurrency: How many rows to work on at once. By default 16 for evaluators that wait,
             while plain functions run one row at a time on this thread.
     """
-    if batch["_failed"].true_count:
-        failed = batch["id"].filter(batch["_failed"])
-        for index in range(len(scorer.evaluators)):
-            keep(index, failed, [CALL_FAILED] * len(failed))
-        batch = batch.filter(pc.invert(batch["_failed"]))
+    for find, failure in ((itemgetter("_failed"), CALL_FAILED), (_never_answered, CUT_OFF)):
+        if (marks := find(batch)) is not None and marks.true_count:
+            failed = batch["id"].filter(marks)
+            for index in range(len(scorer.evaluators)):
+                keep(index, failed, [failure] * len(failed))
+            batch = batch.filter(pc.invert(marks))
     for index, evaluator in enumerate(scorer.evaluators):
         if not evaluator.waits and len(batch):
             evaluator.call_batch(batch, caller, functools.partial(keep, index))
@@ -53,7 +61,15 @@ def call_batch(
         _call_side_by_side(scorer, batch, caller, keep, concurrency or DEFAULT_CONCURRENCY)
 
 
-def scope_of(caller: LocalCaller, row: Mapping[str, Any]) -> Scope:
+def _never_answered(batch: pa.RecordBatch) -> pa.BooleanArray | None:
+    """Which rows reached the limit of tokens before any answer, if any reached it."""
+    if "_cut_off" not in batch.schema.names or not batch["_cut_off"].true_count:
+        return None
+    rows = zip(batch["_cut_off"].to_pylist(), batch["output"].to_pylist(), strict=True)
+    return pa.array(is_cut and not without_thoughts(text or "").strip() for is_cut, text in rows)
+
+
+def scope_of(caller: LocalCaller, row: Row) -> Scope:
     """The scope of the calls that score a row. It is a run's, so that they share the cache."""
     return caller.scope(row.get("scenario"), row.get("iteration"), row["id"], "evaluator_logs")
 

@@ -17,7 +17,7 @@ from evalkit.core.concurrency import in_main_thread, in_thread, run_sync
 from evalkit.core.errors import InputError
 from evalkit.core.failures import failure_text
 from evalkit.core.thoughts import answer_only, each_without_thoughts, turns_without_thoughts
-from evalkit.core.values import clean_text, is_missing, plain, to_text
+from evalkit.core.values import Row, clean_text, is_missing, plain, to_text
 from evalkit.evaluators.expression import Sql
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, extends_built_in, is_built_in
@@ -27,11 +27,10 @@ from evalkit.models.budget import Estimate
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
 from evalkit.models.model import Model
 from evalkit.runs.scoring.expressions import bound_expression, first_line
+from evalkit.runs.scoring.traces import decode_batch, traced_inputs
 from evalkit.runs.targets import copied
 from evalkit.store import schema
 from evalkit.store.encoding import decode_columns
-
-Row = Mapping[str, Any]
 
 # How long a batch may keep its values before it hands them on to be stored.
 HAND_OVER_SECONDS = 0.5
@@ -59,6 +58,7 @@ class Skipped:
 
 
 CALL_FAILED = Failure("Not scored, because the call failed.")
+CUT_OFF = Failure("Not scored, because the reply reached its limit of tokens before any answer.")
 
 
 class BoundEvaluator:
@@ -77,7 +77,8 @@ class BoundEvaluator:
 
     Attributes:
         inputs: The names that it reads from a row, with their defaults.
-        columns: The column behind each input, which is `metadata` for a case's own fields.
+        columns: The columns that hold them. A case's own fields are in `metadata`.
+        traced: Those of them that come from a row's steps.
         needs: What a row must have to get a value: one input of each group.
         waits: Whether it spends its time waiting, and so runs on many rows at once.
     """
@@ -110,7 +111,15 @@ class BoundEvaluator:
         if "**" in inputs:
             inputs = dict.fromkeys(schema.TABLES[table].shown) | inputs
         self.inputs = {name: inputs[name] for name in inputs if name not in ("judge", "**")}
-        self.columns = [name if name in columns else "metadata" for name in self.inputs]
+        stored = schema.TABLES[table]
+        self.traced = [n for n in self.inputs if n in traced_inputs(table) and n not in columns]
+        added = [
+            n for n in self.inputs if n in stored.added and columns.get(n) == stored.columns[n]
+        ]
+        # Users had these names for fields of their own before they were ours, so theirs come first.
+        self._own_first = {*self.traced, *added} if not self._expression else set()
+        sources = [name if name in columns else "metadata" for name in self.inputs]
+        self.columns = list(dict.fromkeys(sources + ["metadata"] * bool(self._own_first)))
         self.needs = evaluator.needs()
         # A log without output is an embedding, or one whose text was not kept: no empty answer.
         reads_log = table != "results" and "output" in self.inputs and not self._expression
@@ -201,8 +210,8 @@ class BoundEvaluator:
 
     def rows_of(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
         """Stored rows for `acall`, with only the columns that it and its scope read."""
-        wanted = {"id", "scenario", "iteration", *self.columns}
-        columns = decode_columns(batch, [name for name in batch.column_names if name in wanted])
+        wanted = {"id", "scenario", "iteration", *self.columns, *self.traced}
+        columns = decode_batch(batch, [name for name in batch.column_names if name in wanted])
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     async def estimate(self, row: Row, scope: Scope) -> Estimate:
@@ -229,9 +238,12 @@ class BoundEvaluator:
         """For each input: a column, else a key of the metadata, else the default."""
         metadata = row.get("metadata") or {}
         return {
-            name: self._argument(name, row[name] if name in row else metadata.get(name))
-            for name in self.inputs
+            name: self._argument(name, self._chosen(name, row, metadata)) for name in self.inputs
         }
+
+    def _chosen(self, name: str, row: Row, metadata: Row) -> Any:
+        is_own = name not in row or (name in self._own_first and name in metadata)
+        return metadata.get(name) if is_own else row[name]
 
     def _argument(self, name: str, value: Any) -> Any:
         if type(value) is not str:
@@ -243,16 +255,19 @@ class BoundEvaluator:
 
     def _argument_columns(self, batch: pa.RecordBatch) -> dict[str, list[Any]]:
         """`_arguments` for many rows, as a list for each input."""
-        stored = decode_columns(batch, list(dict.fromkeys(self.columns)))
+        stored = decode_batch(
+            batch, [n for n in (*self.columns, *self.traced) if n in batch.schema.names]
+        )
         columns = {}
-        for name, source in zip(self.inputs, self.columns, strict=True):
-            values = stored[source]
-            if source != name:
-                values = [metadata.get(name) if metadata else None for metadata in values]
+        for name in self.inputs:
+            values = stored.get(name) or [None] * len(batch)
+            if is_own := name not in stored or name in self._own_first:
+                pairs = zip(stored["metadata"], values, strict=True)
+                values = [own.get(name, value) if own else value for own, value in pairs]
             kinds = set(map(type, values))
             if kinds == {str}:
                 values = each_without_thoughts(values) if name in _WITHOUT_THOUGHTS else values
-            elif kinds != {int} and (kinds != {float} or source != name):
+            elif kinds != {int} and (kinds != {float} or is_own):
                 values = list(map(self._argument, repeat(name), values))
             columns[name] = values
         return columns

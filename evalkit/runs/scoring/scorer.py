@@ -1,7 +1,7 @@
 """Checking a list of evaluators up front, then scoring rows with them one at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +9,7 @@ from evalkit.analysis.evaluator_records import record_evaluator
 from evalkit.core.case import CONTENT_FIELDS, Case
 from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError, suggest, whole_number
-from evalkit.core.values import several
+from evalkit.core.values import Row, several
 from evalkit.evaluators.expression import Sql
 from evalkit.evaluators.identity import as_code, identify
 from evalkit.evaluators.judge import Dialect
@@ -101,23 +101,31 @@ class Scorer:
         return [each.model for each in self.evaluators if each.model]
 
     @property
+    def traced(self) -> set[str]:
+        """The inputs that come from the rows' steps."""
+        return {name for each in self.evaluators for name in each.traced}
+
+    @property
     def uses_models(self) -> bool:
         """Whether scoring needs a scope for its calls."""
         return bool(self.models)
 
-    def check_cases(self, cases: Sequence[Case], retrieves: bool = True) -> None:
+    def check_cases(self, cases: Sequence[Case], retrieves: bool, has_steps: bool) -> None:
         """Refuse, before any case is run, an evaluator that asks for what no case has.
 
         Args:
             cases: The cases.
             retrieves: Whether results may have retrieved documents, as only a target's can.
+            has_steps: Likewise for steps.
         """
         keys = {key for case in cases for key in case.metadata}
 
         def has(name: str) -> bool:
             if name in CONTENT_FIELDS:
                 return any(getattr(case, name) is not None for case in cases)
-            return retrieves if name == "retrieved" else name in self.columns or name in keys
+            if name == "retrieved":
+                return retrieves
+            return name in self.columns or name in keys or (has_steps and name == "steps")
 
         if cases:
             self.check_inputs(has, lambda: keys, "case")
@@ -149,7 +157,7 @@ class Scorer:
                         "A parameter with a default may be absent."
                     )
 
-    def call(self, row: Mapping[str, Any], scope: Scope | None = None) -> list[Any]:
+    def call(self, row: Row, scope: Scope | None = None) -> list[Any]:
         """What each evaluator returns for a row. Plain functions run on this thread.
 
         Raises:
@@ -163,7 +171,7 @@ class Scorer:
                 values |= run_sync(self._call_waiting(row, scope))
         return [values[each] for each in self.evaluators]
 
-    async def acall(self, row: Mapping[str, Any], scope: Scope | None = None) -> list[Any]:
+    async def acall(self, row: Row, scope: Scope | None = None) -> list[Any]:
         """Like `call`, for the event loop."""
         if row.get("error") is not None:
             return [CALL_FAILED] * len(self.evaluators)
@@ -188,7 +196,7 @@ class Scorer:
         """The metrics of the rows that failed before later ones showed the metrics' names."""
         return self._as_rows(pair for grader in self.graders for pair in grader.reconcile())
 
-    async def estimate(self, row: Mapping[str, Any], scope: Scope) -> Estimate:
+    async def estimate(self, row: Row, scope: Scope) -> Estimate:
         """The calls that scoring a row would make. Nothing is sent."""
         return sum([await each.estimate(row, scope) for each in self.evaluators], Estimate())
 
@@ -211,9 +219,7 @@ class Scorer:
             self._is_recorded = True
         return rows
 
-    async def _call_waiting(
-        self, row: Mapping[str, Any], scope: Scope | None
-    ) -> dict[BoundEvaluator, Any]:
+    async def _call_waiting(self, row: Row, scope: Scope | None) -> dict[BoundEvaluator, Any]:
         waiting = [each for each in self.evaluators if each.waits]
         values = await together(each.acall(row, scope) for each in waiting)
         return dict(zip(waiting, values, strict=True))

@@ -17,14 +17,15 @@ from evalkit.core.errors import EvalkitError, warn
 from evalkit.core.progress import progress
 from evalkit.models.budget import Estimate
 from evalkit.models.caller import LocalCaller
+from evalkit.models.hooks import watching
 from evalkit.models.model import Model
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.scoring.batches import Keep, call_batch, scope_of, select_sql
 from evalkit.runs.scoring.bound import CALL_FAILED
 from evalkit.runs.scoring.grading import Interpret, metrics_table
 from evalkit.runs.scoring.scorer import Scorer
+from evalkit.runs.scoring.traces import any_traced, with_traces
 from evalkit.store import schema
-from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.store import Store
@@ -54,7 +55,8 @@ def evaluate(
         EvalkitError: If `strict`, and rows are left with another evaluator's scores.
     """
     score_rows = _score_here
-    if uses_ray(engine):
+    # Workers read one file each, which neither sessions nor a row's steps are confined to.
+    if uses_ray(engine) and not (rows.stored.is_derived or _needs_steps(rows, scorer)):
         from evalkit.runs.cluster.rows import score_on_ray
 
         score_rows = score_on_ray
@@ -89,7 +91,7 @@ def evaluate(
 
 
 def _score_here(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep) -> None:
-    with outside_callers_loop(), closing(_read_batches(rows, scorer)) as batches:
+    with watching(), outside_callers_loop(), closing(_read_batches(rows, scorer)) as batches:
         for batch in batches:
             call_batch(scorer, batch, caller, keep, scorer.concurrency)
 
@@ -100,12 +102,17 @@ def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> Estimate:
     sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)
 
     async def add_up(batch: pa.RecordBatch) -> Estimate:
-        succeeded = decode(batch.filter(pc.invert(batch["_failed"])))
-        each = [await scorer.estimate(row, scope_of(caller, row)) for row in succeeded]
+        succeeded = batch.filter(pc.invert(batch["_failed"]))
+        each = [
+            await evaluator.estimate(row, scope_of(caller, row))
+            for evaluator in scorer.evaluators
+            for row in (evaluator.rows_of(succeeded) if evaluator.model else ())
+        ]
         return sum(each, Estimate())
 
-    batches = _scorable(sample, scorer).batches(select_sql(scorer)) if scorer.uses_models else ()
-    total = sum((run_sync(add_up(batch)) for batch in batches), Estimate())
+    batches = _read_batches(sample, scorer) if scorer.uses_models else ()
+    with watching():
+        total = sum((run_sync(add_up(batch)) for batch in batches), Estimate())
     return total * max(count / _DRY_RUN_ROWS, 1)
 
 
@@ -124,13 +131,20 @@ def scorer_for(
         return bool(len(rows.with_columns(name).query(sql, {"key": name})))
 
     def has(name: str) -> bool:
-        if name in scorer.columns:
-            return exists(f"{identifier(name)} is not null", name)
-        return exists("list_contains(json_keys(metadata), $key)", name)
+        if name in scorer.columns and exists(f"{identifier(name)} is not null", name):
+            return True
+        if name in scorer.columns and name not in rows.stored.added:
+            return False
+        is_own = exists("list_contains(json_keys(metadata), $key)", name)
+        return is_own or (name in scorer.traced and any_traced(rows, name))
 
     if scorer.evaluators and exists(f"not {schema.TABLES[scorer.table].failed}"):
         scorer.check_inputs(has, lambda: metadata_keys(rows), "row")
     return scorer
+
+
+def _needs_steps(rows: Selection, scorer: Scorer) -> bool:
+    return any(any_traced(rows, name) for name in scorer.traced)
 
 
 def _scorable(rows: Selection, scorer: Scorer) -> Selection:
@@ -141,14 +155,21 @@ def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
     """The rows for `call_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0
+    traced = scorer.traced if _needs_steps(rows, scorer) else set()
+    most_rows = _READ_ROWS if traced else _MOST_BATCH_ROWS  # Their steps may be far larger.
+
+    def joined() -> pa.RecordBatch:
+        batch = pa.concat_batches(pieces)
+        return with_traces(rows.store, scorer.table, batch, traced) if traced else batch
+
     for piece in _scorable(rows, scorer).batches(select_sql(scorer), size=_READ_ROWS):
         pieces.append(piece)
         size, count = size + piece.get_total_buffer_size(), count + len(piece)
-        if size >= _BATCH_BYTES or count >= _MOST_BATCH_ROWS:
-            yield pa.concat_batches(pieces)
+        if size >= _BATCH_BYTES or count >= most_rows:
+            yield joined()
             pieces, size, count = [], 0, 0
     if pieces:
-        yield pa.concat_batches(pieces)
+        yield joined()
 
 
 class _Errors:
