@@ -184,6 +184,8 @@ def read_messages(value: Any) -> list[Message]:
     """
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return []
+    if type(value) is list and all(map(_is_just_text, value)):  # Most are, and every call is read.
+        return [Message(turn["role"], (Text(turn["content"]),)) for turn in value]
     turns = list(map(_as_turn, value if isinstance(value, Sequence) else plain(value) or ()))
     known = [turn for turn in turns if _role_of(turn) or _is_item(turn)]
     if not known or not all(isinstance(t, Mapping) for t in turns):
@@ -318,6 +320,16 @@ def _as_dict(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return value
+
+
+def _is_just_text(turn: Any) -> bool:
+    return (
+        type(turn) is dict
+        and turn.get("role") in ("system", "user", "assistant")
+        and type(content := turn.get("content")) is str
+        and not content.startswith(STARTS)
+        and (len(turn) == 2 or sum(value not in (None, []) for value in turn.values()) == 2)
+    )
 
 
 def _as_turn(value: Any) -> Any:

@@ -304,11 +304,13 @@ def _storable(value: Any) -> Any:
     if value is None or type(value) in (int, float, bool):
         return value
     if type(value) is dict:
-        value = {name: _plain(item) for name, item in value.items()}
+        return without_credentials({str(name): _plain(item) for name, item in value.items()})
     return without_credentials(_plain(value))
 
 
 def _plain(value: Any) -> Any:
+    if type(value) in (str, int):
+        return value
     with contextlib.suppress(Exception):
         stored = plain(value)
         has_own_text = not isinstance(value, bytes) and any(

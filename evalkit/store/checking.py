@@ -35,9 +35,11 @@ def find_problems(store: Store) -> list[str]:
 
 
 def _file_problems(store: Store) -> Iterator[str]:
+    # An older workspace that has only been read lacks the newer tables, and so do its views.
+    views = store.folder.read("views.sql") or b""
     for table, listing in store.listings.items():
         names = store.folder.sizes(table)
-        if table in schema.TABLES and parts.EMPTY not in names:
+        if f"'{table}/part-".encode() in views and parts.EMPTY not in names:
             yield (
                 f"{table}/{parts.EMPTY} is missing, so other files may be too. Restore the folder "
                 "from a backup, or copy that file from a new workspace."

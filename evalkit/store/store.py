@@ -111,7 +111,6 @@ class Store:
         if self.read_only:
             raise WorkspaceError(f"{self.path} is read-only. To write, open a copy of it.")
 
-    @interruptible
     def append(self, **tables: Iterable[Mapping[str, Any]]) -> None:
         """Add rows, by table, in one transaction that survives the death of this process."""
         self.refuse_read_only()
@@ -135,6 +134,7 @@ class Store:
             return files.read(self.folder, sha256)
         return None
 
+    @interruptible
     def check_metric_names(self, names: Iterable[str], table: str = "results") -> None:
         """Refuse metric names that could not be columns of a table."""
         names, table = list(names), schema.SOURCES[table]

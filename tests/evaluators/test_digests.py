@@ -183,7 +183,7 @@ REVISED = {
     "recall()": "754f0234ea0e",
     "regex(pattern='\\\\d+')": "267a39be7179",
     "rouge()": "dec37e54c4dc",
-    "tool_calls_match()": "009f4ea3f028",
+    "tool_calls_match()": "e4ea3339af36",
     "with_settings(ignore_case=True, extract=['A: (\\\\w)', 32])": "986184d1e8f4",
 }
 
