@@ -205,6 +205,8 @@ _stored: WeakKeyDictionary[Store, dict[str, tuple[list[str], list[_Link]]]] = We
 
 def _links(rows: Selection, by: Sequence[str]) -> list[_Link]:
     """What ties these rows together, the widest first. What they are grouped by does not."""
+    if rows.table == "sessions":
+        return []
     grouping = {*by, *(f"metadata.{name}" for name in by)}
     links = rows.store.read(lambda now: _stored_links(rows, now))
     links = [link for link in links if link.name not in grouping]
