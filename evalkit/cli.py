@@ -1,6 +1,10 @@
 """The `evalkit` command. It exits with 1 when a check fails, and with 2 when it could not run."""
 
+import io
 import sys
+import threading
+import webbrowser
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +14,41 @@ import click
 import evalkit as ek
 from evalkit.core.errors import EvalkitError
 
+
+def _note_json(ctx: click.Context, param: click.Parameter, given: bool) -> bool:
+    ctx.meta["json"] = given  # So that an error is printed as JSON too.
+    return given
+
+
+def _echo_json(value: Any) -> None:
+    from evalkit.core.values import to_json
+
+    click.echo(to_json(value))
+
+
 _workspace = click.argument("workspace", default="evals")
 _where = click.option("--where", metavar="SQL", multiple=True, help="Only results that meet this.")
+_json = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    callback=_note_json,
+    is_eager=True,
+    help="Print one JSON object, for programs.",
+)
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # Windows would write redirected output in a code page that lacks the tables' signs.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="replace")
         try:
             return super().invoke(ctx)
         except EvalkitError as error:
+            if ctx.meta.get("json"):
+                _echo_json({"error": str(error)})
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2)
         except KeyboardInterrupt:  # click would exit with 1, which says that a check failed.
@@ -66,6 +96,27 @@ def demo(folder: Path) -> None:
 
 
 @main.command()
+@_workspace
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, a free one.")
+@click.option("--open/--no-open", "opens", default=True, help="Whether to open a browser.")
+@click.option("--read-only", is_flag=True, help="Refuse thumbs, labels and every other change.")
+def view(workspace: str, port: int, opens: bool, read_only: bool) -> None:
+    """Open the explorer in a browser, until Ctrl-C.
+
+    Only this machine can reach it, and only with the token in the address that it prints.
+    """
+    from evalkit.display.server import Server
+    from evalkit.display.views.router import Router
+
+    ws = ek.open(workspace, create=False, read_only=read_only)
+    with Server(Router.of(ws, ek.Dataset), port) as server, suppress(KeyboardInterrupt):
+        click.echo(f"Exploring {ws.path}. Ctrl-C stops it.\n{server.address}")
+        if opens:  # In a thread, since a browser in the terminal returns only when it is closed.
+            threading.Thread(target=webbrowser.open, args=[server.address], daemon=True).start()
+        server.serve_forever()
+
+
+@main.command()
 @click.argument("workspace")
 @click.argument("query")
 @click.option("--format", "form", type=click.Choice(["table", "json"]), help="By default, a table.")
@@ -74,12 +125,10 @@ def sql(workspace: str, query: str, form: str | None) -> None:
 
     The tables are logs, steps, sessions, results, history, metrics, evaluator_logs and runs.
     """
-    from evalkit.core.values import to_json
-
     rows = ek.open(workspace, create=False).sql(query)
     if form == "json":
         for row in rows.to_dict("records"):
-            click.echo(to_json(row))
+            _echo_json(row)
     else:
         shown = rows.astype(object).where(rows.notna(), "NULL")
         # By default pandas keeps six decimals, which prints the cost of a small call as 0.0.
@@ -100,13 +149,21 @@ def sql(workspace: str, query: str, form: str | None) -> None:
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
 @click.option("--day-first/--month-first", default=None, help="How to read 01/02/2026.")
 @click.option("--sheet", help="Of a workbook.")
-def import_(workspace: str, sources: tuple[str, ...], table: str | None, **options: Any) -> None:
+@_json
+def import_(
+    workspace: str, sources: tuple[str, ...], table: str | None, as_json: bool, **options: Any
+) -> None:
     """Import files of logs or results, whole or not at all."""
     if Path(workspace).is_file():
         raise click.UsageError(f"{workspace} is a file. Name the workspace first, then the files.")
     ws = ek.open(workspace)
     read: Any = {"logs": ws.import_logs, "results": ws.import_results, None: ws.import_file}[table]
-    click.echo(read(list(sources), **options))
+    imported = read(list(sources), **options)
+    if as_json:
+        fields = {name: x for name, x in vars(imported).items() if not name.startswith("_")}
+        _echo_json(fields)
+    else:
+        click.echo(imported)
 
 
 @main.command()
@@ -123,6 +180,7 @@ def import_(workspace: str, sources: tuple[str, ...], table: str | None, **optio
 @click.option("--max-broken", metavar="N", help="The most cases that may break on a metric.")
 @_where
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
+@_json
 def compare(
     workspace: str,
     by: tuple[str, ...],
@@ -135,13 +193,17 @@ def compare(
     max_broken: str | None,
     where: tuple[str, ...],
     markdown: bool,
+    as_json: bool,
 ) -> None:
     """Compare results with a baseline, to gate a build.
 
     It exits with 1 if a candidate lost, has errors or lacks cases, or if nothing was compared.
     """
     from evalkit.api.gate import gate_of
+    from evalkit.display.verdicts import comparison_record
 
+    if markdown and as_json:
+        raise click.UsageError("Choose one of --markdown and --json.")
     limits = vars(gate_of(tolerance, max_errors, max_broken, at_least))
     results = ek.open(workspace, create=False).results.where(*where)
     is_execution = baseline and len(results.where(execution=baseline))
@@ -155,6 +217,10 @@ def compare(
         by or None, baseline, metrics or None, candidates=list(candidates) or None
     )
     problems = comparison.problems(**limits)
+    if as_json:
+        outcome = {"passed": not problems, "problems": problems}
+        _echo_json(outcome | comparison_record(comparison._evidence))
+        sys.exit(1 if problems else 0)
     click.echo(comparison.markdown(**limits) if markdown else comparison)
     if problems:
         click.echo("\n".join(["", *problems]), err=True)
@@ -209,12 +275,22 @@ def clean(workspace: str, dry_run: bool, yes: bool, **what: Any) -> None:
 
 @main.command()
 @_workspace
-def check(workspace: str) -> None:
+@_json
+def check(workspace: str, as_json: bool) -> None:
     """Verify every file of a workspace. It exits with 1 if any is damaged or missing."""
     ws = ek.open(workspace, create=False)
     try:
         ws.check()
     except ek.WorkspaceError as problems:
-        click.echo(problems, err=True)
+        if as_json:
+            _echo_json(
+                {"passed": False, "problems": str(problems).splitlines(), "workspace": ws.path}
+            )
+        else:
+            click.echo(problems, err=True)
         sys.exit(1)
+    if as_json:
+        counts = {"logs": len(ws.logs), "results": len(ws.history)}
+        _echo_json({"passed": True, "problems": [], "workspace": ws.path, **counts})
+        return
     click.echo(f"{ws.path} is sound: {len(ws.logs):,} logs and {len(ws.history):,} results.")

@@ -1,7 +1,13 @@
+import glob
+import http.client
 import json
+import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pandas as pd
 import pytest
@@ -118,6 +124,104 @@ def test_clean_asks_before_it_removes_orphans(evalkit, ws):
     assert len(ws.sql("from metrics")) == 1
     evalkit("clean", "--orphans", "--yes")
     assert ws.sql("from metrics").empty
+
+
+def test_programs_get_json_with_verdicts_notes_and_errors(evalkit, ws):
+    def printed(*words):
+        done = evalkit(*words, "--json")
+        return done.exit_code, json.loads(done.stdout, parse_constant=pytest.fail)
+
+    add_build(ws, "main", 35)
+    Path("new.csv").write_text(
+        "scenario,input,ok\n" + "".join(f"{n},{n},false\n" for n in range(40))
+    )
+    code, imported = printed("import", "evals", "new.csv", "--metric=ok", "--default=execution=new")
+    assert (code, imported["added"], imported["metrics"], imported["skipped"]) == (
+        0,
+        40,
+        ["ok"],
+        [],
+    )
+    add_build(ws, "broken", 10)
+    code, gate = printed("compare", "--baseline=main", "--candidate=broken")
+    [row] = gate["rows"]
+    assert (code, gate["passed"], row["verdict"], row["diff"]) == (1, False, "worse", -25 / 40)
+    assert ("broken is worse" in gate["problems"][0], gate["notes"]) == (True, [])
+    assert printed("check")[1] == {
+        "passed": True,
+        "problems": [],
+        "workspace": ws.path,
+        "logs": 0,
+        "results": 120,
+    }
+    max(Path("evals/results").iterdir()).write_bytes(b"")
+    code, damaged = printed("check")
+    assert (code, "is damaged" in damaged["problems"][0]) == (1, True)
+    code, refused = printed("compare", "typo")
+    assert (code, "no workspace" in refused["error"]) == (2, True)
+
+
+def test_view_answers_only_its_own_page_and_its_sql_stays_in_the_workspace(tmp_path):
+    ws = ek.open(tmp_path / "evals [1]")
+    add_build(ws, "main", 35)
+    for secret in (tmp_path / "secret.txt", tmp_path / "evals [1].txt"):
+        secret.write_text("hunter2")
+    (Path(ws.path) / "link.txt").symlink_to(tmp_path / "secret.txt")
+    command = [sys.executable, "-m", "evalkit", "view", ws.path, "--no-open"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path, env=environment) as server:
+        try:
+            address = urlsplit([server.stdout.readline().decode() for _ in range(2)][1].strip())
+
+            def send(path="/ask", query=address.query, body=None, **headers):
+                connection = http.client.HTTPConnection(address.netloc)
+                connection.request("POST" if body else "GET", f"{path}?{query}", body, headers)
+                reply = connection.getresponse()
+                return reply.status, reply.read().decode()
+
+            def ask(action, view="results", args=None, **state):
+                state |= {"source": view} if view == "results" else {}
+                request = {"view": view, "action": action, "state": state, "args": args or {}}
+                return json.loads(send(body=json.dumps(request))[1])
+
+            assert (address.hostname, send("/")[0]) == ("127.0.0.1", 200)
+            for path, body in (("/", None), ("/plotly.js", None), ("/ask", '{"action": "open"}')):
+                for wrong in (
+                    {"query": ""},
+                    {"query": "token=%C3%A9"},
+                    {"Host": "127.0.0.1.example.test"},
+                    {"Origin": "http://127.0.0.1:1"},
+                    {"Origin": "null"},
+                ):
+                    assert send(path, body=body, **wrong)[0] == 403
+            assert (send(body="[1]")[0], send("/../secret.txt")[0]) == (400, 404)
+
+            assert ask("page", sql="ok = 1")["result"]["total"] == 35
+            inside = glob.escape(ws.path)
+            for path in (
+                "secret.txt",
+                "*.txt",
+                f"{inside}.txt",
+                f"{inside}/../secret.txt",
+                f"{inside}/*/../../secret.txt",
+                f"{inside}/link.txt",
+            ):
+                for source in (f"read_text('{path}')", f"read_csv('{path}', header=false)"):
+                    sql = f"exists (from {source} as t where t::varchar like '%hunter2%')"
+                    assert not ask("page", sql=sql).get("result", {}).get("total"), sql
+            assert "error" in ask(
+                "save",
+                args={"name": "x", "replace": False},
+                sql="exists (from read_text('secret.txt'))",
+            )
+            form = {"name": "march", "datasets": ["results"], "evaluators": ["valid_json"]}
+            assert ask("start", "evaluations", **form) == {"id": None, "result": "march"}
+            while ws.evaluations["march"].status == "in_progress":
+                time.sleep(0.05)
+            assert ws.evaluations["march"].error is None
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
 
 
 def test_heavy_libraries_load_only_when_used(tmp_path):

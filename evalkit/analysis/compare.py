@@ -82,6 +82,7 @@ class Evidence:
         include_errors: Whether the cost and time of failed calls counted.
         cluster: The column whose rows were averaged into one unit.
         rivals: How many more variants the ones that were compared may have been picked from.
+        given: The rows as they were given: one selection, or the baseline's and the candidate's.
     """
 
     pairing: Pairing
@@ -93,6 +94,7 @@ class Evidence:
     include_errors: bool
     cluster: str | None
     rivals: int
+    given: tuple[Selection, ...]
 
     @property
     def rows(self) -> Selection:
@@ -262,7 +264,7 @@ def compare(
     cluster: str | None = None,
 ) -> Evidence:
     """The work behind `Dataset.compare`, which describes the arguments."""
-    cells = survey(rows, listed(by or ()))
+    given, cells = rows, survey(rows, listed(by or ()))
     columns = listed(by) if by else _default_columns(rows, cells, baseline)
     if cells and not cells[0].values.keys() >= set(columns):
         cells = survey(rows, columns)
@@ -305,7 +307,9 @@ def compare(
     notes += require_consistent(pairing, found)
     asked = metrics is not None
     rivals = 0 if in_turn or not found else _rivals(present, sides, found)
-    return Evidence(pairing, columns, found, runs, notes, asked, include_errors, cluster, rivals)
+    return Evidence(
+        pairing, columns, found, runs, notes, asked, include_errors, cluster, rivals, (given,)
+    )
 
 
 def compare_datasets(
@@ -344,7 +348,7 @@ def compare_datasets(
     options: dict[str, Any] = {"include_errors": include_errors, "cluster": cluster}
     found = compare(replace(both, dataset=name), "dataset", labels[0], metrics, **options)
     note = f"{shared:,} rows are in both datasets, and count for {labels[small]} only."
-    return replace(found, notes=[note, *found.notes]) if shared else found
+    return replace(found, notes=[*[note] * bool(shared), *found.notes], given=(old, new))
 
 
 def _label(rows: Selection) -> str:

@@ -128,7 +128,7 @@ def short_names(names: Iterable[object], limit: int) -> list[str]:
     given = [str(name) for name in names]
     texts = {name: shorten(name, 20 * LONGEST_NAME) for name in given}
     for cut in (_without_shared_words, _without_owners):
-        if len(texts) > 1 and max(map(len, texts.values())) > limit:
+        if max(map(len, texts.values()), default=0) > limit:
             shorter = cut(list(texts.values()))
             if len(set(shorter)) == len(set(texts.values())):
                 texts = dict(zip(texts, shorter, strict=True))
@@ -142,6 +142,8 @@ def short_names(names: Iterable[object], limit: int) -> list[str]:
 
 def _without_shared_words(names: list[str]) -> list[str]:
     """The words that all begin or end with go, but for one; in each part of `model / prompt`."""
+    if len(names) == 1:
+        return names
     parts = [name.split(" / ") for name in names]
     if {len(own) for own in parts} == {len(parts[0])} != {1}:
         cut = [_without_shared_words(list(column)) for column in zip(*parts, strict=True)]

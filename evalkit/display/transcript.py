@@ -1,31 +1,33 @@
 """A log or a result as the conversation that a person would read."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from evalkit.core.values import plain, to_text
+from evalkit.core.files import File
+from evalkit.core.message import (
+    Link,
+    Message,
+    Part,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+    Unknown,
+    read_messages,
+    read_parts,
+    split_files,
+)
+from evalkit.core.thoughts import split_thoughts
+from evalkit.core.values import Row, plain, to_text
 from evalkit.display.formats import counted
+from evalkit.models.providers import read_exchange
 
-_NAME_LETTERS = 200
+# The files that a page has been told of, by their reference, for when it asks for one's bytes.
+Files = MutableMapping[str, File]
 
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A tool's name, and its arguments as text."""
-
-    name: str
-    arguments: str
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One message. `role` is as recorded: system, user, assistant, tool or any other."""
-
-    role: str
-    text: str
-    tool_calls: list[ToolCall] = field(default_factory=list)
+_NAME_LETTERS, _LEAST_TURN_LETTERS, _MOST_FILES = 200, 300, 20
 
 
 def readable(value: Any) -> str:
@@ -44,150 +46,161 @@ def clipped(value: Any, limit: int) -> str:
     return text[: limit // 2] + gap + text[len(text) - limit // 2 :]
 
 
+def transcript(row: Row) -> list[Message]:
+    """The turns of a decoded log or result: what was sent, then the answer."""
+    sent, reply = _exchange(row)
+    recorded = read_messages(row.get("messages"))
+    turns = list(map(_thoughts_apart, recorded or sent or asked(row.get("input"))))
+    *earlier, answer = answered(row.get("output"))
+    turns += earlier
+    # A result's `messages` may already hold its answer and its calls.
+    known = [part for turn in turns[-2:] if turn.role == "assistant" for part in turn.parts]
+    said = any(turn.role == "assistant" and turn.text == answer.text for turn in turns[-2:])
+    parts = [*([] if answer.thoughts else reply.parts_of(Thought)), *answer.parts]
+    parts = [part for part in parts if not (recorded and (said or part in known))]
+    made = read_messages([{"role": "assistant", "tool_calls": row.get("tool_calls")}])
+    shown = [_same_call(call) for turn in (*recorded, answer) for call in turn.tool_calls]
+    calls = made[0].tool_calls or reply.tool_calls
+    parts += [call for call in calls if _same_call(call) not in shown]
+    return [*turns, Message("assistant", tuple(parts))] if parts else turns
+
+
+def asked(value: Any) -> list[Message]:
+    """An input as turns."""
+    return read_messages(value) or ([] if value is None else [as_turn("user", value)])
+
+
+def answered(value: Any) -> list[Message]:
+    """An output as turns, of which there is at least one. It may be tool calls, or hold some."""
+    given = _parsed(value) if isinstance(value, str) and value[:1] in ("[", "{") else value
+    if isinstance(given, dict | list):
+        items = given if isinstance(given, list) else [given]
+        turns = read_messages(items) or [Message("assistant", tuple(read_parts(items)))]
+        last = turns[-1]
+        if last.role == "assistant" and (last.tool_calls or last.thoughts or len(turns) > 1):
+            return list(map(_thoughts_apart, turns))
+    return [_thoughts_apart(as_turn("assistant", value))]
+
+
+def as_turn(role: str, value: Any) -> Message:
+    """Any value as one turn: its text, or its JSON indented, and the files in it."""
+    parts = [] if value is None else split_files(value)
+    if parts and isinstance(value, dict | list) and isinstance(first := parts[0], Text):
+        parts[0] = Text(readable(_parsed(first.text)))
+    return Message(role, tuple(parts))
+
+
+def as_text(turn: Message) -> str:
+    """A turn without its thoughts, with a line for each tool call and file."""
+    calls = (f"{call.name}({to_text(call.parsed_arguments) or ''})" for call in turn.tool_calls)
+    files = (f"[{file.media_type}]" for file in turn.files)
+    return "\n".join(filter(None, [_words(turn), *files, *calls]))
+
+
 def as_asked(value: Any) -> str:
     """An input as text, with a line for each turn if it is a conversation."""
-    turns = _input(value)
-    return "\n".join(
-        turn.text if len(turns) == 1 else f"{turn.role}: {turn.text}" for turn in turns
-    )
+    turns = asked(value)
+    return "\n".join(f"{turn.role}: " * (len(turns) > 1) + as_text(turn) for turn in turns)
 
 
 def last_asked(value: Any) -> str:
     """What tells an input from others at a glance. Conversations tend to begin alike."""
-    asked = [turn.text for turn in _conversation(value) if turn.role == "user"]
-    return asked[-1] if asked else to_text(value) or ""
+    turns = asked(value)
+    return "".join(map(as_text, [turn for turn in turns if turn.role == "user"][-1:] or turns[-1:]))
 
 
-def abridged(turns: Sequence[Turn], most: int) -> list[Turn]:
-    """A conversation that, if it has more than `most` turns, loses its middle."""
-    half = most // 2
-    if len(turns) <= most:
-        return list(turns)
-    gap = Turn("…", f"[{counted(len(turns) - 2 * half, 'turn')} left out]")
-    return [*turns[:half], gap, *turns[-half:]]
+def last_answered(value: Any) -> str:
+    """An output as text, without thoughts."""
+    return as_text(answered(value)[-1])
 
 
-def turn_records(turns: Sequence[Turn], limit: int) -> list[dict[str, Any]]:
-    """Turns as plain data for a page, with each text clipped to `limit`."""
-    return [
-        {
-            "role": clipped(turn.role, _NAME_LETTERS),
-            "text": clipped(turn.text, limit),
-            "tool_calls": [
-                {
-                    "name": clipped(call.name, _NAME_LETTERS),
-                    "arguments": clipped(call.arguments, limit),
-                }
-                for call in turn.tool_calls
-            ],
-        }
-        for turn in turns
-    ]
+def turn_records(
+    turns: Sequence[Message], budget: int, files: Files, longest: int = 40_000
+) -> list[dict[str, Any]]:
+    """A conversation as plain data of about `budget` characters. A long one loses its middle."""
+    if (half := budget // _LEAST_TURN_LETTERS // 2) < len(turns) / 2:
+        gap = Message("…", (Text(f"[{counted(len(turns) - 2 * half, 'turn')} left out]"),))
+        turns = [*turns[:half], gap, *turns[-half:]]
+    limit = _fair_share([len(text) for turn in turns for text in _texts(turn)], budget)
+    return [turn_record(turn, min(limit, longest), files) for turn in turns]
 
 
-def transcript(row: Mapping[str, Any]) -> list[Turn]:
-    """The turns of a decoded log or result: what was sent, then the answer."""
-    turns = _conversation(row.get("messages")) or _request(row) or _input(row.get("input"))
-    shown = [call for turn in turns for call in turn.tool_calls]
-    calls = [call for call in map(_tool_call, _listed(row.get("tool_calls"))) if call not in shown]
-    answer = Turn("assistant", readable(row.get("output")), calls or _response_calls(row))
-    # A result's `messages` may already end with its answer.
-    if row.get("messages") and turns and any(_says(turn, answer.text) for turn in turns[-2:]):
-        answer = Turn("assistant", "", answer.tool_calls)
-    return [*turns, answer] if answer.text or answer.tool_calls else turns
+def turn_record(turn: Message, limit: int, files: Files) -> dict[str, Any]:
+    """A turn as plain data, with each text clipped to `limit`, and without what it lacks."""
+    words, thoughts, *arguments = (clipped(text, limit) for text in _texts(turn))
+    names = (clipped(call.name, _NAME_LETTERS) for call in turn.tool_calls)
+    result = next(iter(turn.parts_of(ToolResult)), ToolResult(""))
+    extras = {
+        "thoughts": thoughts,
+        "tool_calls": [{"name": n, "arguments": a} for n, a in zip(names, arguments, strict=True)],
+        "files": file_records(turn.files, files),
+        "name": clipped(result.name, _NAME_LETTERS),
+        "failed": result.is_error,
+    }
+    record = {"role": clipped(turn.role, _NAME_LETTERS), "text": words}
+    return record | {name: value for name, value in extras.items() if value}
 
 
-def _says(turn: Turn, text: str) -> bool:
-    return turn.role == "assistant" and turn.text == text
+def file_records(found: Iterable[File | Link], files: Files) -> list[dict[str, str]]:
+    """Files as plain data, which names their bytes but does not hold them."""
+    records = []
+    for file in list(dict.fromkeys(found))[:_MOST_FILES]:
+        if isinstance(file, Link):
+            records.append({"type": file.media_type, "url": clipped(file.url, 2 * _NAME_LETTERS)})
+        else:
+            files[file.reference] = file
+            records.append({"type": file.media_type, "reference": file.reference})
+    return records
 
 
-def _input(value: Any) -> list[Turn]:
-    return _conversation(value) or ([] if value is None else [Turn("user", readable(value))])
+def _exchange(row: Row) -> tuple[list[Message], Message]:
+    """The turns of a log's request, and its reply. Stored bodies are often cut short, or absent."""
+    request, response = _parsed(row.get("request")), row.get("response")
+    request = request if isinstance(request, dict) else None
+    if not (request or response):
+        return [], Message("assistant")
+    exchange = read_exchange(request, response)
+    with suppress(AttributeError, LookupError, TypeError, ValueError, NotImplementedError):
+        return exchange.api.conversation(exchange.request), exchange.answer
+    return [], exchange.answer
 
 
-def _request(row: Mapping[str, Any]) -> list[Turn]:
-    body = _parsed(row.get("request"))
-    if not isinstance(body, dict):
-        return []
-    turns = _conversation(body.get("messages")) or _input(body.get("input"))
-    system = body.get("instructions") or body.get("system")
-    return [Turn("system", _content(system)), *turns] if system and turns else turns
+def _thoughts_apart(turn: Message) -> Message:
+    """A model's turn, with any thoughts that it wrote into its text as parts of their own."""
+    if turn.role != "assistant" or not (text := turn.text):
+        return turn
+    thoughts, answer = split_thoughts(text)
+    if answer == text:
+        return turn
+    others: list[Part] = [part for part in turn.parts if not isinstance(part, Text)]
+    return Message(turn.role, (Thought(thoughts), Text(answer), *others))
 
 
-def _response_calls(row: Mapping[str, Any]) -> list[ToolCall]:
-    body = _parsed(row.get("response"))
-    if not isinstance(body, dict):
-        return []
-    choices = [
-        item.get("message") for item in _listed(body.get("choices")) if _has(item, "message")
-    ]
-    replies = _conversation(choices[:1]) or _conversation(body.get("output"))
-    return [call for turn in replies or _conversation([body]) for call in turn.tool_calls]
+def _same_call(call: ToolCall) -> tuple[str, Any]:
+    return call.name, call.parsed_arguments
 
 
-def _conversation(messages: Any) -> list[Turn]:
-    """The turns of a list of chat messages or Responses items; none for any other value."""
-    items = messages if isinstance(messages, list) else []
-    if not any(_has(item, "role") or _has(item, "call_id") for item in items):
-        return []
-    return [_turn(item) for item in items]
+def _words(turn: Message) -> str:
+    unknown = (f"[{part.kind}] {to_text(part.raw)}" for part in turn.parts_of(Unknown))
+    return "\n".join(filter(None, [turn.text, *unknown]))
 
 
-def _turn(item: Any) -> Turn:
-    if not isinstance(item, dict):
-        return Turn("user", readable(item))
-    if item.get("type") == "function_call":
-        return Turn("assistant", "", [_tool_call(item)])
-    if item.get("type") == "function_call_output":
-        return Turn("tool", _content(item.get("output")))
-    if "role" not in item:
-        return Turn(str(item.get("type", "user")), readable(item))
-    content = item.get("content")
-    calls = _listed(item.get("tool_calls")) + list(filter(_is_tool_use, _listed(content)))
-    return Turn(str(item["role"]), _content(content), [_tool_call(call) for call in calls])
+def _texts(turn: Message) -> Iterator[str]:
+    yield from (_words(turn), turn.thoughts)
+    yield from (readable(call.parsed_arguments) for call in turn.tool_calls)
 
 
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return readable(content)
-    return "\n".join(_part(part) for part in content if not _is_tool_use(part))
-
-
-def _part(part: Any) -> str:
-    if not _has(part, "type"):
-        return readable(part)
-    # Images and audio are named, not shown: they are megabytes of base64, or a remote address.
-    return _content(part.get("text", part.get("content", f"[{part['type']}]")))
-
-
-def _tool_call(call: Any) -> ToolCall:
-    if _has(call, "function"):
-        call = call["function"]
-    if not _has(call, "name"):
-        return ToolCall(call, "") if isinstance(call, str) else ToolCall("tool", readable(call))
-    given = (call[key] for key in ("arguments", "args", "input", "kwargs") if key in call)
-    return ToolCall(str(call["name"]), readable(_parsed(next(given, None))))
-
-
-def _is_tool_use(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "tool_use"
-
-
-def _has(value: Any, key: str) -> bool:
-    return isinstance(value, dict) and key in value
-
-
-def _listed(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    return [] if value is None else [value]
+def _fair_share(lengths: list[int], budget: int) -> int:
+    """The length to which the longest texts must be cut for all to fit."""
+    for place, length in enumerate(sorted(lengths)):
+        if length > (share := budget // (len(lengths) - place)):
+            return share
+        budget -= length
+    return max(lengths, default=0)
 
 
 def _parsed(value: Any) -> Any:
-    """The value that a text holds as JSON, or the text itself: bodies are often cut short."""
-    if not isinstance(value, str):
-        return value
-    try:
+    """The value that a text holds as JSON, or the text itself."""
+    with suppress(ValueError, TypeError, RecursionError):
         return json.loads(value)
-    except (ValueError, RecursionError):
-        return value
+    return value

@@ -1,6 +1,7 @@
 """What an analysis found, in words: comparisons, slices, and a judge's agreement with people."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -9,13 +10,14 @@ from evalkit.analysis.classes import confusions
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast, outlook
 from evalkit.analysis.gate import corrections, not_ruled_out, why_nothing, why_stale
+from evalkit.analysis.groups import grouped
 from evalkit.analysis.measures import MacroF1
 from evalkit.analysis.slices import SMALLEST, Search
 from evalkit.display.cards import Card, escape_markdown
 from evalkit.display.formats import Unit, counted, interval, quantity, unit_of, units_of
 from evalkit.stats.verdicts import Decision
 
-MOST_SENTENCES = 8
+MOST_SENTENCES, _MOST_NAMED = 8, 4
 
 
 def urgency(verdict: object) -> int:
@@ -42,6 +44,10 @@ def notes(comparison: Evidence) -> list[str]:
             said.append(why_stale(side))
         if not_run := comparison.runs.not_run(side.cells):
             said.append(f"{side.label} is partial: {counted(not_run, 'result')} not run.")
+    for column in dict.fromkeys(name for names in comparison.pairing.strata for name in names):
+        names = sorted(str(key) for (key,) in grouped(comparison.pairing.sides[0].cells, [column]))
+        listing = f": {', '.join(names)}" * (len(names) <= _MOST_NAMED)
+        said.append(f"This pools {counted(len(names), column)}{listing}.")
     for contrast in contrasts:
         name, seen = contrast.side.label, contrast.coverage
         if not contrast.paired and seen.lacking:
@@ -129,6 +135,17 @@ def outcome_markdown(comparison: Evidence, problems: Sequence[str]) -> str:
     return f"**Check {'failed' if problems else 'passed'}.**\n\n" + "\n".join(points)
 
 
+def comparison_record(comparison: Evidence) -> dict[str, Any]:
+    """A comparison as plain data, for programs."""
+    return {
+        "by": comparison.by,
+        "baseline": comparison.baseline,
+        "level": comparison.level,
+        "rows": comparison.df().assign(sentence=sentences(comparison)).to_dict("records"),
+        "notes": notes(comparison),
+    }
+
+
 def _sentence(comparison: Evidence, contrast: Contrast, decision: Decision) -> str:
     name, baseline, metric = contrast.side.label, comparison.baseline, contrast.metric
     if decision.diff is None:
@@ -147,17 +164,25 @@ def _sentence(comparison: Evidence, contrast: Contrast, decision: Decision) -> s
         )
 
     unit = unit_of(contrast.metric, contrast.measure.scale.kind)
+    text = f"{claim}: {figures(comparison, contrast, decision)}."
+    if decision.verdict == "unclear":
+        text += _direction(comparison, contrast) + _what_it_would_take(comparison, contrast, unit)
+    return text
+
+
+def figures(comparison: Evidence, contrast: Contrast, decision: Decision) -> str:
+    """A difference with its interval, and the cases and errors behind it."""
+    unit = unit_of(contrast.metric, contrast.measure.scale.kind)
+    if decision.diff is None:
+        return f"no value on both sides{_errors(contrast)}"
     if decision.low is None or decision.high is None:
         spread = "too few differing values for an interval"
     else:
         low, high = (_end(end, unit) for end in (decision.low, decision.high))
         spread = f"95% interval {low} to {high}"
     size = _amount(decision.diff, unit)
-    text = f"{claim}: {size} ({spread}); {_counts(comparison, contrast)}{_errors(contrast)}"
-    text += f"{_caveats(comparison, contrast)}."
-    if decision.verdict == "unclear":
-        text += _direction(comparison, contrast) + _what_it_would_take(comparison, contrast, unit)
-    return text
+    counts = _counts(comparison, contrast) + _errors(contrast) + _caveats(comparison, contrast)
+    return f"{size} ({spread}); {counts}"
 
 
 def _caveats(comparison: Evidence, contrast: Contrast) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,22 @@ from evalkit.core.errors import InputError
 
 Connection = duckdb.DuckDBPyConnection
 Params = Mapping[str, Any]
+
+
+_only_folders: list[str] = []
+
+
+def confine(folders: Iterable[str]) -> None:
+    """From now on, let no query of this process read or write a file outside these folders."""
+    with connect() as db:
+        _only_folders.extend(f"{folder.rstrip('/')}/" for folder in folders)
+        _confine(db)
+
+
+def _confine(db: Connection) -> None:
+    # DuckDB lets nothing undo these two. Its own folder for spilling stays allowed.
+    db.execute("set global allowed_directories = $folders", {"folders": _only_folders})
+    db.execute("set global enable_external_access = false").complete()
 
 
 def new_database(**settings: Any) -> Connection:
@@ -29,6 +45,8 @@ def new_database(**settings: Any) -> Connection:
     db = duckdb.connect(config=config | settings)
     # A plain SET would not reach cursors. Our files never change, so their footers can be kept.
     db.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
+    if _only_folders:
+        _confine(db)
     return _quiet(db)
 
 

@@ -13,7 +13,15 @@ import nbformat
 import pytest
 
 import evalkit as ek
-from tests.support.browser import LAPTOP, chromium_path, watch
+from tests.support.browser import (
+    LAPTOP,
+    chromium_path,
+    click_mark,
+    out_of_sight,
+    press,
+    settled,
+    watch,
+)
 from tests.support.jupyter import PATIENCE_MS, Notebook, jupyterlab
 from tests.support.results import ERROR, add_logs, add_results
 
@@ -40,7 +48,7 @@ def report(tmp_path_factory):
         return {"scenario": name, "input": f"Question {n}", "tags": [MARKUP] if n % 4 == 0 else []}
 
     shared = {"each": each, "messages": CONVERSATION, "duration_ms": 5}
-    old = {"execution": "old", "created_at": START, "output": "Within 30 days"}
+    old = {"execution": "old", "created_at": START, "output": "Within thirty days"}
     new = {"execution": MARKUP, "output": f"Within 60 days {SCRIPT}"}
     add_results(ws, [True] * 40, **old, **shared)
     reason = {"reason": f"Wrong period {SCRIPT}"}
@@ -55,47 +63,54 @@ def expect():
     return assertions
 
 
+def opened(page, address):
+    page.goto(address)
+    return settled(page.locator(".ex-root"))
+
+
 def test_a_click_on_a_bar_leads_to_its_regressions(page, report, expect):
-    page.goto(report)
+    root = opened(page, report)
     expect(page.locator("h1")).to_have_text(SCRIPT)
-    expect(page.locator(".tiles")).to_contain_text("Pass rate 72.5%")
-    expect(page.locator(".ytick", has_text=MARKUP).first).to_be_visible()
+    expect(root.locator(".ex-tile").first).to_have_text("Pass rate72.5%")
+    expect(root.locator(".ytick", has_text=MARKUP).first).to_be_visible()
+    expect(root.locator(".ex-card")).to_contain_text("95% interval")
 
-    page.get_by_role("link", name="Comparison", exact=True).click()
-    tab = page.locator("[data-tab=comparison]")
-    expect(tab.locator(".verdicts")).to_contain_text(f"{MARKUP} is worse than old on score")
-    expect(tab.locator("ins").first).to_have_text("60")
-    expect(tab.locator(".barlayer .point path")).to_be_visible()
-    assert tab.locator(".modebar-btn[data-title*='Share']").count() == 0
-    bar = tab.locator(".barlayer .point path").bounding_box()
-    page.mouse.move(bar["x"] + bar["width"] / 2, bar["y"] + bar["height"] / 2)
-    expect(tab.locator(".hovertext")).to_contain_text(MARKUP)
-    page.mouse.down()
-    page.mouse.up()
+    press(root, "comparison", "tab")
+    expect(root.locator(".ex-verdict")).to_contain_text(
+        [f"{MARKUP} is worse than old on score", "errors on 1 case that passed"]
+    )
+    expect(root.locator("ins").first).to_have_text("60")
+    assert root.locator(".modebar-btn[data-title*='Download']").count()
+    assert root.locator(".modebar-btn[data-title*='Share']").count() == 0
+    click_mark(root, root.locator(".barlayer .point path"))
 
-    expect(page.locator(".case:visible")).to_have_count(10)
-    page.locator(".case summary").first.click()
-    body = page.locator(".case .body")
+    expect(root.locator(".ex-listed .ex-pill")).to_have_text(["regressed"] * 11)
+    root.locator(".ex-listed summary", has_text="refunds.0").click()
     for text in (
         "Be brief.",
-        "calls track",
+        "track",
         f"Wrong period {SCRIPT}",
-        "Within 30 days",
+        "Within thirty days",
         "pass → fail",
     ):
-        expect(body).to_contain_text(text)
-    assert page.locator("main img").count() == 0
+        expect(root.locator(".ex-detail-body")).to_contain_text(text)
+    assert root.locator("img").count() == 0
+    page.go_back()
+    expect(root.get_by_role("tab", selected=True)).to_have_text("comparison")
 
 
 def test_cases_are_narrowed_by_tree_search_tag_and_failure(page, report, expect):
-    page.goto(f"{report}#cases")
-    count = page.locator("#count")
+    root = opened(page, f"{report}#cases")
+    count, rate = root.locator(".ex-status"), root.locator("[aria-current=true] .ex-rate")
     expect(count).to_contain_text("40 of 80")
-    expect(page.locator(".node.chosen .rate")).to_have_text("73%")
-    page.get_by_label("execution", exact=True).select_option(label="All executions")
-    expect(page.locator(".case")).to_have_count(50)
-    page.get_by_role("button", name="Show more").click()
-    expect(page.locator(".case")).to_have_count(80)
+    expect(rate).to_contain_text("73%")
+    page.get_by_label("Search").fill("thirty days")
+    expect(count).to_contain_text("40 of 80")  # All of the execution before the newest.
+    page.get_by_label("execution", exact=True).select_option(label=MARKUP)
+    press(root, "40 more in other executions")
+    page.get_by_label("Search").fill("")
+    expect(root.locator(".ex-listed")).to_have_count(50)
+    expect(press(root, "Show more cases").locator(".ex-listed")).to_have_count(80)
 
     page.get_by_label("Failed only").check()
     expect(count).to_contain_text("11 of 80")
@@ -103,35 +118,68 @@ def test_cases_are_narrowed_by_tree_search_tag_and_failure(page, report, expect)
     expect(count).to_contain_text("3 of 80")
     page.get_by_label("tag", exact=True).select_option(index=0)
     page.get_by_label("Search").fill("timeouterror")
-    expect(page.locator(".case")).to_contain_text([f"{MARKUP}.39"])
+    expect(root.locator(".ex-listed")).to_contain_text([f"{MARKUP}.39"])
     page.get_by_label("Search").fill("no such words")
     expect(count).to_contain_text("Nothing matches")
 
     page.get_by_label("Search").fill("")
     page.get_by_label("Failed only").uncheck()
     page.get_by_label("execution", exact=True).select_option(label=MARKUP)
-    page.get_by_role("button", name="refunds", exact=True).click()
+    press(root, "refunds")
     expect(count).to_contain_text("20 of 80")
-    expect(page.locator(".node.chosen .rate")).to_have_text("50%")
+    expect(rate).to_have_text("50%")
+
+
+@pytest.mark.parametrize(
+    ("most", "listed"), [(20_000_000, "556 of 1,112"), (5_400_000, "of these 556")]
+)
+def test_a_bar_lists_every_changed_case_or_says_how_many_it_lacks(
+    page, ws, tmp_path, expect, monkeypatch, most, listed
+):
+    monkeypatch.setattr("evalkit.display.report.cases.MOST_BYTES", most)
+    add_results(ws, [n < 167 for n in range(556)], execution="old", output="x" * 2000)
+    add_results(ws, [n >= 167 for n in range(556)], execution="new", output="y")
+    root = opened(page, f"{ws.results.report(tmp_path / 'r.html').as_uri()}#comparison")
+    click_mark(root, root.locator(".barlayer .point path"))
+    expect(root.locator(".ex-status")).to_contain_text(listed)
 
 
 def test_history_is_in_time_order_and_follows_a_dark_system(page, report, expect):
+    root = opened(page, f"{report}#history")
+    expect(root.locator(".xtick")).to_have_text(["old", MARKUP])
+    tick = root.locator(".xtick text").first
+    light = tick.evaluate("(text) => getComputedStyle(text).fill")
     page.emulate_media(color_scheme="dark")
-    page.goto(f"{report}#history")
-    expect(page.locator("[data-tab=history] .xtick")).to_have_text(["old", MARKUP])
-    expect(page.locator("[data-tab=history] .gtitle")).to_have_css("fill", "rgb(230, 233, 238)")
+    expect(root).to_have_css("color", "rgb(230, 233, 238)")
+    expect(tick).not_to_have_css("fill", light)
+
+
+def test_on_a_phone_charts_fit_and_let_a_swipe_scroll_the_page(browser, report):
+    phone = {"viewport": {"width": 390, "height": 500}, "has_touch": True, "is_mobile": True}
+    with browser.new_context(**phone) as context:
+        root = opened(page := context.new_page(), report)
+        for tab in ("history", "comparison", "overview"):
+            assert out_of_sight(press(root, tab, "tab"), ".ex-chart, .ex-chart text") == []
+        root.locator(".ex-chart").first.scroll_into_view_if_needed()
+        box, before = root.locator(".nsewdrag").first.bounding_box(), page.evaluate("scrollY")
+        touch, x, y = context.new_cdp_session(page), box["x"] + 100, box["y"] + box["height"] / 2
+        for kind, up in (("Start", 0), ("Move", 30), ("Move", 60), ("Move", 90)):
+            points = [{"x": x, "y": y - up}]
+            touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.wait_for_timeout(300)
+        assert page.evaluate("scrollY") > before + 30
+        press(root, "cases", "tab").locator("summary", has_text="refunds.0").click()
+        assert root.locator(".ex-score .ex-reason").bounding_box()["width"] > 300
 
 
 def test_a_report_of_logs(page, ws, tmp_path, expect):
     calls = [{"created_at": START + timedelta(hours=n), "success": n > 0} for n in range(9)]
     add_logs(ws, calls, model="m", cost=0.01, duration_ms=20, input="Hello")
-    page.goto(ws.logs.report(tmp_path / "logs.html").as_uri() + "#history")
-    expect(page.locator("[data-tab=history] .gtitle")).to_contain_text(
-        ["Traffic", "Cost", "Errors"]
-    )
-    page.get_by_role("link", name="Cases").click()
-    page.get_by_label("Failed only").check()
-    expect(page.locator(".case")).to_have_count(1)
+    root = opened(page, ws.logs.report(tmp_path / "logs.html").as_uri() + "#history")
+    expect(root.locator(".ex-chart-header")).to_contain_text(["Traffic", "Cost", "Errors"])
+    press(root, "cases", "tab").get_by_label("Failed only").check()
+    expect(root.locator(".ex-listed")).to_have_count(1)
 
 
 def test_a_hundred_thousand_results_fit_in_twenty_megabytes(page, ws, tmp_path, expect):
@@ -154,10 +202,14 @@ def test_a_hundred_thousand_results_fit_in_twenty_megabytes(page, ws, tmp_path, 
     assert 15e6 < path.stat().st_size < 20e6
 
     page.goto(f"{path.as_uri()}#cases")
-    expect(page.locator("#left-out")).to_contain_text("of 100,000 rows, regressions and failures")
-    expect(page.locator("#left-out")).to_contain_text("with 0 failures, 0 errors and 0 regressions")
+    expect(page.locator(".ex-left-out")).to_contain_text(
+        "of 100,000 rows, regressions and failures"
+    )
+    expect(page.locator(".ex-left-out")).to_contain_text(
+        "with 0 failures, 0 errors and 0 regressions"
+    )
     page.get_by_label("Failed only").check()
-    expect(page.locator("#count")).to_contain_text("100 of ")
+    expect(page.locator(".ex-status")).to_contain_text("100 of ")
 
 
 def test_thirty_long_names_stay_apart_and_inside_the_chart(page, ws, tmp_path, expect):
@@ -190,6 +242,8 @@ def test_images_are_drawn_without_looking_up_any_host(ws, tmp_path, monkeypatch)
     assert MARKUP in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
     assert stream.getvalue().startswith(b"%PDF")
     assert figure.to_image().startswith(b"\x89PNG")
+    photo = pytest.importorskip("PIL.Image").open(io.BytesIO(figure.to_image("jpeg")))
+    assert photo.getpixel((0, 0)) == (255, 255, 255)
     traffic = log.read_text(encoding="utf-8")
     assert "host-resolver-rules" in traffic
     assert "mathjax" not in traffic.lower()

@@ -60,6 +60,29 @@ def test_the_newest_execution_is_compared_with_the_one_before(ws, read):
     assert not any(report["left_out"].values())
 
 
+def test_a_pass_that_crashed_is_listed_as_a_regression(ws, read, tmp_path):
+    build(ws, 1, passing(40))
+    build(ws, 2, [ERROR] * 3 + [True] * 37)
+    changes = [
+        case["changes"][0]["text"] for case in read(ws.results)["cases"] if "changes" in case
+    ]
+    assert changes == ["pass → error"] * 3
+    assert "Regressions: 3 of 3" in ws.results.report(tmp_path / "r.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("options", [{"by": "prompt"}, {"baseline": "old"}])
+def test_variants_are_compared_in_the_latest_execution_and_not_over_all(
+    ws, read, tmp_path, options
+):
+    for day, count in enumerate([40, 40, 5]):
+        build(ws, day, passing(20), prompt="old")
+        build(ws, day, passing(count), prompt="new")
+    [row] = read(ws.results, **options)["comparisons"][0]["rows"]
+    assert (row["verdict"], row["diff"]) == ("worse", pytest.approx(-15 / 40))
+    text = ws.results.report(tmp_path / "r.md", **options).read_text(encoding="utf-8")
+    assert "### new against old, in build-2" in text
+
+
 def test_a_total_cost_says_how_many_results_it_leaves_out(ws, tmp_path):
     build(ws, 1, passing(3, 3), each=lambda case: {"cost": 2.0 if case else None})
     text = ws.results.report(tmp_path / "r.md").read_text(encoding="utf-8")

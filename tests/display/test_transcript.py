@@ -1,28 +1,41 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalkit.display.transcript import ToolCall, Turn, transcript
+from evalkit.display import transcript as transcripts
 
-LOOKUP = ToolCall("lookup", '{\n  "order": 7\n}')
+
+def transcript(row):
+    return transcripts.turn_records(transcripts.transcript(row), 10_000, {})
+
+
+def said(role, text, **more):
+    return {"role": role, "text": text, **more}
+
+
+LOOKUP = [{"name": "lookup", "arguments": '{\n  "order": 7\n}'}]
 CHAT_CALL = {"function": {"name": "lookup", "arguments": '{"order": 7}'}}
 
 
 def test_a_plain_row_is_a_question_and_an_answer():
     turns = transcript({"input": "Hi", "output": {"a": 1}})
-    assert turns == [Turn("user", "Hi"), Turn("assistant", '{\n  "a": 1\n}')]
+    assert turns == [said("user", "Hi"), said("assistant", '{\n  "a": 1\n}')]
 
 
 def test_a_chat_log_shows_its_whole_request_and_the_tools_it_called():
-    parts = [{"type": "text", "text": "Where is it?"}, {"type": "image_url", "image_url": "x"}]
+    parts = [
+        {"type": "text", "text": "Where is it?"},
+        {"type": "image_url", "image_url": "https://x.test/a.png"},
+    ]
     messages = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": parts}]
     reply = {"choices": [{"message": {"role": "assistant", "tool_calls": [CHAT_CALL]}}]}
     row = {"request": json.dumps({"messages": messages}), "response": json.dumps(reply)}
     assert transcript(row) == [
-        Turn("system", "Be kind."),
-        Turn("user", "Where is it?\n[image_url]"),
-        Turn("assistant", "", [LOOKUP]),
+        said("system", "Be kind."),
+        said("user", "Where is it?", files=[{"type": "image/png", "url": "https://x.test/a.png"}]),
+        said("assistant", "", tool_calls=LOOKUP),
     ]
 
 
@@ -34,11 +47,11 @@ def test_a_responses_log_shows_instructions_calls_and_their_outputs():
     ]
     row = {"request": json.dumps({"instructions": "Help.", "input": items}), "output": "In Leeds."}
     assert transcript(row) == [
-        Turn("system", "Help."),
-        Turn("user", "Where?"),
-        Turn("assistant", "", [LOOKUP]),
-        Turn("tool", "Leeds"),
-        Turn("assistant", "In Leeds."),
+        said("system", "Help."),
+        said("user", "Where?"),
+        said("assistant", "", tool_calls=LOOKUP),
+        said("tool", "Leeds"),
+        said("assistant", "In Leeds."),
     ]
 
 
@@ -49,11 +62,46 @@ def test_what_the_messages_already_hold_is_not_repeated():
     ]
     calls = [{"name": "lookup", "arguments": {"order": 7}}]
     turns = transcript({"messages": messages, "output": "Leeds", "tool_calls": calls})
-    assert turns == [Turn("assistant", "", [LOOKUP]), Turn("assistant", "Leeds")]
+    assert turns == [said("assistant", "", tool_calls=LOOKUP), said("assistant", "Leeds")]
 
 
 def test_a_request_that_was_cut_short_falls_back_to_the_input():
-    assert transcript({"request": '{"messages": [{"ro', "input": "Hi"}) == [Turn("user", "Hi")]
+    assert transcript({"request": '{"messages": [{"ro', "input": "Hi"}) == [said("user", "Hi")]
+
+
+GEMINI_CALL = {"functionCall": {"name": "lookup", "args": {"order": 7}}}
+CLAUDE_CALL = {"type": "tool_use", "id": "c", "name": "lookup", "input": {"order": 7}}
+
+
+@pytest.mark.parametrize("call", [CHAT_CALL | {"type": "function"}, GEMINI_CALL, CLAUDE_CALL])
+@pytest.mark.parametrize("written", [list, json.dumps])
+def test_an_output_of_tool_calls_is_shown_as_calls(call, written):
+    assert transcript({"output": written([call])}) == [said("assistant", "", tool_calls=LOOKUP)]
+    assert transcripts.last_answered(written([call])) == 'lookup({"order":7})'
+
+
+def test_a_tool_s_result_is_never_the_user_s_turn():
+    failed = {"type": "tool_result", "tool_use_id": "c", "content": "No such", "is_error": True}
+    claude = [
+        {"role": "assistant", "content": [CLAUDE_CALL]},
+        {"role": "user", "content": [failed]},
+    ]
+    result = {"functionResponse": {"name": "lookup", "response": {"at": "Leeds"}}}
+    gemini = [{"role": "model", "parts": [GEMINI_CALL]}, {"role": "user", "parts": [result]}]
+    call = said("assistant", "", tool_calls=LOOKUP)
+    assert transcript({"input": claude}) == [call, said("tool", "No such", failed=True)]
+    assert transcript({"request": json.dumps({"contents": gemini})}) == [
+        call,
+        said("tool", '{"at":"Leeds"}', name="lookup"),
+    ]
+
+
+def test_thoughts_stand_apart_from_the_answer():
+    wanted = [said("assistant", "Bergen", thoughts="Oslo? No.")]
+    assert transcript({"output": "<think>Oslo? No.</think>\nBergen"}) == wanted
+    content = [{"type": "thinking", "thinking": "Oslo? No."}, {"type": "text", "text": "Bergen"}]
+    reply = {"type": "message", "role": "assistant", "content": content, "stop_reason": "end_turn"}
+    assert transcript({"output": "Bergen", "response": json.dumps(reply)}) == wanted
 
 
 KEYS = st.sampled_from(
@@ -68,4 +116,4 @@ VALUES = st.recursive(
 @given(VALUES, VALUES)
 def test_any_shape_of_row_gives_text(first, second):
     row = {"input": first, "messages": second, "tool_calls": first, "response": json.dumps(second)}
-    assert all(isinstance(turn.text, str) for turn in transcript(row))
+    assert all(isinstance(turn["text"], str) for turn in transcript(row))

@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pandas as pd
 import pytest
 
@@ -97,7 +99,7 @@ def test_reasons_and_errors_are_shown_and_errors_are_never_scores(ws):
     add_results(ws, [2, ERROR], prompt="new", definition=on_scale(1, 5, reason="Muddled."))
     worse, broken = Page(ws.explore("compare")).ask("cases")["cases"]
     assert (worse["old"]["reason"], worse["new"]["reason"]) == ("Clear.", "Muddled.")
-    assert (broken["change"], broken["new"]["score"]["text"]) == ("new_error", "error")
+    assert (broken["change"], broken["new"]["score"]["text"]) == ("new error", "error")
     assert broken["new"]["reason"] == "TimeoutError"
 
 
@@ -212,3 +214,38 @@ def test_executions_imported_without_times_are_compared_in_the_order_of_their_fi
     table = pd.DataFrame({"execution": ["v9", "v10", "final"], "scenario": "a", "ok": True})
     ws.import_results(table, metrics=["ok"])
     assert Page(ws.explore("compare")).ask("cases")["labels"] == ["v10", "final"]
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    ws = ek.open(tmp_path_factory.mktemp("varied"))
+    for day, model in enumerate("abc", start=1):
+        said = ["yes" if n % (day + 1) else "no" for n in range(30)]
+        columns = {"model": model, "created_at": datetime(2026, 3, day, tzinfo=UTC)}
+        each = lambda n: {"expected": "yes" if n % 2 else "no", "duration_ms": n * day}  # noqa: E731, B023
+        add_results(ws, {"ok": [x == "yes" for x in said], "said": said}, each=each, **columns)
+        add_logs(ws, [{"duration_ms": n * day} for n in range(30)], **columns | {"model": "m"})
+    return ws
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "ws.results.compare(baseline='a', candidates=['c'], metrics='ok')",
+        "ws.results.compare(by='model', baseline='previous', metrics='ok')",
+        "ws.results.compare(metrics=[ek.MacroF1('said'), ek.Percentile('duration_ms', 50)])",
+        "ws.logs.compare(by='day')",
+        "ws.logs.where(created_at='2026-03-03').compare(baseline=ws.logs.where(created_at='2026-03-01'))",
+    ],
+)
+def test_any_comparison_is_explored_and_reproduced_with_python_s_own_numbers(varied, made):
+    change = eval(made, again := {"ws": varied, "ek": ek})
+    page = Page(change.explore())
+    found = page.ask("overview")
+    assert found.get("advice") is None
+    assert found["sentence"] in change.sentences()
+    assert page.ask("cases")["total"] == 30
+    assert page.ask("pooled") is None
+    page.ask("losses")
+    exec(page.ask("code").replace(".show()", ""), again)
+    pd.testing.assert_frame_equal(again["change"].df(), change.df())

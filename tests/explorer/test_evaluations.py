@@ -40,7 +40,7 @@ def test_saved_datasets_are_listed_renamed_and_deleted(saved):
 
 def test_datasets_are_read_side_by_side_with_their_counts(saved):
     page = Page(saved.explore("evaluations")).show(datasets=["saved:a", "saved:b"])
-    page.ask("start", name="march")
+    page.show(name=" march ").ask("start")
     finish()
     found = page.ask("outcome")
     assert found["datasets"] == [{"name": "a", "size": "3 rows"}, {"name": "b", "size": "1 row"}]
@@ -50,7 +50,7 @@ def test_datasets_are_read_side_by_side_with_their_counts(saved):
 
     again = {"ws": saved, "ek": ek}
     exec(page.ask("code"), again)
-    assert_frame_equal(saved.evaluations["name"].summary(), saved.evaluations["march"].summary())
+    assert_frame_equal(saved.evaluations["march_2"].summary(), saved.evaluations["march"].summary())
 
 
 def test_the_page_is_answered_while_an_evaluation_runs(saved):
@@ -60,9 +60,9 @@ def test_the_page_is_answered_while_an_evaluation_runs(saved):
         return go_on.wait(60)
 
     page = Page(saved.explore("evaluations", evaluators=[patient]))
-    page.show(datasets=["saved:b"], evaluators=["patient"]).ask("start", name="slow")
+    page.show(datasets=["saved:b"], evaluators=["patient"], name="slow").ask("start")
     assert page.ask("listing")["evaluations"][0]["status"] == "in_progress"
-    assert page.ask("outcome")["advice"][0] == "In progress"
+    assert page.ask("outcome")["progress"]["can_stop"]
     go_on.set()
     finish()
     assert page.ask("listing")["evaluations"][0]["status"] == "completed"
@@ -81,7 +81,7 @@ def test_a_refusal_is_shown_and_nothing_is_recorded(saved, changes, name, messag
     saved.evaluation("taken", [saved.logs])
     page = Page(saved.explore("evaluations")).show(datasets=["logs"]).show(**changes)
     with pytest.raises(RefusedError, match=message):
-        page.ask("start", name=name)
+        page.show(name=name).ask("start")
     assert list(saved.evaluations) == ["taken"]
 
 
@@ -97,10 +97,10 @@ def test_a_judge_keeps_to_the_budget_in_the_form(saved):
         page = Page(saved.explore("evaluations", judge=server.model("gpt-4o-mini")))
         page.show(datasets=["saved:b"], evaluators=["fluency"])
         assert page.state["budget_usd"] == 5
-        page.show(budget_usd=0).ask("start", name="first")
+        page.show(budget_usd=0, name="first").ask("start")
         finish()
         assert "budget" in page.ask("outcome")["advice"][1]
         assert not server.requests
-        page.show(budget_usd=1).ask("start", name="first")
+        page.show(budget_usd=1, name="first").ask("start")
         finish()
     assert page.ask("outcome")["rows"][0]["cells"][0]["value"] == "4"

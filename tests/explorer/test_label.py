@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,7 @@ from tests.support.results import ERROR, add_logs, add_results
 
 
 def label_next(page, value):
-    row = page.show(position=None).ask("current")["row"]
+    row = page.show(position=None).ask("current")["rows"][0]
     page.ask("label", row_id=row["id"], value=value(row) if callable(value) else value)
     return row["id"]
 
@@ -17,9 +18,9 @@ def test_nothing_that_could_sway_the_labeller_reaches_the_page(ws):
     secrets = {"model": "SECRET", "prompt": "SECRET", "metadata": {"SECRET": 1}, "feedback": 1}
     add_results(ws, {"SECRET": [True]}, definition={"reason": "SECRET"}, output="Hi", **secrets)
     found = Page(ws.explore("label")).ask("current")
-    assert found["row"]["turns"][0]["text"] == "Hi"
+    assert found["rows"][0]["turns"][0]["text"] == "Hi"
     assert "SECRET" not in json.dumps(found)
-    assert set(found["row"]) == {"id", "turns", "references"}
+    assert set(found["rows"][0]) == {"id", "turns", "references", "given"}
 
 
 def test_the_sample_is_the_one_that_the_code_draws_and_has_no_failed_calls(ws):
@@ -40,8 +41,8 @@ def test_a_new_explorer_carries_on_at_the_first_row_without_a_label(ws):
     second = Page(ws.explore("label"))
     found = second.ask("current")
     assert (found["position"], found["labelled"], found["total"]) == (2, 2, 5)
-    answers = second.show(position=0).ask("current")["answers"]
-    assert [one["label"] for one in answers if one["given"]] == ["Fail"]
+    rows = second.show(position=0).ask("current")["rows"]
+    assert [row["given"] for row in rows] == [0, 1, None, None]
 
 
 def test_agreement_is_shown_only_once_every_row_has_a_label(ws):
@@ -84,6 +85,25 @@ def test_a_sample_of_unlabelled_rows_holds_still_while_it_is_labelled(ws):
     assert set(page.explorer.dataset.df()["id"]) == labelled
 
 
+@pytest.mark.parametrize("unlabelled", [False, True])
+def test_a_sample_is_fixed_once_begun_and_grows_only_when_asked(ws, unlabelled):
+    def explore():
+        return Page((ws.logs.where(human_ok=None) if unlabelled else ws.logs).explore("label"))
+
+    [gone, *_] = add_logs(ws, [{"id": f"ann{n}@mail.test"} for n in range(9)])
+    ws.label(gone, "human_ok", None)
+    page = explore().show(size=3)
+    labelled = {label_next(page, True) for _ in range(3)}
+    add_logs(ws, [{}] * 60)
+    for again in (page, explore()):
+        found = again.show(position=None).ask("current")
+        assert (found["labelled"], found["total"]) == (3, 3)
+        assert set(again.explorer.dataset.df()["id"]) == labelled
+    found = again.show(size=5).ask("current")
+    assert (found["position"], found["labelled"], found["total"]) == (3, 3, 5)
+    assert not any("mail.test" in file.read_text() for file in Path(ws.path).glob("label_s*/*"))
+
+
 def test_a_call_that_failed_without_a_message_is_not_offered(ws):
     add_logs(ws, [{"output": "Hi"}, {"success": False, "status_code": 429}])
     assert Page(ws.explore("label")).ask("current")["total"] == 1
@@ -91,6 +111,6 @@ def test_a_call_that_failed_without_a_message_is_not_offered(ws):
 
 def test_the_end_of_a_long_answer_is_shown(ws):
     add_logs(ws, [{"output": "Let me think. " * 10_000 + "It is 42."}])
-    [turn] = Page(ws.explore("label")).ask("current")["row"]["turns"]
+    [turn] = Page(ws.explore("label")).ask("current")["rows"][0]["turns"]
     assert turn["text"].endswith("It is 42.")
     assert "characters left out" in turn["text"]

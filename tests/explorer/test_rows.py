@@ -10,9 +10,20 @@ from tests.support.explorer import Page, RefusedError, where
 from tests.support.results import ERROR, add_logs, add_results, on_scale
 
 LOGS = [
-    {"model": "small", "duration_ms": 100, "cost": 0.01, "feedback": 1, "metadata": {"app": "a"}},
+    {
+        "model": "small",
+        "duration_ms": 100,
+        "cost": 0.01,
+        "feedback": 1,
+        "metadata": {"app": "a", "user": {"plan": "pro"}, "beta": True},
+    },
     {"model": "small", "duration_ms": 300, "cost": 0.02, "feedback": -1, "cached": True},
-    {"model": "large", "duration_ms": 800, "metadata": {"app": "b", "tier": 2}, "event_id": "e"},
+    {
+        "model": "large",
+        "duration_ms": 800,
+        "metadata": {"app": "b", "tier": 2, "user.plan": "pro", "beta": "True"},
+        "event_id": "e",
+    },
     {"model": None, "duration_ms": 1, "success": False, "error": "Busy", "status_code": 429},
 ]
 
@@ -56,6 +67,16 @@ def cells(page):
         (where("cost", "missing"), "23"),
         (where("error", "present"), "3"),
         (where("created_at", "ge", "2026-03-03T00:00"), "23"),
+        (where("created_at", "between", "2026-03-02", "2026-03-02"), "1"),
+        (where("created_at", "between", "3 March", "2 March 2026 "), "12"),
+        (where("created_at", "is_not", "2026-03-02 00:00"), "023"),
+        (where("created_at", "lt", "2026-03-02T02:00+01:00"), "01"),
+        (where("metadata", "is", "user.plan ", "pro "), "02"),
+        (where("metadata", "is_not", "user.plan", "pro"), "13"),
+        (where("metadata", "is", "beta", "True"), "02"),
+        (where("event_id", "is", " e "), "2"),
+        (where("error", "contains", "Busy "), "3"),
+        (where("metadata", "is", "tier", "2.0"), "2"),
         (where("metadata", "is", "tier", "2"), "2"),
         (where("metadata", "is_not", "app", "a"), "123"),
         (where("metadata_key", "is", "app"), "02"),
@@ -74,6 +95,37 @@ def test_a_control_selects_the_same_rows_on_screen_in_python_and_in_code(four, c
     assert list(again["rows"].df()["id"]) == list(expected)
 
 
+@pytest.mark.parametrize("sort", ["input", "output", "cost", "created_at", "model"])
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_code_gives_the_rows_in_the_order_on_screen(mixed, sort, descending):
+    page = Page(mixed.explore()).show(sort=sort, descending=descending)
+    *steps, last = (line for line in page.ask("code").splitlines() if ".show()" not in line)
+    exec("\n".join(steps), again := {"ws": mixed, "ek": ek})
+    assert list(eval(last, again)["id"]) == ids(page)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Conversations beside texts, with ties and gaps, stored out of the order of time."""
+    ws = ek.open(tmp_path_factory.mktemp("mixed"))
+    values = [[{"role": "user", "content": "b"}], "a", None, {"q": 1}, "É", "a", 7]
+    times = [datetime(2026, 3, 1 + 5 * n % 4, tzinfo=UTC) for n in range(7)]
+    rows = zip(values, times, strict=True)
+    add_logs(ws, [{"input": x, "output": x, "created_at": t, "cost": t.day % 2} for x, t in rows])
+    return ws
+
+
+def test_the_code_reaches_an_evaluation_s_rows_through_the_evaluation(ws):
+    add_logs(ws, [{"model": "a"}, {"model": "b"}])
+    covered = ws.evaluation("march", {"all": ws.logs}).datasets["all"]
+    add_logs(ws, [{"model": "a"}])
+    for rows in (covered, covered.save("kept")):
+        page = Page(rows.explore()).show(sql="model = 'a'")
+        exec(page.ask("code").splitlines()[0], again := {"ws": ws, "ek": ek})
+        assert list(again["rows"].df()["id"]) == ids(page)
+        assert len(ids(page)) == 1
+
+
 def test_every_column_has_a_control(four):
     offered = {field["name"] for field in Page(four.explore()).ask("controls")["fields"]}
     assert offered == {*four.logs.columns, "metadata_key", "metadata_value"}
@@ -84,7 +136,10 @@ def test_values_are_counted_under_the_other_filters(four):
     page = Page(four.explore()).show(filters=filters)
     assert page.ask("values", field="model", search="") == [["small", 2], ["large", 1]]
     assert page.ask("values", field="model", search="LAR") == [["large", 1]]
-    assert page.ask("values", field="metadata_key", search="") == [["app", 1], ["tier", 1]]
+    assert page.ask("values", field="metadata_key", search="p") == [["app", 1], ["user.plan", 1]]
+    page.show(filters=[])
+    assert page.ask("values", field="metadata", search="user.") == [["user.plan", 2]]
+    assert page.ask("values", field="metadata", search="", key="app") == [["a", 1], ["b", 1]]
 
 
 @pytest.mark.parametrize("sql", ["", "true"])
@@ -152,6 +207,7 @@ def test_new_rows_show_without_a_new_explorer(ws):
         ({"sort": "cost; select 1"}, "There is no column"),
         ({"filters": [where("cost) or (true", "is", "1")]}, "There is no column"),
         ({"filters": [where("cost", "gt", "cheap")]}, "takes a number"),
+        ({"filters": [where("created_at", "ge", "02/03/2026")]}, "not clear as a time"),
         ({"dataset": "gone"}, "no saved dataset"),
     ],
 )

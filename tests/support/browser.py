@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 LAPTOP = {"width": 1280, "height": 900}
+PATIENCE_MS = 120_000
 OFFLINE_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -89,3 +90,38 @@ def page(browser):
     yield opened
     context.close()
     assert seen == Watch()
+
+
+def settled(root):
+    """An explorer or a report, once it has drawn all that it was asked to."""
+    expect = pytest.importorskip("playwright.sync_api").expect
+    expect(root).to_have_attribute("aria-busy", "false", timeout=PATIENCE_MS)
+    return root
+
+
+def press(root, name, role="button"):
+    root.get_by_role(role, name=name, exact=True).first.click()
+    return settled(root)
+
+
+def click_mark(root, mark):
+    """Click something in a chart. Plotly takes clicks on a layer above it, once it has hovered."""
+    mark.scroll_into_view_if_needed()
+    box = mark.bounding_box()
+    centre = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    root.page.mouse.move(*centre, steps=2)
+    root.locator(".hovertext").wait_for(timeout=PATIENCE_MS)
+    root.page.mouse.click(*centre)
+    return settled(root)
+
+
+def out_of_sight(root, selector):
+    """The texts of those elements that reach past either side of what holds them."""
+    return root.locator(selector).evaluate_all(
+        """(elements) => elements.filter((element) => {
+            if (!element.checkVisibility()) return false;
+            const holder = element.closest(".ex-chart, .ex-list, .ex-root");
+            const [own, room] = [element, holder].map((one) => one.getBoundingClientRect());
+            return own.left < room.left - 1 || own.right > Math.min(room.right, innerWidth) + 1;
+        }).map((element) => element.textContent)"""
+    )

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.browser import PATIENCE_MS
+
 ROOT = Path(__file__).parents[2]
-PATIENCE_MS = 120_000
 _SETTINGS = {
     "ServerApp": {"ip": "127.0.0.1", "port": 0, "open_browser": False, "allow_root": True},
     "LabApp": {
@@ -111,6 +112,19 @@ class Notebook:
         )
         assert found["status"] == "ok", found["evalue"]
         return json.loads(bytes.fromhex(found["data"]["text/plain"].strip("'")))
+
+    def reopen_without_kernel(self):
+        """Save the notebook, end its kernel, load the page again, and give the output area."""
+        self.page.evaluate(
+            f"""async () => {{
+                await {_NOTEBOOK}.context.save();
+                await {_NOTEBOOK}.sessionContext.shutdown();
+                addEventListener("beforeunload", (event) => event.stopImmediatePropagation(), true);
+            }}"""
+        )
+        self.page.reload()
+        self.wait_for_kernel()
+        return self.page.locator(".jp-OutputArea").first
 
     def set_theme(self, name):
         """Switch to "Light" or "Dark"."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+import pandas as pd
+
 from evalkit.analysis.classes import confusion
 from evalkit.analysis.columns import has_cases, is_period
 from evalkit.analysis.compare import compare
@@ -54,7 +56,7 @@ class Plots(Displayable):
         """
         summary = summarize(
             self._rows,
-            self._by(by),
+            variant_columns(self._rows, by),
             metrics,
             include_errors=include_errors,
             cluster=cluster,
@@ -125,13 +127,7 @@ class Plots(Displayable):
                 'as in plot.trend(by="week") or plot.trend(over="release").'
             )
         over = over or ("run" if self._rows.table == "history" else "execution")
-        lines = [name for name in self._by(by) if by is not None or name != "execution"]
-        summary = summarize(self._rows, [over, *lines], metrics, errors_fail=True)
-        if has_cases(self._rows) and not summary.empty:
-            columns = summary.attrs["by"]
-            sets, keys = case_sets(self._rows, columns), summary[columns].astype(object)
-            rows = keys.where(keys.notna(), None).itertuples(index=False, name=None)
-            summary["case_set"] = [sets.get(key) for key in rows]
+        summary = trend_table(self._rows, [over, *lines_of(self._rows, by)], metrics)
         return charts.trend(summary, list(in_time_order(self._rows, over)), over, self._width)
 
     def distribution(
@@ -143,7 +139,9 @@ class Plots(Displayable):
 
         >>> ws.logs.plot.distribution("tokens_out")
         """
-        found = histogram_of(self._rows, metric, self._by(by), include_errors=include_errors)
+        found = histogram_of(
+            self._rows, metric, variant_columns(self._rows, by), include_errors=include_errors
+        )
         return charts.distribution(found, self._width)
 
     def latency(self, by: Names = None, *, include_errors: bool = False) -> Figure:
@@ -158,21 +156,27 @@ class Plots(Displayable):
 
         >>> ws.logs.plot.traffic(every="1h")
         """
-        return charts.traffic(timeline_of(self._rows, self._by(by), every), self._width)
+        return charts.traffic(
+            timeline_of(self._rows, variant_columns(self._rows, by), every), self._width
+        )
 
     def cost(self, by: Names = None, every: Step = None) -> Figure:
         """Spending over time.
 
         >>> ws.logs.plot.cost(by="metadata.app", every="1D")
         """
-        return charts.cost(timeline_of(self._rows, self._by(by), every), self._width)
+        return charts.cost(
+            timeline_of(self._rows, variant_columns(self._rows, by), every), self._width
+        )
 
     def errors(self, by: Names = None, every: Step = None) -> Figure:
         """The share of calls that failed, over time.
 
         >>> ws.logs.plot.errors(by="provider")
         """
-        return charts.errors(timeline_of(self._rows, self._by(by), every), self._width)
+        return charts.errors(
+            timeline_of(self._rows, variant_columns(self._rows, by), every), self._width
+        )
 
     def frontier(self, metric: str | None = None, by: Names = None, x: str = "cost") -> Figure:
         """Quality against `cost` or `duration_ms`, with the variants that nothing beats.
@@ -182,7 +186,9 @@ class Plots(Displayable):
         if x not in ("cost", "duration_ms"):
             raise InputError(f'x= is "cost" or "duration_ms", not {x!r}.')
         quality = self._metric(metric) or "thumbs_up"
-        return charts.frontier(tradeoffs(self._rows, quality, self._by(by)), x, self._width)
+        return charts.frontier(
+            tradeoffs(self._rows, quality, variant_columns(self._rows, by)), x, self._width
+        )
 
     def slices(self, metric: str | None = None, by: Names = None) -> Figure:
         """The slices on which a metric does clearly worse or, with `by`, its mean in each group.
@@ -215,16 +221,6 @@ class Plots(Displayable):
         pooled = f" of {variants:,} variants together" if variants > 1 else ""
         return charts.confusion(counts, f"Confusion matrix{pooled}")
 
-    def _by(self, by: Names) -> list[str]:
-        if not has_cases(self._rows):
-            named = "select 1 from rows where model is not null limit 1"
-            return listed(by) if by is not None else ["model"] if self._rows.query(named) else []
-        columns, cells = grouping(self._rows, by)
-        if by is None and not columns and cells:
-            # A lone variant goes by its own name, and so keeps its colour.
-            return [name for name in ("model", "target", "prompt") if cells[0].values[name]][:1]
-        return columns
-
     def _metric(self, metric: str | None) -> str | None:
         if metric is not None:
             return metric
@@ -238,3 +234,31 @@ class Plots(Displayable):
     def _card(self) -> Card:
         names = ", ".join(f"{name}()" for name in vars(Plots) if not name.startswith("_"))
         return Card("Charts", sentences=[f"Call one of {names}."])
+
+
+def trend_table(rows: Selection, by: Names, metrics: Names) -> pd.DataFrame:
+    """The summary that a trend draws: errors are failures, and each point says its `case_set`."""
+    summary = summarize(rows, by, metrics, errors_fail=True)
+    if has_cases(rows) and not summary.empty:
+        columns = summary.attrs["by"]
+        sets, keys = case_sets(rows, columns), summary[columns].astype(object)
+        points = keys.where(keys.notna(), None).itertuples(index=False, name=None)
+        summary["case_set"] = [sets.get(key) for key in points]
+    return summary
+
+
+def lines_of(rows: Selection, by: Names = None) -> list[str]:
+    """The columns that tell the lines of a trend apart."""
+    return [name for name in variant_columns(rows, by) if by is not None or name != "execution"]
+
+
+def variant_columns(rows: Selection, by: Names) -> list[str]:
+    """The columns that tell variants apart in a chart: `by`, or else those that vary."""
+    if not has_cases(rows):
+        named = "select 1 from rows where model is not null limit 1"
+        return listed(by) if by is not None else ["model"] if rows.query(named) else []
+    columns, cells = grouping(rows, by)
+    if by is None and not columns and cells:
+        # A lone variant goes by its own name, and so keeps its colour.
+        return [name for name in ("model", "target", "prompt") if cells[0].values[name]][:1]
+    return columns

@@ -33,7 +33,7 @@ GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
 HEADER, LABEL_LETTERS, LETTER_PIXELS = 60, 36, 6.4
 # A figure takes the width of its page, but text needs room. So each is laid out for one of these.
-PAGE, HALF_PAGE, PHONE = 900, 500, 320
+WIDTHS = PAGE, HALF_PAGE, PHONE = 900, 500, 320
 MAX_PANELS = 12
 _HEADING, _GUTTER, _LINE, _LEGEND_LETTERS = 28, 0.06, 16, 44
 
@@ -267,14 +267,18 @@ def figure(
     """
     margin = layout.pop("margin", {"l": 80, "r": 16, "t": HEADER + 8, "b": 64})
     if layout.get("showlegend"):
-        listed = (trace["name"] for trace in traces if trace.get("showlegend", True))
-        needed = sum(_LINE * lines_in([name]) + 3 for name in listed) + 12
-        if width < PAGE:
-            below = {"xref": "container", "x": 0, "xanchor": "left", "maxheight": 1}
-            below |= {"yref": "container", "y": 0, "yanchor": "bottom"}
+        listed = [trace["name"] for trace in traces if trace.get("showlegend", True)]
+        if width >= PAGE:
+            needed = sum(_LINE * lines_in([name]) + 3 for name in listed)
+            height = max(height, min(1000, HEADER + 36 + needed + margin["b"]))
+        else:
+            longest = max(len(visible(line)) for name in listed for line in name.split("<br>"))
+            abreast = max(1, int(width // (LETTER_PIXELS * longest + 50)))
+            needed = math.ceil(len(listed) / abreast) * (_LINE * lines_in(listed) + 3) + 12
+            below = {"orientation": "h", "xref": "container", "x": 0, "xanchor": "left"}
+            below |= {"yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 1}
             layout["legend"] = layout.get("legend", {}) | below
             height, margin = height + needed, margin | {"b": margin["b"] + needed}
-        height = max(height, min(1000, HEADER + 24 + needed + margin["b"] * (width >= PAGE)))
     if width <= PHONE:
         margin = margin | {"l": 8}
     heading = {

@@ -1,30 +1,41 @@
 """The rows that a report lists: as many as fit, those that need attention first."""
 
-import json
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.analysis.columns import has_cases, select_list
-from evalkit.display.formats import counted
-from evalkit.display.report.changes import changes_by_result, count_regressions
+from evalkit.analysis.columns import has_cases
+from evalkit.analysis.compare import Evidence
+from evalkit.analysis.contrasts import Contrast
+from evalkit.analysis.pairing import REGRESSIONS
+from evalkit.core.values import Row, is_missing
+from evalkit.display.charts.frames import records
+from evalkit.display.formats import counted, quantity, unit_of
 from evalkit.display.report.content import Report
-from evalkit.display.report.records import Record, metric_columns, record_of
+from evalkit.display.transcript import clipped
+from evalkit.display.views.detail import Score, Scoring
 from evalkit.display.views.scenarios import status_sql
+from evalkit.display.web import script_json
 from evalkit.store.encoding import decode
-from evalkit.store.engine import relation
 from evalkit.store.selection import Selection
 
-MOST_BYTES = 19_000_000
-MOST_CASES = 20_000
+MOST_BYTES, MOST_CASES, MOST_LETTERS = 19_000_000, 20_000, 4000
+# Each pair of a variant and a metric costs a query.
+_MOST_CONTRASTS, _MOST_SAMPLED = 120, 3
+
+# Makes the plain data that a format keeps of a row, given its scores.
+Describe = Callable[[Row, dict[str, Score]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Cases:
     """The listed rows, and how many rows, failures, errors and regressions did not fit."""
 
-    records: Sequence[Record] = ()
+    records: Sequence[dict[str, Any]] = ()
     left_out: Mapping[str, int] = field(default_factory=dict)
 
     def omission(self) -> str:
@@ -44,47 +55,53 @@ class Cases:
         )
 
 
-def collect(report: Report, room: int, most: int = MOST_CASES) -> Cases:
+def collect(report: Report, describe: Describe, room: int, most: int = MOST_CASES) -> Cases:
     """Up to `most` rows in order of interest, whose JSON takes at most `room` bytes."""
-    changes = changes_by_result(report.comparisons, most)
+    changes = _changes_by_result(report.comparisons, most)
     rows, status = status_sql(report.rows, report.metrics)
+    ranked = _ranked(report, rows, status, changes, most)
+    places = {row_id: place for place, row_id in enumerate(ranked)}
     stored = report.rows.definitions()
-    metrics = [name for name in report.metrics or stored if name in stored]
+    scoring = Scoring.of(report.rows, (x for x in report.metrics or stored if x in stored))
+    columns = [*rows.stored.shown, "json_fields"]
+    select = f"""select {", ".join([*columns, *scoring.select()])} from rows
+        where id in (select unnest($ids::varchar[]))"""
 
-    records = []
-    for row in _whole_rows(report, _ranked(report, rows, status, changes, most), metrics):
-        record = record_of(row, report.setup, metrics)
-        if row["id"] in changes:
-            record["changes"] = changes[row["id"]]
-        room -= len(script_json(record).encode()) + 1
-        if room < 0:
-            break
-        records.append(record)
+    # Whole texts may not fit in memory, so rows are taken as they are stored and cut at once. The
+    # heap's first is the one that matters least, which gives way when there is no more room.
+    kept: list[tuple[int, int, dict[str, Any]]] = []
+    end = len(ranked)
+    whole = scoring.joined(report.rows).with_columns(*columns)
+    for batch in whole.batches(select, {"ids": list(ranked)}, size=500):
+        for row in (row for row in decode(batch) if places[row["id"]] < end):
+            record = describe(row, scoring.scores(row)) | {"status": ranked[row["id"]]}
+            record |= {"changes": changes[row["id"]]} if row["id"] in changes else {}
+            room -= (size := len(script_json(record).encode()) + 1)
+            heapq.heappush(kept, (-places[row["id"]], size, record))
+            while room < 0 and kept:
+                place, size, _ = heapq.heappop(kept)
+                end, room = -place, room + size
+    listed = [record for _, _, record in sorted(kept, key=lambda entry: -entry[0])]
 
     found = rows.query(f"select {status} as status, count(*) as n from rows group by 1")
     left = Counter({row["status"]: row["n"] for row in found.to_pylist()})
-    left -= Counter(record["status"] for record in records)
-    marked = sum(c["change"] == "worse" for record in records for c in record.get("changes", ()))
+    left -= Counter(record["status"] for record in listed)
+    marked = sum(c["change"] in REGRESSIONS for one in listed for c in one.get("changes", ()))
     counts = {"rows": left.total(), "failed": left["failed"], "errors": left["error"]}
-    return Cases(records, counts | {"regressions": count_regressions(report.comparisons) - marked})
-
-
-def script_json(value: Any) -> str:
-    """Compact JSON that is safe inside a script element."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+    return Cases(listed, counts | {"regressions": count_regressions(report.comparisons) - marked})
 
 
 def _ranked(
-    report: Report, rows: Selection, status: str, changes: Mapping[str, Sequence[Record]], most: int
-) -> dict[str, list[str]]:
-    """The `id` and `status` of the rows to list, in order. No long text is read for this."""
-    worse = [key for key, found in changes.items() if any(c["change"] == "worse" for c in found)]
+    report: Report, rows: Selection, status: str, changes: Mapping[str, Sequence[Row]], most: int
+) -> dict[str, str]:
+    """The status of each row to list, by its id and in order. No long text is read for this."""
+    worse = [x for x, found in changes.items() if any(c["change"] in REGRESSIONS for c in found)]
     order = [
         "id in (select unnest($worse::varchar[])) desc",
         "status in ('error', 'failed') desc",
         "id in (select unnest($changed::varchar[])) desc",
     ]
-    if has_cases(report.rows):
+    if has_cases(rows):
         order += ["list_position($executions::varchar[], execution) desc", "status = 'error' desc"]
         order += ["scenario", "target", "model", "prompt", "iteration"]
     else:
@@ -94,18 +111,90 @@ def _ranked(
         f"select id, {status} as status from rows order by {', '.join(order)}, id limit {most:d}",
         {"worse": worse, "changed": list(changes), "executions": executions},
     )
-    return dict(found.to_pydict())
+    return dict(zip(*found.to_pydict().values(), strict=True))
 
 
-def _whole_rows(
-    report: Report, ranked: Mapping[str, list[str]], metrics: Sequence[str]
-) -> Iterator[Record]:
-    names = (*report.rows.stored.shown, "json_fields")
-    columns = {name: name for name in names} | metric_columns(metrics)
-    select = f"""select {select_list(columns)}, status, place from rows join (
-        select unnest($id::varchar[]) as id, unnest($status::varchar[]) as status,
-            unnest(range({len(ranked["id"])})) as place
-    ) using (id)"""
-    with report.rows.with_columns(*columns.values()).scratch(select, ranked) as db:
-        for batch in relation(db, "from scratch order by place").to_arrow_reader(500):
-            yield from decode(batch)
+# The cases that did better or worse than their baseline
+
+
+def change_counts(comparisons: Sequence[Evidence]) -> list[Row]:
+    """How many cases had each change, for each `comparison`, `variant` and `metric`."""
+    return [
+        {"comparison": index, "variant": contrast.side.label, "metric": contrast.metric}
+        | {"change": change, "count": count}
+        for index, comparison in enumerate(comparisons)
+        for contrast, counts in _moved(comparison)
+        for change, count in counts.items()
+    ]
+
+
+def count_regressions(comparisons: Sequence[Evidence]) -> int:
+    """How many pairs of a case and a metric got worse, or became an error."""
+    return sum(one["count"] for one in change_counts(comparisons) if one["change"] in REGRESSIONS)
+
+
+def some_regressions(comparison: Evidence, most: int) -> list[tuple[Contrast, list[Row]]]:
+    """The largest regressions behind the worst verdicts, each result once, as rows of `cases`."""
+    worst = [c for c, counts in _moved(comparison) if any(map(counts.get, REGRESSIONS))]
+    found, seen = [], set[str]()
+    for place, contrast in enumerate(worst[:_MOST_SAMPLED], start=1):
+        cases = comparison.cases(contrast.side.label, contrast.metric, REGRESSIONS, limit=most)
+        share = math.ceil(most * place / min(len(worst), _MOST_SAMPLED)) - len(seen)
+        unseen = [case for case in records(cases) if case["id"] not in seen][:share]
+        seen.update(case["id"] for case in unseen)
+        found.append((contrast, unseen))
+    return found
+
+
+def movement(contrast: Contrast, case: Row) -> str:
+    """How a case's value moved, such as `pass → fail`, `4 → 2` or `pass → error`."""
+    measure, ends = contrast.measure, (case["baseline_value"], case["value"])
+    if all(is_missing(end) or end in (0, 1) for end in ends):
+        old, new = (Score.of(measure, None if is_missing(end) else end).text for end in ends)
+    else:  # They may be means of repeats.
+        old, new = (quantity(end, unit_of(measure.name, measure.scale.kind)) for end in ends)
+    return f"{old} → {'error' if case['change'] == 'new_error' else new}"
+
+
+def _changes_by_result(comparisons: Sequence[Evidence], most: int) -> dict[str, list[Row]]:
+    """For the id of each result that moved, how it did, up to `most` changes in all."""
+    moved = [
+        (sum(counts.values()), index, comparison, contrast)
+        for index, comparison in enumerate(comparisons)
+        for contrast, counts in _moved(comparison)
+    ][:_MOST_CONTRASTS]
+    changes = defaultdict(list)
+    # The smallest first, so that what they leave of their share goes to the others.
+    for place, (count, index, comparison, contrast) in enumerate(sorted(moved, key=lambda m: m[0])):
+        most -= (limit := min(count, most // (len(moved) - place)))
+        wanted = (*REGRESSIONS, "better")
+        for case in records(comparison.cases(contrast.side.label, contrast.metric, wanted, limit)):
+            before = None if is_missing(case["baseline_value"]) else case["baseline_value"]
+            changes[case["id"]].append(
+                {name: case[name] for name in ("variant", "metric", "change")}
+                | {
+                    x: clipped(case[x], MOST_LETTERS)
+                    for x in ("baseline_output", "baseline_reason")
+                }
+                | {"comparison": index, "baseline": comparison.baseline, "baseline_value": before}
+                | {"text": movement(contrast, case)}
+            )
+    return changes
+
+
+@functools.lru_cache(maxsize=4)
+def _moved(comparison: Evidence) -> list[tuple[Contrast, dict[str, int]]]:
+    """The contrasts in which some case moved, with those changes counted, the worst first."""
+    ranked = sorted(
+        comparison.findings,
+        key=lambda found: (found[1].verdict != "worse", -(found[0].losses or 0)),
+    )
+    moved = []
+    for contrast in (c for c, _ in ranked if c.paired and c.measure.label is None):
+        counts = {"worse": contrast.losses or 0, "better": contrast.wins or 0}
+        if contrast.coverage.errors or comparison.pairing.units.cluster:
+            found = comparison.case_counts(contrast.side.label, contrast.metric)
+            counts = {change: found[change] for change in (*REGRESSIONS, "better")}
+        if any(counts.values()):
+            moved.append((contrast, counts))
+    return moved

@@ -1,6 +1,7 @@
 """What a report says, whatever its format."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -8,21 +9,23 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.compare import Evidence
+from evalkit.analysis.compare import Evidence, compare
+from evalkit.analysis.gate import why_nothing
 from evalkit.analysis.groups import grouped, survey, varying
-from evalkit.analysis.measures import listed
+from evalkit.analysis.measures import listed, measures_of
 from evalkit.analysis.summary import summarize
-from evalkit.core.errors import whole_number
+from evalkit.core.errors import InputError, NotFoundError, whole_number
 from evalkit.core.stamps import now
 from evalkit.core.values import is_missing
 from evalkit.display.cards import Card
-from evalkit.display.executions import in_time_order
+from evalkit.display.executions import in_time_order, predecessors, shared_setup
 from evalkit.display.formats import counted, shown, statistic_unit, units_of
-from evalkit.display.report.comparisons import Names, comparisons_of
 from evalkit.display.totals import totals, totals_sql
 from evalkit.display.views.scenarios import Node, Outcomes, scenario_tree
 from evalkit.stats.estimate import ROUNDING
 from evalkit.store.selection import Selection
+
+Names = str | Sequence[str] | None
 
 # The tree holds a count for each node and variant, so more variants leave room for fewer nodes.
 _MOST_NODES, _MOST_COUNTS = 3000, 30_000
@@ -122,13 +125,13 @@ def gather(
     if names:
         groups = ["execution", *setup]
         limit = min(_MOST_NODES, _MOST_COUNTS // len(grouped(cells, groups)))
-        tree = scenario_tree(rows, groups, metrics=wanted, limit=limit)
+        tree = scenario_tree(rows, groups, metrics=wanted, executions=names, limit=limit)
         executions = _executions(rows, tree, {name: started[name] for name in names})
         headline = executions.drop(columns=["execution", "started"]).to_dict("records")[-1]
     else:
         headline = _log_totals(rows)
 
-    comparisons, notes = comparisons_of(rows, names, by, baseline, wanted)
+    comparisons, notes = _comparisons(rows, names, by, baseline, wanted)
     return Report(
         title=title,
         created_at=now(),
@@ -145,6 +148,74 @@ def gather(
         tree=tree,
         notes=notes,
     )
+
+
+def heading(report: Report, comparison: Evidence) -> str:
+    """What a comparison is of, and in which executions if the report has several."""
+    variants = comparison.variants
+    text = f"{variants[0] if len(variants) == 1 else f'{len(variants)} variants'} against "
+    text += str(comparison.baseline)
+    if "execution" in comparison.by or len(report.executions) < 2:
+        return text
+    first, *others = {
+        c.values["execution"] for side in comparison.pairing.sides for c in side.cells
+    }
+    return f"{text}, over {len(others) + 1} executions" if others else f"{text}, in {first}"
+
+
+def _comparisons(
+    rows: Selection, executions: Sequence[str], by: Names, baseline: Any, metrics: list[str] | None
+) -> tuple[list[Evidence], list[str]]:
+    """What was asked for or else, what the newest execution changed and how its variants differ.
+
+    Returns:
+        The comparisons, and notes on what was not compared.
+    """
+    if by is not None or baseline not in (None, *executions[:-1]):
+        asked = _asked(rows, executions, by, baseline, metrics)
+        return ([asked], []) if asked.contrasts else ([], [why_nothing(asked.pairing.sides)])
+
+    found: list[Evidence] = []
+    notes: list[str] = []
+
+    def attempt(part: Selection, columns: Names = None, first: str | None = None) -> None:
+        # One metric whose judge changed must not cost the reader all the others.
+        names = metrics or list(part.definitions())
+        unlike = [name for name in names if len(measures_of(part, name)) > 1]
+        notes.extend(f"{name} is not compared: different evaluators scored it." for name in unlike)
+        if unlike and not metrics:  # The names are of the whole table, other suites included.
+            names = list(summarize(part)["metric"].unique())
+        alike = [name for name in names if name not in unlike]
+        try:
+            found.append(compare(part, columns, first, alike if unlike else metrics))
+        except InputError as error:
+            notes.append(str(error))
+
+    if len(executions) > 1:
+        newest = executions[-1]
+        if earlier := [baseline] if baseline else predecessors(rows, newest, executions):
+            pair = rows.matching({"execution": [earlier[0], newest]})
+            shared, left_out = shared_setup(list(grouped(survey(pair), ["execution"]).values()))
+            notes += left_out
+            attempt(pair.matching(shared), "execution", earlier[0])
+        else:
+            notes.append(f"No earlier execution shares a scenario with {newest}.")
+        rows = rows.matching({"execution": newest})
+    attempt(rows)
+    return [comparison for comparison in found if comparison.contrasts], list(dict.fromkeys(notes))
+
+
+def _asked(
+    rows: Selection, executions: Sequence[str], by: Names, baseline: Any, metrics: list[str] | None
+) -> Evidence:
+    """Variants are compared in the newest execution that has them, and not over all together."""
+    across = baseline in executions or {"execution", "run"} & set(listed(by or ()))
+    for name in () if across or len(executions) < 2 else reversed(executions):
+        with suppress(NotFoundError):  # It did not run the baseline.
+            found = compare(rows.matching({"execution": name}), by, baseline, metrics)
+            if found.contrasts:
+                return found
+    return compare(rows, by, baseline, metrics)
 
 
 def without_blanks(table: pd.DataFrame, *columns: str) -> pd.DataFrame:

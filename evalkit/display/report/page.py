@@ -1,167 +1,231 @@
-"""The report as one HTML page that needs no network."""
+"""The report as one HTML page that needs no network. `web/report.js` draws its data."""
 
 import dataclasses
-import json
+import functools
+import html
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from importlib.resources import files
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-import jinja2
-import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.measures import measures_of
-from evalkit.display import cards, charts, verdicts
-from evalkit.display.charts.figure import CONFIG, Figure
+from evalkit.analysis.summary import summarize, tradeoffs
+from evalkit.core.errors import EvalkitError
+from evalkit.core.values import Row, plain
+from evalkit.display import cards, charts, verdicts, web
+from evalkit.display.charts import theme
+from evalkit.display.charts.distributions import histogram_of
+from evalkit.display.charts.figure import Figure
 from evalkit.display.charts.frames import variant_name
-from evalkit.display.charts.plots import Plots
+from evalkit.display.charts.plots import trend_table, variant_columns
 from evalkit.display.charts.usage import timeline_of
-from evalkit.display.diff import word_diff
-from evalkit.display.report.cases import MOST_BYTES, Cases, collect, script_json
-from evalkit.display.report.changes import some_regressions
-from evalkit.display.report.comparisons import heading
-from evalkit.display.report.content import Report
-from evalkit.display.report.records import MOST_LETTERS, Record
-from evalkit.display.transcript import clipped, last_asked
-from evalkit.display.views.scenarios import Node
-from evalkit.store.selection import Selection
+from evalkit.display.formats import shorten
+from evalkit.display.report import cases
+from evalkit.display.report.content import Report, heading
+from evalkit.display.transcript import Files, last_answered, last_asked
+from evalkit.display.views import changes, detail, payload
+from evalkit.display.views.detail import Score
+from evalkit.display.views.payload import Payload
 
-_MOST_ROWS, _MOST_REGRESSIONS, _MOST_TAGS = 200, 6, 500
+_MOST_ROWS, _MOST_REGRESSIONS, _MOST_TAGS, _PREVIEW_LETTERS = 200, 6, 500, 90
+_CONVERSATION_LETTERS = 3 * cases.MOST_LETTERS + 6000
+_FACTS = ("created_at", "duration_ms", "cost", "tags", "id")
+# For what the cases add to the page besides themselves, such as the tags on offer.
+_SPARE_BYTES = 100_000
 
 
 def to_html(report: Report) -> str:
-    """The whole page. The cases get the room that everything else leaves."""
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string(_asset("report.html"))
-    groups = _groups(report)
-    tree = report.tree and _branch(report.tree, {key: i for i, key in enumerate(groups)})
-    parts = {
-        "report": report,
+    """The whole page. The cases and their files get the room that everything else leaves."""
+    files: Files = {}
+    keys = list(report.tree.outcomes) if report.tree else []
+    groups = [
+        _group(report, dict(zip(["execution", *report.setup], key, strict=True))) for key in keys
+    ]
+    executions = list(report.executions["execution"])
+    data: Payload = {
+        "subject": report.subject(),
+        "tiles": [{"label": name.capitalize(), "value": x} for name, x in report.facts().items()],
+        "notes": report.notes,
         "overview": _overview(report),
-        "summary": report.summary_card(_MOST_ROWS),
-        "comparisons": [_comparison(comparison) for comparison in report.comparisons],
+        "summary": report.summary_card(_MOST_ROWS).html(styled=False),
+        "comparisons": [_comparison(report, one, files) for one in report.comparisons],
+        "change_counts": cases.change_counts(report.comparisons),
         "history": _history(report),
-        "executions": report.executions_card(_MOST_ROWS),
-        "style": _asset("report.css") + cards.STYLE,
-        "script": _asset("report.js"),
-        "plotly": get_plotlyjs(),
-        "script_json": script_json,
+        "executions": report.executions_card(_MOST_ROWS).html(styled=False) if executions else None,
+        "groups": groups,
+        "tree": report.tree and report.tree.payload(keys),
     }
-
-    def render(cases: Cases) -> str:
-        figures: list[Any] = []
-
-        def embed(figure: Figure) -> int:
-            figures.append(json.loads(figure.to_json()))
-            return len(figures) - 1
-
-        data: dict[str, Any] = {"config": CONFIG, "charts": figures, "cases": cases.records}
-        data |= {"groups": list(groups.values()), "tree": tree}
-        choices = _choices(report, [*groups.values(), *cases.records])
-        return template.render(
-            parts, data=data, embed=embed, choices=choices, left_out=cases.omission()
-        )
-
-    return render(collect(report, MOST_BYTES - len(render(Cases()).encode())))
-
-
-def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _choices(report: Report, rows: Sequence[Record]) -> dict[str, list[str]]:
-    """The options of each of the cases' filters."""
-    tags = Counter(tag for row in rows for tag in row.get("tags", ()) if tag)
-    return {
-        "execution": list(report.executions["execution"])[::-1],
-        "variant": sorted({row["variant"] for row in rows if row.get("variant")}),
+    data = plain(data)
+    room = cases.MOST_BYTES - _SPARE_BYTES - len(_page(report, data, "").encode())
+    listed, data["files"] = _cases_with_files(report, room, files)
+    tags = Counter(tag for row in listed.records for tag in row.get("tags", ()) if tag)
+    data["choices"] = {
+        "execution": executions[::-1],
+        "variant": sorted(
+            {one["variant"] for one in (*groups, *listed.records) if one.get("variant")}
+        ),
         "tag": sorted(tag for tag, _ in tags.most_common(_MOST_TAGS)),
     }
+    return _page(
+        report, data | {"cases": listed.records, "left_out": listed.omission()}, listed.omission()
+    )
 
 
-def _overview(report: Report) -> list[Figure]:
+def _page(report: Report, data: Payload, left_out: str) -> str:
+    # For a viewer that runs no scripts, as some previews of mail and of a build's files do not.
+    totals = cards.Card(report.subject(), facts=report.facts(), notes=report.notes)
+    plainly = (totals, *map(verdicts.comparison_card, report.comparisons))
+    rule = "A result passes if none of its metrics fails, and an error is not a pass."
+    written = f"Written by evalkit on {report.created_at:%Y-%m-%d at %H:%M} UTC."
+    body = f"""<style>{cards.STYLE}</style>
+<header><h1>{html.escape(report.title)}</h1><p>{html.escape(report.scope)}</p></header>
+<main><noscript>{"".join(card.html(styled=False) for card in plainly)}</noscript></main>
+<footer>{written} {rule * bool(report.tree)} {html.escape(left_out)}</footer>
+<script id="data" type="application/json">{web.script_json(data)}</script>"""
+    return web.page(report.title, body, [get_plotlyjs(), web.script("report")])
+
+
+def _group(report: Report, row: Row) -> Payload:
+    variant = variant_name(row, report.setup) if report.setup else None
+    return {"execution": row.get("execution"), "variant": variant}
+
+
+# Charts and comparisons
+
+
+def _layouts(draw: Callable[..., Figure], *data: Any) -> dict[int, Payload]:
+    """A chart for each width of page, since the page has no Python to lay it out again."""
+    return {width: payload.chart(draw(*data, width)) for width in theme.WIDTHS}
+
+
+def _overview(report: Report) -> list[dict[int, Payload]]:
     """The scores, and those other charts of the latest execution that have something to show."""
     rows, summary = report.rows, report.summary
     latest = summary
     if "execution" in summary:
         rows = rows.matching({"execution": report.latest})
         latest = summary[summary["execution"] == report.latest].drop(columns="execution")
-    plots = Plots(rows)
+    by = variant_columns(rows, None if has_cases(rows) else summary.attrs["by"] or None)
     # Executions that are single variants are worth seeing side by side.
     table = latest if report.variants > 1 else summary
-    figures = [charts.scores(table) if summary.attrs["by"] else plots.scores(None, report.metrics)]
+    figures = [
+        _layouts(
+            charts.scores, table if summary.attrs["by"] else summarize(rows, by, report.metrics)
+        )
+    ]
 
-    if report.variants > 1 and (score := _main_score(latest, rows)):
-        if all(name in latest and latest[name].nunique() > 1 for name in ("model", "prompt")):
-            figures.append(plots.grid(score))
-        figures.append(plots.frontier(score))
-    figures.append(plots.latency(None if has_cases(rows) else summary.attrs["by"] or None))
-    return [figure for figure in figures if figure.data]
-
-
-def _main_score(summary: pd.DataFrame, rows: Selection) -> str | None:
-    """The first stored metric that has values, all numbers that were measured in one way."""
     stored = rows.definitions()
-    names = summary.dropna(subset="mean")["metric"].unique()
-    ways = {name: measures_of(rows, name) for name in names if name in stored}
-    plain = (
-        name for name, (one, *others) in ways.items() if not others and one.scale.kind != "label"
+    ways = (
+        measures_of(rows, x) for x in latest.dropna(subset="mean")["metric"].unique() if x in stored
     )
-    return next(plain, None)
+    scores = (one.name for one, *others in ways if not others and one.scale.kind != "label")
+    if report.variants > 1 and (score := next(scores, None)):
+        if all(name in latest and latest[name].nunique() > 1 for name in ("model", "prompt")):
+            figures.append(
+                _layouts(charts.grid, latest[latest["metric"] == score], "model", "prompt")
+            )
+        figures.append(_layouts(charts.frontier, tradeoffs(rows, score, by), "cost"))
+    if "duration_ms" in rows.stored.columns:
+        figures.append(_layouts(charts.distribution, histogram_of(rows, "duration_ms", by)))
+    return [layouts for layouts in figures if layouts[theme.PAGE]["data"]]
 
 
-def _history(report: Report) -> list[Figure]:
-    if len(report.executions) > 1:
-        return [charts.trend(report.summary, list(report.executions["execution"]))]
+def _history(report: Report) -> list[dict[int, Payload]]:
+    summary, order = report.summary, list(report.executions["execution"])
+    if len(order) > 1:
+        table = trend_table(report.rows, None, report.metrics)
+        return [_layouts(charts.trend, table, order, "execution")]
     if has_cases(report.rows):
         return []
-    timeline = timeline_of(report.rows, report.summary.attrs["by"])
-    return [draw(timeline) for draw in (charts.traffic, charts.cost, charts.errors)]
+    timeline = timeline_of(report.rows, summary.attrs["by"])
+    return [_layouts(draw, timeline) for draw in (charts.traffic, charts.cost, charts.errors)]
 
 
-def _comparison(comparison: Evidence) -> dict[str, Any]:
+def _comparison(report: Report, comparison: Evidence, files: Files) -> Payload:
     ranked = verdicts.ranked(comparison)
     tally = Counter(verdict for verdict, _ in ranked)
     card = verdicts.comparison_card(comparison)
+    table = dataclasses.replace(card, title="", sentences=(), notes=(), max_rows=_MOST_ROWS)
+    focus, _ = min(
+        comparison.findings,
+        key=lambda found: (verdicts.urgency(found[1].verdict), -found[0].coverage.errors),
+    )
     return {
-        "title": heading(comparison),
-        "baseline": comparison.baseline,
+        "title": heading(report, comparison),
         "verdicts": ranked[: verdicts.MOST_SENTENCES],
+        "crashes": changes.crashes(comparison, focus),
         "tally": ", ".join(f"{count} {verdict}" for verdict, count in tally.items()),
         "notes": card.notes,
-        "figure": charts.differences(comparison.df(), comparison.baseline),
+        "pooled": changes.pooled(comparison.rows, comparison.pairing.sides[0], focus.side, focus),
+        "figure": _layouts(charts.differences, comparison.df(), comparison.baseline),
         "paired": any(contrast.paired for contrast in comparison.contrasts),
-        "table": dataclasses.replace(card, title="", sentences=(), notes=(), max_rows=_MOST_ROWS),
-        "regressions": list(map(_side_by_side, some_regressions(comparison, _MOST_REGRESSIONS))),
+        "table": table.html(styled=False),
+        "regressions": [
+            shown
+            | {"labels": [comparison.baseline, contrast.side.label]}
+            | {"change": f"{contrast.metric}: {cases.movement(contrast, case)}"}
+            for contrast, found in cases.some_regressions(comparison, _MOST_REGRESSIONS)
+            for case, shown in zip(
+                found, changes.side_by_side(comparison, contrast, found, files), strict=True
+            )
+        ],
     }
 
 
-def _side_by_side(case: Record) -> Record:
-    texts = {name: case[name] for name in ("expected", "reason", "baseline_reason")}
-    texts["input"] = last_asked(case["input"])
-    diff = word_diff(*(clipped(case[name], MOST_LETTERS) for name in ("baseline_output", "output")))
-    return case | {name: clipped(text, 600) for name, text in texts.items()} | {"diff": diff}
+# The cases
 
 
-def _groups(report: Report) -> dict[tuple[Any, ...], dict[str, Any]]:
-    """The execution and variant of each group that the tree counts apart."""
-    groups = {}
-    for key in report.tree.outcomes if report.tree else ():
-        execution, *setup = key
-        name = variant_name(dict(zip(report.setup, setup, strict=True)), report.setup)
-        groups[key] = {"execution": execution, "variant": name if setup else None}
-    return groups
-
-
-def _branch(node: Node, places: dict[tuple[Any, ...], int]) -> dict[str, Any]:
+def _case(report: Report, with_files: list[str], row: Row, scores: dict[str, Score]) -> Payload:
+    """A row as the explorer's detail shows it, with what the list and its filters need."""
+    files: Files = {}
+    record = detail.reading(row, files, _CONVERSATION_LETTERS, cases.MOST_LETTERS)
+    with_files += [row["id"]] * bool(files)
+    ends = (last_asked(row["input"]), row.get("error") or last_answered(row["output"]))
+    extras = _group(report, row) | {name: row.get(name) for name in ("iteration", "tags")}
     return {
-        "path": node.path,
-        "left_out": node.left_out,
-        "outcomes": [[places[key], *vars(part).values()] for key, part in node.outcomes.items()],
-        "children": [_branch(child, places) for child in node.children],
+        **record,
+        **detail.scored(row, scores),
+        **{name: value for name, value in extras.items() if value is not None},
+        "facts": detail.facts(report.rows, row, _FACTS),
+        "preview": "  →  ".join(shorten(end, _PREVIEW_LETTERS) for end in ends if end),
     }
+
+
+def _cases_with_files(report: Report, room: int, files: Files) -> tuple[cases.Cases, Payload]:
+    """The cases, and the files of the first of them. Each is sure of half the room."""
+    with_files: list[str] = []
+    describe = functools.partial(_case, report, with_files)
+    listed = cases.collect(report, describe, room)
+    if not (with_files or files):
+        return listed, {}
+    left = max(room // 2, room - len(web.script_json(listed.records).encode()))
+    having, embedded, misses = set(with_files), {}, 0
+    ids = [record["id"] for record in listed.records if record["id"] in having]
+    for reference, file in itertools.chain(files.items(), _files_of(report, ids)):
+        with suppress(
+            EvalkitError
+        ):  # It is too large or is lost, and the page says it is not here.
+            if reference not in embedded:
+                content = detail.file_content(file)
+                if (size := len(content["base64"]) + 2 * len(reference)) <= left:
+                    embedded[reference], left, room = content, left - size, room - size
+                elif (misses := misses + 1) > 20:
+                    break
+    if len(web.script_json(listed.records).encode()) > room:
+        listed = cases.collect(report, describe, room)
+    return listed, embedded
+
+
+def _files_of(report: Report, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """The files of some rows. They are read again, as a row's text may hold a file's bytes."""
+    for start in range(0, len(ids), 50):
+        some, files = ids[start : start + 50], dict[str, Any]()
+        rows = detail.load(report.rows, some)
+        for row_id in some:
+            detail.reading(rows[row_id], files, _CONVERSATION_LETTERS, cases.MOST_LETTERS)
+        yield from files.items()

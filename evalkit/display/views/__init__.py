@@ -1,6 +1,7 @@
-"""The notebook explorer.
+"""What the explorer and the report show: state in, JSON out.
 
-Each view has a Python module and a JavaScript module in `static/`. The page holds a view's
-`State` and sends it with every request; the Python side is plain functions of a `Scope` and that
-state, which return a page of rows or an aggregate. `session` routes between the two.
+Each view is a module with a `State` and plain functions of a `Scope` and that state, which return a
+page of rows or an aggregate. A module of the same name in `web/` draws it. `router` takes the
+requests of a host, which is the notebook's widget or the server. The report embeds the data of
+`detail`, `changes` and `scenarios` in its page instead.
 """

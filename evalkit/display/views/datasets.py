@@ -16,15 +16,10 @@ class State:
     """The view has nothing to choose."""
 
 
-def selection(scope: Scope, state: State) -> Selection | None:
-    """None, since the view shows no rows."""
-    return None
-
-
 def code(scope: Scope, state: State) -> str:
     """Python that saves each dataset again, and lists them."""
-    saves = [f"{scope.saved(name).code()}.save({name!r})" for name in scope.workspace.datasets]
-    return "\n".join([*saves, "ws.datasets"])
+    made = {name: scope.code(scope.saved(name)) for name in scope.workspace.datasets}
+    return "\n".join([*(f"{rows}.save({name!r})" for name, rows in made.items()), "ws.datasets"])
 
 
 def listing(scope: Scope, state: State) -> list[Payload]:
@@ -34,7 +29,7 @@ def listing(scope: Scope, state: State) -> list[Payload]:
 
 def rename(scope: Scope, state: State, name: str, to: str) -> None:
     """Give a dataset a name that no other has."""
-    if to != name:
+    if (to := to.strip()) != name:
         scope.as_dataset(scope.saved(name)).save(to, replace=False)
         delete(scope, state, name)
 

@@ -1,7 +1,10 @@
 """The Evaluations view: start one, watch it, and read its datasets side by side."""
 
+import copy
+import itertools
+import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,15 +14,18 @@ import pandas as pd
 
 from evalkit import evaluators as built_in
 from evalkit.core.errors import InputError
+from evalkit.core.progress import Watcher, watcher
 from evalkit.core.stamps import now
 from evalkit.core.values import is_missing
 from evalkit.display import charts
-from evalkit.display.charts import frames
+from evalkit.display.charts import frames, theme
 from evalkit.display.formats import MISSING, Unit, counted, interval, quantity, shown
 from evalkit.display.views import payload
 from evalkit.display.views.payload import Payload
 from evalkit.display.views.scope import Scope
 from evalkit.evaluators import Evaluator
+from evalkit.evaluators.identity import as_code, identify, same_name
+from evalkit.models.model import Model, as_model
 from evalkit.runs import evaluation as records
 from evalkit.store.selection import Selection
 
@@ -33,6 +39,7 @@ _BUILT_IN = (
 )
 _MOST_LISTED = 200
 _STORED = "stored:"
+_STOPPED = "It was stopped. Its scores so far are kept, and judges' replies are cached."
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class State:
     """The form, and the evaluation whose results are shown.
 
     Attributes:
+        name: The name of the next evaluation.
         datasets: The ticked keys of `Scope.sources`.
         evaluators: The names of the ticked evaluators.
         judge: The judge's name, if one was typed.
@@ -47,6 +55,7 @@ class State:
         shown: An evaluation's name; None for the newest.
     """
 
+    name: str = ""
     datasets: Sequence[str] = ()
     evaluators: Sequence[str] = _USUAL
     judge: str = ""
@@ -54,22 +63,18 @@ class State:
     shown: str | None = None
 
 
-def selection(scope: Scope, state: State) -> Selection | None:
-    """None, since the view shows no rows."""
-    return None
-
-
 def code(scope: Scope, state: State) -> str:
     """Python that runs what the form describes, and that reads the evaluation on screen."""
     lines = []
-    if datasets := _datasets(scope, state):
-        pairs = ", ".join(f"{label!r}: {rows.code()}" for label, rows in datasets.items())
-        evaluators = ", ".join(_in_code(scope, one) for one in _chosen(scope, state))
-        given = {"judge": state.judge or None, "budget_usd": _budget(scope, state)}
-        judging = "".join(
-            f", {name}={value!r}" for name, value in given.items() if value is not None
-        )
-        lines.append(f"ws.evaluation('name', {{{pairs}}}, [{evaluators}]{judging})")
+    if (datasets := _datasets(scope, state)) and (chosen := _chosen(scope, state)):
+        pairs = ", ".join(f"{label!r}: {scope.code(rows)}" for label, rows in datasets.items())
+        arguments = [f"{{{pairs}}}", f"[{', '.join(map(_in_code, chosen))}]"]
+        if any(map(_is_judged, chosen)):
+            given = {"judge": _judge(scope, state), "budget_usd": state.budget_usd}
+            arguments += [f"{key}={_in_code(x)}" for key, x in given.items() if x is not None]
+        taken = {key for key, one in _newest_first(scope).items() if one["status"] != "error"}
+        free = next(x for x in _numbered(state.name.strip() or "evaluation") if x not in taken)
+        lines.append(f"ws.evaluation({free!r}, {', '.join(arguments)})")
     name = _shown(scope, state)
     return "\n".join([*lines, "ws.evaluations" + ("" if name is None else f"[{name!r}]")])
 
@@ -81,21 +86,23 @@ def choices(scope: Scope, state: State) -> Payload:
             {"value": key, "label": label, "hint": rows.describe() or label}
             for key, (label, rows) in scope.sources().items()
         ],
-        "evaluators": [_evaluator_option(key, one) for key, one in _offered(scope).items()],
+        "evaluators": [_evaluator_option(key, one) for key, one in _offered(scope, state).items()],
         "judge": getattr(scope.judge, "label", scope.judge),
     }
 
 
-def start(scope: Scope, state: State, name: str) -> None:
-    """Start an evaluation in the background, and return once the workspace has recorded it."""
+def start(scope: Scope, state: State) -> str:
+    """Start an evaluation in the background, and give its name once it has been recorded."""
     datasets = {label: scope.as_dataset(rows) for label, rows in _datasets(scope, state).items()}
-    evaluators = _chosen(scope, state)
-    judging = {"judge": state.judge.strip() or scope.judge, "budget_usd": _budget(scope, state)}
+    evaluators, name, watching = _chosen(scope, state), state.name.strip(), Watcher()
+    budget = state.budget_usd if any(map(_is_judged, evaluators)) else None
+    judging = {"judge": _judge(scope, state), "budget_usd": budget}
     if not datasets or not evaluators:
         raise InputError("Tick at least one dataset and one evaluator.")
     job: Future[object] = Future()
 
     def run() -> None:
+        watcher.set(watching)
         try:
             job.set_result(scope.workspace.evaluation(name, datasets, evaluators, **judging))
         except BaseException as error:
@@ -106,9 +113,17 @@ def start(scope: Scope, state: State, name: str) -> None:
     threading.Thread(target=run, name="evalkit-evaluation", daemon=True).start()
     while not wait([job], timeout=0.05).done:
         if _recorded_since(scope, name, asked):
-            return
+            scope.running[name] = watching
+            return name
     if not _recorded_since(scope, name, asked):
         job.result()  # It was refused, and there is no record to show why.
+    return name
+
+
+def stop(scope: Scope, state: State, name: str) -> None:
+    """Interrupt an evaluation that this explorer started."""
+    if (watching := scope.running.get(name)) and not watching.stop.done():
+        watching.stop.set_result(_STOPPED)
 
 
 def listing(scope: Scope, state: State) -> Payload:
@@ -118,7 +133,9 @@ def listing(scope: Scope, state: State) -> Payload:
         "evaluations": [
             {
                 "name": name,
-                "status": record["status"],
+                "status": "with_errors"
+                if record["status"] == "completed" and record.get("problems")
+                else record["status"],
                 "datasets": ", ".join(entry["label"] for entry in record.get("datasets", ())),
                 "started": shown(datetime.fromisoformat(record["created_at"])),
             }
@@ -132,15 +149,25 @@ def outcome(scope: Scope, state: State) -> Payload | None:
     if (name := _shown(scope, state)) is None or not (record := records.load(scope.store, name)):
         return None
     if record["status"] == "in_progress":
-        return {"name": name, "advice": ("In progress", "It goes on if you leave this view.")}
+        if not (watching := scope.running.get(name)):
+            return {"name": name, "progress": {"text": "It was started elsewhere, and runs there."}}
+        spent = f"{watching.status} spent. " * bool(watching.status)
+        text = "Stopping…" if watching.stop.done() else "It goes on if you leave this view."
+        progress = {"done": watching.n, "total": watching.total, "text": spent + text}
+        return {"name": name, "progress": progress | {"can_stop": not watching.stop.done()}}
     if record["status"] == "error":
-        return {"name": name, "advice": ("It ended in an error", record["error"])}
+        cause = record["error"].removeprefix("KeyboardInterrupt: ").removeprefix("EvalkitError: ")
+        return {
+            "name": name,
+            "advice": ("Stopped" if cause == _STOPPED else "It ended in an error", cause),
+        }
     summary = records.summary_of(record)
     sizes = {entry["label"]: entry["rows"] for entry in record["datasets"]}
     return {
         "name": name,
         **_side_by_side(summary, sizes),
-        "figure": payload.chart(charts.scores(summary, width=500)),
+        "problems": record.get("problems", []),
+        "figure": payload.chart(charts.scores(summary, min(scope.width, theme.HALF_PAGE))),
     }
 
 
@@ -197,26 +224,53 @@ def _datasets(scope: Scope, state: State) -> dict[str, Selection]:
     return dict(picked)
 
 
-def _offered(scope: Scope) -> dict[str, Evaluator | str]:
+def _offered(scope: Scope, state: State) -> dict[str, Evaluator | str]:
     """Evaluators, and the names of the metrics that rows have already."""
-    stored = {
-        _STORED + name: name for name in scope.logs.definitions() | scope.results.definitions()
-    }
-    own = {one.name: one for one in scope.evaluators}
-    ours = {one.name: one for one in (make() for make in _BUILT_IN)}
-    return {name: ours[name] for name in _USUAL} | own | stored | ours | own
+    stored: dict[str, list[str | None]] = {}  # The evaluators behind each metric.
+    for _, rows in scope.sources().values():
+        for name, ways in rows.definitions().items():
+            stored.setdefault(name, []).extend(way.evaluator for way in ways)
+    judge = _judge(scope, state)
+
+    def is_free(one: Evaluator, is_own: bool) -> bool:
+        """Whether it would replace no scores but its own, or those of a user's earlier version."""
+        names = {name.lower() for name in one.metric_names() or [one.name]}
+        behind = {way for name, ways in stored.items() if name.lower() in names for way in ways}
+        if is_own or (_is_judged(one) and judge is None):
+            return all(same_name(way, one) for way in behind)
+        return behind <= {
+            identify(one, as_model(judge) if judge and _is_judged(one) else None, None)
+        }
+
+    def under_a_free_name(one: Evaluator, is_own: bool) -> Evaluator:
+        if one.reports or is_free(one, is_own):
+            return one
+        renamed = copy.copy(one)
+        for renamed.name in itertools.islice(_numbered(one.name), len(stored) + 2):
+            if is_free(renamed, is_own):
+                return renamed
+        raise InputError(f"{one.name!r} would replace scores that the rows have. Rename it.")
+
+    own = {one.name: under_a_free_name(one, True) for one in scope.evaluators}
+    ours = {one.name: under_a_free_name(one, False) for one in (make() for make in _BUILT_IN)}
+    scored = {_STORED + name: name for name in stored}
+    return {name: ours[name] for name in _USUAL} | own | scored | ours | own
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
 
 
 def _chosen(scope: Scope, state: State) -> list[Evaluator | str]:
-    return [one for key, one in _offered(scope).items() if key in state.evaluators]
+    return [one for key, one in _offered(scope, state).items() if key in state.evaluators]
+
+
+def _judge(scope: Scope, state: State) -> Model | str | None:
+    return state.judge.strip() or scope.judge
 
 
 def _is_judged(one: Evaluator | str) -> bool:
     return not isinstance(one, str) and "judge" in one.inputs()
-
-
-def _budget(scope: Scope, state: State) -> float | None:
-    return state.budget_usd if any(map(_is_judged, _chosen(scope, state))) else None
 
 
 def _evaluator_option(key: str, one: Evaluator | str) -> Payload:
@@ -229,13 +283,18 @@ def _evaluator_option(key: str, one: Evaluator | str) -> Payload:
         }
     judged = _is_judged(one)
     hint = (one.__doc__ or key).splitlines()[0]
-    return {"value": key, "label": key, "note": "judge" * judged, "judged": judged, "hint": hint}
+    note = ", ".join(["judge"] * judged + [f"saved as {one.name}"] * (one.name != key))
+    return {"value": key, "label": key, "note": note, "judged": judged, "hint": hint}
 
 
-def _in_code(scope: Scope, one: Evaluator | str) -> str:
-    if isinstance(one, str):
-        return repr(one)
-    return one.name if one in scope.evaluators else f"ek.{type(one).__name__}()"
+def _in_code(value: Evaluator | Model | str | float) -> str:
+    """A value as Python: by the notebook's own name for it, if it has one."""
+    if not isinstance(value, Evaluator | Model):
+        return repr(value)
+    for name, known in vars(sys.modules["__main__"]).items():
+        if known is value and not name.startswith("_"):
+            return name
+    return f"ek.{value!r}" if isinstance(value, Model) else as_code(value, None, None)[0]
 
 
-ACTIONS = (choices, start, listing, outcome)
+ACTIONS = (choices, start, stop, listing, outcome)

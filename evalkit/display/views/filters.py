@@ -1,19 +1,28 @@
 """The filter controls: which there are, and what each one asks of `where`."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
+
+import pandas as pd
 
 from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.stamps import now
+from evalkit.core.values import to_text
 from evalkit.store import filters, schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 
 Kind = Literal["choice", "number", "time", "text", "pair"]
 
-MOST_VALUES = 50
+_MOST_VALUES, _SAMPLED, _SUGGESTED_LETTERS, _MOST_DOTS = 50, 5000, 200, 4
 _PRESENCE = ("missing", "present")
 _OPERATORS: dict[Kind, tuple[str, ...]] = {
     "choice": ("is", "is_not", "contains"),
@@ -51,6 +60,7 @@ class Field:
         operators: The tests on offer, the default first.
         names: If it has only a few values, each with its name on screen.
         quick: Whether it has a button of its own.
+        suggests: Whether what is typed into it gets suggestions.
     """
 
     name: str
@@ -59,6 +69,7 @@ class Field:
     operators: Sequence[str]
     names: Sequence[tuple[Any, str]] = ()
     quick: bool = False
+    suggests: bool = False
 
 
 _NAMES: dict[str, list[tuple[Any, str]]] = {
@@ -100,7 +111,9 @@ def fields(rows: Selection) -> dict[str, Field]:
             operators = ("is", "is_not")
         elif name.endswith("id") and kind == "text":
             operators = ("is", "is_not", "contains", *_PRESENCE)
-        return Field(name, label_of(rows, name), kind, operators, names, name in quick)
+        long = name in (*schema.ANY_VALUE, "request", "response", "id")
+        suggests = kind in ("pair", "text", "choice") and not long
+        return Field(name, label_of(rows, name), kind, operators, names, name in quick, suggests)
 
     return {name: field(name) for name in order if name not in _LEFT_TO_SQL}
 
@@ -117,21 +130,53 @@ def apply(rows: Selection, chosen: Sequence[Mapping[str, Any]]) -> Selection:
     known = fields(rows) if chosen else {}
     for one in chosen:
         field = _find(known, one["field"])
-        rows = rows.matching({field.name: _wanted(field, one["operator"], one["values"])})
+        rows = rows.matching({field.name: _wanted(rows, field, one["operator"], one["values"])})
     return rows
 
 
-def commonest(rows: Selection, name: str, search: str = "") -> list[tuple[Any, int]]:
-    """The values of a field that most rows have, with their counts."""
-    field = _find(fields(rows), name)
+def commonest(rows: Selection, name: str, search: str, key: str | None) -> list[tuple[Any, int]]:
+    """The values of a field that most rows have, with their counts. Of pairs: keys, or a key's."""
+    field, search = _find(fields(rows), name), search.strip()
+    if field.kind == "pair":
+        return _commonest_pairs(rows, field.name, search, key and key.strip())
     found = rows.with_columns(field.name).query(
         f"""select value, count(*)
         from (select {_ENTRIES.get(field.name, identifier(field.name))} as value from rows)
         where $search = '' or contains(lower(value::varchar), lower($search))
-        group by value order by 2 desc, 1 limit {MOST_VALUES}""",
+        group by value order by 2 desc, 1 limit {_MOST_VALUES}""",
         {"search": search},
     )
     return list(zip(*(column.to_pylist() for column in found.columns), strict=True))
+
+
+def _commonest_pairs(
+    rows: Selection, column: str, search: str, key: str | None
+) -> list[tuple[Any, int]]:
+    """From the first rows that could hold a match, since unpacking all would take seconds."""
+    clues = [(search if key is None else key).rpartition(".")[2], search if key else ""]
+    clues = [clue.lower() if re.fullmatch(r"[ -!#-\[\]-~]*", clue) else "" for clue in clues]
+    sampled = rows.with_columns(column).query(
+        f"""select text, count(*) from (
+            select {identifier(column)}::varchar as text from rows
+            where contains(lower(text), $first) and contains(lower(text), $second) limit {_SAMPLED}
+        ) group by text""",
+        {"first": clues[0], "second": clues[1]},
+    )
+    counts = Counter[str]()
+    for text, count in zip(*(values.to_pylist() for values in sampled.columns), strict=True):
+        for path, value in _leaves(json.loads(text)):
+            found = path if key is None else to_text(value) if path == key else None
+            if found and len(found) <= _SUGGESTED_LETTERS and search.lower() in found.lower():
+                counts[found] += count
+    return sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[:_MOST_VALUES]
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield ".".join(path), value
+        return
+    for key, inner in value.items():
+        yield from _leaves(inner, (*path, key))
 
 
 def _find(known: Mapping[str, Field], name: str) -> Field:
@@ -140,19 +185,80 @@ def _find(known: Mapping[str, Field], name: str) -> Field:
     return known[name]
 
 
-def _wanted(field: Field, operator: str, values: Sequence[Any]) -> Any:
+def _wanted(rows: Selection, field: Field, operator: str, values: Sequence[Any]) -> Any:
+    """What `where` must be given. What was typed is taken as it was surely meant."""
     if operator not in field.operators:
         raise InputError(f"{field.label} has no test {operator!r}.")
     if operator in _PRESENCE:
         return None if operator == "missing" else filters.ne(None)
-    if field.kind == "number":
-        values = [_number(field, value) for value in values]
+    if field.kind == "time":
+        periods = sorted(_period(rows, text) for text in values)
+        start, end = periods[0][0], max(end for _, end in periods)
+        values = [start] if operator in ("ge", "lt") else [start, end]
+        if operator in ("is", "is_not"):
+            values = [filters.between(start, end)]
+    elif field.kind == "number":
+        values = sorted(_number(field, value) for value in values)
+    elif field.kind == "pair":
+        key, wanted = values[0], _one_or_any(_meanings(values[1]))
+        values = [pair for text in _trimmed_or_not(key) for pair in _nestings(text, wanted)]
+    elif operator == "contains":
+        values = _trimmed_or_not(values[0])[:1]
+    elif field.kind == "text":
+        values = _trimmed_or_not(values[0])
     if operator not in ("is", "is_not"):
         return filters.Filter(operator, tuple(values))
-    if field.kind == "pair":
-        values = [{values[0]: values[1]}]
-    wanted = values[0] if len(values) == 1 else list(values)
-    return wanted if operator == "is" else filters.ne(wanted)
+    return _one_or_any(values) if operator == "is" else filters.ne(_one_or_any(values))
+
+
+def _one_or_any(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else list(values)
+
+
+def _trimmed_or_not(text: str) -> list[str]:
+    """A space at either end is usually a slip, but the rows may have it too."""
+    return list(dict.fromkeys([text.strip() or text, text]))
+
+
+def _meanings(text: str) -> list[Any]:
+    """The values in metadata that a typed text may stand for."""
+    found: list[Any] = [*_trimmed_or_not(text)]
+    word = text.strip().lower()
+    if word in ("true", "false"):
+        return [word == "true", *dict.fromkeys([word.capitalize(), *found])]
+    if word in ("none", "null"):
+        return [None, *found]
+    if re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?", word):
+        return [json.loads(word), *found[1:]]
+    return found
+
+
+def _nestings(key: str, wanted: Any) -> list[dict[str, Any]]:
+    """The pairs that a key may mean, as each dot may be a level or one of its own characters."""
+    dots = [place for place, letter in enumerate(key) if letter == "."]
+    splits = dots if len(dots) <= _MOST_DOTS else dots[:1]
+    inner = ((key[:dot], pair) for dot in splits for pair in _nestings(key[dot + 1 :], wanted))
+    return [{key: wanted}, *({outer: pair} for outer, pair in inner)]
+
+
+def _period(rows: Selection, typed: str) -> tuple[str, str]:
+    """The first and the last instant of a day, a minute or whatever a text names, in UTC."""
+    text = typed.strip()
+    with suppress(ValueError):
+        if (instant := datetime.fromisoformat(text)).tzinfo:
+            return (instant.astimezone(UTC).replace(tzinfo=None).isoformat(),) * 2
+    # 02/03/2026 is one day in Europe and another in the US.
+    if re.search(r"\d", text) and not re.match(r"\d\d?[-/.]\d", text):
+        if not re.search(r"\d{4}", text):
+            newest = rows.everything().query("select max(created_at) from rows")[0][0].as_py()
+            text = f"{(newest or now()).year} {text}"
+        with suppress(ValueError, OverflowError):
+            period = pd.Period(text)
+            start, end = (one.start_time.to_pydatetime() for one in (period, period + 1))
+            return start.isoformat(), (end - timedelta(microseconds=1)).isoformat()
+    raise InputError(
+        f"{typed!r} is not clear as a time. Write it as 2026-03-02 or 2026-03-02 14:30."
+    )
 
 
 def _number(field: Field, text: str) -> float:

@@ -1,20 +1,29 @@
 """The Label view: a random sample, a row at a time, with nothing that could sway the labeller."""
 
+import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from evalkit.analysis.agreement import agreement
-from evalkit.analysis.measures import HUMAN, failed
+from evalkit.analysis.measures import HUMAN
+from evalkit.analysis.summary import summarize
 from evalkit.core.errors import InputError
+from evalkit.core.values import to_json
 from evalkit.display.formats import MISSING, Unit, interval, quantity
-from evalkit.display.views import detail, table
+from evalkit.display.views import detail
 from evalkit.display.views.payload import Payload
 from evalkit.display.views.scope import Scope
 from evalkit.store.annotations import give_label
 from evalkit.store.selection import Selection
+from evalkit.store.views import field
 
-MOST_ROWS = 10_000
+# A sample is a document from its first label on. It lists digests, so that deleting a row whose
+# id says something leaves no trace here.
+_KIND = "label_samples"
+_FIRST_SIZE, _ROWS_AHEAD = 50, 3
+_MOST_ROWS = 10_000
 _SCALES = {"pass_fail": "Pass or fail", "bounded": "1 to 5"}
 _ANSWERS = {
     "pass_fail": [
@@ -34,14 +43,14 @@ class State:
 
     Attributes:
         dataset: A key of `Scope.sources`; None for the results or, without any, the logs.
-        size: The rows in the sample.
+        size: The rows in the sample; None for as many as it had before.
         name: The metric that holds the labels.
         scale: "pass_fail", or "bounded" for 1 to 5.
         position: The row on screen, from 0; None for the first without a label.
     """
 
     dataset: str | None = None
-    size: int = 50
+    size: int | None = None
     name: str = "human_ok"
     scale: str = "pass_fail"
     position: int | None = None
@@ -49,58 +58,62 @@ class State:
 
 def selection(scope: Scope, state: State) -> Selection:
     """The sample."""
-    rows = _population(scope, state)
-    return Selection(rows.store, rows.table).matching({"id": _sample(scope, state)})
+    return _population(scope, state).everything().matching({"id": _ids(scope, state)})
 
 
 def code(scope: Scope, state: State) -> str:
     """Python for the sample, and for what its labels are good for."""
-    rows = _population(scope, state)
-    judge = next(iter(_judges(rows)), "your_judge_metric")
-    return "\n".join(
-        [
-            f"rows = {rows.code()}",
-            f"sample = rows.sample({state.size}, seed=0)",
-            f"rows.agreement({judge!r}, {state.name!r})",
-            f"rows.summary(metrics=[{judge!r}], calibrate={ ({judge: state.name})!r})",
-        ]
-    )
+    rows, sample, human = _population(scope, state), selection(scope, state), state.name
+    lines = [f"rows = {scope.code(rows)}", f"sample = {sample.code()}"]
+    for judge in list(_agreements(sample, human))[:1]:
+        lines.append(f"sample.agreement({judge!r}, {human!r})")
+        with suppress(InputError):  # As when the rows are those that have no label.
+            if summarize(rows, None, judge, calibrate={judge: human})["mean"].notna().any():
+                lines.append(f"rows.summary(metrics=[{judge!r}], calibrate={ ({judge: human})!r})")
+    return "\n".join(lines)
 
 
 def choices(scope: Scope, state: State) -> Payload:
     """The datasets and scales on offer."""
     return {
         "dataset": _source(scope, state),
+        "size": state.size or _kept(scope, state).get("size", _FIRST_SIZE),
         "datasets": [{"value": key, "label": name} for key, (name, _) in scope.sources().items()],
         "scales": [{"value": key, "label": label} for key, label in _SCALES.items()],
     }
 
 
-def current(scope: Scope, state: State) -> Payload:
-    """The row to label, or the outcome once the sample has been gone through."""
-    rows, ids = _population(scope, state), _sample(scope, state)
+def current(scope: Scope, state: State, position: int | None = None) -> Payload:
+    """The row to label and the next few, or the outcome once the sample has been gone through."""
+    sample, ids = selection(scope, state), _ids(scope, state)
     if not ids:
         return {"advice": ("Nothing to label", "Choose a dataset that has successful calls.")}
-    _check_name(rows, state)
-    measured = table.measurements(rows, ids)
-    given = [measured[row_id].get(state.name, {}).get("value") for row_id in ids]
-    position = [*given, None].index(None) if state.position is None else state.position
-    position = min(position, len(ids))
-    found: Payload = {
+    _check_name(sample, state)
+    value = field(state.name, "value")
+    labels = sample.with_columns(value).query(f"select id, {value} as value from rows")
+    given = {one["id"]: one["value"] for one in labels.to_pylist()}
+    skipped = [place for place, row_id in enumerate(ids) if given.get(row_id) is None]
+    wanted = (position, state.position, *skipped, len(ids))
+    position = min(next(place for place in wanted if place is not None), len(ids))
+    ahead = ids[position : position + 1 + _ROWS_AHEAD]
+    rows = detail.load(sample, ahead)
+    finished = position == len(ids) and not skipped
+    return {
         "position": position,
         "total": len(ids),
-        "labelled": len(ids) - given.count(None),
+        "labelled": len(ids) - len(skipped),
+        "answers": _ANSWERS[state.scale],
+        "rows": [detail.reading(rows[x], scope.files) | {"given": given.get(x)} for x in ahead],
+        "agreement": _agreement_table(sample, state.name) if finished else None,
     }
-    if position == len(ids):
-        return found | {"agreement": None if None in given else _agreement(rows, state.name)}
-    row = detail.load(rows, [ids[position]])[ids[position]]
-    answers = [one | {"given": one["value"] == given[position]} for one in _ANSWERS[state.scale]]
-    return found | {"row": detail.reading(row), "answers": answers}
 
 
 def label(scope: Scope, state: State, row_id: str, value: bool | int) -> None:
-    """Store one label."""
+    """Store one label. The first fixes the sample, whatever rows come later."""
     _check_name(_population(scope, state), state)
+    name, sample = _name(scope, state), _sample(scope, state)
+    if scope.store.documents.get(_KIND, name) != sample:
+        scope.store.documents.put(_KIND, name, sample)
     scale = (1, 5) if state.scale == "bounded" else None
     give_label(scope.store, row_id, state.name, value, scale=scale)
 
@@ -111,16 +124,51 @@ def _source(scope: Scope, state: State) -> str:
 
 def _population(scope: Scope, state: State) -> Selection:
     _, rows = scope.sources()[_source(scope, state)]
-    return rows.where(f"not {failed(rows)}")  # A failed call has no answer to judge.
+    return rows.where(f"not {rows.stored.failed}")  # A failed call has no answer to judge.
 
 
-def _sample(scope: Scope, state: State) -> list[str]:
-    if not isinstance(state.size, int) or not 1 <= state.size <= MOST_ROWS:
-        raise InputError(f"A sample has from 1 to {MOST_ROWS:,} rows, not {state.size!r}.")
-    rows = _population(scope, state)
-    # Labels alone must not draw it again, even from a dataset of the rows that lack one.
-    key = ("sample", rows.dump(), state.size)
-    return scope.remember(key, lambda: rows.shuffled_ids(state.size), rows.stored_table)
+def _name(scope: Scope, state: State) -> str:
+    """The name of the sample's document."""
+    rows = to_json(_population(scope, state).dump())
+    return f"{state.name} {hashlib.sha256(rows.encode()).hexdigest()[:16]}"
+
+
+def _kept(scope: Scope, state: State) -> dict[str, Any]:
+    """The larger of the samples that were begun and that this explorer drew, if there is one."""
+    name = _name(scope, state)
+    found = [scope.store.documents.get(_KIND, name) or {}, scope.samples.get(name, {})]
+    return max(found, key=lambda sample: sample.get("size", 0))
+
+
+def _sample(scope: Scope, state: State) -> dict[str, Any]:
+    """The `size` that was asked for, and the `digests` of the rows' ids. It only ever grows."""
+    kept, name = _kept(scope, state), _name(scope, state)
+    size = kept.get("size", _FIRST_SIZE) if state.size is None else state.size
+    if not isinstance(size, int) or not 1 <= size <= _MOST_ROWS:
+        raise InputError(f"A sample has from 1 to {_MOST_ROWS:,} rows, not {size!r}.")
+    digests = kept.get("digests", [])
+    may_fill = len(digests) < size and scope.store.documents.get(_KIND, name) is None
+    if size > kept.get("size", 0) or may_fill:
+        drawn = _population(scope, state).shuffled_ids(size + len(digests))
+        more = (hashlib.md5(one.encode(), usedforsecurity=False).hexdigest() for one in drawn)
+        kept = {"size": size, "digests": list(dict.fromkeys([*digests, *more]))[:size]}
+    elif size < kept["size"] and scope.store.documents.get(_KIND, name) is None:
+        kept = {"size": size, "digests": digests[:size]}
+    scope.samples[name] = kept
+    return kept
+
+
+def _ids(scope: Scope, state: State) -> list[str]:
+    """The ids of the sample's rows in their order, less any that have been deleted."""
+    digests = _sample(scope, state)["digests"][: state.size]
+    rows = _population(scope, state).everything()
+
+    def find() -> list[str]:
+        sql = "select md5(id), id from rows where md5(id) in (select unnest($digests::varchar[]))"
+        found = dict(zip(*rows.query(sql, {"digests": digests}).to_pydict().values(), strict=True))
+        return [found[digest] for digest in digests if digest in found]
+
+    return scope.remember(("sample", rows.table, digests), find, rows.stored_table)
 
 
 def _check_name(rows: Selection, state: State) -> None:
@@ -141,22 +189,20 @@ def _check_name(rows: Selection, state: State) -> None:
             )
 
 
-def _judges(rows: Selection) -> list[str]:
-    return [
-        name
-        for name, ways in rows.definitions().items()
-        if any(way.evaluator != HUMAN and way.kind != "label" for way in ways)
-    ]
+def _agreements(sample: Selection, human: str) -> dict[str, Any]:
+    """How far each evaluator's metric agrees with the labels."""
+    found = {}
+    for name, ways in sample.definitions().items():
+        if any(way.evaluator != HUMAN and way.kind != "label" for way in ways):
+            with suppress(InputError):  # It scored none of the labelled rows, or not in one way.
+                found[name] = agreement(sample, name, human)
+    return found
 
 
-def _agreement(rows: Selection, human: str) -> Payload:
+def _agreement_table(sample: Selection, human: str) -> Payload:
     statistics = {"accuracy": "Same answer", "kappa": "Kappa", "spearman": "Rank correlation"}
     lines = []
-    for judge in _judges(rows):
-        try:
-            found = agreement(rows, judge, human)
-        except InputError:  # It scored none of the sample, or not in one way.
-            continue
+    for judge, found in _agreements(sample, human).items():
         table = found.df(list(statistics))
         cells = {row["statistic"]: _estimate(row) for row in table.to_dict("records")}
         lines.append([judge, f"{found.n:,}", *(cells.get(name, MISSING) for name in statistics)])

@@ -1,23 +1,53 @@
 """The Logs and Results views: filter, page, read, rate and save."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.groups import VARIANT
-from evalkit.core.errors import NotFoundError
+from evalkit.analysis.measures import measure_of
+from evalkit.analysis.tallies import tally
+from evalkit.core.errors import InputError, NotFoundError
+from evalkit.core.values import Row
+from evalkit.display.cards import Card
+from evalkit.display.charts import theme
+from evalkit.display.charts.plots import Plots
+from evalkit.display.formats import MISSING, counted, quantity, short_names, shorten, shown, unit_of
+from evalkit.display.totals import totals
+from evalkit.display.transcript import last_answered, last_asked
 from evalkit.display.views import detail as details
-from evalkit.display.views import filters, headlines, table, within
-from evalkit.display.views.payload import Payload, page_within
-from evalkit.display.views.scanning import scanned_once
-from evalkit.display.views.scope import Scope
+from evalkit.display.views import filters, payload
+from evalkit.display.views.detail import Score, Scoring
+from evalkit.display.views.payload import Payload
+from evalkit.display.views.scope import Scope, values_of
+from evalkit.store import schema
 from evalkit.store.annotations import give_feedback
+from evalkit.store.conditions import Match
+from evalkit.store.encoding import decode
+from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.filters import ge
 from evalkit.store.selection import Selection
 
+_PAGE_SIZE, _MOST_METRICS, _CELL_LETTERS, _NAME_LETTERS, _CHART_HEIGHT = 15, 20, 160, 26, 170
+_OVER_TIME = ("traffic", "errors", "cost")
+_HEADERS = {
+    "duration_ms": "Duration",
+    "cost": "Cost",
+    "tokens_total": "Tokens",
+    "feedback": "Rated",
+}
+_NAMES = ("scenario", *VARIANT)
+_NEVER_SHOWN = ("request", "response", "metadata", "messages", "context", "retrieved")
+_MARKS = {1: "up", -1: "down"}
+_KEPT = (
+    *("created_at", "provider", "model", "success", "error", "cached"),
+    *("duration_ms", "cost", "tokens_in", "tokens_out", "feedback"),
+)
 _NO_LOGS = (
     "No logs yet",
     'Import some with ws.import_logs("calls.jsonl"), or record calls through ws.client(OpenAI()).',
@@ -70,14 +100,30 @@ def selection(scope: Scope, state: State) -> Selection:
 def code(scope: Scope, state: State) -> str:
     """Python for the selection, its chart and its table."""
     rows = selection(scope, state)
-    order = f"{state.sort!r}, ascending={not state.descending}"
+    order = f".sort_values({state.sort!r}, ascending={not state.descending}, kind='stable')"
+    order = "[::-1]" * state.descending + order
+    table = [f"rows.df(){order}"]
+    if (
+        state.sort in schema.ANY_VALUE
+    ):  # In `df()` these may be lists and dicts, which have no order.
+        texts = f"rows.arrow([{state.sort!r}]).to_pandas()"
+        table = [f"order = {texts}{order}", "rows.df().loc[order.index]"]
     return "\n".join(
         [
-            f"rows = {rows.code()}",
+            f"rows = {scope.code(rows)}",
             f"rows.plot.{_chart_name(_chart_names(scope, state), state)}().show()",
-            f"rows.df().sort_values({order})",
+            *table,
         ]
     )
+
+
+def card(scope: Scope, state: State) -> Card:
+    """The filter and the headline figures."""
+    rows = selection(scope, state)
+    found = _extent(scope, rows).total
+    tiles = scope.remember(("tiles", rows.dump()), lambda: _tiles(rows)) if found else []
+    title = " where ".join(filter(None, [state.source.capitalize(), rows.describe()]))
+    return Card(title, facts={tile["label"]: tile["value"] for tile in tiles})
 
 
 def controls(scope: Scope, state: State) -> Payload:
@@ -92,22 +138,25 @@ def controls(scope: Scope, state: State) -> Payload:
     }
 
 
-def values(scope: Scope, state: State, field: str, search: str) -> list[tuple[Any, int]]:
+def values(
+    scope: Scope, state: State, field: str, search: str, key: str | None = None
+) -> list[tuple[Any, int]]:
     """A field's commonest values among the rows that pass the other filters."""
     others = [one for one in state.filters if one["field"] != field]
     rows = selection(scope, State(state.source, state.dataset, others, state.sql))
-    return filters.commonest(rows, field, search)
+    return filters.commonest(rows, field, search, key)
 
 
 def overview(scope: Scope, state: State) -> Payload | None:
     """The selection's headline figures and chosen chart, and the names of its other charts."""
     rows, names = selection(scope, state), _chart_names(scope, state)
     name = _chart_name(names, state)
-    with nullcontext(rows) if has_cases(rows) else scanned_once(rows) as scanned:
+    with nullcontext(rows) if has_cases(rows) else _scanned_once(rows) as scanned:
         if not _extent(scope, scanned, afresh=True).total:
             return None
-        figure = headlines.chart(rows if name == "scores" else scanned, name)
-        return {"tiles": headlines.tiles(scanned), "chart": name, "charts": names, "figure": figure}
+        figure = _chart(Plots(rows if name == "scores" else scanned, scope.width), name)
+        tiles = scope.remember(("tiles", rows.dump()), lambda: _tiles(scanned), afresh=True)
+        return {"tiles": tiles, "chart": name, "charts": names, "figure": figure}
 
 
 def page(scope: Scope, state: State) -> Payload:
@@ -118,18 +167,22 @@ def page(scope: Scope, state: State) -> Payload:
         nothing = _NO_RESULTS if has_cases(rows) else _NO_LOGS
         advice = _NO_MATCH if rows.conditions else nothing
         return {"total": 0, "page": 0, "rows": [], "advice": advice}
-    number = page_within(state.page, total, table.PAGE_SIZE)
-    alike = _alike(scope, rows)
+    number = payload.page_within(state.page, total, _PAGE_SIZE)
+    parts = VARIANT if has_cases(rows) else ()
+    variants = {name: values_of(scope.cells(rows), name) for name in parts}
     if since and (state.sort, state.descending, number) == ("created_at", True, 0):
         rows = rows.matching({"created_at": ge(since)})  # DuckDB then skips the older files.
-    cells = table.read(rows, state.sort, state.descending, number, alike)
-    return cells | {"total": total, "page": number, "size": table.PAGE_SIZE}
+    cells = _table(rows, _scoring(scope, rows, _MOST_METRICS), state, number, variants)
+    return cells | {"total": total, "page": number, "size": _PAGE_SIZE}
 
 
 def detail(scope: Scope, state: State) -> Payload | None:
     """The chosen row in full, unless it has been deleted."""
+    if state.row is None:
+        return None
+    rows = _source(scope, state)
     try:
-        return None if state.row is None else details.detail(_source(scope, state), state.row)
+        return details.detail(rows, state.row, _scoring(scope, rows), scope.files)
     except NotFoundError:
         return None
 
@@ -141,21 +194,32 @@ def feedback(scope: Scope, state: State, row_id: str, value: int | None) -> None
 
 def save(scope: Scope, state: State, name: str, replace: bool) -> bool:
     """Save the selection. False if the name is taken and `replace` is not given."""
+    rows, name = selection(scope, state), name.strip()
+    rows.count()  # Some filters fail only on a row's values, and such a one must not be saved.
     if not replace and name in list(scope.workspace.datasets):
         return False
-    scope.as_dataset(selection(scope, state)).save(name, replace=replace)
+    scope.as_dataset(rows).save(name, replace=replace)
     return True
 
 
 def _source(scope: Scope, state: State) -> Selection:
     if state.dataset is not None:
         return scope.saved(state.dataset)
-    return scope.logs if state.source == "logs" else scope.results
+    if state.source not in schema.SOURCES:
+        raise InputError(f"There is no table {state.source!r}.")
+    return scope.rows(state.source)
+
+
+def _scoring(scope: Scope, rows: Selection, most: int | None = None) -> Scoring:
+    metrics = list(rows.definitions())[:most]
+    return scope.remember(
+        ("scoring", rows.table, metrics), lambda: Scoring.of(rows.everything(), metrics)
+    )
 
 
 def _extent(scope: Scope, rows: Selection, *, afresh: bool = False) -> _Extent:
     def measure() -> _Extent:
-        size = table.PAGE_SIZE
+        size = _PAGE_SIZE
         found = rows.query(f"select count(*), max(created_at, {size})[{size}] from rows")
         return _Extent(found[0][0].as_py(), found[1][0].as_py())
 
@@ -163,26 +227,188 @@ def _extent(scope: Scope, rows: Selection, *, afresh: bool = False) -> _Extent:
     return scope.remember(("extent", rows.dump()), measure, afresh=afresh)
 
 
-def _alike(scope: Scope, rows: Selection) -> list[str]:
-    """The parts of a variant that all the results share, and that need no column."""
+# The table
+
+
+def _table(
+    rows: Selection, scoring: Scoring, state: State, page: int, variants: Mapping[str, list[Any]]
+) -> Payload:
+    """The columns and the cells of a page, given all values of each part of a variant."""
+    types = rows.columns()
+    # Nearly all of a page's time goes into decompressing text, so the unused is not read.
+    unread = [name for name in _NEVER_SHOWN if name in types]
+    more = scoring.select(reasons=False)
+    found = decode(
+        scoring.joined(rows).page(
+            state.sort, state.descending, _PAGE_SIZE, page * _PAGE_SIZE, unread, more
+        )
+    )
+    scores = [scoring.scores(row) for row in found]
+    measures = {measure.name: measure for measure in scoring.measures}
+    filled = {name for row in found for name, value in row.items() if value is not None}
+    filled |= {name for own in scores for name, score in own.items() if score.stored}
+    filled |= {"output", "success"} if "error" in filled else set()
+    first = _NAMES if has_cases(rows) else ("created_at", "success", "model")
+    alike = [name for name, values in variants.items() if len(values) == 1]  # They need no column.
+    usage = ("duration_ms", "tokens_total", "cost", "feedback")
+    names = [
+        name
+        for name in dict.fromkeys((*first, "input", "output", *measures, *usage))
+        if name in types and ((name in filled and name not in alike) or name == state.sort)
+    ]
+
+    def header(name: str) -> Payload:
+        kinds = {schema.TIME: "time", schema.TEXT: "text", schema.FLAG: "text"}
+        pills = name == "feedback" or (
+            name in measures and measures[name].scale.kind == "pass_fail"
+        )
+        kind = "text" if pills else "name" if name in _NAMES else kinds.get(types[name], "number")
+        return {
+            "name": name,
+            "label": _HEADERS.get(name) or filters.label_of(rows, name),
+            "kind": kind,
+        }
+
+    def column(name: str) -> list[Payload]:
+        if name in measures:
+            return [own.get(name, Score()).pill() for own in scores]
+        if name not in _NAMES:
+            return [_cell(rows, row, name) for row in found]
+        wholes = [shown(row[name]) for row in found]
+        beside = map(shown, filter(None, variants.get(name, ())))  # So that pages cut them alike.
+        texts = zip(short_names([*wholes, *beside], _NAME_LETTERS), wholes, strict=False)
+        return [{"text": text, "whole": shorten(whole, 2 * _CELL_LETTERS)} for text, whole in texts]
+
+    columns = list(map(column, names))
+    return {
+        "columns": list(map(header, names)),
+        "rows": [
+            {"id": row["id"], "cells": [cells[place] for cells in columns]}
+            for place, row in enumerate(found)
+        ],
+    }
+
+
+def _cell(rows: Selection, row: Row, name: str) -> Payload:
+    value = row[name]
+    if name == "success":
+        if rows.stored.has_failed(row):
+            code = row["status_code"]
+            return {"text": str(code) if code and code >= 400 else "error", "tone": "bad"}
+        if row["cached"]:
+            return {"text": "cached", "tone": "plain"}
+        return {"text": "ok", "tone": "good"} if value else {"text": MISSING}
+    if name == "feedback":
+        return {"text": f"thumbs {_MARKS[value]}", "mark": _MARKS[value]} if value in _MARKS else {}
+    if name == "output" and row.get("error") is not None:
+        return {"text": shorten(row["error"], _CELL_LETTERS), "tone": "bad"}
+    if name in schema.ANY_VALUE and value is not None:
+        value = last_asked(value) if name == "input" else last_answered(value)
+    return {"text": shorten(shown(value, unit_of(name)), _CELL_LETTERS)}
+
+
+# The figures and the chart above it
+
+
+def _tiles(rows: Selection) -> list[Payload]:
+    """The headline figures of rows, of which there must be some."""
+    names = ("rows", "errors", "median_and_p95_ms", "cost", "unpriced", "tokens_in", "tokens_out")
+    found = totals(rows, *names, "thumbs_up", "rated", "cases" if has_cases(rows) else "cached")
+    count, errors, cost, read = (found[name] for name in ("rows", "errors", "cost", "tokens_in"))
+    median, p95 = found["median_and_p95_ms"] or (None, None)
+    priced = f"{found['unpriced']:,} of unknown cost" if found["unpriced"] else "in all"
+    figures = [
+        ("Results", f"{count:,}", f"on {counted(found['cases'], 'case')}")
+        if has_cases(rows)
+        else ("Calls", f"{count:,}", f"{found['cached']:,} cached"),
+        ("Errors", quantity(errors / count, "percent"), counted(errors, "failed call")),
+        ("Median duration", quantity(median, "ms"), f"p95 {quantity(p95, 'ms')}"),
+        ("Cost", quantity(cost, "dollars"), "not known" if cost is None else priced),
+        (
+            "Tokens out",
+            _compact(found["tokens_out"]),
+            "" if read is None else f"{_compact(read)} in",
+        ),
+        ("Thumbs up", *_thumbs(rows, found["thumbs_up"], found["rated"])),
+    ]
+    return [{"label": label, "value": value, "note": note} for label, value, note in figures]
+
+
+def _thumbs(rows: Selection, share: float | None, rated: int) -> tuple[str, str]:
+    if not rated:
+        return MISSING, "none rated yet"
     if not has_cases(rows):
-        return []
-    cells = within.cells_of(scope, rows)
-    return [name for name in VARIANT if len(within.values_of(cells, name)) == 1]
+        return quantity(share, "percent"), f"of {rated:,} rated"
+    # As in a summary, the results of one case share one vote.
+    [[cases]] = tally(rows, [], [measure_of(rows, "thumbs_up")]).values()
+    return quantity(cases.sample.mean, "percent"), f"of {counted(cases.sample.n, 'rated case')}"
+
+
+def _compact(count: int | None) -> str:
+    if count is None:
+        return MISSING
+    for size, suffix in ((10**9, "B"), (10**6, "M")):
+        if count >= size:
+            return f"{count / size:,.1f}{suffix}"
+    return f"{count:,}"
+
+
+def _chart(plots: Plots, name: str) -> Payload:
+    """What a method of `dataset.plot` draws. Dragging across a chart over time filters by time."""
+    try:
+        drawn = payload.chart(getattr(plots, name)())
+    except InputError as error:  # The table below it is still of use.
+        return payload.chart(theme.empty(name.capitalize(), str(error)))
+    layout = drawn["layout"]
+    if name in _OVER_TIME and drawn["data"]:
+        layout["margin"]["b"] -= 24  # The axis loses its title to the note.
+        layout["height"] = _CHART_HEIGHT + layout["margin"]["b"] - 40
+        layout |= {"dragmode": "zoom", "showlegend": True}
+        layout["legend"].setdefault("maxheight", 1)
+        layout["yaxis"]["fixedrange"] = True
+        del layout["xaxis"]["title"]
+        drawn["note"] += " Times are UTC; drag across to filter."
+    return drawn
 
 
 def _chart_names(scope: Scope, state: State) -> list[str]:
     """The methods of `dataset.plot` that are on offer, the default first."""
     rows = selection(scope, state)
     if not has_cases(rows):
-        return [*headlines.OVER_TIME, "latency", *(["scores"] if rows.definitions() else [])]
+        return [*_OVER_TIME, "latency", *(["scores"] if rows.definitions() else [])]
     # A bar for each variant of each of many executions would push the table off the screen.
-    several = len(within.values_of(within.cells_of(scope, rows), "execution")) > 2
+    several = len(values_of(scope.cells(rows), "execution")) > 2
     return [*(["trend"] if several else []), "scores", "latency", "frontier"]
 
 
 def _chart_name(names: Sequence[str], state: State) -> str:
     return state.chart if state.chart and state.chart in names else names[0]
+
+
+@dataclass(frozen=True)
+class _Scanned(Selection):
+    """Logs whose queries read a copy in memory. They may name only the columns that it keeps."""
+
+    db: Connection = field(kw_only=True)
+
+    def query(self, sql: str, params: Params | None = None) -> pa.Table:
+        return relation(self.db, sql, params).to_arrow_table()
+
+
+@contextmanager
+def _scanned_once(logs: Selection) -> Iterator[Selection]:
+    """The same logs, for queries on their time, model, status, duration, cost and feedback.
+
+    A filter on text, metadata or anything joined takes longer than such a query itself, so then
+    the matching rows are copied out first. With a cheap filter, the copy would be the slower way.
+    """
+    cheap = set(_KEPT) - {"feedback"}
+    if all(isinstance(one, Match) and one.column in cheap for one in logs.conditions):
+        yield logs
+        return
+    with logs.with_columns(*_KEPT).scratch(f"select {', '.join(_KEPT)} from rows") as db:
+        db.execute("create temp view rows as from scratch")
+        yield _Scanned(logs.store, logs.table, logs.conditions, db=db)
 
 
 ACTIONS = (controls, values, overview, page, detail, feedback, save)

@@ -1,16 +1,26 @@
-"""What an explorer looks at, and what it needs of the public classes above it."""
+"""What an explorer looks at, what it remembers, and what it needs of the public classes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from evalkit.analysis.compare import Evidence
+from evalkit.analysis.groups import Cell, grouped, survey
+from evalkit.core.files import File
+from evalkit.core.progress import Watcher
+from evalkit.display.charts import theme
+from evalkit.display.executions import in_time_order
+from evalkit.display.views.payload import Payload, options
 from evalkit.evaluators import Evaluator
 from evalkit.models.model import Model
+from evalkit.store.conditions import Condition, Listed, in_code
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
 T = TypeVar("T")
-_MOST_REMEMBERED = 32
+# For each column, the values to keep, or None for all.
+Within = Mapping[str, Sequence[Any] | None]
+_MOST_REMEMBERED, _MOST_FILES = 48, 100
 
 
 class Dataset(Protocol):
@@ -32,6 +42,8 @@ class Datasets(Protocol):
 class Workspace(Protocol):
     """What it uses of `ek.Workspace`."""
 
+    _store: Store
+
     @property
     def datasets(self) -> Datasets: ...
     def evaluation(
@@ -46,32 +58,47 @@ class Scope:
     Attributes:
         workspace: Where datasets and evaluations are kept.
         as_dataset: Makes the public object for some rows.
-        logs: The rows of the Logs view.
-        results: The rows of the Results and History views.
         only: The dataset that is explored alone, or None for a whole workspace.
         evaluators: The user's own, offered beside the built-in ones.
         judge: The model for evaluators that need one.
+        comparison: The one that is explored alone, if one is.
+        width: The pixels that figures are laid out for.
+        files: The files in the rows that were shown last.
+        samples: The samples that were drawn for labelling, by their document's name.
+        running: The evaluations that this explorer started, by name.
     """
 
     workspace: Workspace
     as_dataset: Callable[[Selection], Dataset]
-    logs: Selection
-    results: Selection
     only: Selection | None = None
     evaluators: Sequence[Evaluator] = ()
     judge: Model | str | None = None
+    comparison: Evidence | None = None
+    width: int = theme.PAGE
+    files: dict[str, File] = field(default_factory=dict)
+    samples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    running: dict[str, Watcher] = field(default_factory=dict)
     _remembered: dict[str, Any] = field(default_factory=dict)
 
     @property
     def store(self) -> Store:
         """The workspace's store."""
-        return self.logs.store
+        return self.workspace._store
+
+    def rows(self, table: str) -> Selection:
+        """The rows of the view that is named after a table."""
+        return self.only or Selection(self.store, table)
+
+    @property
+    def results(self) -> Selection:
+        """The rows of the Results and History views."""
+        return self.rows("results")
 
     def subject(self) -> Selection:
         """The rows to compare or to label, unless others are chosen."""
         if self.only:
             return self.only
-        return self.results if self.remember("results", self.results.count) else self.logs
+        return self.results if self.remember("results", self.results.count) else self.rows("logs")
 
     def saved(self, name: str) -> Selection:
         """The rows of a saved dataset."""
@@ -82,7 +109,40 @@ class Scope:
         if self.only:
             return {self.only.table: ("This dataset", self.only)}
         saved = {f"saved:{name}": (name, self.saved(name)) for name in self.workspace.datasets}
-        return {"logs": ("All logs", self.logs), "results": ("All results", self.results), **saved}
+        return {name: (f"All {name}", self.rows(name)) for name in ("logs", "results")} | saved
+
+    def executions(self, rows: Selection) -> list[str]:
+        """The executions that some results hold, oldest first."""
+        return self.remember(("executions", rows.dump()), lambda: list(in_time_order(rows)))
+
+    def cells(self, rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
+        """The variants that some rows hold."""
+        return self.remember(("cells", rows.dump(), by), lambda: survey(rows, by))
+
+    def code(self, rows: Selection) -> str:
+        """Python for some rows, from a workspace called `ws`."""
+        for listed in (one for one in rows.conditions if isinstance(one, Listed)):
+            # No filter can make a list of ids, so these are reached by way of what keeps the list.
+            holders: dict[str, list[Condition]] = {
+                f"ws.evaluations[{name!r}].datasets[{entry['label']!r}]": [listed]
+                for name, record in self.store.documents.all("evaluations").items()
+                for entry in record.get("datasets", ())
+                if entry["path"] == listed.path
+            }
+            holders |= {
+                f"ws.datasets[{name!r}]": list(own)
+                for name in self.workspace.datasets
+                if listed in (own := self.saved(name).conditions)
+            }
+            for start, applied in holders.items():
+                rest = (one for one in rows.conditions if one not in applied)
+                return start + "".join(f".where({in_code(one)})" for one in rest)
+        return rows.code()
+
+    def forget_old_files(self) -> None:
+        """Let go of all but the newest, since one from a row's own text holds its bytes."""
+        for reference in list(self.files)[:-_MOST_FILES]:
+            del self.files[reference]
 
     def remember(
         self,
@@ -101,3 +161,31 @@ class Scope:
         if len(self._remembered) > _MOST_REMEMBERED:
             del self._remembered[next(iter(self._remembered))]
         return value
+
+
+def narrowed(rows: Selection, within: Within) -> Selection:
+    """The rows that have the chosen values, of columns or of metadata keys."""
+    for name, chosen in within.items():
+        if chosen:
+            rows = rows.matching({name: chosen[0] if len(chosen) == 1 else list(chosen)})
+    return rows
+
+
+def values_of(cells: Sequence[Cell], column: str) -> list[Any]:
+    """A column's values, in order of name."""
+    return sorted((value for (value,) in grouped(cells, [column])), key=str)
+
+
+def drop_downs(cells: Sequence[Cell], columns: Iterable[str], within: Within) -> list[Payload]:
+    """A drop-down for each of the columns that has more than one value."""
+    found = []
+    for column in columns:
+        offered = [one | {"value": [one["value"]]} for one in options(values_of(cells, column))]
+        if len(chosen := within.get(column) or ()) > 1:  # A prompt under its old and new name.
+            offered.append({"value": chosen, "label": " → ".join(map(str, chosen))})
+        if len(offered) > 1:
+            everything = {"value": None, "label": "All"}
+            found.append(
+                {"column": column, "chosen": chosen or None, "options": [everything, *offered]}
+            )
+    return found

@@ -1,4 +1,4 @@
-// Plotly figures. The library comes from the kernel with the first chart, once for the whole page.
+// Plotly figures. The library comes from the host with the first chart, once for the whole page.
 
 import { fill, h } from "./dom.js";
 
@@ -6,19 +6,11 @@ const LOADING = Symbol.for("evalkit.plotly");
 
 const rightEdge = (element) => element.getBoundingClientRect().right;
 
-async function loadPlotly(ask) {
-  const bytes = await ask("plotly");
-  const url = URL.createObjectURL(new Blob([bytes], { type: "text/javascript" }));
-  await import(url);
-  URL.revokeObjectURL(url);
-  return window.Plotly;
-}
-
 /**
  * A panel, and a function that draws a figure in it. `onClick` gets a point's customdata, `onZoom`
- * the ends of a dragged range, and `hint` says so in the header.
+ * the ends of a dragged range, and `hint` says so in the header. `toolbar` adds plotly's own.
  */
-export function chart(view, { onClick, onZoom, hint } = {}) {
+export function chart(view, { onClick, onZoom, hint, toolbar } = {}) {
   const header = h("h3.ex-chart-header");
   const plot = h(".ex-chart", { "data-clickable": Boolean(onClick) });
   const element = h("section.ex-panel", { hidden: true }, header, h(".ex-plot", plot));
@@ -30,11 +22,15 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
   });
   resizing.observe(plot);
   // Plotly takes colours as values, so a change of theme must draw the figure again.
-  const theming = new MutationObserver(() => plot.layout && redraw());
-  theming.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
+  const recolour = () => plot.layout && redraw();
+  const theming = new MutationObserver(recolour);
+  theming.observe(document.body, { attributeFilter: ["data-jp-theme-name", "data-theme"] });
+  const dark = matchMedia("(prefers-color-scheme: dark)");
+  dark.addEventListener("change", recolour);
   view.onLeave(() => {
     resizing.disconnect();
     theming.disconnect();
+    dark.removeEventListener("change", recolour);
     plotly?.purge(plot);
   });
 
@@ -51,19 +47,26 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
     fill(header, h("span", title), aside, h("small", note));
     element.hidden = false;
     plot.style.height = `${layout.height}px`;
-    window[LOADING] ??= loadPlotly(view.askExplorer).catch((error) => {
+    window[LOADING] ??= Promise.resolve(view.loadPlotly()).catch((error) => {
       delete window[LOADING];
       throw error;
     });
-    plotly = await window[LOADING];
+    await window[LOADING];
+    plotly = window.Plotly;
+    // Under a finger, a drag must scroll the page.
+    const byMouse = !matchMedia("(pointer: coarse)").matches && view.width() > 320;
+    const dragmode = byMouse && (toolbar ? "zoom" : (layout.dragmode ?? false));
+    const settings = { ...config, displayModeBar: toolbar && byMouse ? "hover" : false };
     redraw = async () => {
+      if (!plot.isConnected) return;
       const { color, fontFamily: family } = getComputedStyle(plot);
       const look = {
         width: plot.clientWidth,
+        dragmode,
         font: { color, family },
         margin: { ...layout.margin },
       };
-      await plotly.react(plot, data, { dragmode: false, ...layout, ...look }, config);
+      await plotly.react(plot, data, { ...layout, ...look }, settings);
       // The figures beside bars were planned for one width and font, and may need more room.
       const ends = [...plot.querySelectorAll(".textpoint")].map(rightEdge);
       const excess = Math.max(...ends) - rightEdge(plot);
@@ -71,7 +74,7 @@ export function chart(view, { onClick, onZoom, hint } = {}) {
     };
     const first = !plot.layout;
     await redraw();
-    if (first) listen();
+    if (first && plot.layout) listen();
   }
   return { element, draw };
 }

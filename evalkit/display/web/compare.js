@@ -1,14 +1,11 @@
 // Variants against a baseline: the verdict, the differences, the grid, and the cases behind them.
 
-import { fill, h } from "./dom.js";
-import { caseCard, promptDiff } from "./cases.js";
+import { count, fill, h, latest } from "./dom.js";
 import { chart } from "./chart.js";
-import { checklist, choice, empty, pager, pill, popover } from "./controls.js";
-import { segments, select } from "./controls.js";
-import { folded } from "./conversation.js";
-import { latest } from "./kernel.js";
+import { caseCard, notes, pooledParts, promptDiff, verdictLine } from "./comparison.js";
+import { button, checklist, choice, empty, pager, panel, popover } from "./controls.js";
+import { segments, select, table } from "./controls.js";
 
-const TONES = { better: "better", worse: "bad", unclear: "plain" };
 const FIRST_CASES = { change: null, page: 0 };
 
 const startsWith = (keys, wanted) => keys && wanted.every((key, place) => key === keys[place]);
@@ -35,10 +32,12 @@ function markCell({ data, layout }, keys) {
 export function compareView(view) {
   const { state, ask, guard } = view;
   const controls = h(".ex-row.ex-wrap.ex-controls");
-  const verdict = h("div");
+  const verdict = h(".ex-stack");
   const figures = h(".ex-figures");
   const cases = h(".ex-stack.ex-cases");
-  const results = h(".ex-view", verdict, figures, cases);
+  const pooled = h("div");
+  const losses = h("div");
+  const results = h(".ex-view", verdict, pooled, figures, losses, cases);
 
   const onBar = ([variant, metric]) => focus({ variant, metric });
   const onCell = async ([model, prompt]) => focus(await ask("pick", { model, prompt }));
@@ -50,11 +49,19 @@ export function compareView(view) {
 
   const loadOverview = latest(() => ask("overview"), drawOverview);
   const loadCases = latest(() => ask("cases"), drawCases);
+  const loadPooled = latest(
+    () => ask("pooled"),
+    (found) => fill(pooled, found && pooledParts(found, ({ state }) => focus(state))),
+  );
+  const loadLosses = latest(() => ask("losses"), drawLosses);
 
   async function refresh() {
     results.dataset.stale = true;
     await Promise.all([loadOverview(), loadCases()]);
+    fill(pooled);
+    fill(losses);
     results.dataset.stale = false;
+    await Promise.all([loadPooled(), loadLosses()]); // Last, since they take the longest.
   }
   const focus = guard((changes) => {
     Object.assign(state, FIRST_CASES, changes);
@@ -89,6 +96,8 @@ export function compareView(view) {
         choice("Baseline", offer.baseline, (baseline) => choose({ baseline, candidates: [] })),
         several("candidates", "Candidates", offer.candidates),
         several("metrics", "Metrics", offer.metrics),
+        offer.groups.options.length > 1 &&
+          choice("Scenarios", offer.groups, (group) => focus({ group })),
         offer.within.map((one) =>
           choice(`Within ${one.column}`, one, (v) => narrow(one.column, v)),
         ),
@@ -102,17 +111,8 @@ export function compareView(view) {
       fill(figures);
       return fill(verdict, empty(...found.advice));
     }
-    const tone = TONES[found.verdict] ?? "plain";
-    const notes = found.notes.map((note) => h("p.ex-note", note));
-    fill(
-      verdict,
-      h(
-        ".ex-verdict",
-        { "data-tone": tone },
-        found.verdict && pill(found.verdict, tone),
-        h("div", h("p", found.sentence), notes.length > 2 ? folded("Notes", notes) : notes),
-      ),
-    );
+    const crashes = found.crashes.map((line) => verdictLine(...line));
+    fill(verdict, verdictLine(found.verdict, found.sentence, notes(found.notes)), crashes);
     markBar(found.differences, found.focus);
     figures.dataset.narrow = found.narrow;
     if (found.cell?.length === 2) markCell(found.grid, found.cell);
@@ -122,6 +122,27 @@ export function compareView(view) {
       shown.map((name) => charts[name].element),
     );
     await Promise.all(shown.map((name) => charts[name].draw(found[name])));
+  }
+
+  /** Where the cases that got worse are: by scenario group, and any slice that stands out. */
+  function drawLosses(found) {
+    if (!found) return fill(losses);
+    const number = (tag, text) => h(tag, { "data-kind": "number" }, text);
+    const row = ({ path, counts }) =>
+      h(
+        "tr",
+        h(
+          "td.ex-wraps",
+          button(path, () => focus({ group: path })),
+        ),
+        counts.map((n) => number("td", count(n))),
+      );
+    const headers = [h("th", "Scenarios"), found.columns.map((name) => number("th", name))];
+    const content = [
+      found.slices.map((sentence) => h("p.ex-padded", sentence)),
+      found.groups.length > 0 && table(headers, found.groups.map(row)),
+    ];
+    fill(losses, panel(["Where the loss is", h("small", found.note)], content));
   }
 
   function drawCases(found) {
@@ -144,8 +165,8 @@ export function compareView(view) {
           ? segments(found.changes, state.change, (change) => browse({ change, page: 0 }))
           : h("span.ex-note", found.note),
       ),
-      found.prompts.length > 0 && promptDiff(labels, found.prompts),
-      found.cases.map((item) => caseCard(labels, item)),
+      found.prompts.length > 0 && promptDiff(view, labels, found.prompts),
+      found.cases.map((item) => caseCard(view, labels, item)),
       found.total ? pager(found, turn) : empty("No such cases", "Choose another group above."),
     );
   }

@@ -2,16 +2,20 @@
 
 import { count, fill, h, icon } from "./dom.js";
 
-export const button = (label, onclick, attributes = {}) =>
-  h("button.ex-button", { type: "button", onclick, ...attributes }, label);
+/** A button. With `aria-disabled` it does nothing, but unlike a disabled one it keeps the focus. */
+export function button(label, onClick, attributes = {}, selector = "button.ex-button") {
+  const onclick = attributes["aria-disabled"] ? null : onClick;
+  return h(selector, { type: "button", onclick, ...attributes }, label);
+}
 
 export const submit = (label) => h("button.ex-button.ex-primary", { type: "submit" }, label);
 
-export const iconButton = (name, label, onclick, attributes = {}) =>
-  h(
-    "button.ex-button.ex-square",
-    { type: "button", title: label, "aria-label": label, onclick, ...attributes },
+export const iconButton = (name, label, onClick, attributes = {}) =>
+  button(
     icon(name),
+    onClick,
+    { title: label, "aria-label": label, ...attributes },
+    "button.ex-button.ex-square",
   );
 
 export const pill = (text, tone) => h("span.ex-pill", { "data-tone": tone, title: text }, text);
@@ -21,6 +25,17 @@ export const labelled = (label, control) => h("label.ex-field", h("span", label)
 export const empty = (title, advice) => h(".ex-empty", h("strong", title), h("p", advice));
 
 export const panel = (title, ...children) => h("section.ex-panel", h("h3", title), children);
+
+export const folded = (title, ...children) => h("details", h("summary", title), children);
+
+/** Headline figures, from [{label, value, note}]. */
+export const tiles = (figures) =>
+  h(
+    ".ex-tiles",
+    figures.map(({ label, value, note }) =>
+      h(".ex-tile", h("span", label), h("strong", value), h("small", note)),
+    ),
+  );
 
 /** A form that calls `onSubmit` where it would have left the page. */
 export function form(selector, onSubmit, ...children) {
@@ -96,8 +111,8 @@ export function pager({ page, size, total }, onTurn) {
   return h(
     ".ex-pager",
     h("span", `${count(page * size + 1)}–${count(last)} of ${count(total)}`),
-    iconButton("left", "Previous page", () => onTurn(page - 1), { disabled: page === 0 }),
-    iconButton("right", "Next page", () => onTurn(page + 1), { disabled: last >= total }),
+    iconButton("left", "Previous page", () => onTurn(page - 1), { "aria-disabled": page === 0 }),
+    iconButton("right", "Next page", () => onTurn(page + 1), { "aria-disabled": last >= total }),
   );
 }
 

@@ -1,8 +1,7 @@
 // Saved datasets: open, evaluate, rename and delete them.
 
-import { fill, h } from "./dom.js";
+import { fill, h, latest } from "./dom.js";
 import { button, empty, form, labelled, popover, submit, table } from "./controls.js";
-import { latest } from "./kernel.js";
 
 export function datasetsView(view) {
   const { ask, guard } = view;
@@ -14,7 +13,7 @@ export function datasetsView(view) {
   });
 
   function actions({ name, view: target }) {
-    const open = guard(() => view.showRows(target, { dataset: name }));
+    const open = guard(() => view.open(target, { dataset: name }));
     const evaluate = guard(() => view.show("evaluations", { datasets: [`saved:${name}`] }));
     const rename = () => {
       const input = h("input", { required: true, value: name });
@@ -29,7 +28,7 @@ export function datasetsView(view) {
         submit("Delete dataset"),
       );
     return h(
-      ".ex-row.ex-actions",
+      ".ex-row.ex-wrap.ex-actions",
       view.offers(target) && button("Open", open),
       view.offers("evaluations") && button("Evaluate", evaluate),
       popover(button("Rename"), rename),
@@ -45,7 +44,7 @@ export function datasetsView(view) {
     const row = (dataset) =>
       h(
         "tr",
-        h("td", { title: dataset.name }, h("strong", dataset.name)),
+        h("td.ex-wraps", h("strong", dataset.name)),
         h("td", dataset.source),
         h("td.ex-wide", { "data-tone": dataset.broken ? "bad" : null }, dataset.filter),
         h("td", { "data-kind": "number" }, dataset.rows),
@@ -58,7 +57,7 @@ export function datasetsView(view) {
     ];
     fill(
       element,
-      h(".ex-list", table(headers, datasets.map(row))),
+      h(".ex-list.ex-datasets", table(headers, datasets.map(row))),
       h("p.ex-note", "A saved dataset is live: it follows new rows that match its filter."),
     );
   }

@@ -14,10 +14,52 @@ export function h(selector, ...children) {
   return fill(element, children);
 }
 
-/** Replace an element's children, leaving out false, null and empty text. */
+const FOCUSABLE = "button, input, select, summary, a, [tabindex]";
+
+/** What a control is called, without any count or value in that, which may have changed. */
+const nameOf = (control) =>
+  control.tagName + (control.ariaLabel ?? control.textContent).replace(/[\d,]+%?$/, "");
+
+/**
+ * Replace an element's children, leaving out false, null and empty text. If one of them had the
+ * keyboard's focus, the new control of that name gets it, or else the element itself.
+ */
 export function fill(element, ...children) {
+  const active = element.getRootNode().activeElement;
+  const held = active && active !== element && element.contains(active);
+  const alike = () =>
+    [...element.querySelectorAll(FOCUSABLE)].filter((other) => nameOf(other) === nameOf(active));
+  const place = held && alike().indexOf(active);
   element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+  if (held) {
+    const heir = element.contains(active) ? active : alike()[place];
+    if (!heir && !element.hasAttribute("tabindex")) element.tabIndex = -1;
+    (heir ?? element).focus({ preventScroll: true });
+  }
   return element;
+}
+
+/**
+ * A function that loads and then draws. Calls made while it loads are merged into one, and only
+ * the last answer is drawn, so fast clicking neither queues queries nor shows a stale page.
+ */
+export function latest(load, draw) {
+  let loading = null;
+  let outdated = false;
+  async function run() {
+    let outcome;
+    while (outdated) {
+      outdated = false;
+      [outcome] = await Promise.allSettled([load()]);
+    }
+    loading = null;
+    if (outcome.status === "rejected") throw outcome.reason;
+    await draw(outcome.value);
+  }
+  return () => {
+    outdated = true;
+    return (loading ??= run());
+  };
 }
 
 const ICONS = {

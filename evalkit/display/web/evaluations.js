@@ -1,6 +1,6 @@
 // Evaluations: start one, watch its status, and read its datasets side by side.
 
-import { fill, h } from "./dom.js";
+import { count, fill, h, latest } from "./dom.js";
 import { chart } from "./chart.js";
 import {
   button,
@@ -13,12 +13,12 @@ import {
   submit,
   table,
 } from "./controls.js";
-import { latest } from "./kernel.js";
 
 const POLL_MS = 700;
 const STATUSES = {
   in_progress: ["in progress", "busy"],
   completed: ["completed", "good"],
+  with_errors: ["has errors", "bad"],
   error: ["error", "bad"],
 };
 const status = (evaluation) => pill(...STATUSES[evaluation.status]);
@@ -37,11 +37,22 @@ export function evaluationsView(view) {
   const load = () => Promise.all([loadList(), loadOutcome()]);
 
   function drawSetup({ datasets, evaluators, judge: defaultJudge }) {
-    const name = h("input", { required: true, placeholder: "Such as march-review" });
+    // Python hears of every change, so that the code, there and here, is that of the form.
+    const change = guard((changes) => {
+      Object.assign(state, changes);
+      offerJudge();
+      return ask("keep");
+    });
+    const name = h("input", {
+      required: true,
+      value: state.name,
+      placeholder: "Such as march-review",
+      oninput: () => change({ name: name.value }),
+    });
     const judge = h("input", {
       value: state.judge,
       placeholder: defaultJudge ?? "Such as gpt-5-mini",
-      oninput: () => (state.judge = judge.value),
+      oninput: () => change({ judge: judge.value }),
     });
     const budget = h("input", {
       type: "number",
@@ -49,7 +60,7 @@ export function evaluationsView(view) {
       step: "any",
       value: state.budget_usd,
       placeholder: "No limit",
-      oninput: () => (state.budget_usd = budget.value === "" ? null : Number(budget.value)),
+      oninput: () => change({ budget_usd: budget.value === "" ? null : Number(budget.value) }),
     });
     const judging = h(
       ".ex-stack",
@@ -63,9 +74,8 @@ export function evaluationsView(view) {
       );
     };
     const run = guard(async () => {
-      await ask("start", { name: name.value });
-      state.shown = name.value;
-      name.value = "";
+      state.shown = await ask("start");
+      state.name = name.value = "";
       await load();
     });
     const group = (label, content) => h(".ex-field", h("span", label), content);
@@ -73,8 +83,8 @@ export function evaluationsView(view) {
     offerJudge();
     const fields = [
       labelled("Name", name),
-      group("Datasets", checklist(datasets, state.datasets)),
-      group("Evaluators", checklist(evaluators, state.evaluators, offerJudge)),
+      group("Datasets", checklist(datasets, state.datasets, change)),
+      group("Evaluators", checklist(evaluators, state.evaluators, change)),
       judging,
       submit("Run evaluation"),
     ];
@@ -90,7 +100,7 @@ export function evaluationsView(view) {
       h(
         "tr",
         { onclick: () => choose(evaluation.name), "aria-selected": evaluation.name === shown },
-        h("td", { title: evaluation.name }, button(h("strong.ex-clip", evaluation.name))),
+        h("td.ex-wraps", button(h("strong", evaluation.name))),
         h("td", status(evaluation)),
         h("td", { title: evaluation.datasets }, evaluation.datasets),
         h("td", evaluation.started),
@@ -108,12 +118,31 @@ export function evaluationsView(view) {
     clearTimeout(poll);
     if (evaluations.some((evaluation) => evaluation.status === "in_progress")) {
       poll = setTimeout(() => load().catch(view.complain), POLL_MS);
+    } else if (poll) {
+      poll = null;
+      guard(async () => drawSetup(await ask("choices")))(); // The rows have new metrics.
     }
+  }
+
+  function progress({ done, total, text, can_stop: canStop }, name) {
+    const stop = guard(async () => {
+      await ask("stop", { name });
+      await load();
+    });
+    return h(
+      ".ex-row.ex-wrap.ex-padded",
+      h("progress.ex-grow", total ? { max: total, value: done } : {}),
+      total > 0 && h("span", `${count(done)} of ${count(total)} scores`),
+      h("span.ex-note", text),
+      canStop && button("Stop", stop),
+    );
   }
 
   async function drawOutcome(found) {
     figure.element.hidden = !found?.figure;
     if (!found) return fill(outcome);
+    if (found.progress)
+      return fill(outcome, panel(found.name, progress(found.progress, found.name)));
     if (found.advice) return fill(outcome, panel(found.name, empty(...found.advice)));
     const cell = ({ value, notes }) =>
       h(
@@ -121,11 +150,14 @@ export function evaluationsView(view) {
         h("strong", value),
         notes.map((note) => h("small", note)),
       );
-    const row = ({ metric, cells }) => h("tr", h("td", { title: metric }, metric), cells.map(cell));
+    const row = ({ metric, cells }) => h("tr", h("td.ex-wraps", metric), cells.map(cell));
     const header = ({ name, size }) => h("th.ex-wraps", name, " ", h("small", size));
     const headers = [h("th", "Metric"), found.datasets.map(header)];
     const title = [found.name, h("small", "Means with 95% intervals")];
-    fill(outcome, panel(title, table(headers, found.rows.map(row))));
+    const problems = found.problems.map((text) =>
+      h("p.ex-reason.ex-problem", { "data-tone": "bad" }, text),
+    );
+    fill(outcome, panel(title, problems, table(headers, found.rows.map(row))));
     await figure.draw(found.figure);
   }
 

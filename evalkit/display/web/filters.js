@@ -1,8 +1,7 @@
-// The filter bar. A filter is {field, operator, values}; only the kernel turns it into a query.
+// The filter bar. A filter is {field, operator, values}; only Python turns it into a query.
 
-import { count, fill, h, icon } from "./dom.js";
+import { count, fill, h, icon, latest } from "./dom.js";
 import { button, checklist, form, iconButton, popover, select, submit } from "./controls.js";
-import { latest } from "./kernel.js";
 
 const WORDS = {
   is: "is",
@@ -58,6 +57,22 @@ function choices(view, field, chosen) {
   return [!field.names.length && search, list];
 }
 
+/** A list of suggestions for an input, which follows what is typed there. */
+function suggestions(view, input, args) {
+  const list = h("datalist", { id: `ex-${Math.random().toString(36).slice(2)}` });
+  const load = latest(
+    () => view.ask("values", { ...args(), search: input.value }),
+    (found) =>
+      fill(
+        list,
+        found.map(([value]) => value !== null && h("option", { value: String(value) })),
+      ),
+  );
+  input.setAttribute("list", list.id);
+  input.oninput = input.onfocus = () => load().catch(() => {}); // Typing works without them.
+  return list;
+}
+
 function editor(view, field, existing, onApply) {
   const filter = structuredClone(
     existing ?? { field: field.name, operator: field.operators[0], values: [] },
@@ -76,7 +91,15 @@ function editor(view, field, existing, onApply) {
   const draw = () => {
     const labels = [[], ["Value"], ["From", "To"]][typed(filter.operator)];
     if (ticked()) fill(inputs, choices(view, field, filter.values));
-    else fill(inputs, (field.kind === "pair" ? ["Key", "Value"] : labels).map(input));
+    else {
+      const boxes = (field.kind === "pair" ? ["Key", "Value"] : labels).map(input);
+      const args = (place) => () => ({ field: field.name, key: place ? boxes[0].value : null });
+      fill(
+        inputs,
+        boxes,
+        field.suggests && boxes.map((box, place) => suggestions(view, box, args(place))),
+      );
+    }
   };
   const changeOperator = (operator) => {
     const wasTicked = ticked();
@@ -85,7 +108,8 @@ function editor(view, field, existing, onApply) {
     draw();
   };
   const apply = () => {
-    if (!ticked()) filter.values = [...inputs.children].map((element) => element.value);
+    if (!ticked())
+      filter.values = [...inputs.querySelectorAll("input")].map((element) => element.value);
     onApply(ticked() && !filter.values.length ? null : filter);
   };
   const operators = field.operators.map((value) => ({ value, label: word(field, value) }));
@@ -115,7 +139,7 @@ export function filterChips(view, fields, onChange) {
     });
 
   const chip = (filter) => {
-    // A metric may have gone since. The kernel says so, and the chip must be there to remove.
+    // A metric may have gone since. Python says so, and the chip must be there to remove.
     const gone = {
       name: filter.field,
       label: filter.field,
@@ -123,7 +147,13 @@ export function filterChips(view, fields, onChange) {
       operators: [filter.operator],
     };
     const field = fields.find(({ name }) => name === filter.field) ?? gone;
-    const text = h("span.ex-clip", h("strong", field.label), " ", describe(field, filter));
+    const text = h(
+      "span.ex-clip",
+      { title: describe(field, filter) },
+      h("strong", field.label),
+      " ",
+      describe(field, filter),
+    );
     return h(
       ".ex-chip",
       popover(button(text), (close) => edit(field, filter, close)),

@@ -1,40 +1,47 @@
 // Each metric over executions, and pass rates down the tree of scenario names.
 
-import { fill, h, icon } from "./dom.js";
+import { fill, h, latest } from "./dom.js";
 import { chart } from "./chart.js";
-import { button, choice, empty, panel, table } from "./controls.js";
-import { latest } from "./kernel.js";
+import { choice, empty, panel } from "./controls.js";
+import { drawScenarios } from "./scenarios.js";
 
 export function historyView(view) {
   const { state, ask, guard } = view;
   const controls = h(".ex-row.ex-wrap.ex-controls");
   const figure = h("div");
-  const tree = h("div");
+  const note = h("small");
+  const nodes = h("div");
+  const tree = panel(["Pass rate by scenario", note], nodes);
+  tree.hidden = true;
 
-  const onClick = async ([execution, metric, line]) =>
-    view.show("compare", await ask("step", { execution, metric, line }));
-  const hint = "Click a point to see what changed";
-  const trend = chart(view, view.offers("compare") ? { onClick, hint } : {});
+  /** Go where a point or a cell leads: to what changed, or else to its results. */
+  async function step(args) {
+    const { view: name, state: chosen, notice } = await ask("step", args);
+    if (view.offers(name)) await view.open(name, chosen);
+    if (notice) view.notify(notice, "plain");
+  }
+  const leads = view.offers("compare");
+  const onClick = ([execution, metric, line]) => step({ execution, metric, line });
+  const trend = chart(view, leads ? { onClick, hint: "Click a point to see what changed" } : {});
 
   const loadTrend = latest(() => ask("trend"), drawTrend);
   const loadTree = latest(() => ask("tree"), drawTree);
   const refresh = () => Promise.all([loadTrend(), loadTree()]);
   const choose = guard((changes) => {
     Object.assign(state, changes);
+    fill(nodes);
     return refresh();
   });
 
   async function drawTrend(found) {
     if (found.advice) return fill(figure, empty(...found.advice));
+    const one = (name, label, options) =>
+      choice(label, { options, chosen: state[name] }, (value) => choose({ [name]: value }));
     const narrow = (column, value) => choose({ within: { ...state.within, [column]: value } });
     fill(
       controls,
-      choice("Metric", { options: found.metrics, chosen: state.metric }, (metric) =>
-        choose({ metric }),
-      ),
-      choice("Executions", { options: found.spans, chosen: state.last }, (last) =>
-        choose({ last }),
-      ),
+      one("metric", "Metric", found.metrics),
+      one("last", "Executions", found.spans),
       found.within.map((one) => choice(`Within ${one.column}`, one, (v) => narrow(one.column, v))),
     );
     const single =
@@ -44,45 +51,22 @@ export function historyView(view) {
     await trend.draw(found.figure);
   }
 
-  const toggle = guard(({ path, expanded }) => {
-    const others = state.expanded.filter((other) => other !== path);
-    state.expanded = expanded ? others : [...others, path];
-    return loadTree();
-  });
-  const openCase = guard(({ path }) =>
-    view.showRows("results", { filters: [{ field: "scenario", operator: "is", values: [path] }] }),
-  );
-
-  function nodeName(node) {
-    const text = h("span.ex-clip", { title: node.path }, node.name);
-    if (node.kind === "branch") {
-      const arrow = icon(node.expanded ? "open" : "right");
-      return button([arrow, text], () => toggle(node), { "aria-expanded": node.expanded });
-    }
-    return node.kind === "case" && view.offers("results")
-      ? button(text, () => openCase(node))
-      : text;
-  }
-
   function drawTree(found) {
-    if (!found) return fill(tree);
-    const rate = ({ text, share, hint: title }) =>
-      h(
-        "td",
-        { title },
-        h(".ex-rate", h("span", text), share != null && h("progress", { value: share })),
-      );
-    const row = (node) =>
-      h(
-        "tr",
-        { "data-node": node.kind },
-        h("td.ex-node", { style: `--depth: ${node.depth}` }, nodeName(node)),
-        node.rates.map(rate),
-      );
-    const lines = (parts) => parts.map((part) => h("div", part));
-    const headers = [["Scenario"], ...found.columns].map((parts) => h("th.ex-wraps", lines(parts)));
-    const title = ["Pass rate by scenario", h("small", found.note)];
-    fill(tree, panel(title, table(headers, found.nodes.map(row))));
+    tree.hidden = !found;
+    if (!found) return;
+    fill(note, found.note, leads && " Click a cell to see what changed.");
+    const results = ({ path }) => ({
+      filters: [{ field: "scenario", operator: "is", values: [path] }],
+    });
+    drawScenarios(nodes, found.root, found.columns, state, {
+      marksFalls: found.in_time_order,
+      onChange: guard(loadTree),
+      onName: (node) =>
+        node.is_branch || !view.offers("results")
+          ? null
+          : guard(() => view.open("results", results(node))),
+      onCell: leads && guard(({ path }, column) => step({ ...column.step, group: path })),
+    });
   }
 
   return { element: h(".ex-view", controls, figure, tree), refresh };

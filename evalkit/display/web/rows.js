@@ -1,20 +1,18 @@
 // Logs or results: filters, headline figures, charts, a page of rows, and one row in full.
 
-import { fill, h, icon } from "./dom.js";
+import { fill, h, icon, latest } from "./dom.js";
 import { chart } from "./chart.js";
 import { button, empty, form, iconButton, labelled, pager } from "./controls.js";
-import { pill, popover, segments, submit, table } from "./controls.js";
-import { revealAnswer } from "./conversation.js";
-import { detail } from "./detail.js";
+import { pill, popover, segments, submit, table, tiles } from "./controls.js";
+import { revealAnswer, rowDetail } from "./detail.js";
 import { filterChips } from "./filters.js";
-import { latest } from "./kernel.js";
 
 export function rowsView(view) {
   const { state, ask, guard } = view;
   const chips = h(".ex-row.ex-wrap");
-  const tiles = h(".ex-tiles");
+  const figures = h(".ex-headlines");
   const plot = chart(view, { onZoom: zoomToTime });
-  const list = h(".ex-list", { tabIndex: 0, onkeydown: moveSelection });
+  const list = h(".ex-list", { tabIndex: 0 });
   const pane = h("aside.ex-detail", { hidden: true });
   const sql = h("input.ex-sql", {
     value: state.sql,
@@ -24,6 +22,9 @@ export function rowsView(view) {
   let fixed = "";
   let fields = [];
   let ids = [];
+  let lastPage = 0;
+  let detailed; // The id of the row in the pane.
+  const saveButton = button("Save as dataset");
 
   const loadPage = latest(() => ask("page"), drawPage);
   const loadOverview = latest(() => ask("overview"), drawOverview);
@@ -48,7 +49,13 @@ export function rowsView(view) {
     // Until a filter has been answered, the rows on screen are those of the one before.
     element.dataset.stale = true;
     // In this order: the page is quicker to find once the overview has counted the rows.
-    await Promise.all([loadOverview(), loadPage(), loadDetail()]);
+    try {
+      await Promise.all([loadOverview(), loadPage(), loadDetail()]);
+      saveButton.disabled = false;
+    } catch (error) {
+      saveButton.disabled = true;
+      throw error;
+    }
     element.dataset.stale = false;
   }
 
@@ -68,9 +75,7 @@ export function rowsView(view) {
   }
 
   async function drawOverview(found) {
-    const tile = ({ label, value, note }) =>
-      h(".ex-tile", h("span", label), h("strong", value), h("small", note));
-    fill(tiles, found?.tiles.map(tile));
+    fill(figures, found && tiles(found.tiles));
     plot.element.hidden = !found;
     if (!found) return;
     const options = found.charts.map((value) => ({ value, label: value }));
@@ -89,6 +94,7 @@ export function rowsView(view) {
 
   function drawPage(page) {
     state.page = page.page;
+    lastPage = Math.ceil(page.total / page.size) - 1;
     ids = page.rows.map(({ id }) => id);
     if (!page.total) return fill(list, empty(...page.advice));
     const column = ({ name, kind }) => ({
@@ -98,7 +104,7 @@ export function rowsView(view) {
     });
     const header = ({ name, label, kind }) => {
       const sorted = state.sort === name;
-      const descending = sorted ? !state.descending : kind !== "text";
+      const descending = sorted ? !state.descending : kind === "number" || kind === "time";
       const direction = state.descending ? "descending" : "ascending";
       return h(
         "th",
@@ -106,11 +112,11 @@ export function rowsView(view) {
         h("button", { onclick: () => turnTo({ sort: name, descending, page: 0 }) }, label),
       );
     };
-    const cell = ({ text, tone, mark }, place) =>
+    const cell = ({ text, whole, tone, mark }, place) =>
       h(
         "td",
-        { ...column(page.columns[place]), title: text },
-        mark ? icon(mark) : tone ? pill(text, tone) : text,
+        { ...column(page.columns[place]), title: whole ?? text },
+        mark ? icon(mark) : tone ? pill(text, tone) : whole ? h("div", text) : text,
       );
     const row = ({ id, cells }) => h("tr", { onclick: () => choose(id) }, cells.map(cell));
     const scrolled = list.firstChild?.scrollLeft;
@@ -129,29 +135,61 @@ export function rowsView(view) {
     });
   }
 
-  function moveSelection(event) {
+  /** ↑ and ↓ go from row to row and on to the next page, from the table and from the pane. */
+  const stepTo = guard(async (step) => {
+    let row = ids[ids.indexOf(state.row) + step];
+    const page = state.page + step;
+    if (!row && ids.includes(state.row) && page >= 0 && page <= lastPage) {
+      await turnTo({ page });
+      row = ids.at(step > 0 ? 0 : -1);
+    }
+    if (row) await choose(row);
+  });
+
+  function onkeydown(event) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    if (!step) return;
+    if (event.key === "Escape" && state.row) choose(null);
+    else if (step && !event.target.closest(".ex-detail-body")) stepTo(step);
+    else return;
     event.preventDefault();
-    choose(ids[ids.indexOf(state.row) + step] ?? state.row);
+    event.stopPropagation();
   }
 
   function drawDetail(row) {
+    if (!row && pane.contains(pane.getRootNode().activeElement))
+      list.focus({ preventScroll: true });
     pane.hidden = !row;
-    if (!row) return;
-    const onFeedback = guard(async (value) => {
-      await ask("feedback", { row_id: row.id, value });
-      await Promise.all([loadDetail(), loadOverview(), loadPage()]);
-    });
-    fill(pane, detail(row, { onFeedback, onClose: () => choose(null) }));
-    revealAnswer(pane.lastChild);
+    if (!row) return (detailed = null);
+    const thumb = (name, value) => {
+      const pressed = row.feedback === value;
+      const give = guard(async () => {
+        await ask("feedback", { row_id: row.id, value: pressed ? null : value });
+        await Promise.all([loadDetail(), loadOverview(), loadPage()]);
+      });
+      return iconButton(name, `Thumbs ${name}`, give, { "aria-pressed": pressed });
+    };
+    const scrolled = pane.lastChild?.scrollTop;
+    fill(
+      pane,
+      h(
+        "header.ex-row",
+        h("strong.ex-text.ex-grow", row.title),
+        "feedback" in row && [thumb("up", 1), thumb("down", -1)],
+        iconButton("close", "Close", () => choose(null)),
+      ),
+      h(".ex-detail-body", rowDetail(view, row)),
+    );
+    if (detailed === row.id) pane.lastChild.scrollTop = scrolled;
+    else revealAnswer(pane.lastChild);
+    if (view.width() < 900) pane.firstChild.scrollIntoView({ block: "nearest" }); // It is below.
+    detailed = row.id;
   }
 
   function saveForm(close) {
     const name = h("input", { required: true });
     const clash = h(".ex-stack");
     const save = guard(async (replace) => {
-      const chosen = name.value;
+      const chosen = name.value.trim();
       if (sql.value !== state.sql) await refilter();
       if (await ask("save", { name: chosen, replace })) {
         close();
@@ -175,11 +213,11 @@ export function rowsView(view) {
     h(
       ".ex-row",
       form(".ex-where", refilter, h("span", "where"), sql, h("kbd", "Enter")),
-      popover(button("Save as dataset"), saveForm),
+      popover(saveButton, saveForm),
     ),
-    tiles,
+    figures,
     plot.element,
-    h(".ex-split", list, pane),
+    h(".ex-split", { onkeydown }, list, pane),
   );
 
   async function refresh() {
