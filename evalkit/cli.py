@@ -140,6 +140,7 @@ def sql(workspace: str, query: str, form: str | None) -> None:
 @click.argument("workspace")
 @click.argument("sources", nargs=-1, required=True)
 @click.option("--as", "table", type=click.Choice(["logs", "results"]), help="What the files hold.")
+@click.option("--format", help="Its name, if it is not recognized.")
 @_pairs_option("--column", "columns", metavar="OURS=THEIRS", help="Their column, or SQL over them.")
 @_pairs_option("--default", "defaults", metavar="COLUMN=VALUE", help="For rows that have none.")
 @click.option("--metric", "metrics", multiple=True, help="A column that holds scores.")

@@ -16,6 +16,8 @@ class Exporting(Rows):
         Every format imports back to equal rows. In CSV and Excel, text that a spreadsheet
         would run as a formula stays text.
 
+        >>> ws.results.where(execution="v2").export("v2.parquet")
+
         Args:
             path: Ends in .parquet, .jsonl, .csv, .tsv or .xlsx; text may be gzipped with .gz.
                 A file that is there is replaced once the new one is whole.

@@ -12,6 +12,7 @@ from evalkit.api.base import WorkspaceBase
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import counted
 from evalkit.importers.context import Columns, ImportOptions, MetricOptions, Spelling, checked
+from evalkit.importers.formats.format import Format
 from evalkit.importers.pipeline import ImportOutcome, ImportSource, import_source
 from evalkit.models.prices import Price
 
@@ -108,6 +109,7 @@ class Importing(WorkspaceBase):
         self,
         source: ImportSource,
         *,
+        format: str | Format | type[Format] | None = None,
         columns: Columns | None = None,
         defaults: Mapping[str, Any] | None = None,
         metrics: MetricOptions | None = None,
@@ -117,9 +119,13 @@ class Importing(WorkspaceBase):
     ) -> Imported:
         """Add calls to models to `ws.logs`, whole or not at all. Rows seen before add nothing.
 
+        >>> ws.import_logs("calls.csv", columns={"duration_ms": "secs * 1000"})
+
         Args:
             source: A path, a glob, a folder, a list of those, a DataFrame or a list of dicts.
                 Formats and the usual names of columns are recognized. Other columns go to metadata.
+            format: A `Format` or its name, such as "langfuse", in place of recognizing one.
+                "table" reads plain rows, whatever they look like.
             columns: For one of our columns or a metric, the source's column, or SQL over its
                 columns: `{"duration_ms": "secs * 1000"}`. None keeps a column from being matched.
             defaults: Values for our columns where the source has none.
@@ -134,12 +140,15 @@ class Importing(WorkspaceBase):
             InputError: If a file or a row cannot be read. The workspace is then unchanged.
         """
         given = {"columns": columns, "defaults": defaults, "metrics": metrics, "prices": prices}
-        return self._import(source, "logs", **given, skip_bad_rows=skip_bad_rows, **spelling)
+        return self._import(
+            source, "logs", **given, format=format, skip_bad_rows=skip_bad_rows, **spelling
+        )
 
     def import_results(
         self,
         source: ImportSource,
         *,
+        format: str | Format | type[Format] | None = None,
         columns: Columns | None = None,
         defaults: Mapping[str, Any] | None = None,
         metrics: MetricOptions | None = None,
@@ -151,15 +160,22 @@ class Importing(WorkspaceBase):
 
         A case with no `scenario` is named from its content, and repeats with no `iteration` are
         numbered. An earlier result of the same execution, variant, case and iteration is replaced.
+
+        >>> ws.import_results("graded.csv", defaults={"execution": "v1"}, metrics=["correct"])
         """
         given = {"columns": columns, "defaults": defaults, "metrics": metrics, "prices": prices}
-        return self._import(source, "results", **given, skip_bad_rows=skip_bad_rows, **spelling)
+        return self._import(
+            source, "results", **given, format=format, skip_bad_rows=skip_bad_rows, **spelling
+        )
 
     def import_file(self, source: ImportSource, **arguments: Any) -> Imported:
         """Import logs or results, whichever the source holds, with `import_logs`' arguments.
 
         A table holds results if it has a scenario, an execution, an iteration or an expected
         answer, or if `metrics` is given.
+
+        >>> ws.import_file("logs/popularity.eval").table
+        'results'
         """
         return self._import(source, None, **arguments)
 
@@ -181,6 +197,8 @@ class Importing(WorkspaceBase):
         """Pull a Cloudflare AI Gateway's logs, feedback and saved datasets.
 
         Each pull fetches only what is new, and one that is cut short goes on where it stopped.
+
+        >>> ws.import_cloudflare("your-account-id", "your-gateway")
 
         Args:
             account: The account's id.

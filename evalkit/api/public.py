@@ -28,6 +28,8 @@ from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.evaluators import *
 from evalkit.importers.cases import read_cases
+from evalkit.importers.context import FileRecord
+from evalkit.importers.formats.format import Format, FormatReader
 from evalkit.models.capture import log_id
 from evalkit.models.context import log_context
 from evalkit.models.hooks import Capture

@@ -42,7 +42,7 @@ class Case:
         lasting = {k: v for k, v in metadata.items() if k not in (TIMES_ASKED, REPLAYED_SESSION)}
         version = case_version(content, lasting)
         return cls(
-            scenario=to_text(name) or f"case-{_digest(version)}",
+            scenario=to_text(name) or case_name(version),
             version=version,
             tags=tuple(map(str, several(tags))),
             metadata=metadata,
@@ -57,13 +57,18 @@ def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str
     imported result, whose file cannot tell the case's metadata from the result's, still pairs.
     Files count as their data URLs, so that a case is the same once it has been stored.
     """
-    texts = (to_text(content.get(name), sort_keys=True) or "" for name in CONTENT_FIELDS)
-    version = _digest("\x1f".join(map(to_inline, texts)))
+    values = map(content.get, CONTENT_FIELDS)
+    texts = ["" if x is None else to_inline(to_text(x, sort_keys=True) or "") for x in values]
+    version = _digest("\x1f".join(texts))
     if not metadata:
         return version
     return f"{version}-{_digest(to_inline(to_json(metadata, sort_keys=True)))}"
 
 
+def case_name(version: str) -> str:
+    """The name of a case that was given none."""
+    return f"case-{_digest(version)}"
+
+
 def _digest(text: str) -> str:
-    # MD5 because DuckDB has it too, so that imports name their cases without leaving SQL.
     return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:16]

@@ -28,7 +28,7 @@ def session_in(fields: Mapping[str, Any]) -> str | None:
     found = [
         (_rank(name), str(value))
         for name, value in fields.items()
-        if type(value) in (str, int) and value != "" and _rank(name) is not None
+        if type(value) in (str, int) and _rank(name) is not None and _is_id(name, str(value))
     ]
     if found:
         return min(found)[1]
@@ -40,6 +40,13 @@ def session_keys(names: Iterable[str]) -> list[str]:
     """Those of some keys that name a conversation's id, the likeliest first."""
     ranked = ((_rank(name), name) for name in names)
     return [name for _, name in sorted(pair for pair in ranked if pair[0] is not None)]
+
+
+def _is_id(name: str, text: str) -> bool:
+    # A field `conversation` may hold the conversation itself.
+    return bool(text) and (
+        name.lower().endswith("id") or bool(re.fullmatch(r"[^\s[{]{1,200}", text))
+    )
 
 
 @functools.lru_cache(maxsize=1024)

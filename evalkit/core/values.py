@@ -1,5 +1,6 @@
 """Users' Python values in plain forms, which SQLite, Parquet and DuckDB's JSON all accept."""
 
+import contextlib
 import dataclasses
 import enum
 import json
@@ -108,3 +109,16 @@ def to_text(value: Any, *, sort_keys: bool = False) -> str | None:
         return clean_text(value)
     text = to_json(value, sort_keys=sort_keys)
     return None if text == "null" else text
+
+
+def parsed(value: Any) -> Any:
+    """What a text of JSON holds, if that is an object, a list or a string. Else the value."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def present(**values: Any) -> Row:
+    """The entries that hold something."""
+    return {key: value for key, value in values.items() if value not in (None, "", [], {})}

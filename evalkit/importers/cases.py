@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -24,7 +25,7 @@ from evalkit.core.interrupts import interruptible
 from evalkit.core.message import Message, ToolCall, ToolResult, read_messages, to_chat
 from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import plain, to_text
-from evalkit.importers.cells import Reading, SourceTable, SqlValue, unpadded
+from evalkit.importers.cells import SourceTable, SqlValue, unpadded
 from evalkit.importers.context import (
     Columns,
     ImportContext,
@@ -37,7 +38,7 @@ from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import export
 from evalkit.importers.mapping import ASSERTION_NOTE, FIELDS, map_columns, without_padding
-from evalkit.importers.tables import read_frame, read_table, with_named_index
+from evalkit.importers.tables import Reading, read_table, use_placed_table, with_named_index
 from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
 from evalkit.store.schema import JSON
@@ -59,6 +60,8 @@ def read_cases(
     A file's columns are matched as an import's are, so `Question` is the input. The fields of a
     list or a DataFrame are taken as they are named, unless `columns` is given. A conversation
     becomes chat messages, and if it ends with the assistant's turn, that turn becomes `expected`.
+
+    >>> cases = ek.read_cases("questions.csv", columns={"expected": "gold"})
 
     Args:
         source: A list of dicts, a DataFrame, or a path, glob or folder.
@@ -115,13 +118,13 @@ def _records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
 
 def _mapped(source: Path | pd.DataFrame, options: ImportOptions) -> list[dict[str, Any]]:
     name = str(source) if isinstance(source, Path) else "The DataFrame"
+    if isinstance(source, Path) and is_gzip(source):
+        check_gzip(source)
     with tempfile.TemporaryDirectory() as folder, connect() as db:
         ctx = ImportContext(db, Path(folder), options, Problems(skip=None))
         with ctx.naming(name):
-            mapping = map_columns(ctx, export.with_types(_table(ctx, source)), "cases")
-            rows = convert(ctx, without_padding(mapping) or mapping)
-            fields = ", ".join(FIELDS["cases"])
-            records = decode(db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
+            table = export.with_types(read_table(ctx, source, Reading.PLACED))
+            records = use_placed_table(ctx, table, functools.partial(_converted, ctx))
     if ASSERTION_NOTE in ctx.problems.notes:
         warn(f"{name}: {ASSERTION_NOTE}")
     return [record | {"metadata": _without_api_keys(record["metadata"])} for record in records]
@@ -139,12 +142,11 @@ def _without_api_keys(fields: dict[str, Any] | None) -> dict[str, Any] | None:
     }
 
 
-def _table(ctx: ImportContext, source: Path | pd.DataFrame) -> SourceTable:
-    if isinstance(source, pd.DataFrame):
-        return read_frame(ctx, source, placed=True)
-    if is_gzip(source):
-        check_gzip(source)
-    return read_table(ctx, source, Reading.PLACED)
+def _converted(ctx: ImportContext, table: SourceTable) -> list[dict[str, Any]]:
+    mapping = map_columns(ctx, table, "cases")
+    rows = convert(ctx, without_padding(mapping) or mapping)
+    fields = ", ".join(FIELDS["cases"])
+    return decode(ctx.db.sql(f"SELECT {fields}, json_fields FROM ({rows})").to_arrow_table())
 
 
 def _case(record: object, number: int, overruled: list[str]) -> Case:

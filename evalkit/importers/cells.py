@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import duckdb
@@ -15,16 +14,6 @@ from evalkit.importers.context import MAX_COLUMNS, MAX_NESTING, ImportContext
 from evalkit.store import schema
 from evalkit.store.schema import FLAG, JSON, TEXT
 from evalkit.store.sql import literal
-
-# A source's rows as SQL, and the scratch space that readers share
-
-
-class Reading(Enum):
-    """The ways to read a file, from the quickest to the one that copes with most."""
-
-    QUICK = auto()
-    ALL_KEYS = auto()  # The keys of JSON objects are taken from every row, not from the first.
-    PLACED = auto()  # Each row says where it is, and bad ones are reported one by one.
 
 
 @dataclass(frozen=True)
@@ -72,6 +61,7 @@ class SourceTable:
         sql: A query for the rows. If `placed`, they have the columns __file and __place too.
         columns: Each of its columns, by the name that the source gives it.
         placed: Whether the rows say where they are. Fast readers do not.
+        reports: Whether each bad row is to be reported. Otherwise the first fails the query.
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
         sampled: Whether its columns were taken from the first rows alone.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
@@ -84,6 +74,7 @@ class SourceTable:
     sql: str
     columns: dict[str, SqlValue]
     placed: bool = False
+    reports: bool = False
     semicolons: bool = False
     sampled: bool = False
     known: dict[str, str] | None = None
@@ -127,9 +118,9 @@ class Origin(NamedTuple):
 YES = "('true', 't', 'yes', 'y', 'pass', 'passed', 'success', 'succeeded', 'ok', 'correct', 'hit')"
 NO = "('false', 'f', 'no', 'n', 'fail', 'failed', 'failure', 'incorrect', 'miss')"
 NOT_A_NUMBER = "which is not a number."
-_UNKNOWN = (
-    "('', '-', 'na', 'n/a', '#n/a', '<na>', 'null', 'none', 'nan', '-nan', 'nat', "
-    "'inf', '-inf', 'infinity', '-infinity')"
+UNKNOWN = (
+    *("", "-", "na", "n/a", "#n/a", "<na>", "null", "none", "nan", "-nan", "nat"),
+    *("inf", "-inf", "infinity", "-infinity"),
 )
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}([{}]\d{{3}})+"
 
@@ -141,7 +132,7 @@ def word(cell: SqlValue) -> str:
 
 def is_known(cell: SqlValue) -> str:
     """SQL that tells a value from the spellings of "unknown", such as an empty cell or n/a."""
-    return f"{word(cell)} NOT IN {_UNKNOWN}"
+    return f"{word(cell)} NOT IN {UNKNOWN}"
 
 
 def number(cell: SqlValue, decimal: str | None, *, semicolons: bool = False) -> str:
@@ -331,7 +322,7 @@ def value(name: str, kind: str, source: Origin, conventions: Conventions) -> str
         case schema.TAGS:
             return _tags(cell)
         case schema.JSON:
-            return cell.json if conventions.verbatim and cell.type != schema.TEXT else _json(cell)
+            return cell.json if conventions.verbatim and cell.type != TEXT else _json(cell)
     if name == "error" and not conventions.verbatim:
         is_error = f"{is_known(cell)} AND {word(cell)} NOT IN {_NO_ERROR}"
         return f"CASE WHEN {is_error} THEN {cell.text} END"
@@ -346,7 +337,7 @@ def tidied(name: str, kind: str, read: str, conventions: Conventions) -> str:
         return f"CASE WHEN isfinite({read}) THEN {read} END"
     if conventions.verbatim:
         return read
-    if kind != schema.TEXT or name in schema.ANY_VALUE:
+    if kind != TEXT or name in schema.ANY_VALUE:
         return read
     padded = f"{read} < '!' OR ends_with({read}, ' ')"  # Testing is far cheaper than trimming.
     trimmed = f"if({padded}, nullif(trim({read}), ''), {read})"
@@ -395,7 +386,7 @@ def check(
             fine, wanted = f"{fine} AND {read} = round({read})", "a whole number"
         otherwise = says(f"which is not {wanted} of 0 or more.")
         message = _either(f"{read} IS NULL", number_complaint(source, otherwise), otherwise)
-    elif kind == schema.FLAG:
+    elif kind == FLAG:
         fine, message = f"{read} IS NOT NULL", says("which is neither true nor false.")
     elif kind == schema.TIME:
         fine = f"{read} BETWEEN '1970-01-01 00:00:00Z' AND '2200-01-01 00:00:00Z'"
@@ -416,9 +407,9 @@ def check(
         other = _either(is_serial, complaint(source.name, cell, serial), other)
         undecided = has_day_and_month(cell) if conventions.day_first is None else "false"
         message = _either(undecided, complaint(source.name, cell, order), other)
-    elif kind == schema.JSON:
+    elif kind == JSON:
         return nesting_check(name, read)
-    elif name in schema.ANY_VALUE and cell.type == schema.JSON:
+    elif name in schema.ANY_VALUE and cell.type == JSON:
         return nesting_check(name, f"{cell.sql}::VARCHAR")
     else:
         return None
@@ -456,7 +447,7 @@ def nesting_check(name: str, text: str) -> RowCheck:
 
 def constant(name: str, given: object) -> Origin:
     """A value of `defaults=`, to be read as a cell would be."""
-    return Origin(SqlValue(f"{literal(to_json(given))}::JSON", schema.JSON), name)
+    return Origin(SqlValue(f"{literal(to_json(given))}::JSON", JSON), name)
 
 
 def canonical(cell: SqlValue) -> str:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -14,10 +15,11 @@ import httpx2
 
 from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.progress import progress
-from evalkit.importers.context import ImportOptions, Location, Problems
-from evalkit.importers.formats import cloudflare
-from evalkit.importers.formats.format import Json, Row
-from evalkit.importers.pipeline import GATEWAY, ImportOutcome, Pipeline, add_rows, save_datasets
+from evalkit.core.values import Row
+from evalkit.importers.context import FileRecord, ImportOptions
+from evalkit.importers.formats.cloudflare import GATEWAY, NAME, Cloudflare, add_dataset, log
+from evalkit.importers.formats.format import FormatReader
+from evalkit.importers.pipeline import ImportOutcome, Pipeline
 from evalkit.store import filters
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -149,10 +151,9 @@ _BATCH = 1000
 
 def pull(store: Store, gateway: Gateway, *, bodies: bool) -> ImportOutcome:
     """Fetch new logs, then feedback and datasets. What arrived stays if the pull is cut short."""
-    problems = Problems(skip=None)
-    outcome = ImportOutcome("logs", sources={gateway.key: cloudflare.NAME}, notes=problems.notes)
+    outcome = ImportOutcome("logs", sources={gateway.key: NAME})
     start, known = _resume(store, gateway)
-    batch: list[Json] = []
+    batch: list[Row] = []
     try:
         with progress("Pulling", None, "logs") as bar:
             for item in _walk(gateway, start):
@@ -168,9 +169,10 @@ def pull(store: Store, gateway: Gateway, *, bodies: bool) -> ImportOutcome:
         outcome.beside["feedback"] = changed
     try:
         listed = [{**dataset, "gateway_id": gateway.name} for dataset in _datasets(gateway)]
-        outcome.datasets = save_datasets(store, listed, problems)
     except PullError as error:  # They are deprecated, and newer accounts do not have them.
-        problems.note(f"No datasets were fetched. {error}")
+        outcome.notes.append(f"No datasets were fetched. {error}")
+    else:
+        _import(store, gateway, listed, outcome)
     return outcome
 
 
@@ -190,7 +192,7 @@ def _resume(store: Store, gateway: Gateway) -> tuple[datetime | None, set[str]]:
     return newest - _TICK if there == len(known) else earlier, known
 
 
-def _walk(gateway: Gateway, after: datetime | None, *conditions: Json) -> Iterator[Json]:
+def _walk(gateway: Gateway, after: datetime | None, *conditions: Row) -> Iterator[Row]:
     """Every log after a time that meets the conditions, oldest first, each once."""
     seen: dict[str, datetime] = {}
     page = 1
@@ -217,7 +219,7 @@ def _walk(gateway: Gateway, after: datetime | None, *conditions: Json) -> Iterat
             raise PullError("Cloudflare's pages repeat rows. Pull again to go on from here.")
 
 
-def _checked_times(rows: list[Json], after: datetime | None) -> list[datetime]:
+def _checked_times(rows: list[Row], after: datetime | None) -> list[datetime]:
     try:
         times = [datetime.fromisoformat(row["created_at"]) for row in rows if row["id"]]
     except (KeyError, TypeError, ValueError) as error:
@@ -230,12 +232,12 @@ def _checked_times(rows: list[Json], after: datetime | None) -> list[datetime]:
     return times
 
 
-def _time(operator: str, moment: datetime) -> Json:
+def _time(operator: str, moment: datetime) -> Row:
     text = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
     return {"key": "created_at", "operator": operator, "value": [text]}
 
 
-def _with_bodies(gateway: Gateway, item: Json) -> Json:
+def _with_bodies(gateway: Gateway, item: Row) -> Row:
     if item.get("collect_log_payload") is False:
         return item
     return item | {
@@ -243,27 +245,41 @@ def _with_bodies(gateway: Gateway, item: Json) -> Json:
     }
 
 
-def _land(store: Store, gateway: Gateway, items: list[Json], outcome: ImportOutcome) -> None:
-    """Store logs, and only then how far the pull has come."""
+class _Pulled(Cloudflare):
+    """Logs or datasets that came from the API and are in no file."""
+
+    def __init__(self, gateway: Gateway, items: list[Row]) -> None:
+        self.gateway, self.items = gateway, items
+
+    def read(self, reader: FormatReader) -> None:
+        for item in self.items:
+            with reader.reading(FileRecord(item, self.gateway.key, f"id {item.get('id')}")):
+                if "filters" in item:
+                    add_dataset(reader, item)
+                else:
+                    reader.add_log(log(item) | {GATEWAY: self.gateway.name})
+
+
+def _import(store: Store, gateway: Gateway, items: list[Row], outcome: ImportOutcome) -> None:
     if not items:
         return
-    rows = (
-        Row(
-            "logs",
-            cloudflare.log(item) | {GATEWAY: gateway.name},
-            Location(gateway.key, f"log {item['id']}"),
-        )
-        for item in items
-    )
     with store.staging() as stage:
         pipeline = Pipeline(store, stage, "logs", ImportOptions(skip_bad_rows=True))
+        pipeline.add_format(_Pulled(gateway, items), [Path(gateway.key)])
         with pipeline.ctx.naming(gateway.key):
-            add_rows(pipeline, gateway.key, cloudflare.CLOUDFLARE, rows)
             done = pipeline.publish()
     outcome.added += done.added
     outcome.duplicates += done.duplicates
     outcome.skipped += done.skipped
+    outcome.datasets += done.datasets
     outcome.notes += [note for note in done.notes if note not in outcome.notes]
+
+
+def _land(store: Store, gateway: Gateway, items: list[Row], outcome: ImportOutcome) -> None:
+    """Store logs, and only then how far the pull has come."""
+    if not items:
+        return
+    _import(store, gateway, items, outcome)
     state = store.documents.get("pulls", gateway.key) or {}
     times = [items[-1]["created_at"], *filter(None, [state.get("newest")])]
     store.documents.put(

@@ -1,17 +1,20 @@
 """What the steps of one import share: its arguments, its bad rows and notes, and scratch space."""
 
 import glob
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import duckdb
+import pyarrow as pa
 
-from evalkit.core.errors import InputError, WorkspaceError, describe, suggest
+from evalkit.core.errors import InputError, WorkspaceError, suggest
 from evalkit.models.prices import Price, check_prices
+from evalkit.store.schema import TEXT
 from evalkit.store.sql import literal
 
 MAX_ROW_BYTES = 64 << 20
@@ -23,8 +26,13 @@ MAX_UNPACK_RATIO, UNPACK_FLOOR_BYTES = 500, 256 << 20
 
 _PANDAS_NAMES = {"sep": "delimiter", "sheet_name": "sheet", "dayfirst": "day_first"}
 
+_Result = TypeVar("_Result")
 Columns = Mapping[str, str | None]
 MetricOptions = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
+
+
+class UnknownColumnError(InputError):
+    """An argument names a column that the source does not seem to have."""
 
 
 class Spelling(TypedDict, total=False):
@@ -49,6 +57,7 @@ class Spelling(TypedDict, total=False):
 class ImportOptions:
     """The arguments of one import."""
 
+    format: Any = None  # A `Format`, or the name of one.
     columns: Columns = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     metrics: MetricOptions = ()
@@ -101,23 +110,31 @@ def checked(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
 
 
-class Location(NamedTuple):
-    """Where a record is, in words that lead a person to it."""
+class FileRecord(NamedTuple):
+    """Something that was read from a file, and where a person would find it.
 
+    Attributes:
+        value: What was read, such as a JSON object.
+        file: The file's path.
+        place: Where it is within the file, such as "row 3"; empty if it is the whole file.
+    """
+
+    value: Any
     file: str
-    within: str = ""
+    place: str = ""
 
-    def __str__(self) -> str:
-        return ", ".join(filter(None, self))
+    def part(self, value: Any, place: str) -> "FileRecord":
+        """A record that lies within this one."""
+        return FileRecord(value, self.file, f"{self.place}, {place}" if self.place else place)
 
-    def at(self, part: str) -> "Location":
-        """A part of this record."""
-        return Location(self.file, ", ".join(filter(None, (self.within, part))))
+    def parts(self, values: Iterable[Any], noun: str) -> Iterator["FileRecord"]:
+        """The items of a list within this record, as "result 1", "result 2" and so on."""
+        return (self.part(value, f"{noun} {number}") for number, value in enumerate(values, 1))
 
 
-def row_place(file: str, row: int, line: int) -> Location:
+def row_place(row: int, line: int) -> str:
     """A row counted from 1 without the header, and its line in an editor if that differs."""
-    return Location(file, f"row {row}" if row == line else f"row {row} (line {line})")
+    return f"row {row}" if row == line else f"row {row} (line {line})"
 
 
 @dataclass
@@ -128,32 +145,19 @@ class Problems:
     skipped: list[tuple[str, str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def report(self, place: Location, problem: str) -> None:
+    def report(self, file: str, place: str, problem: str) -> None:
         """Stop at a bad row, or list it if bad rows are being skipped."""
         if self.skip:
-            self.skipped.append((*place, problem))
+            self.skipped.append((file, place, problem))
             return
         offer = " Nothing was imported; skip_bad_rows=True imports the other rows."
-        raise InputError(f"{place}: {problem}{'' if self.skip is None else offer}")
+        where = f"{file}, {place}" if place else file
+        raise InputError(f"{where}: {problem}{'' if self.skip is None else offer}")
 
     def note(self, sentence: str) -> None:
         """Add a sentence to the summary."""
         if sentence not in self.notes:
             self.notes.append(sentence)
-
-    @contextmanager
-    def reading(self, place: Location) -> Iterator[None]:
-        """Treat a record that lacks its format's shape as a bad row."""
-        try:
-            yield
-        except InputError:
-            raise
-        except RecursionError:
-            self.report(place, TOO_DEEP)
-        except KeyError as error:
-            self.report(place, f"the field {error} is missing.")
-        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
-            self.report(place, f"it is not shaped as this format is ({describe(error):.200}).")
 
 
 @dataclass
@@ -178,6 +182,27 @@ class ImportContext:
         """The columns of a query, with their types."""
         return {name: kind for name, kind, *_ in self.db.execute(f"DESCRIBE {sql}").fetchall()}
 
+    def function(self, python: Callable[..., Any], *arguments: str, gives: str = TEXT) -> str:
+        """SQL that calls a Python function on texts. It is NULL where the first of them is.
+
+        Rules are written once, in Python, and SQL hands them only the values that need them.
+        """
+
+        def on_columns(*columns: pa.ChunkedArray) -> pa.Array:
+            rows = list(zip(*(column.to_pylist() for column in columns), strict=True))
+            found = {row: None if row[0] is None else python(*row) for row in set(rows)}
+            return pa.array([found[row] for row in rows], result_type)
+
+        # DuckDB counts the parameters in the signature.
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        parameters = [inspect.Parameter(f"text_{n}", kind) for n in range(len(arguments))]
+        vars(on_columns)["__signature__"] = inspect.Signature(parameters)
+        name, types = self.new_name(), [TEXT] * len(arguments)
+        result_type = pa.string() if gives == TEXT else pa.list_(pa.string())
+        create: Any = self.db.create_function
+        create(name, on_columns, types, gives, type="arrow", null_handling="special")
+        return f"{name}({', '.join(arguments)})"
+
     @contextmanager
     def naming(self, source: object) -> Iterator[None]:
         """Turn what DuckDB says of a source into our own error."""
@@ -185,13 +210,23 @@ class ImportContext:
             yield
         except (duckdb.Error, OSError) as error:
             cause = str(error).partition("\n")[0]
-            unwritten = isinstance(error, duckdb.IOException) and str(self.folder) in cause
-            if unwritten or isinstance(error, OSError):
+            if isinstance(error, OSError | duckdb.IOException):
                 raise WorkspaceError(
-                    f"{source} was not imported, as {self.folder} cannot be written: {cause}. "
-                    "Nothing stored is lost. Check that the disk has room."
+                    f"{source} was not imported, as it could not be copied to {self.folder}: "
+                    f"{cause}. Nothing stored is lost. Check that the disk has room."
                 ) from error
             raise InputError(f"{source} could not be imported: {cause:.500}") from error
+
+    def with_memory(self, step: Callable[[], _Result]) -> _Result:
+        """Do a step, and again with more memory if its rows are too long for the usual limit.
+
+        DuckDB spills tables to disk, but not the thousands of rows that it has in hand.
+        """
+        try:
+            return step()
+        except duckdb.OutOfMemoryException:
+            self.db.execute("RESET memory_limit; SET threads = 1")
+            return step()
 
     def save(self, sql: str) -> Path:
         """Write a query's rows to a scratch file, in order."""

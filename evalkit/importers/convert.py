@@ -6,8 +6,9 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
 from evalkit.importers import cells, credentials, scores
 from evalkit.importers.cells import Conventions, RowCheck, SqlValue
-from evalkit.importers.context import ImportContext, Location
+from evalkit.importers.context import ImportContext
 from evalkit.importers.mapping import FIELDS, ColumnMapping
+from evalkit.models.providers.provider import finish_reason
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
@@ -20,8 +21,7 @@ _MAY_BE_A_URL = ("provider", "model", "target")
 def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a table's good rows: our columns, `json_fields` and `scores`, beside its own cells.
 
-    If the table's rows have places, each bad one is reported now. Otherwise the query fails at a
-    bad row, and the caller reads the table again with places.
+    If the table `reports`, each bad row is reported now. Otherwise the query fails at the first.
     """
     table, ours = mapping.table, FIELDS[mapping.kind]
     conventions = _conventions(ctx, mapping)
@@ -44,7 +44,8 @@ def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
         count = cells.value(name, schema.COUNT, source, conventions)
         checks += filter(None, [cells.check("tokens_in", schema.COUNT, source, count, conventions)])
         count = f"try_cast({count} AS BIGINT)"
-        tidied["__tokens_in"] += f" + if({mapping.cache_is_apart}, coalesce({count}, 0), 0)"
+        if mapping.cache_is_apart:
+            tidied["__tokens_in"] += f" + coalesce({count}, 0)"
         if name not in ours:  # Its cost is computed from there.
             spare[to_json(name)] = f"nullif({count}, 0)::VARCHAR"
     entries = []
@@ -67,7 +68,7 @@ def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
         rows = _extended(rows, step)
     columns = _columns(ctx, mapping) | {"metadata": _metadata(mapping, spare), "scores": scored}
     failed = " OR ".join(f"({check.failed})" for check in checks) or "false"
-    if table.placed:
+    if table.reports:
         _report(ctx, rows, checks)
         rows = f"SELECT * FROM ({rows}) WHERE ({failed}) IS NOT TRUE"
     else:
@@ -90,9 +91,11 @@ def _without_credentials(ctx: ImportContext, mapping: ColumnMapping, rows: str) 
 
     # A server may quote, in its error, a key that the row has elsewhere.
     sent = [name for name in ("request", "params", "metadata") if name in names]
-    has_keys = " OR ".join([str(bool(mapping.credentials)), *(f"__suspect_{n}" for n in sent)])
+    apart = mapping.credentials | _settings(mapping)
+    has_keys = " OR ".join([str(bool(apart)), *(f"__suspect_{n}" for n in sent)])
     values = [f"if(json_valid({name}), {name}, NULL)" for name in sent]
     values += [f"json_object({literal(n)}, {c.text})" for n, c in mapping.credentials.items()]
+    values += [cell.json for cell in _settings(mapping).values()]
     failed = {"error": "error IS NOT NULL", "response": "contains(__lower_response, 'error')"}
     beside = {}
     for name in failed.keys() & when.keys():
@@ -100,7 +103,8 @@ def _without_credentials(ctx: ImportContext, mapping: ColumnMapping, rows: str) 
         beside[name] = f"'[' || concat_ws(',', {', '.join(values) or 'NULL'}) || ']'"
 
     public = {
-        f"__public_{name}": credentials.without_credentials(ctx, name, test, beside.get(name))
+        f"__public_{name}": f"""if({test},
+            {credentials.without_credentials(ctx, name, name, beside.get(name))}, {name})"""
         for name, test in when.items()
     }
     replaced = [f"__public_{name} AS {name}" for name in when]
@@ -152,6 +156,8 @@ def _columns(ctx: ImportContext, mapping: ColumnMapping) -> dict[str, str]:
             default = cells.constant(name, ctx.options.defaults[name])
             structured[name] = f"if({read} IS NULL, {default.cell.structured}, {structured[name]})"
             read = f"coalesce({read}, {_default(ctx, name, kind)})"
+        if name == "finish_reason" and source and not mapping.table.exported:
+            read = ctx.function(finish_reason, read)
         columns[name] = f"({read})::{schema.TEXT if kind == schema.JSON else kind}"
     marks = {n: structured[n] for n in schema.ANY_VALUE if structured.get(n, "false") != "false"}
     return columns | {"json_fields": _json_fields(mapping, marks)}
@@ -188,8 +194,19 @@ def _spare_values(ctx: ImportContext, mapping: ColumnMapping) -> dict[str, str]:
         key = to_json(name)
         if mapping.table.format in TEXT_FORMATS:  # A stray space would split a group in two.
             cell = SqlValue(f"nullif(trim({cell.sql}, ' '), '')", cell.type)
-        values[key] = f"coalesce({cell.json}, {values[key]})" if key in values else cell.json
+        value = cell.json
+        if name in _settings(mapping):
+            # Rows repeat these, so the rule runs once for many, which it cannot on whole metadata.
+            public = credentials.without_credentials(ctx, "metadata", value)
+            value = f"if(starts_with({value}, '{{'), {public}, {value})"
+        values[key] = f"coalesce({value}, {values[key]})" if key in values else value
     return values
+
+
+def _settings(mapping: ColumnMapping) -> dict[str, SqlValue]:
+    """The spare columns that are likely to have credentials within them."""
+    extras = {} if mapping.kind == "cases" else mapping.extras
+    return {n: cell for n, cell in extras.items() if n.lower().endswith(("headers", "config"))}
 
 
 def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
@@ -217,8 +234,8 @@ def _report(ctx: ImportContext, rows: str, checks: list[RowCheck]) -> None:
     found = ctx.db.execute(f"""
         SELECT * FROM (SELECT __file, __place, CASE {cases} END AS problem FROM ({rows}))
         WHERE problem IS NOT NULL {"" if ctx.problems.skip else "LIMIT 1"}""")
-    for file, within, problem in found.fetchall():
-        ctx.problems.report(Location(file, within), problem)
+    for file, place, problem in found.fetchall():
+        ctx.problems.report(file, place, problem)
 
 
 # Rows that are not data: totals, a second header, and remarks among cases

@@ -34,9 +34,14 @@ def correct(
         WHERE new.content <> old.content OR id IN (SELECT row_id FROM {now.stored("feedback")})""")
     if not count:
         return
-    others = [name for name in kinds if name not in ("cost", "feedback", "metadata")]
+    added = schema.TABLES[table].added  # A row that was stored before these existed gains them.
+    others = [name for name in kinds if name not in ("cost", "feedback", "metadata", *added)]
     compared = [f"if({n} IS NULL, NULL, hash({_comparable(n, kinds[n])})) AS {n}" for n in others]
-    side = f"SELECT id, cost, cost_source, feedback, metadata, {', '.join(compared)} FROM"
+    side = (
+        f"SELECT id, cost, cost_source, feedback, metadata, {', '.join([*compared, *added])} FROM"
+    )
+    gained = "".join(f"if(old.{n} IS NULL, new.{n}, NULL) AS {n}, " for n in added)
+    gains = " OR ".join(f"{name} IS NOT NULL" for name in ("metadata", *added))
     # A price list changes, so a cost from it replaces another only if the user gave the prices.
     restated = "old.cost_source = 'computed'" if exported or ctx.options.prices else "false"
     new_cost = f"""new.cost IS NOT NULL AND (old.cost IS NULL OR abs(new.cost - old.cost) > 1e-12
@@ -51,23 +56,24 @@ def correct(
     ctx.db.execute(f"""CREATE OR REPLACE TEMP TABLE corrections AS SELECT id,
             if({new_cost}, new.cost, NULL) AS cost,
             if({new_cost}, new.cost_source, NULL) AS cost_source,
-            {merged} AS metadata, new.feedback AS thumb, old.feedback AS imported_thumb,
+            {gained}{merged} AS metadata,
+            new.feedback AS thumb, old.feedback AS imported_thumb,
             [name FOR name IN [{", ".join(unlike)}] IF name IS NOT NULL] AS unlike
         FROM ({side} ({rows}) SEMI JOIN differing USING (id)) AS new
         JOIN ({side} {stored} SEMI JOIN differing USING (id)) AS old USING (id)
         QUALIFY row_number() OVER (PARTITION BY id) = 1""")
     noun = table.rpartition("_")[2]
-    costs, keys, stale, names = ctx.row("""SELECT count(cost), count(metadata),
+    costs, keys, stale, names = ctx.row(f"""SELECT count(cost), count(*) FILTER ({gains}),
         count(*) FILTER (len(unlike) > 0), list_sort(list_distinct(flatten(list(DISTINCT unlike))))
         FROM corrections""")
     if costs or keys:
-        changes = "SELECT id, cost, cost_source, metadata FROM corrections"
-        stage.amend(now, table, f"{changes} WHERE cost IS NOT NULL OR metadata IS NOT NULL")
+        changed = ", ".join(["id", "cost", "cost_source", "metadata", *added])
+        stage.amend(now, table, f"SELECT {changed} FROM corrections WHERE cost NOT NULL OR {gains}")
     taken, refused = _correct_thumbs(ctx, stage, now, table)
     for number, what in (
         (costs, "got a corrected cost"),
         (taken, "got corrected feedback"),
-        (keys, "gained metadata"),
+        (keys, "gained metadata or values that they lacked"),
         (refused, "kept feedback that was set later than the source's. ws.feedback changes it"),
         (stale, f"kept their own {', '.join(names or ())}. To replace them, delete them first"),
     ):

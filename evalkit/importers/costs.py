@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 
 from evalkit.importers.context import ImportContext
-from evalkit.models.prices import Price, find_price
+from evalkit.models.prices import Price, Usage, find_price
 
 # Listed prices change at midnight or on the half hour. A row with no time gets today's price.
 _SLOT = "make_timestamptz(epoch_us(created_at) // 1800000000 * 1800000000)"
+# What `Price.cost` charges for a million tokens of one kind is that kind's rate.
+_MILLION = 1_000_000
+_KINDS = {
+    "sent": Usage(_MILLION, 0),
+    "cached": Usage(_MILLION, 0, cached=_MILLION),
+    "written": Usage(_MILLION, 0, cache_write=_MILLION),
+    "generated": Usage(0, _MILLION),
+    "reasoning": Usage(0, _MILLION, reasoning=_MILLION),
+}
 _RATES = pa.schema(
     [
         ("provider", pa.string()),
         ("model", pa.string()),
         ("slot", pa.timestamp("us", tz="UTC")),
-        *((name, pa.float64()) for name in ("above", "upto", "sent", "cached", "generated")),
-        *((name, pa.float64()) for name in ("reasoning", "written", "per_call")),
+        *((name, pa.float64()) for name in ("above", "upto", "per_call", *_KINDS)),
     ]
 )
 
@@ -74,11 +83,9 @@ def with_costs(ctx: ImportContext, rows: str, billed: str) -> str | None:
             AND tokens_in > rate.above AND tokens_in <= rate.upto"""
 
 
-def _tiers(price: Price) -> Iterator[tuple[float, ...]]:
+def _tiers(price: Price) -> Iterator[tuple[float | None, ...]]:
     starts = [(-1, price), *price.tiers]
     ends = [*(start for start, _ in price.tiers), math.inf]
     for (above, tier), upto in zip(starts, ends, strict=True):
-        cached = tier.input if tier.cached is None else tier.cached
-        reasoning = tier.output if tier.reasoning is None else tier.reasoning
-        written = tier.input if tier.cache_write is None else tier.cache_write
-        yield above, upto, tier.input, cached, tier.output, reasoning, written, tier.per_call
+        rates = map(replace(tier, tiers=(), per_call=0).cost, _KINDS.values())
+        yield above, upto, tier.per_call, *rates

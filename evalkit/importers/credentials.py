@@ -4,18 +4,14 @@ The rule is Python, which would take longer than all the rest of an import. So S
 the few values that may hold a credential.
 """
 
-import functools
 import json
+import re
 from collections.abc import Mapping
-from contextlib import suppress
-
-import pyarrow as pa
 
 from evalkit.core import credentials as rule
-from evalkit.core.values import clean_text, to_json
+from evalkit.core.values import clean_text, parsed, to_json
 from evalkit.importers.cells import SourceTable, SqlValue
 from evalkit.importers.context import ImportContext
-from evalkit.store.schema import TEXT
 from evalkit.store.sql import literal
 
 _SAMPLE_ROWS = 200
@@ -41,44 +37,38 @@ def credential_columns(
 def suspect(lowered: str) -> str:
     """SQL for whether a column of text in lower case may hold a credential."""
     hinted = " OR ".join(f"contains({lowered}, {literal(hint)})" for hint in rule.HINTS)
-    pattern, harmless = literal(rule.SUSPECT), literal(rule.NOT_SUSPECT)
+    removed = rf'"[\w-]+": ?"{re.escape(rule.REMOVED)}"'
+    pattern, harmless = literal(rule.SUSPECT), literal(f"{rule.NOT_SUSPECT}|{removed}")
     return f"""CASE WHEN {lowered} IS NULL OR NOT ({hinted}) THEN false
         WHEN NOT regexp_matches({lowered}, {pattern}) THEN false
         ELSE regexp_matches(regexp_replace({lowered}, {harmless}, '0', 'g'), {pattern}) END"""
 
 
 def without_credentials(
-    ctx: ImportContext, column: str, when: str, beside: str | None = None
+    ctx: ImportContext, column: str, text: str, beside: str | None = None
 ) -> str:
     """SQL for a text without its credentials. One that has none stays as it is, to the byte.
 
     Args:
         ctx: The import.
-        column: The column that holds the text, which may be JSON.
-        when: SQL for whether the text needs the rule.
+        column: Our column for the text.
+        text: SQL for the text, which may be JSON.
         beside: SQL for a JSON list of the row's other values, whose credentials the text may quote.
     """
-    is_body = column in ("request", "response")
 
-    def apply(texts: pa.ChunkedArray, besides: pa.ChunkedArray) -> pa.Array:
-        given = texts.to_pylist()
-        once = functools.cache(functools.partial(_public, is_body))
-        public = list(map(once, given, besides.to_pylist()))
-        if public != given:
+    def apply(given: str, others: str) -> str:
+        if (public := _public(given, others, is_body=column in ("request", "response"))) != given:
             ctx.problems.note(f"Credentials in {column} were left out: they are never stored.")
-        return pa.array(public, pa.string())
+        return public
 
-    name = ctx.new_name()
-    ctx.db.create_function(name, apply, [TEXT, TEXT], TEXT, type="arrow")  # type: ignore[list-item, call-overload, unused-ignore]
-    return f"if({when}, {name}({column}, {beside or literal('[]')}), {column})"
+    return ctx.function(apply, text, beside or "'[]'")
 
 
-def _public(is_body: bool, text: str, beside: str) -> str:
+def _public(text: str, beside: str, *, is_body: bool) -> str:
     if beside != "[]":
-        with suppress(ValueError, RecursionError):
-            text = rule.hide_credentials(text, rule.credentials_in(json.loads(beside)))
-    if is_body and text.startswith("{"):
-        with suppress(ValueError, RecursionError):  # A gateway may keep only a body's start.
-            public = rule.body_without_credentials(body := json.loads(text))
-            return text if public == body else to_json(public)
+        text = rule.hide_credentials(text, rule.credentials_in(parsed(beside)))
+    # A gateway may keep only a body's start, which is then text like any other.
+    if is_body and text.startswith("{") and isinstance(body := parsed(text), dict):
+        public = rule.body_without_credentials(body)
+        return text if public == body else to_json(public)
     return clean_text(rule.without_credentials(text))

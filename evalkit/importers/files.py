@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.importers.context import (
@@ -21,7 +21,7 @@ from evalkit.importers.context import (
     MAX_UNPACK_RATIO,
     TOO_DEEP,
     UNPACK_FLOOR_BYTES,
-    Location,
+    FileRecord,
     Problems,
     row_place,
 )
@@ -33,16 +33,17 @@ _KINDS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".xlsx", ".xlsm"), "excel"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".eval": "inspect",
-    ".sse": "stream",
 }
 _SAVE_AS = "Save it as CSV, TSV, JSON, JSON Lines, Parquet or .xlsx."
 
 
-def find_files(source: PathLike | Sequence[PathLike]) -> list[Path]:
-    """The files behind a path, a folder, a glob or a list of those, each once."""
+def find_files(source: PathLike | Sequence[PathLike], endings: Sequence[str] = ()) -> list[Path]:
+    """The files behind a path, a folder, a glob or a list of those, each once.
+
+    Of a folder's files it takes the tables, and those with one of these endings.
+    """
     if isinstance(source, list | tuple) and source:
-        return list(dict.fromkeys(file for part in source for file in find_files(part)))
+        return list(dict.fromkeys(file for part in source for file in find_files(part, endings)))
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(
             f"Cannot import {source!r:.80}. Give a path, a folder, a glob, a DataFrame or a "
@@ -52,16 +53,18 @@ def find_files(source: PathLike | Sequence[PathLike]) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _files_in(path)
+        return _files_in(path, [*_KINDS, *endings])
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if not matches:
-        beside = [file.name for file in path.parent.glob("*") if suffix(file) in _KINDS]
+        beside = [
+            file.name for file in path.parent.glob("*") if suffix(file) in (*_KINDS, *endings)
+        ]
         hint = suggest(path.name, beside) if beside else ""
         raise InputError(f"No file matches {str(source)!r}. {hint}".strip())
-    return find_files([match for match in matches if match.is_file()] or matches)
+    return find_files([match for match in matches if match.is_file()] or matches, endings)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, endings: Sequence[str]) -> list[Path]:
     if (folder / "evalkit.json").is_file():
         raise InputError(f"{folder} is a workspace. Add its rows with ws.merge({str(folder)!r}).")
     # Microsoft's store keeps cached replies beside the results.
@@ -71,13 +74,13 @@ def _files_in(folder: Path) -> list[Path]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if (suffix(file) in _KINDS or file.suffix.lower() == ".gz")
+        if (suffix(file) in endings or file.suffix.lower() == ".gz")
         and file.is_file()
         and not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
         and workspaces.isdisjoint(file.parents)
     ]
     if not files:
-        raise InputError(f"{folder} holds no file that ends in {', '.join(_KINDS)}.")
+        raise InputError(f"{folder} holds no file that ends in {', '.join(endings)}.")
     return files
 
 
@@ -157,26 +160,19 @@ def check_unpacked_size(path: Path, size: int) -> None:
 
 _HEAD_CHARACTERS = 1 << 20
 _DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
-class Document(NamedTuple):
-    """A JSON object: a whole file, a line, or an item of a list."""
-
-    value: dict[str, Any]
-    place: Location
-
-
-def documents(path: Path, encoding: str | None, problems: Problems) -> Iterator[Document]:
+def json_records(path: Path, encoding: str | None, problems: Problems) -> Iterator[FileRecord]:
     """The objects of a JSON or JSON Lines file, in order."""
     lines = layout(path, encoding) == "lines"
     with open_text(path, encoding) as text:
-        values = _lines(str(path), text, problems) if lines else _whole(path, text)
-        for value, place in values:
+        for value, place in _lines(str(path), text, problems) if lines else _whole(path, text):
             if isinstance(value, dict):
-                yield Document(value, place)
+                yield FileRecord(value, str(path), place)
             else:
-                problems.report(place, f"it is {value!r:.60}, not a JSON object with fields.")
+                problem = f"it is {value!r:.60}, not a JSON object with fields."
+                problems.report(str(path), place, problem)
 
 
 def first_object(path: Path, encoding: str | None) -> dict[str, Any]:
@@ -188,7 +184,7 @@ def first_object(path: Path, encoding: str | None) -> dict[str, Any]:
             first = None
         if isinstance(first, dict):
             return first
-    return next((value for value, _ in documents(path, encoding, Problems(skip=True))), {})
+    return next((each.value for each in json_records(path, encoding, Problems(skip=True))), {})
 
 
 def layout(path: Path, encoding: str | None) -> str:
@@ -209,24 +205,26 @@ def _start(path: Path, encoding: str | None) -> str:
         return text.read(_HEAD_CHARACTERS).lstrip()
 
 
-def _lines(file: str, text: IO[str], problems: Problems) -> Iterator[tuple[Any, Location]]:
+def _lines(file: str, text: IO[str], problems: Problems) -> Iterator[tuple[Any, str]]:
     rows = itertools.count(1)
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES), ""), 1):
         if line.isspace():
             continue
-        place = row_place(file, next(rows), number)
+        place = row_place(next(rows), number)
         if len(line) == MAX_ROW_BYTES:
-            raise InputError(f"{place} is longer than {MAX_ROW_BYTES >> 20} MiB, the limit.")
+            raise InputError(
+                f"{file}, {place} is longer than {MAX_ROW_BYTES >> 20} MiB, the limit."
+            )
         try:
             yield json.loads(line), place
         except RecursionError:
-            problems.report(place, TOO_DEEP)
+            problems.report(file, place, TOO_DEEP)
         except ValueError as error:
             cause = re.sub(r"line \d+ column \d+ \(char (\d+)\)", r"character \1", str(error))
-            problems.report(place, f"it is not valid JSON, or it is truncated ({cause}).")
+            problems.report(file, place, f"it is not valid JSON, or it is truncated ({cause}).")
 
 
-def _whole(path: Path, file: IO[str]) -> Iterator[tuple[Any, Location]]:
+def _whole(path: Path, file: IO[str]) -> Iterator[tuple[Any, str]]:
     too_large = not is_gzip(path) and path.stat().st_size > MAX_DOCUMENT_BYTES
     text = "" if too_large else file.read(MAX_DOCUMENT_BYTES)
     if too_large or file.read(1):
@@ -236,21 +234,16 @@ def _whole(path: Path, file: IO[str]) -> Iterator[tuple[Any, Location]]:
         )
     values, end = [], 0
     try:
-        while (start := _after_space(text, end)) < len(text):
-            value, end = _DECODER.raw_decode(text, start)
+        while start := _NOT_SPACE.search(text, end):
+            value, end = _DECODER.raw_decode(text, start.start())
             values.append(value)
     except RecursionError:
         raise InputError(f"{path}: {TOO_DEEP}") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON, or it is truncated: {error}.") from None
     if len(values) == 1 and isinstance(values[0], dict):
-        yield values[0], Location(str(path))
+        yield values[0], ""
         return
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     for number, item in enumerate(items, 1):
-        yield item, Location(str(path), f"row {number}")
-
-
-def _after_space(text: str, start: int) -> int:
-    space = _SPACE.match(text, start)
-    return space.end() if space else start
+        yield item, f"row {number}"

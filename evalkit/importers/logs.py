@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from evalkit.core.errors import InputError
-from evalkit.core.values import to_json
+from evalkit.core.sessions import session_in
+from evalkit.core.values import parsed, to_json, to_text
 from evalkit.importers import cells
 from evalkit.importers.cells import Origin, SqlValue, canonical
 from evalkit.importers.context import ImportContext, scan
@@ -22,7 +23,8 @@ from evalkit.importers.parts import (
     metadata_entries,
     stored_among,
 )
-from evalkit.store.schema import JSON, TEXT
+from evalkit.models.providers import read_exchange
+from evalkit.store.schema import JSON, LOGS, TAGS, TEXT
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
 
@@ -33,6 +35,7 @@ _FAILED = (
     "|rate[ _-]?limit(ed)?|too many requests|throttled|rejected|blocked|denied|unauthorized"
     "|forbidden|expired|incomplete|pending|queued|running|in[ _-]progress"
 )
+_SESSION_KEY = '(?i)(session|conversation|thread|chat)([^a-z]?id)?" ?:'
 _LEADING_CODE = r"^(?:http )?([1-5]\d\d)\b"
 # What two records of one call cannot disagree about.
 _IDENTITY = {
@@ -49,12 +52,12 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     status = SqlValue("NULL", TEXT)
     if mapping.table.known is None:
         find_usage(ctx, mapping)
-        _find_output(ctx, mapping)
+        _find_in_response(ctx, mapping)
         status = spare.get("status", status)
     said = cells.word(status)
     code = f"""coalesce(status_code, try_cast({status.text} AS BIGINT),
         try_cast(regexp_extract({said}, '{_LEADING_CODE}', 1) AS BIGINT))"""
-    failed = f"""error IS NOT NULL OR {code} >= 400 OR {said} IN {cells.NO}
+    failed = f"""{LOGS.failed} OR {code} >= 400 OR {said} IN {cells.NO}
         OR ({said} <> 'no error' AND regexp_full_match({said}, '{_FAILED}'))"""
     # A known format hardly ever lacks an id, and planning the thorough digest takes time.
     has_ids = mapping.table.known is not None and "id" in mapping.fields
@@ -63,6 +66,7 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     )
     filled = {
         "id": f"coalesce(id, '{MADE}' || left(md5({content}), 24))",
+        "session_id": _session(ctx, mapping),
         "status_code": code,
         "success": f"coalesce(success, ({failed}) IS NOT TRUE)",
         "tokens_total": "coalesce(tokens_total, tokens_in + tokens_out)",
@@ -75,16 +79,47 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     return f"SELECT {columns} FROM ({convert(ctx, mapping)})"
 
 
-def _find_output(ctx: ImportContext, mapping: ColumnMapping) -> None:
-    """Look for the output inside `response`."""
+def _find_in_response(ctx: ImportContext, mapping: ColumnMapping) -> None:
+    """Look for the output and the finish reason inside `response`."""
     taken = {*mapping.fields, *ctx.options.columns}
-    if "response" in mapping.fields and "output" not in taken:
-        response = mapping.fields["response"]
-        text = response.cell.text
-        answer = f"""CASE WHEN NOT (starts_with({text}, '{{') AND json_valid({text})) THEN {text}
-            ELSE coalesce(({text}) ->> '$.choices[0].message.content',
-                {"NULL" if "request" in taken else text}) END"""
-        mapping.fields["output"] = Origin(SqlValue(answer, TEXT), response.name)
+    if "response" not in mapping.fields or taken >= {"output", "finish_reason"}:
+        return
+    response = mapping.fields["response"]
+    text = response.cell.text
+    # Python takes ten times as long, so SQL takes the two values of OpenAI's chat replies itself.
+    chat = "['$.choices[0].message.content', '$.choices[0].finish_reason']"
+    found = mapping.add(
+        ctx,
+        f"""CASE WHEN NOT (starts_with({text}, '{{') AND json_valid({text})) THEN [{text}]
+            WHEN contains({text}, '"choices"') THEN ({text}) ->> {chat}
+            ELSE {ctx.function(_output_and_finish_reason, text, gives=TAGS)} END""",
+    )
+    output = f"{found}[1]" if "request" in taken else f"coalesce({found}[1], {text})"
+    for name, sql in (("output", output), ("finish_reason", f"{found}[2]")):
+        if name not in taken:
+            mapping.fields[name] = Origin(SqlValue(sql, TEXT), response.name)
+
+
+def _output_and_finish_reason(response: str) -> list[str | None]:
+    call = read_exchange(None, response)
+    return [to_text(call.output), call.finish_reason]
+
+
+def _session(ctx: ImportContext, mapping: ColumnMapping) -> str:
+    """SQL for a log's session: its own, else one that its metadata or its request names."""
+    found = ["session_id"]
+    if "session_id" in ctx.options.columns:
+        return found[0]
+    named = """CASE WHEN contains(metadata, '"session_id"') THEN metadata ->> 'session_id' END"""
+    found.append(f"nullif({named}, '')")
+    for name in ("metadata", *["request"] * ("request" in mapping.fields)):
+        read = ctx.function(_session_in, name)
+        found.append(f"CASE WHEN regexp_matches({name}, {literal(_SESSION_KEY)}) THEN {read} END")
+    return f"coalesce({', '.join(found)})"
+
+
+def _session_in(text: str) -> str | None:
+    return session_in(fields) if isinstance(fields := parsed(text), dict) else None
 
 
 def _content(ctx: ImportContext, mapping: ColumnMapping) -> str:
@@ -130,7 +165,8 @@ def settle_logs(ctx: ImportContext, parts: Sequence[Converted], stored: str | No
         rows = _merged(ctx, rows)
     else:
         rows = f"SELECT *, true AS keep FROM ({rows})"
-    billed = f"success AND cached IS NOT TRUE AND file_index IN {indexes(parts, exported=False)}"
+    ours = indexes(parts, exported=True)
+    billed = f"NOT {LOGS.failed} AND cached IS NOT TRUE AND file_index NOT IN {ours}"
     written = count_in_metadata("tokens_cache_write")
     priced = with_costs(ctx, f"SELECT *, {written} AS tokens_cache_write FROM ({rows})", billed)
     if not (repeats or same or priced):
@@ -258,17 +294,36 @@ def find_same_calls(
     found = ctx.new_name()
     ctx.db.execute(f"""CREATE TEMP TABLE {found}
         (file_index BIGINT, file_row_number BIGINT, same_id VARCHAR)""")
+    if stored and (read := [index for index, part in enumerate(parts) if part.read_from_bodies]):
+        _match_bodies(ctx, f"FROM ({rows}) WHERE file_index IN {read}", stored, found)
     # Files with the same columns give a call the same id, so only unlike files are compared.
     known = [f"SELECT * FROM {stored}"] if stored else []
     earlier: list[int] = []
+    unmatched = f"""SELECT * REPLACE (new_id AS id) FROM ({rows})
+        ANTI JOIN {found} USING (file_index, file_row_number)"""
     for members in groups.values():
-        before = f"""SELECT * REPLACE (new_id AS id) FROM ({rows})
-            ANTI JOIN {found} USING (file_index, file_row_number) WHERE file_index IN {earlier}"""
+        before = f"{unmatched} WHERE file_index IN {earlier}"
         if olds := known + [before] * bool(earlier):
-            new = f"SELECT * REPLACE (new_id AS id) FROM ({rows}) WHERE file_index IN {members}"
+            new = f"{unmatched} WHERE file_index IN {members}"
             _match(ctx, new, " UNION ALL BY NAME ".join(olds), found)
         earlier += members
     return found if ctx.row(f"SELECT 1 FROM {found} LIMIT 1") else None
+
+
+def _match_bodies(ctx: ImportContext, new: str, stored: str, found: str) -> None:
+    """Match calls by their bodies, as ids that were made from an earlier reading of them differ."""
+    own = (
+        """json_normalize(json_merge_patch(coalesce(metadata, '{}'), '{"finish_reason": null}'))"""
+    )
+    content = f"hash(request, response, status_code, duration_ms, {own})"
+    nth = f"{content} AS content, row_number() OVER (PARTITION BY {content} ORDER BY %s) AS nth"
+    news = f"(SELECT * FROM ({new}) WHERE new_id NOT IN (SELECT id FROM {stored}))"
+    olds = f"""SELECT id, {nth.replace("%s", "id")} FROM {stored} AS old
+        SEMI JOIN {news} AS new ON old.created_at IS NOT DISTINCT FROM new.created_at
+        WHERE {is_made("id")} AND response IS NOT NULL AND id NOT IN (SELECT new_id FROM ({new}))"""
+    ctx.db.execute(f"""INSERT INTO {found} SELECT file_index, file_row_number, id FROM ({olds})
+        JOIN (SELECT file_index, file_row_number, {nth.replace("%s", "new_id")} FROM {news})
+        USING (content, nth)""")
 
 
 def _match(ctx: ImportContext, new: str, old: str, found: str) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ from typing import Any, NamedTuple
 import duckdb
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.sessions import SESSION_NAMES
+from evalkit.core.values import parsed
 from evalkit.importers import cells
 from evalkit.importers.cells import Origin, RowCheck, SourceTable, SqlValue, complaint, unpadded
-from evalkit.importers.context import ImportContext
+from evalkit.importers.context import ImportContext, UnknownColumnError
 from evalkit.importers.credentials import credential_columns
 from evalkit.importers.names import find_column, folded, recognize
+from evalkit.models.providers import read_usage
 from evalkit.store import schema
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import identifier, literal
@@ -43,6 +47,11 @@ SIDE_COLUMNS = (
     *("metric_details", "metric_errors", "lower_is_better", "run_details", "json_fields"),
     *("usual_execution", "source_id"),
 )
+_ADDED = {
+    "session_id": [name for name in SESSION_NAMES if name.endswith("id")],
+    "finish_reason": ["finishreason", "stopreason"],
+    "cached": ["cached", "cachehit", "iscached"],
+}
 _TELLS_NOTHING = {"id", "created_at", "scenario", "tags", "metadata"}
 
 
@@ -60,7 +69,7 @@ class ColumnMapping:
         side: Those of `SIDE_COLUMNS` that a known format has.
         constants: The values of SQL that names no column. They are like defaults.
         cache: The counts of tokens read from and written to a prompt cache.
-        cache_is_apart: SQL that is true where the source of `tokens_in` leaves those out.
+        cache_is_apart: Whether the source of `tokens_in` leaves those out.
         checks: What makes a row bad.
     """
 
@@ -73,13 +82,20 @@ class ColumnMapping:
     side: dict[str, SqlValue] = field(default_factory=dict)
     constants: dict[str, SqlValue] = field(default_factory=dict)
     cache: dict[str, Origin] = field(default_factory=dict)
-    cache_is_apart: str = "false"
+    cache_is_apart: bool = False
     checks: list[RowCheck] = field(default_factory=list)
 
     @property
     def scored(self) -> bool:
         """Whether the rows may have metrics."""
         return bool(self.scores) or "metric_details" in self.side
+
+    def add(self, ctx: ImportContext, sql: str) -> str:
+        """Give the table a value that is computed once for each row, and return SQL for it."""
+        name = f"__{ctx.new_name()}"
+        rows = f"SELECT *, {sql} AS {name} FROM ({self.table.sql})"
+        self.table = dataclasses.replace(self.table, sql=rows)
+        return name
 
 
 def map_columns(ctx: ImportContext, table: SourceTable, kind: str) -> ColumnMapping:
@@ -107,7 +123,24 @@ def map_columns(ctx: ImportContext, table: SourceTable, kind: str) -> ColumnMapp
         _refuse_unrecognized(mapping)
     if kind != "cases" and not table.exported:
         _leave_out_credentials(ctx, mapping)
+        if table.known is None:
+            _copy_added_columns(mapping, unset)
     return mapping
+
+
+def _copy_added_columns(mapping: ColumnMapping, unset: list[str]) -> None:
+    """Fill the columns that we gained later. Theirs stay in metadata, and never make a row bad."""
+    theirs = {folded(name): name for name in mapping.extras}
+    for ours in schema.TABLES[mapping.kind].added:
+        name = next((theirs[usual] for usual in _ADDED.get(ours, ()) if usual in theirs), None)
+        if name and ours in unset:
+            cell = mapping.extras[name]
+            word = f"CASE WHEN {cells.is_known(cell)} THEN {cell.text} END"
+            is_flag = FIELDS[mapping.kind][ours] == schema.FLAG
+            read = (
+                SqlValue(f"({cells.flag(cell)})", schema.FLAG) if is_flag else SqlValue(word, TEXT)
+            )
+            mapping.fields[ours] = Origin(read, name)
 
 
 def _refuse_unknown_names(ctx: ImportContext, table: SourceTable, kind: str) -> None:
@@ -168,7 +201,7 @@ def _match(
         return {name: (theirs, 1.0) for name, theirs in names.items() if theirs in free}
     if mapping.kind == "results" and not _has_our_ids(ctx, table):
         unset = [name for name in unset if name not in (*_OURS_ALONE, *schema.RESULTS.added)]
-    elif mapping.kind == "logs":  # They stay in metadata, where filters on them find them.
+    elif mapping.kind == "logs":
         unset = [name for name in unset if name not in schema.LOGS.added]
     found = recognize(table.name, mapping.kind, unset, free)
     if mapping.kind == "results" and not {"input", "scenario"} & {*found, *mapping.fields}:
@@ -243,10 +276,6 @@ def _refuse_unrecognized(mapping: ColumnMapping) -> None:
 _UNBOUND = (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException)
 
 
-class UnknownColumnError(InputError):
-    """An argument names a column that the source does not seem to have."""
-
-
 class Computed(NamedTuple):
     """A table with one more cell, the columns that went into it, and what can go wrong."""
 
@@ -274,7 +303,7 @@ def compute(ctx: ImportContext, table: SourceTable, ours: str, expression: str) 
         typed = {written: choices[attempt] for written, choices in readings.items()} | constants
         copies = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in typed.items())
         rows = f"(SELECT *, {copies} FROM ({table.sql}))"
-        for value, raised in _forms(expression, guarded=table.placed):
+        for value, raised in _forms(expression, guarded=table.reports):
             sql = f"""SELECT * EXCLUDE ({", ".join(map(identifier, typed))}),
                 {value} AS {alias}, {raised} AS {alias}_raised FROM {rows}"""
             try:
@@ -399,74 +428,54 @@ def answer_and_assertion(column: str, cell: SqlValue) -> tuple[SqlValue, SqlValu
     )
 
 
-# Token counts inside `usage`, and those of a prompt cache, in a table of the user's own
+# Token counts
 
-_IN_USAGE = {
-    "tokens_in": ("prompt_tokens", "input_tokens"),
-    "tokens_out": ("completion_tokens", "output_tokens"),
-    "tokens_cached": (
-        "prompt_tokens_details.cached_tokens",
-        "input_tokens_details.cached_tokens",
-        "prompt_cache_hit_tokens",
-        "cache_read_input_tokens",
-    ),
-    "tokens_reasoning": (
-        "completion_tokens_details.reasoning_tokens",
-        "output_tokens_details.reasoning_tokens",
-    ),
-}
-# Anthropic, whose names come first, counts these beside `input_tokens`. Others count them within.
+_COUNTS = ("tokens_in", "tokens_out", "tokens_cached", "tokens_reasoning", "tokens_cache_write")
+# Anthropic's names, for counts that its `input_tokens` leaves out.
 _CACHE = {
-    "tokens_cached": _IN_USAGE["tokens_cached"][::-1],
-    "tokens_cache_write": (
-        "cache_creation_input_tokens",
-        "prompt_tokens_details.cache_write_tokens",
-        "input_tokens_details.cache_write_tokens",
-    ),
+    "tokens_cached": "cache_read_input_tokens",
+    "tokens_cache_write": "cache_creation_input_tokens",
 }
 
 
 def find_usage(ctx: ImportContext, mapping: ColumnMapping) -> None:
-    """Add to a mapping the token counts that matching by name does not settle."""
+    """Add to a mapping the counts in a column `usage`, and those of a prompt cache."""
     columns = {folded(name): Origin(cell, name) for name, cell in mapping.table.columns.items()}
-    taken = {*mapping.fields, *ctx.options.columns}
+    taken, within = {*mapping.fields, *ctx.options.columns}, {}
     if usage := columns.get("usage"):
-        for ours, paths in _IN_USAGE.items():
-            if ours in FIELDS[mapping.kind] and ours not in taken:
-                mapping.fields[ours] = _inside(usage, *paths)
-        if "tokens_out" not in taken:
-            mapping.fields["tokens_out"] = _with_unlisted_reasoning(ctx, mapping, usage)
-    if "tokens_in" not in mapping.fields:
-        return
-    for ours, theirs in _CACHE.items():
-        if source := columns.get(folded(theirs[0])) or (usage and _inside(usage, *theirs)):
-            mapping.cache[ours] = source
-    if usage and "tokens_in" not in taken:
-        within = _inside(usage, "prompt_tokens", "input_tokens_details")
-        mapping.cache_is_apart = f"{within.cell.sql} IS NULL"
-    elif folded(mapping.fields["tokens_in"].name) == "inputtokens":
-        mapping.cache_is_apart = "true"
+        counts = mapping.add(ctx, ctx.function(_counts, usage.cell.text, gives=schema.TAGS))
+        within = {
+            name: Origin(SqlValue(f"{counts}[{number}]", TEXT), usage.name)
+            for number, name in enumerate(_COUNTS, 1)
+        }
+    for name in within:
+        if name in FIELDS[mapping.kind] and name not in taken:
+            mapping.fields[name] = within[name]
+    if "tokens_in" in mapping.fields:
+        found = {ours: columns.get(folded(name), within.get(ours)) for ours, name in _CACHE.items()}
+        mapping.cache = {name: origin for name, origin in found.items() if origin}
+        mapping.cache_is_apart = folded(mapping.fields["tokens_in"].name) == "inputtokens"
 
 
-def _with_unlisted_reasoning(ctx: ImportContext, mapping: ColumnMapping, usage: Origin) -> Origin:
-    """The output tokens as `Usage.of` counts them: xAI and Google leave reasoning out of theirs."""
-    given = mapping.fields["tokens_out"]
-    sent, generated, reasoning, total = (
-        f"try_cast({_inside(usage, *_IN_USAGE.get(name, [name])).cell.sql} AS BIGINT)"
-        for name in ("tokens_in", "tokens_out", "tokens_reasoning", "total_tokens")
-    )
-    model = literal(str(ctx.options.defaults.get("model")))
-    if "model" in mapping.fields:
-        model = f"coalesce({mapping.fields['model'].cell.text}, {model})"
-    unlisted = f"{total} - {sent} - {generated}"
-    is_apart = f"{unlisted} > 0 AND ({unlisted} = {reasoning} OR {model} ILIKE '%gemini%')"
-    count = f"if({is_apart}, ({total} - {sent})::VARCHAR, {given.cell.sql})"
-    return Origin(SqlValue(count, TEXT), given.name)
-
-
-def _inside(usage: Origin, *paths: str) -> Origin:
-    counts = [f"try_cast({usage.cell.text} AS JSON) ->> '$.{path}'" for path in paths]
-    return Origin(SqlValue(f"coalesce({', '.join(counts)})", TEXT), f"{usage.name}.{paths[0]}")
+def _counts(text: str) -> list[str | None] | None:
+    """The `_COUNTS` of a `usage`, as text. One that is no count is given as it was typed."""
+    given = parsed(text)
+    if not isinstance(given, dict):
+        return None
+    for name, count in given.items():
+        if name.endswith("_tokens") and count is not None and not isinstance(count, dict):
+            if not re.fullmatch(r"\d+(\.0)?", str(count)):
+                given[name] = None
+                if str(count).strip().lower() not in cells.UNKNOWN:
+                    return [str(count)] * len(_COUNTS)
+            elif isinstance(count, str):
+                given[name] = float(count)
+    try:
+        usage = read_usage(given)
+    except (AttributeError, TypeError):
+        return [text] * len(_COUNTS)
+    counts = (usage.tokens_in, usage.tokens_out, usage.cached, usage.reasoning, usage.cache_write)
+    return [None if count is None else str(count) for count in counts]
 
 
 # Parquet and Arrow give each dict of a column the keys of all the others, with nulls

@@ -27,6 +27,7 @@ class Converted:
         scored: Whether the rows have metrics.
         has_runs: Whether the rows may have `run_details`.
         exported: Whether evalkit wrote the source, so that nothing is to be filled in.
+        read_from_bodies: Whether a format read its columns from requests and responses.
         unsure_ids: Whether the ids come from a column that nothing vouches for.
         unsure_target: Whether `target` was taken by its name from a table with no `expected`.
     """
@@ -37,6 +38,7 @@ class Converted:
     scored: bool
     has_runs: bool
     exported: bool
+    read_from_bodies: bool
     unsure_ids: bool
     unsure_target: bool
 
@@ -52,6 +54,7 @@ class Converted:
             mapping.scored,
             "run_details" in mapping.side,
             table.exported,
+            read_from_bodies={"response", "request_type", "success"} <= table.columns.keys(),
             unsure_ids=table.known is None and "id" in fields,
             unsure_target=table.known is None and guessed_target and "expected" not in fields,
         )

@@ -3,37 +3,37 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pandas as pd
 
+from evalkit.core import stamps
 from evalkit.core.errors import InputError
-from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.metric import Definition
 from evalkit.core.progress import progress
-from evalkit.core.stamps import now
 from evalkit.importers import corrections, logs, results, scores
-from evalkit.importers.cells import Reading, SourceTable
+from evalkit.importers.cells import SourceTable
 from evalkit.importers.context import ImportContext, ImportOptions, Problems, scan
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
-from evalkit.importers.formats import recognize_file, recognize_table
-from evalkit.importers.formats.cloudflare import USUAL
-from evalkit.importers.formats.format import Format, Row
-from evalkit.importers.mapping import ColumnMapping, UnknownColumnError, map_columns
+from evalkit.importers.formats import (
+    chosen_format,
+    cloudflare,
+    export,
+    known_formats,
+    recognize_file,
+)
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.importers.mapping import ColumnMapping, map_columns
 from evalkit.importers.names import looks_like_results
 from evalkit.importers.parts import Converted
-from evalkit.importers.tables import ObjectTable, read_frame, read_table
-from evalkit.store import filters
+from evalkit.importers.tables import Reading, read_table, use_placed_table, use_table
 from evalkit.store.selection import Selection
 from evalkit.store.staging import Stage
 from evalkit.store.store import Store
-
-# Importing whatever a source holds, by recognizing each file's format
 
 ImportSource = PathLike | Sequence[PathLike] | pd.DataFrame | Sequence[Mapping[str, Any]]
 
@@ -80,36 +80,45 @@ class Pipeline:
         stage.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.ctx = ImportContext(stage.db, stage.folder, options, problems)
         self.outcome = ImportOutcome(table, skipped=problems.skipped, notes=problems.notes)
-        self.datasets: list[dict[str, Any]] = []
+        self._datasets: list[tuple[str, Sequence[Mapping[str, Any]], dict[str, Any]]] = []
         self._definitions: dict[str, Definition] = {}
         self._store = store
         self._stage = stage
         self._parts: dict[str, list[Converted]] = defaultdict(list)
 
-    def add(
-        self, read: Callable[[Reading], SourceTable], reading: Reading = Reading.QUICK
-    ) -> SourceTable:
-        """Convert a source, given a function that reads it.
+    def add_table(self, source: Path | pd.DataFrame) -> None:
+        """Convert a file of rows, or a DataFrame."""
+        into = self.outcome.table
 
-        The reading without places is several times as fast. If it meets anything that it cannot
-        take, the other reading either copes or names the place.
-        """
-        table = None
-        try:
-            table = read(reading)
-            self.add_table(table, self.outcome.table, self.ctx)
-        except (duckdb.Error, UnknownColumnError) as error:
-            raise_if_interrupted()
-            unknown = isinstance(error, UnknownColumnError)
-            if table and table.sampled and (unknown or "has unknown key" in str(error)):
-                return self.add(read, Reading.ALL_KEYS)
-            if unknown or reading is Reading.PLACED or (table and table.placed):
-                raise
-            return self.add(read, Reading.PLACED)
-        return table
+        def convert(table: SourceTable) -> None:
+            self._convert(self.ctx, into, table)
+            self.outcome.sources[table.name] = table.format
 
-    def add_table(self, table: SourceTable, into: str, ctx: ImportContext) -> None:
-        """Convert rows for one of the workspace's tables."""
+        with self.ctx.naming(_name(source)):
+            use_table(self.ctx, functools.partial(_read, self.ctx, into, source), convert)
+
+    def add_format(self, format: Format, paths: Sequence[Path]) -> None:
+        """Convert what a format finds in some files."""
+        ctx, asked, title = self.ctx, self.outcome.table, format.title or format.name
+        name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+        if asked == "results" and format.holds != "results":
+            raise InputError(f"{name}: {title} files hold logs. Use import_logs.")
+        reader = FormatReader(ctx, paths, takes_results=asked == "results")
+        # The user's arguments are about the table that was asked for.
+        beside = dataclasses.replace(ctx, options=ImportOptions(prices=ctx.options.prices))
+        with ctx.naming(name):
+            format.read(reader)
+            for into, rows in reader._tables.items():
+                table = rows.table(name, title)
+                table = table if format.matches_columns else dataclasses.replace(table, known={})
+                convert = functools.partial(self._convert, ctx if into == asked else beside, into)
+                use_placed_table(ctx, table, convert)
+        self._datasets += reader._datasets
+        self.outcome.sources |= dict.fromkeys(map(str, paths), title)
+        if not (asked in reader._tables or ctx.problems.skipped or reader._datasets):
+            ctx.problems.note(f"{name} holds no {'model calls' if asked == 'logs' else asked}.")
+
+    def _convert(self, ctx: ImportContext, into: str, table: SourceTable) -> None:
         mapping = map_columns(ctx, table, "results" if into == "results" else "logs")
         if into == "results":
             path = ctx.save(results.result_rows(ctx, mapping))
@@ -150,8 +159,23 @@ class Pipeline:
             for table, done in counts.items()
             if done.added and table not in (outcome.table, "feedback")
         }
-        outcome.datasets = save_datasets(self._store, self.datasets, ctx.problems)
+        for dataset in self._datasets:
+            self._save_dataset(*dataset)
         return outcome
+
+    def _save_dataset(
+        self, name: str, filters: Sequence[Mapping[str, Any]], origin: dict[str, Any]
+    ) -> None:
+        documents, note = self._store.documents, self.ctx.problems.note
+        existing = documents.get("datasets", name)
+        if existing and not (origin and origin.items() <= existing.items()):
+            return note(f"The dataset {name!r} was left out: another has that name.")
+        try:
+            rows = functools.reduce(Selection.matching, filters, Selection(self._store, "logs"))
+        except (LookupError, TypeError, ValueError) as error:
+            return note(f"The dataset {name!r} was left out, as a filter does not fit: {error}")
+        documents.put("datasets", name, rows.dump() | origin | {"saved_at": stamps.now()})
+        return self.outcome.datasets.append(name)
 
     def _stage_results(self, parts: list[Converted]) -> str:
         with self._stage.stored() as now:
@@ -231,118 +255,76 @@ def import_source(
     store: Store, source: ImportSource, table: str | None, options: ImportOptions
 ) -> ImportOutcome:
     """Import into "logs" or "results", or with None, into whichever the source holds."""
-    metrics = scores.declared(options.metrics)
-    items = _items(source)
-    formats = [_recognize(item, options) for item in items]
+    metrics, items = scores.declared(options.metrics), _items(source, options)
     with store.staging() as stage:
-        if table is None:
-            scratch = ImportContext(stage.db, stage.folder / "peek", options, Problems(skip=True))
-            table = _table_for(scratch, items[0], formats[0])
+        table = table or _table_for(stage, options, *items[0])
         store.check_metric_names(metrics, table)
         pipeline = Pipeline(store, stage, table, options)
         by_format = defaultdict(list)
-        with _counting(len(items)) as count:
-            for item, format in zip(items, formats, strict=True):
-                if format:
-                    by_format[format].append(Path(_name(item)))
-                    continue
-                with pipeline.ctx.naming(_name(item)):
-                    read = pipeline.add(functools.partial(_read, pipeline.ctx, table, item))
-                pipeline.outcome.sources[read.name] = read.format
-                count(1)
+        # One file needs no bar, which takes time to load.
+        with progress("Importing", len(items), "files") if items[1:] else nullcontext() as bar:
+            done = (lambda files: None) if bar is None else bar.update
+            for item, format in items:
+                if format and isinstance(item, Path):
+                    by_format[format].append(item)
+                else:
+                    pipeline.add_table(item)
+                    done(1)
             for format, paths in by_format.items():
-                _add_format(pipeline, format, paths)
-                count(len(paths))
-            with pipeline.ctx.naming(_name(items[0])):
+                pipeline.add_format(format, paths)
+                done(len(paths))
+            with pipeline.ctx.naming(_name(items[0][0])):
                 outcome = pipeline.publish()
     if outcome.metrics:
         store.prepare(table, outcome.metrics)
     return outcome
 
 
-def add_rows(pipeline: Pipeline, name: str, format: Format, rows: Iterable[Row]) -> None:
-    """Add what a format's reader found. The user's arguments apply to the table asked for."""
-    ctx, asked = pipeline.ctx, pipeline.outcome.table
-    spools: dict[str, ObjectTable] = defaultdict(lambda: ObjectTable(ctx))
-    for table, values, place in rows:
-        if table == "datasets":
-            pipeline.datasets.append(values)
-        elif table == "repeats":
-            pipeline.outcome.duplicates += 1
-        elif asked == "results" or table != "results":
-            kept = {key: value for key, value in values.items() if value is not None}
-            if asked != "results":
-                kept.pop("result_id", None)
-            spools[table].add(kept, place)
-    beside = dataclasses.replace(ctx, options=ImportOptions(prices=ctx.options.prices))
-    for table, spool in spools.items():
-        found = spool.table(name, format.name)
-        found = found if format.open_ended else dataclasses.replace(found, known={})
-        pipeline.add_table(found, table, ctx if table == asked else beside)
-    if asked not in spools and not ctx.problems.skipped and not pipeline.datasets:
-        ctx.problems.note(f"{name} holds no {'results' if asked == 'results' else 'model calls'}.")
-
-
-def _items(source: Any) -> list[Path | pd.DataFrame]:
+def _items(source: Any, options: ImportOptions) -> list[tuple[Path | pd.DataFrame, Format | None]]:
+    """Each file or DataFrame of a source, with its format if it is no plain table."""
+    chosen = None if options.format is None else chosen_format(options.format)
     if isinstance(source, list | tuple) and source and all(isinstance(x, Mapping) for x in source):
-        return [pd.DataFrame(source, dtype=object)]
-    return [source] if isinstance(source, pd.DataFrame) else [*find_files(source)]
-
-
-@contextmanager
-def _counting(files: int) -> Iterator[Callable[[int], object]]:
-    """A function that reports files as done. One file needs no bar, which takes time to load."""
-    if files == 1:
-        yield lambda _: None
-        return
-    with progress("Importing", files, "files") as bar:
-        yield bar.update
-
-
-def _add_format(pipeline: Pipeline, format: Format, paths: list[Path]) -> None:
-    name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-    if pipeline.outcome.table == "results" and format.table != "results":
-        raise InputError(f"{name}: {format.name} files hold logs. Use import_logs.")
-    with pipeline.ctx.naming(name):
-        add_rows(pipeline, name, format, format.read(paths, pipeline.ctx))
-    pipeline.outcome.sources |= dict.fromkeys(map(str, paths), format.name)
-
-
-def _recognize(item: Path | pd.DataFrame, options: ImportOptions) -> Format | None:
-    if isinstance(item, pd.DataFrame):
-        return None
-    if is_gzip(item):
-        check_gzip(item)
-    return recognize_file(item, options.encoding)
+        source = pd.DataFrame(source, dtype=object)
+    if isinstance(source, pd.DataFrame):
+        if chosen:
+            raise InputError(f"The format {chosen.name!r} reads files. Save the rows as one.")
+        return [(source, None)]
+    formats = [chosen] if chosen else [] if options.format else known_formats()
+    paths = find_files(source, [ending for format in formats for ending in format.endings])
+    for path in filter(is_gzip, paths):
+        check_gzip(path)
+    if options.format is None:
+        return [(path, recognize_file(path, options.encoding)) for path in paths]
+    return [(path, chosen) for path in paths]
 
 
 def _read(
-    ctx: ImportContext, into: str | None, item: Path | pd.DataFrame, reading: Reading
+    ctx: ImportContext, into: str | None, source: Path | pd.DataFrame, reading: Reading
 ) -> SourceTable:
-    if isinstance(item, pd.DataFrame):
-        return recognize_table(read_frame(ctx, item, placed=reading is Reading.PLACED), into)
-    return recognize_table(read_table(ctx, item, reading), into)
+    """A source's table, with what is known of its columns if evalkit or Cloudflare wrote it."""
+    table = read_table(ctx, source, reading)
+    if ctx.options.format:
+        return table
+    known = export.recognize(table, into) or (into != "results" and cloudflare.recognize(table))
+    return known or table
 
 
-def _table_for(ctx: ImportContext, item: Path | pd.DataFrame, format: Format | None) -> str:
+def _table_for(
+    stage: Stage, options: ImportOptions, source: Path | pd.DataFrame, format: Format | None
+) -> str:
     if format:
-        return format.table
+        return format.holds
+    ctx = ImportContext(stage.db, stage.folder / "first", options, Problems(skip=True))
     ctx.folder.mkdir()
-    with ctx.naming(_name(item)):
-        try:
-            table = _read(ctx, None, item, Reading.QUICK)
-        except duckdb.Error:
-            table = _read(ctx, None, item, Reading.PLACED)
-    names = [*table.columns, *ctx.options.columns, *ctx.options.defaults]
-    scored = table.known is None and bool(ctx.options.metrics)
+    with ctx.naming(_name(source)):
+        table = use_table(ctx, functools.partial(_read, ctx, None, source), lambda table: table)
+    names = [*table.columns, *options.columns, *options.defaults]
+    scored = table.known is None and bool(options.metrics)
     return "results" if scored or looks_like_results(names) else "logs"
 
 
-def _name(item: Path | pd.DataFrame) -> str:
-    return "The DataFrame" if isinstance(item, pd.DataFrame) else str(item)
-
-
-# One import, from its sources to the workspace. It lands whole or not at all
+def _name(source: Path | pd.DataFrame) -> str:
+    return "The DataFrame" if isinstance(source, pd.DataFrame) else str(source)
 
 
 def _linked(rows: str, linked: str | None) -> str:
@@ -352,66 +334,3 @@ def _linked(rows: str, linked: str | None) -> str:
     ids = f"SELECT source_id, min(id) AS id FROM ({linked}) GROUP BY source_id"
     return f"""SELECT log.* REPLACE (result.id AS result_id) FROM ({rows}) AS log
         LEFT JOIN ({ids}) AS result ON log.result_id = result.source_id"""
-
-
-# Cloudflare's saved filters as saved datasets
-
-GATEWAY = "cloudflare_gateway"  # The key in the metadata of a pulled log.
-_COLUMNS = {
-    "tokens": "tokens_total",
-    "duration": "duration_ms",
-    "metadata.key": "metadata_key",
-    "metadata.value": "metadata_value",
-}
-_ORDERINGS = {"lt": filters.lt, "gt": filters.gt, "contains": filters.contains}
-
-
-def save_datasets(store: Store, given: Iterable[dict[str, Any]], problems: Problems) -> list[str]:
-    """Save each dataset under its name, and return the names. The user's own are never replaced."""
-    saved = []
-    for dataset in given:
-        name = str(dataset.get("name") or dataset.get("id"))
-        try:
-            rows = _selection(store, dataset)
-        except (LookupError, TypeError, ValueError) as error:
-            problems.note(f"The dataset {name!r} was left out, as a filter does not fit: {error}")
-            continue
-        origin = {"cloudflare_id": dataset.get("id") or name}
-        existing = store.documents.get("datasets", name)
-        if existing and not origin.items() <= existing.items():
-            problems.note(f"The dataset {name!r} was left out: another has that name.")
-            continue
-        store.documents.put("datasets", name, rows.dump() | origin | {"saved_at": now()})
-        saved.append(name)
-    return saved
-
-
-def _selection(store: Store, dataset: dict[str, Any]) -> Selection:
-    rows = Selection(store, "logs")
-    if gateway := dataset.get("gateway_id"):
-        # Only a pull knows a log's gateway, so logs from files count as any gateway's.
-        rows = rows.where(metadata={GATEWAY: [gateway, None]})
-    for given in dataset["filters"]:
-        key, operator = given["key"], given["operator"]
-        values = given["value"] if isinstance(given["value"], list) else [given["value"]]
-        wanted: Any = [_value(key, value) for value in values]
-        if operator not in ("eq", "neq"):
-            wanted = [_ORDERINGS[operator](value) for value in wanted]
-        if key in USUAL and any(_is_usual(key, operator, value) for value in values):
-            wanted.append(None)  # The usual value is not stored.
-        wanted = wanted[0] if len(wanted) == 1 else wanted
-        wanted = filters.ne(wanted) if operator == "neq" else wanted
-        if key in USUAL:
-            key, wanted = "metadata", {key: wanted}
-        rows = rows.matching({_COLUMNS.get(key, key): wanted})
-    return rows
-
-
-def _is_usual(key: str, operator: str, value: Any) -> bool:
-    return str(value) in str(USUAL[key]) if operator == "contains" else bool(value == USUAL[key])
-
-
-def _value(key: str, value: Any) -> Any:
-    if key in ("success", "cached"):
-        return str(value).lower() in ("true", "1")
-    return (int(value or 0) or None) if key == "feedback" else value

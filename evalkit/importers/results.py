@@ -1,10 +1,11 @@
 """Mapped rows into results: cases' names and versions, iterations, ids, costs and runs."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 
-from evalkit.core.case import CONTENT_FIELDS
+from evalkit.core.case import CONTENT_FIELDS, case_name, case_version
 from evalkit.core.errors import InputError
 from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
@@ -30,9 +31,6 @@ from evalkit.store.sql import identifier, literal
 
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
-# Where DuckDB and Python spell JSON differently: control characters, and very small, very large
-# or non-finite numbers.
-_SPELLED_APART = r"\\u00[01]|[\[:,]-?(NaN|Inf|0\.0000|\d{16}|[\d.]+[eE])"
 
 
 def result_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
@@ -63,7 +61,7 @@ def _converted(ctx: ImportContext, mapping: ColumnMapping, *kept: str) -> str:
     if mapping.table.exported:
         del filled["cost_source"]
     else:
-        filled["case_version"] = f"coalesce(case_version, {_version(ctx)})"
+        filled["case_version"] = f"coalesce(case_version, {_version(ctx, mapping)})"
     names = [*FIELDS["results"], "json_fields", "scores"]
     columns = ", ".join([*(f"{filled.get(name, name)} AS {name}" for name in names), *kept])
     beside = ", ".join(f"{side(name)} AS {name}" for name in ("source_id", "run_details"))
@@ -71,33 +69,30 @@ def _converted(ctx: ImportContext, mapping: ColumnMapping, *kept: str) -> str:
     values = "list_sort([(s.metric, s.value, s.label, s.error) FOR s IN scores])"
     digest = f"md5(json_array({', '.join(content)}, json_normalize(metadata), {values}))"
     # Rows that share only an expected answer, such as "yes", are not one case.
-    named = """CASE WHEN coalesce(input, goal, context) IS NOT NULL
-        THEN 'case-' || left(md5(case_version), 16) END"""
+    named = ctx.function(case_name, "case_version")
+    named = f"CASE WHEN coalesce(input, goal, context) IS NOT NULL THEN {named} END"
     return f"""SELECT * REPLACE (coalesce(scenario, {named}) AS scenario), {digest} AS digest
         FROM (SELECT {columns}, {beside} FROM ({rows}))"""
 
 
-def _version(ctx: ImportContext) -> str:
-    """SQL for what `core.case.case_version` gives with no metadata; NULL with no content."""
-    respell = ctx.new_name()
-    ctx.db.create_function(respell, _respell, [TEXT], TEXT)  # type: ignore[list-item, call-overload, unused-ignore]
-
-    def text(name: str) -> str:
-        is_json = f"list_contains(json_fields, '{name}')"
-        if name == "expected_tool_calls":
-            is_json = f"NOT starts_with({name}, '\"')"
-        as_text = f"{name} ->> '$'" if name == "expected_tool_calls" else name
-        risky = f"regexp_matches('[' || {name}, {literal(_SPELLED_APART)})"
-        return f"""coalesce(CASE WHEN ({is_json}) IS NOT TRUE THEN {as_text}
-            WHEN {risky} THEN {respell}({name}) ELSE json_normalize({name})::VARCHAR END, '')"""
-
-    joined = f"concat_ws(chr(31), {', '.join(map(text, CONTENT_FIELDS))})"
-    any_content = f"coalesce({', '.join(CONTENT_FIELDS)}) IS NOT NULL"
-    return f"CASE WHEN {any_content} THEN left(md5({joined}), 16) END"
+def _version(ctx: ImportContext, mapping: ColumnMapping) -> str:
+    """SQL for the version of a row's case, which is NULL if it has no content."""
+    names = [n for n in CONTENT_FIELDS if n in mapping.fields or n in ctx.options.defaults]
+    if not names:
+        return "NULL"
+    # `expected_tool_calls` is always JSON, and `json_fields` lists which of the others are.
+    marks = "concat_ws(',', array_to_string(json_fields, ','), 'expected_tool_calls')"
+    marks = f"if(coalesce({', '.join(names)}) IS NULL, NULL, {marks})"
+    return ctx.function(functools.partial(_case_version, names), marks, *names)
 
 
-def _respell(text: str) -> str:
-    return to_json(json.loads(text), sort_keys=True)
+def _case_version(names: list[str], json_fields: str, *texts: str | None) -> str:
+    are_json = json_fields.split(",")
+    content = {
+        name: json.loads(text) if text and name in are_json else text
+        for name, text in zip(names, texts, strict=True)
+    }
+    return case_version(content, {})
 
 
 def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) -> str:
@@ -131,8 +126,8 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
         SELECT coalesce(id, left(md5({made}), 26)) AS id,
             coalesce(run, {literal(new_run_id())}) AS run, {KEY}, id IS NOT NULL AS had_id,
             case_version, unnumbered,
-            file_index, file_row_number, provider, created_at, error IS NULL AS success, tokens_in,
-            tokens_out, {count_in_metadata("tokens_cached")} AS tokens_cached,
+            file_index, file_row_number, provider, created_at, {schema.RESULTS.failed} AS failed,
+            tokens_in, tokens_out, {count_in_metadata("tokens_cached")} AS tokens_cached,
             {count_in_metadata("tokens_cache_write")} AS tokens_cache_write,
             NULL::BIGINT AS tokens_reasoning, cost, cost_source
         FROM numbered""")
@@ -141,7 +136,7 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
     rows = f"SELECT *, {first if may_repeat(ctx, keys, 'id') else 'true'} AS keep FROM {keys}"
     # A source but no cost: its calls were priced one by one, and one has an unpriced model.
-    priced = with_costs(ctx, rows, f"success AND cost_source IS NULL AND NOT {exported}")
+    priced = with_costs(ctx, rows, f"NOT failed AND cost_source IS NULL AND NOT {exported}")
     new = {name: name for name in ("id", "run", "scenario", "iteration")}
     new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}
     final = amended(ctx, paths, priced or rows, new)
@@ -258,7 +253,7 @@ def run_rows(ctx: ImportContext, results: str) -> str:
     """SQL for the rows of the runs table, from a query for results with `run_details`."""
     key = ", ".join(_VARIANT_OF_RUN)
     shape = literal(to_json({name: schema.RUNS.columns[name] for name in _CARRIED}))
-    public = without_credentials(ctx, "run_details", "true")
+    public = without_credentials(ctx, "run_details", "run_details")
     records = f"""SELECT {key}, unnest(json_transform({public}, {shape}))
         FROM (SELECT DISTINCT {key}, run_details FROM ({results}) WHERE run_details IS NOT NULL)"""
     # An import replaces only the results that it repeats, so the run is not whole here. It is dated

@@ -251,7 +251,7 @@ def metric_rows(
             definition unless the user gives another.
     """
     long = ctx.new_name()
-    error = credentials.without_credentials(ctx, "error", "error IS NOT NULL")
+    error = credentials.without_credentials(ctx, "error", "error")
     ctx.db.execute(f"""CREATE TEMP TABLE {long} AS SELECT * REPLACE ({error} AS error) FROM (
         SELECT id AS row_id, '{table}' AS row_table, unnest(scores, recursive := true) FROM ({rows})
     ) WHERE isfinite(value) OR coalesce(label, error, reason, kind) IS NOT NULL""")

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import functools
 import gzip
 import io
 import itertools
@@ -11,10 +12,11 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, time
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from xml.etree.ElementTree import iterparse
 
 import duckdb
@@ -23,26 +25,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.metric import Definition
-from evalkit.core.values import clean_text, is_missing, to_json
-from evalkit.importers.cells import Reading, SourceTable, SqlValue, named_cells
+from evalkit.core.values import Row, clean_text, is_missing, plain, to_json
+from evalkit.importers.cells import SourceTable, SqlValue, named_cells
 from evalkit.importers.context import (
     MAX_COLUMNS,
     MAX_ROW_BYTES,
     TOO_DEEP,
+    FileRecord,
     ImportContext,
-    Location,
     Problems,
+    UnknownColumnError,
     path_sql,
     row_place,
     scan,
 )
 from evalkit.importers.files import (
-    Document,
     check_unpacked_size,
-    documents,
     first_object,
     is_gzip,
+    json_records,
     kind_of,
     layout,
     open_text,
@@ -50,15 +53,64 @@ from evalkit.importers.files import (
     suffix,
 )
 from evalkit.importers.names import is_usual_name
-from evalkit.store.schema import JSON, TEXT
+from evalkit.store.schema import JSON, TEXT, TIME
 from evalkit.store.sql import identifier, literal
 
-# Choosing the reader for a file of rows
+_Used = TypeVar("_Used")
 
 
-def read_table(ctx: ImportContext, path: Path, reading: Reading) -> SourceTable:
-    """A file's rows."""
+class Reading(Enum):
+    """The ways to read a file, from the quickest to the one that copes with most."""
+
+    QUICK = auto()
+    ALL_KEYS = auto()  # The keys of JSON objects are taken from every row, not from the first.
+    PLACED = auto()  # Python reads it, and each row says where it is.
+
+
+def use_table(
+    ctx: ImportContext,
+    read: Callable[[Reading], SourceTable],
+    use: Callable[[SourceTable], _Used],
+) -> _Used:
+    """Read a source in the quickest way that works for what is to be done with it.
+
+    Where a query fails, the next way either copes, or names the bad row.
+    """
+    table = None
+    for way in (Reading.QUICK, Reading.ALL_KEYS):
+        try:
+            table = read(way)
+            if table.placed:
+                break
+            return ctx.with_memory(functools.partial(use, table))
+        except (duckdb.Error, UnknownColumnError) as error:
+            raise_if_interrupted()
+            if not (table and table.sampled):
+                if isinstance(error, UnknownColumnError):
+                    raise
+                break
+    if table and table.placed:
+        return use_placed_table(ctx, table, use)
+    table = dataclasses.replace(read(Reading.PLACED), reports=True)
+    return ctx.with_memory(functools.partial(use, table))
+
+
+def use_placed_table(
+    ctx: ImportContext, table: SourceTable, use: Callable[[SourceTable], _Used]
+) -> _Used:
+    """Use rows that say where they are. Looking for bad ones takes a pass, so it comes second."""
+    try:
+        return ctx.with_memory(functools.partial(use, table))
+    except duckdb.Error:
+        raise_if_interrupted()
+        return ctx.with_memory(functools.partial(use, dataclasses.replace(table, reports=True)))
+
+
+def read_table(ctx: ImportContext, path: Path | pd.DataFrame, reading: Reading) -> SourceTable:
+    """The rows of a file or a DataFrame."""
     placed = reading is Reading.PLACED
+    if isinstance(path, pd.DataFrame):
+        return read_frame(ctx, path, placed=placed)
     match kind_of(path, ctx.options.encoding):
         case "text":
             return read_delimited(ctx, path, placed=placed)
@@ -169,7 +221,8 @@ def load_grid(
     units = lines_of_units(head[at + 1 :])
     for line in units:
         ctx.problems.report(
-            Location(file, f"line {line}"),
+            file,
+            f"line {line}",
             "it is a row of units, which would be counted as data. Delete it. The header can "
             "give a unit, as in 'Latency (s)'.",
         )
@@ -191,16 +244,17 @@ def _whole_rows(
 ) -> Iterator[list[str]]:
     with_values = ((line, row) for line, row in lines if "".join(row).strip())
     for number, (line, row) in enumerate(with_values, 1):
-        place = row_place(file, number, line)
+        place = row_place(number, line)
         if (len(row) < width and not padded) or filled(row[width:]):
             mend = "A value that holds the delimiter needs quotes."
             ctx.problems.report(
+                file,
                 place,
                 f"it has {len(row)} field{'s' * (len(row) > 1)} where the header has {width}. "
                 + (mend if len(row) > width else "The file may be truncated."),
             )
         else:
-            yield [*row[:width], *[""] * (width - len(row)), place.within]
+            yield [*row[:width], *[""] * (width - len(row)), place]
 
 
 # CSV and TSV
@@ -279,12 +333,12 @@ def _csv_lines(
             return
         except csv.Error as error:
             span = f"line {line}" if line == rows.line_num else f"lines {line} to {rows.line_num}"
-            mend = (
-                f"The limit is {MAX_ROW_BYTES >> 20} MiB."
-                if "limit" in str(error)
-                else "A quote is unmatched, or the file is truncated."
+            problems.report(
+                file,
+                span,
+                f"it is not valid CSV ({error}). A quote is unmatched, the file is truncated, or a "
+                f"value is over {MAX_ROW_BYTES >> 20} MiB.",
             )
-            problems.report(Location(file, span), f"it is not valid CSV ({error}). {mend}")
 
 
 # Excel workbooks. Cells become text, so that a sheet gives what its CSV would
@@ -337,7 +391,8 @@ def _shown_lines(ctx: ImportContext, file: str, sheet: Any) -> Iterator[Line]:
             reaching[column] = last_row, row[column] if column < len(row) else ""
         if number in uncomputed:
             ctx.problems.report(
-                Location(file, f"cell {uncomputed[number]}"),
+                file,
+                f"cell {uncomputed[number]}",
                 "it is a formula with no stored value. Open the workbook in a spreadsheet "
                 "program and save it, which computes the values.",
             )
@@ -404,23 +459,26 @@ class ObjectTable:
         self._problems = ctx.problems
         self._path = ctx.folder / f"{ctx.new_name()}.jsonl"
         self._keys: dict[str, str] = {}
+        self._not_times: set[str] = set()
         self._lines: list[str] = []
         self._size = self._longest = 0
 
-    def add(self, record: dict[str, Any], place: Location) -> None:
+    def add(self, values: Row, file: str, place: str) -> None:
         """Add one row."""
-        row = {"__file": place.file, "__place": place.within}
-        for key, value in record.items():
+        row = {"__file": file, "__place": place}
+        for key, value in values.items():
             row[self._keys.get(key) or self._keys.setdefault(key, f"__{len(self._keys)}")] = value
+            if type(value) is not datetime:
+                self._not_times.add(key)
         try:
-            line = clean_text(json.dumps(row, ensure_ascii=False, default=str))
+            line = clean_text(json.dumps(row, ensure_ascii=False, default=_plain))
         except RecursionError:
-            return self._problems.report(place, TOO_DEEP)
+            return self._problems.report(file, place, TOO_DEEP)
         if len(line) > MAX_ROW_BYTES:
-            return self._problems.report(place, f"it is over {MAX_ROW_BYTES >> 20} MiB, the limit.")
+            return self._problems.report(file, place, f"it is over {MAX_ROW_BYTES >> 20} MiB.")
         self._lines.append(line + "\n")
         self._size += len(line)
-        self._longest = max(self._longest, len(line))
+        self._longest = max(self._longest, len(line) if line.isascii() else len(line.encode()))
         if self._size > 1 << 22:
             self._flush()
         return None
@@ -428,13 +486,12 @@ class ObjectTable:
     def table(self, name: str, format: str) -> SourceTable:
         """The rows that were added."""
         self._flush()
-        columns = named_cells(
-            name, [clean_text(key) for key in self._keys], [JSON] * len(self._keys)
-        )
-        types = "".join(f", {cell.sql}: 'JSON'" for cell in columns.values())
+        kinds = [JSON if key in self._not_times else TIME for key in self._keys]
+        columns = named_cells(name, [clean_text(key) for key in self._keys], kinds)
+        types = "".join(f", {cell.sql}: '{cell.type}'" for cell in columns.values())
         sql = f"""SELECT * FROM read_json({path_sql(self._path)}, format = 'newline_delimited',
             columns = {{__file: 'VARCHAR', __place: 'VARCHAR'{types}}}, records = true,
-            hive_partitioning = false, maximum_object_size = {4 * self._longest + 1024})"""
+            hive_partitioning = false, maximum_object_size = {self._longest + 1024})"""
         return SourceTable(name, format, sql, columns, placed=True)
 
     def _flush(self) -> None:
@@ -443,17 +500,21 @@ class ObjectTable:
         self._lines, self._size = [], 0
 
 
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, datetime) else plain(value)
+
+
 def read_objects(ctx: ImportContext, path: Path, reading: Reading) -> SourceTable:
     """A JSON file: through DuckDB if it is tidy, and object by object if places are asked for."""
     shape, first = layout(path, ctx.options.encoding), first_object(path, ctx.options.encoding)
     format = "JSON Lines" if shape == "lines" else "JSON"
     placed = reading is Reading.PLACED
     if placed or ctx.options.encoding or shape == "documents" or _rows_key(first) or not first:
-        spool = ObjectTable(ctx)
-        for document in documents(path, ctx.options.encoding, ctx.problems):
-            for value, place in _unwrapped(document):
-                spool.add(value, place)
-        return spool.table(str(path), format)
+        objects = ObjectTable(ctx)
+        for record in json_records(path, ctx.options.encoding, ctx.problems):
+            for row in _unwrapped(record):
+                objects.add(*row)
+        return objects.table(str(path), format)
     file = f"""{path_sql(path)}, hive_partitioning = false,
         format = {literal("array" if shape == "array" else "newline_delimited")},
         compression = '{"gzip" if is_gzip(path) else "uncompressed"}'"""
@@ -502,13 +563,13 @@ def _rows_key(value: dict[str, Any]) -> str | None:
     return keys[0] if len(keys) == 1 and "input" not in value else None
 
 
-def _unwrapped(document: Document) -> Iterator[Document]:
-    key = None if document.place.within else _rows_key(document.value)
+def _unwrapped(record: FileRecord) -> Iterator[FileRecord]:
+    key = None if record.place else _rows_key(record.value)
     if key is None:
-        yield document
+        yield record
         return
-    for number, row in enumerate(document.value[key], 1):
-        yield Document(row, document.place.at(f"row {number} of {key!r}"))
+    for number, row in enumerate(record.value[key], 1):
+        yield record.part(row, f"row {number} of {key!r}")
 
 
 # Parquet files and DataFrames, whose columns come with types

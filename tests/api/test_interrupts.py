@@ -63,13 +63,13 @@ def test_any_public_call(ws, monkeypatch, call):
 
 
 def test_an_import_is_not_tried_again(ws, monkeypatch):
-    respell, calls = importing_results._respell, []
+    version, calls = importing_results.case_version, []
 
-    def once(text):
-        calls.append(text)
-        return ctrl_c() if len(calls) == 1 else respell(text)
+    def once(*given):
+        calls.append(given)
+        return ctrl_c() if len(calls) == 1 else version(*given)
 
-    monkeypatch.setattr(importing_results, "_respell", once)
+    monkeypatch.setattr(importing_results, "case_version", once)
     with pytest.raises(KeyboardInterrupt):
         ws.import_results(pd.DataFrame({"input": [{"big": 1e30}], "output": ["a"]}))
     assert len(ws.results) == 0

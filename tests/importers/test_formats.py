@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import evalkit as ek
+from evalkit.core.values import to_json
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -286,3 +287,28 @@ def test_a_name_sets_a_direction_unless_the_file_shows_which_rows_pass(ws, write
     found = ws.import_file(write("b.jsonl", [row])).higher_is_better
     assert (found["latency"], found["bias"], found["wer"]) == (True, True, False)
     assert ws.results.where(prompt="p").df().expected[0] == "Oslo"
+
+
+def test_a_call_that_an_earlier_version_read_otherwise_is_not_doubled(ws, write):
+    pair = {"url": "/v1/chat/completions", "status": 429, "request_body": {"model": "m"}}
+    pair["response_body"] = {"error": {"message": "Busy", "metadata": {"raw": "Try later"}}}
+    bodies = {"request": '{"model":"m"}', "response": to_json(pair["response_body"])}
+    ws.import_logs([bodies | {"status_code": 429, "error": "HTTP 429: Busy"}])
+    done = ws.import_logs(write("a.jsonl", [pair, pair]))
+    assert (done.added, done.duplicates) == (1, 1)
+
+
+def test_tokens_that_only_a_reply_or_a_total_shows_are_counted(ws, write, values):
+    reply = {"type": "message", "content": [], "usage": {"input_tokens": 500, "output_tokens": 40}}
+    logged = {"id": "a", "provider": "p", "duration": 1, "step": 0, "tokens_in": 0, "tokens_out": 0}
+    observed = {"id": "b", "traceId": "t", "type": "GENERATION", "startTime": "2026-03-01"}
+    observed |= {"usageDetails": {"input": 10, "output": 5, "total": 115}, "sessionId": "s"}
+    files = [
+        write("a.jsonl", [logged | {"request_head": "{}", "response_head": to_json(reply)}]),
+        write("b.jsonl", [observed]),
+    ]
+    ws.import_logs(files)
+    assert values("select tokens_in, tokens_out, tokens_reasoning, session_id from logs") == [
+        (500, 40, None, None),
+        (10, 105, 100, "s"),
+    ]

@@ -1,4 +1,5 @@
 import gzip
+import random
 from datetime import UTC, datetime
 
 import pandas as pd
@@ -200,3 +201,68 @@ def test_a_response_gives_the_output_where_there_is_none(ws, write):
     reply = {"choices": [{"message": {"content": "Hello"}}]}
     ws.import_logs(write("a.jsonl", [{"prompt": "Hi", "response": x} for x in ("Yo", reply)]))
     assert ws.logs.df().output.tolist() == ["Yo", "Hello"]
+
+
+def test_sessions_and_finish_reasons_come_from_their_usual_places_and_stay_in_metadata(ws, values):
+    call = {"functionCall": {"name": "find"}}
+    gemini = {"candidates": [{"content": {"parts": [call]}, "finishReason": "STOP"}]}
+    chat = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "length"}]}
+    ws.import_logs([{"id": 1, "model": "m", "Conversation ID": 7, "stop_reason": "end_turn"}])
+    rows = [
+        {"id": 2, "metadata": {"threadId": "b"}, "response": chat},
+        {"id": 3, "request": {"metadata": {"session_id": "c"}}, "response": gemini},
+        {"id": 4, "session": "d", "response": "Hello"},
+        {"id": 5, "conversation": "User: Hi"},
+    ]
+    ws.import_logs(rows)
+    assert values("select session_id, finish_reason from logs order by id") == [
+        ("7", "stop"),
+        ("b", "length"),
+        ("c", "tool_calls"),
+        ("d", None),
+        (None, None),
+    ]
+    assert ws.logs.where(id="1").df().metadata[0] == {
+        "Conversation ID": 7,
+        "stop_reason": "end_turn",
+    }
+
+
+def test_a_known_row_gains_the_columns_that_it_lacks(ws, values):
+    rows = [{"input": "a", "cache_hit": "yes"}, {"input": "b", "cache_hit": 120}]
+    ws.import_results(rows, columns={"cached": None})
+    assert ws.import_results(rows).added == 0
+    assert values("select cached, metadata ->> 'cache_hit' from results order by input") == [
+        (True, "yes"),
+        (None, "120"),
+    ]
+
+
+def test_any_providers_usage_is_read_and_a_wrong_count_is_a_bad_row(ws, values):
+    usages = [
+        {"promptTokenCount": 9, "candidatesTokenCount": 2, "thoughtsTokenCount": 30},
+        {"inputTokens": 2, "outputTokens": 5, "cacheReadInputTokens": 100},
+        {"prompt_tokens": "12", "completion_tokens": "n/a"},
+        {"prompt_tokens": "a dozen"},
+    ]
+    rows = [{"id": n, "model": "m", "usage": usage} for n, usage in enumerate(usages)]
+    assert "'a dozen'" in ws.import_logs(rows, skip_bad_rows=True).skipped.problem[0]
+    assert values("select tokens_in, tokens_out from logs") == [(9, 32), (102, 5), (12, None)]
+
+
+def test_costs_in_bulk_are_those_of_single_calls(ws, values):
+    long = ek.Price(7, 11, reasoning=13)
+    price = ek.Price(2, 3, cached=0.5, cache_write=5, per_call=0.01, tiers=((600, long),))
+    draw = random.Random(1).randint
+    usages = [
+        Usage(draw(200, 999), draw(0, 99), None, draw(0, 99), draw(0, 99), draw(0, 99))
+        for _ in range(50)
+    ]
+    rows = [
+        {"model": "m", "metadata": {"tokens_cache_write": usage.cache_write}, **usage.columns()}
+        for usage in usages
+    ]
+    ws.import_logs(rows, prices={"m": price})
+    assert [cost for (cost,) in values("select cost from logs")] == pytest.approx(
+        [price.cost(usage) for usage in usages]
+    )

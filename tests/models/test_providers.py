@@ -37,7 +37,7 @@ def right_values(shared, api):
 
 def assert_right(by_line, wanted):
     assert by_line.keys() == wanted.keys()
-    for line, (_, _, model, sent, cached, _, made, thought, ok, ending, tools) in wanted.items():
+    for line, (_, _, model, sent, cached, put, made, thought, ok, ending, tools) in wanted.items():
         log = by_line[line]
         counts = [None if n == "-" else int(n) for n in (sent, cached, made, thought)]
         assert [log[f"tokens_{k}"] for k in ("in", "cached", "out", "reasoning")] == counts, line
@@ -45,9 +45,10 @@ def assert_right(by_line, wanted):
         assert log["model"] in (model, re.sub(r"-\d{8}$", "", model)), line
         body = json.loads(log["response"])
         reply = read_exchange(None, body)
+        assert reply.usage.cache_write == (None if put == "-" else int(put)), line
         name, _, times = tools.partition(" x")
         assert [call.name for call in reply.answer.tool_calls] == [name] * int(times or bool(name))
-        assert reply.finish_reason == ("tool_calls" if name else ENDINGS.get(ending)), line
+        assert log["finish_reason"] == ("tool_calls" if name else ENDINGS.get(ending)), line
 
 
 def replaying(pairs):

@@ -1,43 +1,74 @@
-"""Other tools' formats, one to a file, and how a file's format is recognized."""
+"""Other tools' formats, ours and those of installed packages, and the choice of one for a file."""
 
+import functools
+import sys
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
-from evalkit.importers.cells import SourceTable
-from evalkit.importers.files import first_object, kind_of
-from evalkit.importers.formats import cloudflare, export
+from evalkit.core.errors import InputError, describe, suggest, warn
+from evalkit.importers.files import first_object, kind_of, suffix
+from evalkit.importers.formats.cloudflare import Cloudflare
 from evalkit.importers.formats.format import Format
-from evalkit.importers.formats.inspect import INSPECT
-from evalkit.importers.formats.langfuse import LANGFUSE
-from evalkit.importers.formats.litellm import LITELLM
-from evalkit.importers.formats.microsoft import MICROSOFT
-from evalkit.importers.formats.openai_batch import OPENAI_BATCH
-from evalkit.importers.formats.openai_http import OPENAI_HTTP
-from evalkit.importers.formats.opentelemetry import OPENTELEMETRY
-from evalkit.importers.formats.promptfoo import PROMPTFOO
+from evalkit.importers.formats.inspect import Inspect
+from evalkit.importers.formats.langfuse import Langfuse
+from evalkit.importers.formats.litellm import LiteLLM
+from evalkit.importers.formats.microsoft import Microsoft
+from evalkit.importers.formats.model_api import ModelApi
+from evalkit.importers.formats.openai_batch import OpenAIBatch
+from evalkit.importers.formats.opentelemetry import OpenTelemetry
+from evalkit.importers.formats.promptfoo import Promptfoo
 
-FORMATS = (
-    cloudflare.CLOUDFLARE,
-    MICROSOFT,
-    INSPECT,
-    PROMPTFOO,
-    OPENAI_BATCH,
-    OPENTELEMETRY,
-    LITELLM,
-    LANGFUSE,
-    OPENAI_HTTP,
+TABLE = "table"  # As `format=`: plain rows, whatever they look like.
+_BUILT_IN = (
+    *(Cloudflare(), Microsoft(), Inspect(), Promptfoo(), OpenAIBatch()),
+    *(OpenTelemetry(), LiteLLM(), Langfuse(), ModelApi()),
 )
 
 
+def known_formats() -> tuple[Format, ...]:
+    """Every format, in the order in which they are tried. Those of other packages come first."""
+    return (*_installed(tuple(sys.path)), *_BUILT_IN)
+
+
+@functools.lru_cache(maxsize=1)
+def _installed(search_path: tuple[str, ...]) -> list[Format]:
+    formats = []
+    for entry in entry_points(group="evalkit.formats"):
+        try:
+            formats.append(_as_format(entry.load()))
+        except Exception as error:  # One broken package must not stop every import.
+            warn(f"The format {entry.name!r} ({entry.value}) cannot be loaded: {describe(error)}")
+    return formats
+
+
+def chosen_format(given: Any) -> Format | None:
+    """The format that `format=` names or is, or None for a plain table."""
+    if not isinstance(given, str):
+        return _as_format(given)
+    if given.lower() not in (TABLE, *(each.name.lower() for each in known_formats())):
+        _installed.cache_clear()  # It may have been installed since the last import.
+    named = {each.name.lower(): each for each in reversed(known_formats())} | {TABLE: None}
+    if given.lower() not in named:
+        raise InputError(f"There is no format {given!r}. {suggest(given, sorted(named))}")
+    return named[given.lower()]
+
+
+def _as_format(given: Any) -> Format:
+    format = given() if isinstance(given, type) and issubclass(given, Format) else given
+    if not isinstance(format, Format):
+        raise InputError(f"A format is a name or a subclass of ek.Format, not {given!r:.80}.")
+    if not isinstance(getattr(format, "name", None), str):
+        raise InputError(f"The format {type(format).__name__} needs a name, as in name = 'acme'.")
+    if format.holds not in ("logs", "results"):
+        raise InputError(f"A format holds 'logs' or 'results', not {format.holds!r}.")
+    return format
+
+
 def recognize_file(path: Path, encoding: str | None) -> Format | None:
-    """The format that needs a reader of its own, or None if the file is a table of rows."""
-    kind = kind_of(path, encoding)
-    if kind != "json":
-        return {"inspect": INSPECT, "stream": OPENAI_HTTP}.get(kind)
-    first = first_object(path, encoding)
-    return next((format for format in FORMATS if format.recognizes(first)), None)
-
-
-def recognize_table(table: SourceTable, into: str | None) -> SourceTable:
-    """The table, with what is known of its columns if it has a known format."""
-    known = export.recognize(table, into) or (into != "results" and cloudflare.recognize(table))
-    return known or table
+    """A file's format, or None if it is a plain table."""
+    formats = known_formats()
+    if by_ending := next((each for each in formats if suffix(path) in each.endings), None):
+        return by_ending
+    first = first_object(path, encoding) if kind_of(path, encoding) == "json" else {}
+    return next((each for each in formats if each.recognizes(first, path)), None)

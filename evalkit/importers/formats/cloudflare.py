@@ -1,17 +1,16 @@
 """Cloudflare AI Gateway: files of logs, and saved replies of its API."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from evalkit.core.values import to_json, to_text
+from evalkit.core.values import Row, parsed, to_json, to_text
 from evalkit.importers.cells import SourceTable, SqlValue
-from evalkit.importers.context import ImportContext
-from evalkit.importers.files import Document
-from evalkit.importers.formats.format import Format, Json, Row, parsed, read_documents
-from evalkit.importers.formats.messages import as_input, as_output
-from evalkit.models.providers import read_exchange
+from evalkit.importers.context import FileRecord
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.models.providers import read_exchange, read_output
+from evalkit.store import filters
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import literal
 
@@ -57,47 +56,52 @@ def _unless_usual(cell: SqlValue, usual: object) -> str:
     return f"CASE WHEN {compared} <> {literal(spelled)} THEN {cell.sql} END"
 
 
-def _recognizes(first: Json) -> bool:
-    is_reply = isinstance(first.get("success"), bool) and "model" not in first
-    if is_reply and (first["success"] is False and "errors" in first):
-        return True
-    if is_reply and isinstance(result := first.get("result"), list | dict):
-        item = next(iter(result), None) if isinstance(result, list) else result
-        return item is None or (
-            isinstance(item, dict) and ("filters" in item or "provider" in item)
-        )
-    return _is_log(first) and "request_head" in first
+class Cloudflare(Format):
+    """Saved replies and logs with bodies. Plain rows of logs are a table, which is faster."""
+
+    name = "cloudflare"
+    title = NAME
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        is_reply = isinstance(first.get("success"), bool) and "model" not in first
+        if is_reply and (first["success"] is False and "errors" in first):
+            return True
+        if is_reply and isinstance(result := first.get("result"), list | dict):
+            item = next(iter(result), None) if isinstance(result, list) else result
+            return item is None or (
+                isinstance(item, dict) and ("filters" in item or "provider" in item)
+            )
+        return _is_log(first) and "request_head" in first
+
+    def read(self, reader: FormatReader) -> None:
+        logs: dict[str, Row] = {}
+        listed = []
+        for record in _items(reader):
+            with reader.reading(record):
+                if "filters" in record.value:
+                    add_dataset(reader, record.value)
+                else:  # A log's detail has more than its row in a list.
+                    logs.setdefault(record.value["id"], {}).update(record.value)
+                    listed.append(record)
+        for record in listed:
+            with reader.reading(record):
+                reader.add_log(log(logs[record.value["id"]]))
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    logs: dict[str, Document] = {}
-    for item, place in _items(paths, ctx):
-        with ctx.problems.reading(place):
-            if "filters" in item:
-                yield Row("datasets", item, place)
-            elif (earlier := logs.get(item["id"])) is None:
-                logs[item["id"]] = Document(item, place)
-            else:  # A log's detail has more than its row in a list.
-                earlier.value.update(item)
-                yield Row("repeats", {}, place)
-    for item, place in logs.values():
-        with ctx.problems.reading(place):
-            yield Row("logs", log(item), place)
-
-
-def _items(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Document]:
-    for reply, place in read_documents(paths, ctx):
+def _items(reader: FormatReader) -> Iterator[FileRecord]:
+    for record in reader.records():
+        reply = record.value
         if "provider" in reply:
-            yield Document(reply, place)
+            yield record
         elif not reply.get("success"):
-            ctx.problems.report(place, f"it is an error reply: {reply.get('errors')!s:.300}.")
+            reader.reject(record, f"it is an error reply: {reply.get('errors')!s:.300}.")
         elif isinstance(result := reply.get("result"), list):
-            yield from (Document(item, place.at(f"result {n}")) for n, item in enumerate(result, 1))
+            yield from record.parts(result, "result")
         else:
-            yield Document(reply.get("result") or {}, place)
+            yield record._replace(value=result or {})
 
 
-def log(item: Json) -> Json:
+def log(item: Row) -> Row:
     """A log of the API by our names, with its text if it came with whole bodies."""
     row = {
         key: value for key, value in item.items() if "_head" not in key and value != USUAL.get(key)
@@ -110,20 +114,23 @@ def log(item: Json) -> Json:
     call = read_exchange(
         _innermost(request), response if whole_reply else None, url=item.get("path")
     )
+    if call.usage.tokens_in and not (row.get("tokens_in") or row.get("cached")):
+        row |= call.usage.columns() | {"cost": row.get("cost") or None}  # It counted none itself.
     return row | {
         "request": request,
         "response": call.body
         if isinstance(response, str) and not call.error and call.body
         else response,
-        "input": _input(_innermost(request)) or call.input,
+        "input": call.input,
         "output": call.output or _other_output(response),
         "error": call.error if item.get("success") is False and whole_reply else None,
+        "finish_reason": call.finish_reason,
         "tokens_cached": call.usage.cached,
         "tokens_reasoning": call.usage.reasoning,
     }
 
 
-def _innermost(request: Any) -> Json | None:
+def _innermost(request: Any) -> Row | None:
     """The provider's own request. The universal endpoint wraps it, alone or in a list."""
     first = request[0] if isinstance(request, list) and request else request
     if isinstance(first, dict) and isinstance(first.get("query"), dict):
@@ -131,26 +138,60 @@ def _innermost(request: Any) -> Json | None:
     return first if isinstance(first, dict) else None
 
 
-def _input(request: Json | None) -> Any:
-    """The conversation of a request to Anthropic or Google."""
-    match request:
-        case {"system": system, "messages": list(messages)}:
-            return as_input([{"role": "system", "content": system}, *messages])
-        case {"contents": list(turns)}:
-            return as_input([{"role": "user", **turn} for turn in turns])
-    return None
-
-
 def _other_output(response: Any) -> Any:
-    """The answer of Anthropic, Google or Workers AI."""
+    """The answer in a bare message, or in a reply of Workers AI."""
     match response:
-        case {"role": "assistant", "content": list()}:
-            return as_output(response)
-        case {"candidates": [{"content": dict(message)}, *_]}:
-            return as_output({"role": "model", **message})
+        case {"role": "assistant"}:
+            return read_output(response)
         case {"response": text} | {"result": {"response": text}}:
             return text
     return None
 
 
-CLOUDFLARE = Format(NAME, "logs", _recognizes, _read)
+# Saved filters
+
+GATEWAY = "cloudflare_gateway"  # The key in the metadata of a pulled log.
+_COLUMNS = {
+    "tokens": "tokens_total",
+    "duration": "duration_ms",
+    "metadata.key": "metadata_key",
+    "metadata.value": "metadata_value",
+}
+_ORDERINGS = {"lt": filters.lt, "gt": filters.gt, "contains": filters.contains}
+
+
+def add_dataset(reader: FormatReader, dataset: Row) -> None:
+    """Add one of Cloudflare's datasets, which are saved filters, or note why it does not fit."""
+    name = str(dataset.get("name") or dataset.get("id"))
+    try:
+        wanted = list(map(_filter, dataset["filters"]))
+    except (LookupError, TypeError, ValueError) as error:
+        reader.note(f"The dataset {name!r} was left out, as a filter does not fit: {error}")
+        return
+    if gateway := dataset.get("gateway_id"):
+        # Only a pull knows a log's gateway, so logs from files count as any gateway's.
+        wanted.insert(0, {"metadata": {GATEWAY: [gateway, None]}})
+    reader.add_dataset(name, wanted, {"cloudflare_id": dataset.get("id") or name})
+
+
+def _filter(given: Row) -> Row:
+    key, operator = str(given["key"]), given["operator"]
+    values = given["value"] if isinstance(given["value"], list) else [given["value"]]
+    wanted: Any = [_value(key, value) for value in values]
+    if operator not in ("eq", "neq"):
+        wanted = [_ORDERINGS[operator](value) for value in wanted]
+    if key in USUAL and any(_is_usual(key, operator, value) for value in values):
+        wanted.append(None)  # The usual value is not stored.
+    wanted = wanted[0] if len(wanted) == 1 else wanted
+    wanted = filters.ne(wanted) if operator == "neq" else wanted
+    return {"metadata": {key: wanted}} if key in USUAL else {_COLUMNS.get(key, key): wanted}
+
+
+def _is_usual(key: str, operator: str, value: Any) -> bool:
+    return str(value) in str(USUAL[key]) if operator == "contains" else bool(value == USUAL[key])
+
+
+def _value(key: str, value: Any) -> Any:
+    if key in ("success", "cached"):
+        return str(value).lower() in ("true", "1")
+    return (int(value or 0) or None) if key == "feedback" else value

@@ -1,145 +1,161 @@
-"""What a reader of another tool's files is, and the helpers that such readers share."""
+"""`Format`, by which evalkit reads another tool's files, and what a format is given to do so."""
 
-import hashlib
-import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, ClassVar, Literal
 
-from evalkit.core.values import to_json
-from evalkit.importers.context import ImportContext, Location
-from evalkit.importers.files import Document, documents
-from evalkit.models.prices import Usage, find_price
-from evalkit.models.providers.provider import Exchange
+from evalkit.core.errors import InputError, describe
+from evalkit.core.values import Row, present
+from evalkit.importers.context import TOO_DEEP, FileRecord, ImportContext
+from evalkit.importers.files import first_object, json_records, open_text
+from evalkit.importers.tables import ObjectTable
 from evalkit.store import schema
 
-Json = dict[str, Any]
 
+class Format:
+    """How to read the files of another tool. Subclass it, set `name` and write `read`.
 
-class Row(NamedTuple):
-    """A log, a result or a saved filter, by our names for its columns.
+    >>> class Acme(ek.Format):
+    ...     name = "acme"
+    ...
+    ...     def read(self, reader):
+    ...         for record in reader.records():
+    ...             with reader.reading(record):
+    ...                 reader.add_log({"input": record.value["q"], "output": record.value["a"]})
+    >>> ws.import_logs("calls.jsonl", format=Acme)
 
-    Its table may also be "repeats", for a second record of a row that was merged into the first.
-    A result may also have `metric_details` (a list of what `score` returns), `usual_execution`
-    (its execution unless the user names one) and `source_id` (its logs' `result_id`).
-    """
-
-    table: str
-    values: Json
-    place: Location
-
-
-class Format(NamedTuple):
-    """A format of another tool.
+    A package offers one to every import by an entry point in the group `evalkit.formats`.
 
     Attributes:
-        name: What the summary calls it.
-        table: Whether it is about "logs" or "results".
-        recognizes: Whether a file whose first JSON object is this one has the format.
-        read: Finds the rows in all the import's files of this format.
-        open_ended: Whether its rows may have fields of the user's own, to be matched by name.
+        name: What `format=` calls it.
+        title: What an import's summary calls it; by default its name.
+        holds: Whether its files are of "logs" or of "results", which may bring logs along.
+        endings: Those of files that only this format has, such as ".eval".
+        matches_columns: Whether its rows may have the user's own fields, to be matched by name as
+            a table's columns are. Otherwise a key that is no column of ours goes to metadata.
     """
 
-    name: str
-    table: str
-    recognizes: Callable[[Json], bool]
-    read: Callable[[Sequence[Path], ImportContext], Iterable[Row]]
-    open_ended: bool = False
+    name: ClassVar[str]
+    title: ClassVar[str] = ""
+    holds: ClassVar[Literal["logs", "results"]] = "logs"
+    endings: ClassVar[tuple[str, ...]] = ()
+    matches_columns: ClassVar[bool] = False
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        """Whether a file has this format, given its first JSON object, or `{}` if it has none."""
+        return False
+
+    def read(self, reader: "FormatReader") -> None:
+        """Add what is in all the import's files of this format."""
+        raise InputError(f"The format {self.name!r} has no method read(self, reader). Write one.")
 
 
-def read_documents(paths: Iterable[Path], ctx: ImportContext) -> Iterator[Document]:
-    """The JSON objects of several files."""
-    for path in paths:
-        yield from documents(path, ctx.options.encoding, ctx.problems)
+class FormatReader:
+    """The files that a `Format` is to read, and the means to add their rows to the import.
 
+    Rows are dicts by the names of our columns. They are checked, priced, stripped of credentials
+    and told from known rows as a table's are.
 
-def parsed(value: Any) -> Any:
-    """What a string of JSON holds. Any other value stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+    A score is a dict with a `metric` and a `value`, which is a bool, a number or a label. It may
+    have `passed`, `rating`, `reason`, `error`, `scale`, `higher_is_better`, `evaluator` and `kind`.
+    A `kind` of None is decided from all the metric's values, as for a table's column.
+
+    Attributes:
+        paths: The files.
+        prices: The user's own prices, by model.
+    """
+
+    def __init__(self, ctx: ImportContext, paths: Sequence[Path], *, takes_results: bool) -> None:
+        self.paths = list(paths)
+        self.prices = ctx.options.prices or {}
+        self._ctx = ctx
+        self._takes_results = takes_results
+        self._record = FileRecord(None, str(paths[0]))
+        self._tables: dict[str, ObjectTable] = defaultdict(lambda: ObjectTable(ctx))
+        self._datasets: list[tuple[str, Sequence[Mapping[str, Any]], Row]] = []
+
+    def records(self, *paths: Path) -> Iterator[FileRecord]:
+        """The JSON objects in some files, by default in all: each line, item or whole document."""
+        for path in paths or self.paths:
+            yield from json_records(path, self._ctx.options.encoding, self._ctx.problems)
+
+    def first(self, path: Path) -> Row:
+        """A JSON file's first object."""
+        return first_object(path, self._ctx.options.encoding)
+
+    def open(self, path: Path) -> AbstractContextManager[IO[str]]:
+        """A file's text, gzipped or not, in the encoding that the user gave."""
+        return open_text(path, self._ctx.options.encoding)
+
+    @contextmanager
+    def reading(self, record: FileRecord) -> Iterator[None]:
+        """A block in which rows come from this record, and a missing or odd field makes it bad."""
+        outer, self._record = self._record, record
         try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
-    return value
+            yield
+        except InputError:
+            raise
+        except RecursionError:
+            self.reject(record, TOO_DEEP)
+        except KeyError as error:
+            self.reject(record, f"the field {error} is missing.")
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            self.reject(record, f"it is not shaped as this format is ({describe(error):.200}).")
+        finally:
+            self._record = outer
 
+    def reject(self, record: FileRecord, problem: str) -> None:
+        """Stop the import at a bad record, or list the record if bad rows are being skipped."""
+        self._ctx.problems.report(str(record.file), record.place, problem)
 
-def instant(value: str | float | None) -> datetime | None:
-    """A time from ISO text or Unix seconds. One without a zone is in UTC."""
-    if value is None or value == "":
-        return None
-    if not isinstance(value, str):
-        return datetime.fromtimestamp(value, UTC)
-    moment = datetime.fromisoformat(value)
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    def note(self, sentence: str) -> None:
+        """Add a sentence to the import's summary."""
+        self._ctx.problems.note(sentence)
 
+    def add_log(self, row: Row, scores: Iterable[Row] = (), *, by_evaluator: bool = False) -> None:
+        """Add a call to a model, made by the application or else `by_evaluator`.
 
-def elapsed_ms(start: datetime | None, end: datetime | None) -> float | None:
-    """The milliseconds between two times, if both are known."""
-    return milliseconds((end - start).total_seconds()) if start and end else None
+        Its `result_id` is the `key` of its result, if it has one.
+        """
+        table = schema.TABLES["evaluator_logs" if by_evaluator else "logs"]
+        self._add(table, row | {"metric_details": _details(scores) or None})
 
+    def add_result(
+        self,
+        row: Row,
+        scores: Iterable[Row] = (),
+        *,
+        key: str | None = None,
+        usual_execution: str | None = None,
+    ) -> None:
+        """Add an output with its scores.
 
-def milliseconds(seconds: float | None) -> float | None:
-    """Seconds as milliseconds."""
-    return None if seconds is None else round(float(seconds) * 1000, 6)
+        Args:
+            row: Its columns.
+            scores: Its metrics.
+            key: What its logs give as their `result_id`.
+            usual_execution: Its execution, unless the user names one in `defaults=`.
+        """
+        if self._takes_results:
+            beside = {"source_id": key, "usual_execution": usual_execution}
+            self._add(schema.RESULTS, row | beside | {"metric_details": _details(scores)})
 
+    def add_dataset(self, name: str, filters: Sequence[Mapping[str, Any]], origin: Row) -> None:
+        """Save the logs that pass some filters, each the keywords of one `where`, under a name.
 
-def total(counts: Iterable[float | None]) -> float | None:
-    """The sum of the counts that are known, or None if none is."""
-    known = [count for count in counts if count is not None]
-    return sum(known) if known else None
+        It replaces a dataset of that name only if that was saved with the same `origin`.
+        """
+        self._datasets.append((name, filters, origin))
 
-
-def digest(*values: Any) -> str:
-    """An id that depends on these values alone."""
-    return hashlib.sha256(to_json(values, sort_keys=True).encode()).hexdigest()[:26]
-
-
-def present(**values: Any) -> Json:
-    """The entries that hold something."""
-    return {key: value for key, value in values.items() if value not in (None, "", [], {})}
-
-
-def call_columns(
-    ctx: ImportContext, call: Exchange, provider: str | None, at: datetime | None
-) -> Json:
-    """The columns of a log that an OpenAI-style call decides, with its cost."""
-    usage = call.body.get("usage") or {}
-    if any(isinstance(count, str) for name, count in usage.items() if name.endswith("_tokens")):
-        raise TypeError("its token counts are text, not numbers")
-    columns = call.columns() | {"provider": provider, "created_at": at}
-    if call.reported_cost is None:
-        columns["cost"], columns["cost_source"] = call.cost(provider, at, ctx.options.prices)
-    return columns
-
-
-def usage_columns(
-    ctx: ImportContext,
-    usage: Usage,
-    model: str | None,
-    provider: str | None,
-    at: datetime | None,
-    reported: float | None = None,
-) -> Json:
-    """The columns of a log that its model and token counts decide, with its cost."""
-    columns: Json = {
-        "created_at": at,
-        "provider": provider,
-        "model": model,
-        "tokens_in": usage.tokens_in,
-        "tokens_out": usage.tokens_out,
-        "tokens_total": usage.tokens_total,
-        "tokens_cached": usage.cached,
-        "tokens_reasoning": usage.reasoning,
-        "cost": reported,
-    }
-    # Other missing costs are computed later, in bulk, where writes to the cache are not known.
-    if reported is None and usage.cache_write:
-        price = find_price(model, provider, at, prices=ctx.options.prices)
-        columns |= {"cost": price and price.cost(usage), "cost_source": "computed"}
-    return columns
+    def _add(self, table: schema.Table, row: Row) -> None:
+        values = {str(name): value for name, value in row.items() if value is not None}
+        if not self._takes_results:
+            values.pop("result_id", None)
+        self._tables[table.name].add(values, str(self._record.file), self._record.place)
 
 
 def metric_name(name: str) -> str:
@@ -150,31 +166,20 @@ def metric_name(name: str) -> str:
     return f"{snake}_score" if snake in taken else snake
 
 
-def score(
-    name: str,
-    value: bool | float | str | None,
-    *,
-    scale: tuple[float, float] | None = None,
-    **details: Any,
-) -> Json:
-    """One of a row's metrics. `details` are its passed, rating, reason, error or evaluator."""
-    entry: Json = {"metric": metric_name(name)}
-    if isinstance(value, bool):
-        entry |= {"kind": "pass_fail", "value": int(value)}
-    elif isinstance(value, str):
-        entry |= {"kind": "label", "label": value, "higher_is_better": True}
-    elif value is not None:
-        entry |= {"kind": "bounded" if scale else "unbounded", "value": float(value)}
-        if scale:
-            entry |= {"scale_low": scale[0], "scale_high": scale[1]}
-    return entry | present(**details)
-
-
-def distinct(scores: Iterable[Mapping[str, Any]]) -> list[Json]:
-    """A row's scores, with a number after each name that was used before."""
-    named: dict[str, Json] = {}
-    for entry in scores:
-        names = (f"{entry['metric']}_{n}" for n in range(2, len(named) + 3))
-        name = next(name for name in (entry["metric"], *names) if name not in named)
-        named[name] = {**entry, "metric": name}
+def _details(scores: Iterable[Row]) -> list[Row]:
+    """A row's scores by the columns of the metrics table. A name that repeats gets a number."""
+    named: dict[str, Row] = {}
+    for score in scores:
+        given = dict(score)
+        metric, value = metric_name(given.pop("metric")), given.pop("value", None)
+        low, high = given.pop("scale", None) or (None, None)
+        entry: Row = {"scale_low": low, "scale_high": high}
+        if isinstance(value, str):
+            entry |= {"kind": "label", "label": value, "higher_is_better": True}
+        elif value is not None:
+            kind = "pass_fail" if isinstance(value, bool) else "unbounded"
+            entry |= {"kind": kind if low is None else "bounded", "value": float(value)}
+        names = (metric, *(f"{metric}_{number}" for number in range(2, len(named) + 3)))
+        name = next(name for name in names if name not in named)
+        named[name] = present(**entry | given, metric=name)
     return list(named.values())

@@ -4,63 +4,75 @@ import json
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from evalkit.core.errors import InputError
-from evalkit.importers.context import MAX_DOCUMENT_BYTES, ImportContext, Location
-from evalkit.importers.files import Document, check_unpacked_size, reading, suffix
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
-    distinct,
+from evalkit.core.values import Row, present
+from evalkit.importers.context import MAX_DOCUMENT_BYTES, FileRecord
+from evalkit.importers.files import check_unpacked_size, reading, suffix
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.importers.formats.values import (
     instant,
     milliseconds,
-    present,
-    read_documents,
-    score,
+    result_input,
+    result_messages,
+    result_output,
+    tool_calls,
     total,
-    usage_columns,
 )
-from evalkit.importers.formats.messages import as_input, as_output, chat, tool_calls
 from evalkit.models.prices import Usage, find_price
 
 _GRADES = {"C": True, "I": False, "N": False, "P": 0.5}
 _WORDS = {"yes": True, "true": True, "no": False, "false": False}
 
 
-def _recognizes(first: Json) -> bool:
-    return isinstance(first.get("eval"), dict) and "task" in first["eval"] and "status" in first
+class Inspect(Format):
+    """A result for each sample and epoch, and a log for each of its calls."""
+
+    name = "inspect"
+    title = "Inspect"
+    holds = "results"
+    endings = (".eval",)
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        return isinstance(first.get("eval"), dict) and "task" in first["eval"] and "status" in first
+
+    def read(self, reader: FormatReader) -> None:
+        results = []
+        for path in reader.paths:
+            records = _zipped(reader, path) if suffix(path) == ".eval" else _listed(reader, path)
+            header = next(records).value
+            if (status := header.get("status", "started")) != "success":
+                reader.note(f"{path.name} is of a run that did not finish: it is {status!r}.")
+            for record in records:
+                with reader.reading(record):
+                    spec, sample = header["eval"], _with_attachments(record.value)
+                    calls = list(_calls(reader, spec, sample))
+                    result = _result(spec, sample, [call for call, judges in calls if not judges])
+                    started = f"{instant(spec['created']):%Y%m%d-%H%M%S}"
+                    names = {
+                        "key": _sample_id(spec, sample),
+                        "usual_execution": f"{spec['task']}-{started}-{spec['task_id'][:4]}",
+                    }
+                    results.append((record._replace(value=result), [*_scores(sample)], names))
+                    for call, judges in calls:
+                        reader.add_log(call, by_evaluator=judges)
+        _unify_kinds([score for _, scores, _ in results for score in scores])
+        for record, scores, names in results:
+            with reader.reading(record):
+                reader.add_result(record.value, scores, **names)
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    results = []
-    for path in paths:
-        entries = _zipped(path, ctx) if suffix(path) == ".eval" else _listed(path, ctx)
-        header = next(entries).value
-        if (status := header.get("status", "started")) != "success":
-            ctx.problems.note(f"{path.name} is of a run that did not finish: it is {status!r}.")
-        for sample, place in entries:
-            with ctx.problems.reading(place):
-                calls = list(_calls(ctx, header["eval"], sample))
-                spent = [call for table, call in calls if table == "logs"]
-                results.append(Row("results", _result(header["eval"], sample, spent), place))
-                yield from (Row(table, call, place) for table, call in calls)
-    _unify_kinds([entry for row in results for entry in row.values["metric_details"]])
-    yield from results
-
-
-def _listed(path: Path, ctx: ImportContext) -> Iterator[Document]:
+def _listed(reader: FormatReader, path: Path) -> Iterator[FileRecord]:
     """The header, then the samples."""
-    log, place = next(read_documents([path], ctx))
-    yield Document(log, place)
-    for number, sample in enumerate(log.get("samples") or (), 1):
-        yield Document(sample, place.at(f"sample {number}"))
+    log = next(reader.records(path), FileRecord({}, str(path)))
+    yield log
+    yield from log.parts(log.value.get("samples") or (), "sample")
 
 
-def _zipped(path: Path, ctx: ImportContext) -> Iterator[Document]:
+def _zipped(reader: FormatReader, path: Path) -> Iterator[FileRecord]:
     if sys.version_info >= (3, 14):
         import zipfile
 
@@ -78,39 +90,36 @@ def _zipped(path: Path, ctx: ImportContext) -> Iterator[Document]:
             raise InputError(f"{path} is not an Inspect log: it has no header.json.")
         samples = [name for name in sizes if name.startswith("samples/") and name.endswith(".json")]
         for name in [headers[0], *sorted(samples, key=lambda name: (len(name), name))]:
-            place = Location(str(path), name)
             if sizes[name] > MAX_DOCUMENT_BYTES:
-                raise InputError(f"{place} is over {MAX_DOCUMENT_BYTES >> 30} GiB, the limit.")
+                limit = f"{MAX_DOCUMENT_BYTES >> 30} GiB"
+                raise InputError(f"{path}, {name} is over {limit}, the limit.")
             try:
-                yield Document(dict(json.loads(archive.read(name))), place)
+                yield FileRecord(dict(json.loads(archive.read(name))), str(path), name)
             except (ValueError, TypeError, RecursionError) as error:
                 problem = f"it is not a valid JSON object ({error})."
                 if name in headers:
-                    raise InputError(f"{place}: {problem}") from None
-                ctx.problems.report(place, problem)
+                    raise InputError(f"{path}, {name}: {problem}") from None
+                reader.reject(FileRecord(None, str(path), name), problem)
 
 
-def _result(spec: Json, sample: Json, calls: list[Json]) -> Json:
+def _result(spec: Row, sample: Row, calls: list[Row]) -> Row:
     provider, model = _provider_and_model(spec["model"])
-    messages = chat(_attached(sample.get("messages") or [], sample))
-    started = instant(spec["created"])
+    messages = result_messages(sample.get("messages") or [])
     if not sample.get("events"):  # Then only a judge of another model can be told from the solver.
         usage = _usage((sample.get("model_usage") or {}).get(spec["model"]) or {})
         calls = [{"tokens_in": usage.tokens_in, "tokens_out": usage.tokens_out}]
     costs = [call.get("cost") for call in calls if call.get("tokens_in") is not None]
     computed = any(call.get("cost_source") for call in calls)
     return {
-        "source_id": _sample_id(spec, sample),
-        "usual_execution": f"{spec['task']}-{started:%Y%m%d-%H%M%S}-{spec['task_id'][:4]}",
         "scenario": f"{spec['task']}.{sample['id']}",
         "iteration": sample["epoch"],
         "provider": provider,
         "model": model,
         "params": spec.get("model_generate_config") or None,
-        "created_at": instant(sample.get("started_at")) or started,
+        "created_at": instant(sample.get("started_at")) or instant(spec["created"]),
         "tags": spec.get("tags") or None,
-        "input": as_input(_attached(sample["input"], sample)),
-        "output": _output(sample.get("output"), sample),
+        "input": result_input(sample["input"]),
+        "output": _output(sample.get("output") or {}),
         "expected": sample.get("target") or None,
         "messages": messages or None,
         "tool_calls": tool_calls(messages),
@@ -127,12 +136,13 @@ def _result(spec: Json, sample: Json, calls: list[Json]) -> Json:
             limit=sample.get("limit"),
         )
         | (sample.get("metadata") or {}),
-        "metric_details": distinct(_scores(sample)),
+        "cached": all(call.get("cached") for call in calls) if calls else None,
+        "finish_reason": calls[-1].get("finish_reason") if calls else None,
     }
 
 
-def _calls(ctx: ImportContext, spec: Json, sample: Json) -> Iterator[tuple[str, Json]]:
-    """Each call to a model, with its table: a scorer's calls are not the application's."""
+def _calls(reader: FormatReader, spec: Row, sample: Row) -> Iterator[tuple[Row, bool]]:
+    """Each call to a model, and whether it is a scorer's."""
     scorer_spans, in_scorer_step = set(), False
     for number, event in enumerate(sample.get("events") or ()):
         kind, is_scorer = event["event"], event.get("type") in ("scorer", "scorers")
@@ -146,33 +156,37 @@ def _calls(ctx: ImportContext, spec: Json, sample: Json) -> Iterator[tuple[str, 
                 "id": f"{_sample_id(spec, sample)}-{number}",
                 "result_id": _sample_id(spec, sample),
             }
-            yield "evaluator_logs" if judging else "logs", _log(ctx, sample, event) | own
+            yield _log(reader, sample, event) | own, judging
 
 
-def _log(ctx: ImportContext, sample: Json, event: Json) -> Json:
+def _log(reader: FormatReader, sample: Row, event: Row) -> Row:
     output, at = event.get("output") or {}, instant(event["timestamp"])
     provider, model = _provider_and_model(event["model"])
     given = output.get("usage") or {}
     usage = _usage(given)
-    columns = usage_columns(ctx, usage, model, provider, at, given.get("total_cost"))
-    if columns["cost"] is None and event.get("cache") != "read":
-        price = find_price(model, provider, at, prices=ctx.options.prices)
+    columns: Row = usage.columns() | {"cost": given.get("total_cost")}
+    if columns["cost"] is None and event.get("cache") != "read":  # Its result needs the sum.
+        price = find_price(model, provider, at, prices=reader.prices)
         columns |= {"cost": price and price.cost(usage), "cost_source": "computed"}
     pool = (sample.get("events_data") or {}).get("messages") or []
     pooled = [
         message for start, end in event.get("input_refs") or () for message in pool[start:end]
     ]
     return columns | {
+        "created_at": at,
+        "provider": provider,
+        "model": model,
         "request_type": "chat",
+        "finish_reason": (output.get("choices") or [{}])[0].get("stop_reason"),
         "cached": event.get("cache") == "read",
         "error": event.get("error") or output.get("error"),
         "duration_ms": milliseconds(output.get("time")),
-        "input": as_input(_attached(pooled or event.get("input"), sample)),
-        "output": _output(output, sample),
+        "input": result_input(pooled or event.get("input")),
+        "output": _output(output),
     }
 
 
-def _usage(given: Json) -> Usage:
+def _usage(given: Row) -> Usage:
     sent, generated = given.get("input_tokens"), given.get("output_tokens")
     read, written = given.get("input_tokens_cache_read"), given.get("input_tokens_cache_write")
     whole = given.get("total_tokens")
@@ -187,27 +201,32 @@ def _provider_and_model(name: str) -> tuple[str | None, str]:
     return (provider, model) if model else (None, name)
 
 
-def _sample_id(spec: Json, sample: Json) -> str:
+def _sample_id(spec: Row, sample: Row) -> str:
     return str(
         sample.get("uuid") or f"{spec['run_id']}-{spec['task_id']}-{sample['id']}-{sample['epoch']}"
     )
 
 
-def _output(output: Json | None, sample: Json) -> Any:
-    choices = (output or {}).get("choices") or []
-    return as_output(_attached([choice["message"] for choice in choices[:1]], sample))
+def _output(output: Row) -> Any:
+    choices = output.get("choices") or []
+    return result_output(result_messages(choice["message"] for choice in choices[:1]))
 
 
-def _attached(value: Any, sample: Json) -> Any:
-    """A value with the long texts put back that the log keeps apart."""
-    if isinstance(value, str) and value.startswith("attachment://"):
-        return (sample.get("attachments") or {}).get(value.removeprefix("attachment://"), value)
-    if isinstance(value, dict):
-        return {key: _attached(item, sample) for key, item in value.items()}
-    return [_attached(item, sample) for item in value] if isinstance(value, list) else value
+def _with_attachments(sample: Row) -> Row:
+    """A sample with the long texts put back that the log keeps apart."""
+    texts = sample.get("attachments") or {}
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, str) and value.startswith("attachment://"):
+            return texts.get(value.removeprefix("attachment://"), value)
+        if isinstance(value, dict):
+            return {key: whole(item) for key, item in value.items()}
+        return list(map(whole, value)) if isinstance(value, list) else value
+
+    return {key: whole(value) for key, value in sample.items()} if texts else sample
 
 
-def _scores(sample: Json) -> Iterator[Json]:
+def _scores(sample: Row) -> Iterator[Row]:
     for scorer, given in (sample.get("scores") or {}).items():
         values = given["value"]
         if isinstance(values, list):
@@ -218,13 +237,13 @@ def _scores(sample: Json) -> Iterator[Json]:
             else {scorer: values}
         )
         for name, value in named.items():
-            reason = _attached(given.get("explanation"), sample)
+            score = {"metric": name, "reason": given.get("explanation")}
             if value is None or (isinstance(value, float) and not math.isfinite(value)):
-                yield score(name, None, error="The scorer gave no score.", reason=reason)
+                yield score | {"error": "The scorer gave no score."}
             else:
                 scale = (0, 1) if value == "P" else None
                 passed = value == "C" if value in ("C", "I", "N") else None
-                yield score(name, _graded(value), scale=scale, passed=passed, reason=reason)
+                yield score | {"value": _graded(value), "scale": scale, "passed": passed}
 
 
 def _graded(value: Any) -> Any:
@@ -236,19 +255,17 @@ def _graded(value: Any) -> Any:
         return _GRADES.get(value, _WORDS.get(value.lower(), value))
 
 
-def _unify_kinds(scores: list[Json]) -> None:
+def _unify_kinds(scores: list[Row]) -> None:
     """Give each metric one kind: a single partial credit makes it a score from 0 to 1."""
     by_metric = defaultdict(list)
-    for entry in scores:
-        if "value" in entry:
-            by_metric[entry["metric"]].append(entry)
-    for entries in by_metric.values():
-        kinds = {entry["kind"] for entry in entries}
-        for entry in entries:
-            if "unbounded" in kinds:  # Plain numbers are judged as a file's column would be.
-                entry.update(kind=None, passed=None, scale_low=None, scale_high=None)
-            elif "bounded" in kinds:
-                entry.update(kind="bounded", passed=None, scale_low=0, scale_high=1)
-
-
-INSPECT = Format("Inspect", "results", _recognizes, _read)
+    for score in scores:
+        if isinstance(score.get("value"), int | float):
+            by_metric[score["metric"]].append(score)
+    for alike in by_metric.values():
+        has_numbers = any(not (isinstance(s["value"], bool) or s["scale"]) for s in alike)
+        has_partial_credit = any(score["scale"] for score in alike)
+        for score in alike:
+            if has_numbers:
+                score.update(kind=None, passed=None, scale=None)
+            elif has_partial_credit:
+                score.update(passed=None, scale=(0, 1))

@@ -2,80 +2,82 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from evalkit.core.credentials import body_without_credentials
-from evalkit.importers.context import ImportContext
-from evalkit.importers.files import Document
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
+from evalkit.core.message import read_messages, to_input
+from evalkit.core.values import Row, parsed, present
+from evalkit.importers.context import FileRecord
+from evalkit.importers.formats.format import Format, FormatReader, metric_name
+from evalkit.importers.formats.values import (
     elapsed_ms,
     instant,
-    parsed,
-    present,
-    read_documents,
-    score,
     total,
-    usage_columns,
 )
-from evalkit.importers.formats.messages import as_input, as_output
-from evalkit.models.prices import Usage
-from evalkit.models.providers import read_exchange
+from evalkit.models.prices import Usage, find_price
+from evalkit.models.providers import read_output
 
 _CALLS = ("GENERATION", "EMBEDDING")
 
 
-def _recognizes(first: Json) -> bool:
-    return any({"traceId", "startTime", "type"} <= item.keys() for item in _observations(first)[:1])
+class Langfuse(Format):
+    """A log for each generation that wraps no other."""
+
+    name = "langfuse"
+    title = "Langfuse"
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        return any({"traceId", "startTime", "type"} <= o.keys() for o in _observations(first)[:1])
+
+    def read(self, reader: FormatReader) -> None:
+        traces: dict[str, Row] = {}
+        observations: dict[str, dict[str, FileRecord]] = defaultdict(dict)
+        for record in reader.records():
+            with reader.reading(record):
+                if "observations" in record.value:
+                    trace = record.value.get("trace", record.value)
+                    traces[trace["id"]] = trace
+                for item in _observations(record.value):
+                    part = record.part(item, f"observation {item['id']}")
+                    observations[item["traceId"]][item["id"]] = part
+        for trace_id, members in observations.items():
+            _add_trace(reader, traces.get(trace_id, {}), members)
 
 
-def _observations(document: Json) -> list[Json]:
+def _observations(document: Row) -> list[Row]:
     listed = document.get("observations", document.get("data"))
     items = listed if isinstance(listed, list) else [document]
     return [_camel_case(item) for item in items if isinstance(item, dict)]
 
 
-def _camel_case(item: Json) -> Json:
+def _camel_case(item: Row) -> Row:
     # Exports to blob storage spell the keys with underscores.
     return {re.sub("_(.)", lambda gap: gap[1].upper(), key): value for key, value in item.items()}
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    traces: dict[str, Json] = {}
-    observations: dict[str, dict[str, Document]] = defaultdict(dict)
-    for document, place in read_documents(paths, ctx):
-        with ctx.problems.reading(place):
-            if "observations" in document:
-                trace = document.get("trace", document)
-                traces[trace["id"]] = trace
-            for item in _observations(document):
-                at = place.at(f"observation {item['id']}")
-                observations[item["traceId"]][item["id"]] = Document(item, at)
-    for trace_id, members in observations.items():
-        trace, calls = traces.get(trace_id, {}), _calls(members)
-        for item, place in calls:
-            with ctx.problems.reading(place):
-                # A trace's scores are about its final answer, and count once.
-                subjects = {item["id"]}
-                if item is calls[-1].value:
-                    subjects |= {None, *members.keys() - {call["id"] for call, _ in calls}}
-                details = _scores(trace.get("scores") or (), subjects)
-                yield Row("logs", _log(ctx, trace, item) | {"metric_details": details}, place)
+def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord]) -> None:
+    calls = _calls(members)
+    for call in calls:
+        with reader.reading(call):
+            # A trace's scores are about its final answer, and count once.
+            subjects = {call.value["id"]}
+            if call is calls[-1]:
+                subjects |= {None, *members.keys() - {each.value["id"] for each in calls}}
+            scores = _scores(trace.get("scores") or (), subjects)
+            reader.add_log(_log(reader, trace, call.value), scores)
 
 
-def _calls(members: dict[str, Document]) -> list[Document]:
+def _calls(members: dict[str, FileRecord]) -> list[FileRecord]:
     """The generations in order of time, without those that only wrap others."""
     calls = {key: member for key, member in members.items() if member.value.get("type") in _CALLS}
-    wrappers = {call.get("parentObservationId") for call, _ in calls.values()}
+    wrappers = {call.value.get("parentObservationId") for call in calls.values()}
     leaves = (call for key, call in calls.items() if key not in wrappers)
     return sorted(leaves, key=lambda call: str(call.value.get("endTime") or ""))
 
 
-def _log(ctx: ImportContext, trace: Json, item: Json) -> Json:
+def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
     start = instant(item["startTime"])
     model = item.get("model") or item.get("providedModelName")
     cost = (parsed(item.get("costDetails")) or {}).get("total")
@@ -84,38 +86,47 @@ def _log(ctx: ImportContext, trace: Json, item: Json) -> Json:
     given = parsed(item.get("input"))
     if isinstance(given, dict):  # The call's arguments.
         given = given.get("messages", body_without_credentials(given))
-    return usage_columns(ctx, _usage(item), model, None, start, cost) | {
+    usage, source = _usage(item), None
+    if cost is None and usage.cache_write:  # Others are priced later, where this is not known.
+        price = find_price(model, None, start, prices=reader.prices)
+        cost, source = price and price.cost(usage), "computed"
+    return usage.columns() | {
         "id": item["id"],
+        "created_at": start,
+        "model": model,
+        "cost": cost,
+        "cost_source": source,
         "event_id": item["traceId"],
         "request_type": "embeddings" if item["type"] == "EMBEDDING" else "chat",
         "error": (item.get("statusMessage") or "Error") if item.get("level") == "ERROR" else None,
         "duration_ms": elapsed_ms(start, instant(item.get("endTime"))),
         "ttft_ms": elapsed_ms(start, instant(item.get("completionStartTime"))),
-        "input": as_input(given),
-        "output": _output(parsed(item.get("output"))),
+        "input": to_input(read_messages(given)) or given or None,
+        "output": read_output(parsed(item.get("output"))),
         "metadata": present(
             name=item.get("name"),
             environment=item.get("environment"),
             prompt=item.get("promptName"),
             prompt_version=item.get("promptVersion"),
-            trace=trace.get("name"),
-            user=trace.get("userId"),
-            session=trace.get("sessionId"),
-            tags=trace.get("tags"),
+            # Newer lists of observations have their trace's fields on each.
+            trace=trace.get("name") or item.get("traceName"),
+            user=trace.get("userId") or item.get("userId"),
+            session=trace.get("sessionId") or item.get("sessionId"),
+            tags=trace.get("tags") or item.get("tags"),
         )
         | _own_metadata(trace)
         | _own_metadata(item),
     }
 
 
-def _own_metadata(item: Json) -> Json:
+def _own_metadata(item: Row) -> Row:
     metadata = parsed(item.get("metadata"))
     instrumentation = ("attributes", "resourceAttributes", "scope", "tools")
     entries = metadata.items() if isinstance(metadata, dict) else ()
     return {key: value for key, value in entries if key not in instrumentation}
 
 
-def _usage(item: Json) -> Usage:
+def _usage(item: Row) -> Usage:
     # Kinds of token are counted apart: `input` leaves out `input_cached_tokens`.
     counts = parsed(item.get("usageDetails")) or item.get("usage") or {}
 
@@ -131,16 +142,10 @@ def _usage(item: Json) -> Usage:
         cached=count("cached|cache_read"),
         cache_write=count("cache_creation|cache_write"),
         reasoning=count("reasoning"),
-    )
+    ).reconciled()
 
 
-def _output(output: Any) -> Any:
-    if isinstance(output, dict) and ("choices" in output or isinstance(output.get("output"), list)):
-        return read_exchange(None, output).output
-    return as_output(output)
-
-
-def _scores(scores: Sequence[Json], subjects: set[Any]) -> list[Json] | None:
+def _scores(scores: Sequence[Row], subjects: set[Any]) -> list[Row]:
     newest = {}
     for given in sorted(scores, key=lambda given: str(given.get("timestamp"))):
         if given.get("observationId") in subjects:
@@ -151,9 +156,6 @@ def _scores(scores: Sequence[Json], subjects: set[Any]) -> list[Json] | None:
                 value = given.get("stringValue")
             elif value is not None:
                 value = float(value)
-            entry = score(given["name"], value, reason=given.get("comment"))
-            newest[entry["metric"]] = entry
-    return list(newest.values()) or None
-
-
-LANGFUSE = Format("Langfuse", "logs", _recognizes, _read)
+            score = {"metric": given["name"], "value": value, "reason": given.get("comment")}
+            newest[metric_name(given["name"])] = score
+    return list(newest.values())

@@ -1,42 +1,37 @@
 """LiteLLM's standard logging payloads, and the rows of its spend log."""
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from evalkit.importers.context import ImportContext
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
-    elapsed_ms,
-    instant,
-    parsed,
-    present,
-    read_documents,
-)
+from evalkit.core.values import Row, parsed, present
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.importers.formats.values import elapsed_ms, instant
 from evalkit.models.providers import read_exchange
 
 _KEPT = ("model_group", "request_tags", "end_user", "user", "team_id", "session_id")
 
 
-def _recognizes(first: Json) -> bool:
-    return any({"call_type", "startTime"} <= record.keys() for record in _records(first)[:1])
+class LiteLLM(Format):
+    """A log for each payload or row."""
+
+    name = "litellm"
+    title = "LiteLLM"
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        return {"call_type", "startTime"} <= (_page(first) or [first])[0].keys()
+
+    def read(self, reader: FormatReader) -> None:
+        for whole in reader.records():
+            for record in list(whole.parts(_page(whole.value), "row")) or [whole]:
+                with reader.reading(record):
+                    reader.add_log(_log(record.value))
 
 
-def _records(document: Json) -> list[Json]:
+def _page(document: Row) -> list[Row]:
     page = document.get("data")
-    return page if isinstance(page, list) and page and isinstance(page[0], dict) else [document]
+    return page if isinstance(page, list) and page and isinstance(page[0], dict) else []
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    for document, within in read_documents(paths, ctx):
-        for number, record in enumerate(_records(document), 1):
-            place = within if record is document else within.at(f"row {number}")
-            with ctx.problems.reading(place):
-                yield Row("logs", _log(record), place)
-
-
-def _log(record: Json) -> Json:
+def _log(record: Row) -> Row:
     # The spend log holds JSON in strings, "{}" for text that was not kept, and "None".
     metadata = parsed(record.get("metadata")) or {}
     messages, response = parsed(record.get("messages")), parsed(record.get("response"))
@@ -74,16 +69,13 @@ def _log(record: Json) -> Json:
     }
 
 
-def _metadata(record: Json, metadata: Json) -> Json:
+def _metadata(record: Row, metadata: Row) -> Row:
     kept = present(
         **{key: parsed(record.get(key)) for key in _KEPT},
         team=metadata.get("user_api_key_team_alias"),
         key_alias=metadata.get("user_api_key_alias"),
     )
-    own: Json = (metadata.get("requester_metadata") or {}) | (
+    own: Row = (metadata.get("requester_metadata") or {}) | (
         metadata.get("spend_logs_metadata") or {}
     )
     return kept | {key: value for key, value in own.items() if key != "headers"}
-
-
-LITELLM = Format("LiteLLM", "logs", _recognizes, _read)

@@ -2,25 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evalkit.core.metric import RATINGS
-from evalkit.importers.context import ImportContext
-from evalkit.importers.files import Document
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
-    distinct,
+from evalkit.core.values import Row, present
+from evalkit.importers.formats.format import Format, FormatReader, metric_name
+from evalkit.importers.formats.values import (
     instant,
-    metric_name,
     milliseconds,
-    present,
-    read_documents,
-    score,
+    result_input,
+    result_messages,
+    result_output,
+    tool_calls,
 )
-from evalkit.importers.formats.messages import as_input, as_output, chat, tool_calls
 from evalkit.importers.scores import usually_bad
 
 _QUALITY = (
@@ -46,40 +40,42 @@ _CONTEXTS = {
 }
 
 
-def _recognizes(first: Json) -> bool:
-    return "scenarioRunResults" in first or {"scenarioName", "evaluationResult"} <= first.keys()
+class Microsoft(Format):
+    """A result for each run of a scenario."""
+
+    name = "microsoft"
+    title = "Microsoft.Extensions.AI.Evaluation"
+    holds = "results"
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        return "scenarioRunResults" in first or {"scenarioName", "evaluationResult"} <= first.keys()
+
+    def read(self, reader: FormatReader) -> None:
+        results, by_metric = [], defaultdict(list)
+        for whole in reader.records():
+            runs = whole.value.get("scenarioRunResults")
+            for record in whole.parts(runs, "result") if isinstance(runs, list) else [whole]:
+                with reader.reading(record):
+                    metrics = record.value["evaluationResult"].get("metrics") or {}
+                    scores = [_score(name, metric) for name, metric in metrics.items()]
+                    results.append((record._replace(value=_result(record.value, metrics)), scores))
+                    for score in scores:
+                        by_metric[metric_name(score["metric"])].append(score)
+        for name, scores in by_metric.items():
+            _define(name, scores)
+        for record, scores in results:
+            with reader.reading(record):
+                reader.add_result(record.value, scores)
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> list[Row]:
-    rows = []
-    for run, place in _runs(paths, ctx):
-        with ctx.problems.reading(place):
-            rows.append(Row("results", _result(run), place))
-    by_metric = defaultdict(list)
-    for row in rows:
-        for entry in row.values["metric_details"]:
-            by_metric[entry["metric"]].append(entry)
-    for name, entries in by_metric.items():
-        _define(name, entries)
-    return rows
-
-
-def _runs(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Document]:
-    for document, place in read_documents(paths, ctx):
-        if isinstance(runs := document.get("scenarioRunResults"), list):
-            yield from (Document(run, place.at(f"result {n}")) for n, run in enumerate(runs, 1))
-        else:
-            yield Document(document, place)
-
-
-def _result(run: Json) -> Json:
-    response, metrics = run.get("modelResponse") or {}, run["evaluationResult"].get("metrics") or {}
-    asked, replies = chat(run.get("messages") or []), chat(response.get("messages") or [])
+def _result(run: Row, metrics: Row) -> Row:
+    response = run.get("modelResponse") or {}
+    asked, replies = (result_messages(each.get("messages") or []) for each in (run, response))
     usage, turn = response.get("usage") or {}, _answering_turn(run, response)
     iteration = str(run.get("iterationName", "1"))
     diagnostics = {metric_name(name): m.get("diagnostics") for name, m in metrics.items()}
     # A report blanks the messages of older executions. With no content, they pair by name alone.
-    content = {"input": as_input(asked), **_contexts(metrics)} if asked else {}
+    content = {"input": result_input(run["messages"]), **_contexts(metrics)} if asked else {}
     return content | {
         "execution": run["executionName"],
         "scenario": run["scenarioName"],
@@ -88,7 +84,7 @@ def _result(run: Json) -> Json:
         "tags": run.get("tags"),
         "provider": turn.get("modelProvider"),
         "model": response.get("modelId"),
-        "output": as_output(replies),
+        "output": result_output(replies),
         "messages": [*asked, *replies] or None,
         "tool_calls": tool_calls(replies),
         "tokens_in": usage.get("inputTokenCount"),
@@ -100,11 +96,12 @@ def _result(run: Json) -> Json:
             diagnostics=present(**diagnostics),
         )
         or None,
-        "metric_details": distinct(_score(name, metric) for name, metric in metrics.items()),
+        "cached": turn.get("cacheHit"),
+        "finish_reason": response.get("finishReason"),
     }
 
 
-def _answering_turn(run: Json, response: Json) -> Json:
+def _answering_turn(run: Row, response: Row) -> Row:
     """The call that gave the response. Judges' calls are listed too, and are not marked."""
     turns = (run.get("chatDetails") or {}).get("turnDetails") or ()
     tokens = (response.get("usage") or {}).get("totalTokenCount")
@@ -112,9 +109,9 @@ def _answering_turn(run: Json, response: Json) -> Json:
     return next(same, {})
 
 
-def _contexts(metrics: Json) -> Json:
+def _contexts(metrics: Row) -> Row:
     """What the evaluators were given, such as `Ground Truth (Equivalence)`."""
-    found: Json = {}
+    found: Row = {}
     for metric in metrics.values():
         for name, context in (metric.get("context") or {}).items():
             texts = [part["text"] for part in context.get("contents", ()) if "text" in part]
@@ -123,7 +120,7 @@ def _contexts(metrics: Json) -> Json:
     return found
 
 
-def _score(name: str, metric: Json) -> Json:
+def _score(name: str, metric: Row) -> Row:
     verdict, notes = metric.get("interpretation") or {}, metric.get("diagnostics") or []
     value, rating = metric.get("value"), verdict.get("rating")
     errors = [note["message"] for note in notes if note.get("severity") == "error"]
@@ -135,34 +132,33 @@ def _score(name: str, metric: Json) -> Json:
     # Whatever `failed` says: some versions leave it false where there is no usable score.
     if value is None or errors or (rating == "inconclusive" and is_numeric):
         cause = "The evaluator gave no value." if value is None else f"{value} is inconclusive."
-        return score(name, None, error=" ".join(errors) or cause, reason=reason)
+        return {"metric": name, "error": " ".join(errors) or cause, "reason": reason}
     judge = (metric.get("metadata") or {}).get("eval-model")
-    return score(
-        name,
-        value,
-        rating=rating if rating in RATINGS else None,
-        reason=reason,
-        evaluator=judge and f"Microsoft's {name}, judged by {judge}",
-    ) | {"passed": not verdict.get("failed", False) if verdict else None}
+    return {
+        "metric": name,
+        "value": value,
+        "passed": not verdict.get("failed", False) if verdict else None,
+        "rating": rating if rating in RATINGS else None,
+        "reason": reason,
+        "evaluator": judge and f"Microsoft's {name}, judged by {judge}",
+    }
 
 
-def _define(name: str, entries: list[Json]) -> None:
+def _define(name: str, scores: list[Row]) -> None:
     """Set a metric's scale and direction, which the files do not state."""
-    scored = [entry for entry in entries if "value" in entry]
+    scored = [each for each in scores if isinstance(each.get("value"), int | float)]
     passes, fails = ([e["value"] for e in scored if e["passed"] is side] for side in (True, False))
     higher = name not in _HIGH_IS_BAD and not usually_bad(name)
     if passes and fails:
         higher = max(passes) >= min(fails)
-    elif scored and scored[0]["kind"] == "pass_fail" and (passes or fails):
+    elif scored and isinstance(scored[0]["value"], bool) and (passes or fails):
         higher = bool(passes[0]) if passes else not fails[0]
     low, high = _SCALES.get(name, (0, -1))
-    fits = all(low <= entry["value"] <= high for entry in scored)
-    for entry in entries:
-        entry["higher_is_better"] = higher
-        if entry.get("kind") == "unbounded" and fits:
-            entry.update(kind="bounded", scale_low=low, scale_high=high)
-        if entry.get("kind") == "pass_fail" and entry["passed"] is None:
-            entry["passed"] = bool(entry["value"]) == higher
-
-
-MICROSOFT = Format("Microsoft.Extensions.AI.Evaluation", "results", _recognizes, _read)
+    fits = all(low <= each["value"] <= high for each in scored)
+    for each in scores:
+        each["higher_is_better"] = higher
+    for each in scored:
+        if not isinstance(each["value"], bool):
+            each["scale"] = (low, high) if fits else None
+        elif each["passed"] is None:
+            each["passed"] = each["value"] == higher

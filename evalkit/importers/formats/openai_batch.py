@@ -1,84 +1,77 @@
 """OpenAI's Batch API: a file of requests, and files of results in any order."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from pathlib import Path
 
 from evalkit.core.errors import InputError
-from evalkit.importers.context import ImportContext
-from evalkit.importers.files import first_object
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
-    call_columns,
-    instant,
-    read_documents,
-)
+from evalkit.core.values import Row
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.importers.formats.model_api import call_columns
 from evalkit.models.providers import read_exchange
 
 _DISCOUNT = 0.5  # OpenAI bills a batch at half the list price.
-Requests = dict[str, Json]
 
 
-def _recognizes(first: Json) -> bool:
-    return "custom_id" in first and (_is_request(first) or {"response", "error"} <= first.keys())
+class OpenAIBatch(Format):
+    """A log for each result, with the request that has its `custom_id`."""
+
+    name = "openai-batch"
+    title = "OpenAI Batch"
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        return _is_request(first) or {"custom_id", "response", "error"} <= first.keys()
+
+    def read(self, reader: FormatReader) -> None:
+        outputs = [path for path in reader.paths if not _is_request(reader.first(path))]
+        if not outputs:
+            raise InputError(
+                f"{reader.paths[0]} holds a batch's requests, but no results. Import it with the "
+                "batch's output, as in import_logs([input_file, output_file])."
+            )
+        # a.output.jsonl finds a.input.jsonl.
+        alike = (path.with_name(re.sub("output|errors?", "input", path.name)) for path in outputs)
+        inputs = {
+            path: _requests(reader, path)
+            for path in dict.fromkeys([*reader.paths, *filter(Path.is_file, alike)])
+            if _is_request(reader.first(path))
+        }
+        answered: dict[Path | None, set[str]] = defaultdict(set)
+        for path in outputs:
+            records = list(reader.records(path))
+            ids = {str(record.value.get("custom_id")) for record in records}
+            match = _input_for(path, ids, inputs)
+            answered[match] |= ids
+            if not match:
+                reader.note(f"No input file goes with {path.name}, so its logs have no input.")
+            for record in records:
+                with reader.reading(record):
+                    request = inputs[match].get(str(record.value["custom_id"])) if match else None
+                    reader.add_log(_log(reader, request or {}, record.value))
+        for path, requests in inputs.items():
+            if missing := [name for name in requests if name not in answered[path]]:
+                named = ", ".join(map(repr, missing[:10])) + ", ..." * (len(missing) > 10)
+                reader.note(
+                    f"{len(missing)} of the {len(requests)} requests in {path.name} got no result "
+                    f"and so no log: custom_id {named}. Failed ones are in the batch's error file."
+                )
 
 
-def _is_request(line: Json) -> bool:
+def _is_request(line: Row) -> bool:
     return {"custom_id", "url", "body"} <= line.keys()
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    given = [path for path in paths if _is_request(first_object(path, ctx.options.encoding))]
-    outputs = [path for path in paths if path not in given]
-    if not outputs:
-        raise InputError(
-            f"{given[0]} holds a batch's requests, but no results. Import it with the batch's "
-            "output, as in import_logs([input_file, output_file])."
-        )
-    inputs = {path: _requests(path, ctx) for path in dict.fromkeys(given + _beside(outputs, ctx))}
-    answered: dict[Path, set[str]] = {path: set() for path in inputs}
-    for path in outputs:
-        lines = list(read_documents([path], ctx))
-        ids = {str(line.get("custom_id")) for line, _ in lines}
-        match = _input_for(path, ids, inputs)
-        if match:
-            answered[match] |= ids
-        else:
-            ctx.problems.note(f"No input file goes with {path.name}, so its logs have no input.")
-        for line, place in lines:
-            with ctx.problems.reading(place):
-                request = inputs[match].get(str(line["custom_id"]), {}) if match else {}
-                yield Row("logs", _log(ctx, request, line), place)
-    for path, requests in inputs.items():
-        if missing := [name for name in requests if name not in answered[path]]:
-            named = ", ".join(map(repr, missing[:10])) + ", ..." * (len(missing) > 10)
-            ctx.problems.note(
-                f"{len(missing)} of the {len(requests)} requests in {path.name} got no result and "
-                f"so no log: custom_id {named}. Failed requests are in the batch's error file."
-            )
-
-
-def _beside(outputs: list[Path], ctx: ImportContext) -> list[Path]:
-    """The input files that are named like these, as a.input.jsonl is like a.output.jsonl."""
-    named = (path.with_name(re.sub("output|errors?", "input", path.name)) for path in outputs)
-    found = (path for path in named if path.is_file())
-    return [path for path in found if _is_request(first_object(path, ctx.options.encoding))]
-
-
-def _requests(path: Path, ctx: ImportContext) -> Requests:
-    requests = {}
-    for line, place in read_documents([path], ctx):
-        with ctx.problems.reading(place):
-            if str(line["custom_id"]) in requests:
-                ctx.problems.report(place, f"the custom_id {line['custom_id']!r} is used twice.")
-            else:
-                requests[str(line["custom_id"])] = line
+def _requests(reader: FormatReader, path: Path) -> dict[str, Row]:
+    requests: dict[str, Row] = {}
+    for record in reader.records(path):
+        with reader.reading(record):
+            name = str(record.value["custom_id"])
+            if requests.setdefault(name, record.value) is not record.value:
+                reader.reject(record, f"the custom_id {name!r} is used twice.")
     return requests
 
 
-def _input_for(output: Path, ids: set[str], inputs: dict[Path, Requests]) -> Path | None:
+def _input_for(output: Path, ids: set[str], inputs: dict[Path, dict[str, Row]]) -> Path | None:
     """The input that is named like the output, else the one that has its ids."""
     fitting = [path for path, requests in inputs.items() if ids and ids <= requests.keys()]
     named = [path for path in inputs if _batch_name(path) == _batch_name(output)]
@@ -99,15 +92,11 @@ def _batch_name(path: Path) -> tuple[Path, str]:
     )
 
 
-def _log(ctx: ImportContext, request: Json, line: Json) -> Json:
+def _log(reader: FormatReader, request: Row, line: Row) -> Row:
     response = line["response"] or {}
     body = response.get("body") or {"error": line.get("error") or "The batch gave no reply."}
     call = read_exchange(request.get("body"), body, response.get("status_code"), request.get("url"))
-    at = instant(body.get("created") or body.get("created_at"))
-    columns = call_columns(ctx, call, "openai", at)
-    if columns["cost_source"] == "computed" and call.model not in (ctx.options.prices or {}):
+    columns = call_columns(reader, call, "openai")
+    if columns["cost_source"] == "computed" and call.model not in reader.prices:
         columns["cost"] *= _DISCOUNT
     return columns | {"id": line.get("id"), "custom_id": line["custom_id"]}
-
-
-OPENAI_BATCH = Format("OpenAI Batch", "logs", _recognizes, _read)

@@ -1,231 +1,117 @@
-"""Traces with GenAI or OpenInference attributes. A call is one log, however many spans it has."""
+"""Traces in OTLP JSON, in Tempo's exports and in Jaeger's."""
 
+import base64
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evalkit.core.credentials import body_without_credentials
-from evalkit.core.stamps import EPOCH
-from evalkit.importers.context import ImportContext
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
-    parsed,
-    present,
-    read_documents,
-    usage_columns,
-)
-from evalkit.importers.formats.messages import as_input, as_output
-from evalkit.importers.formats.spans import Span, holds_spans, read_spans
-from evalkit.models.prices import Usage
-from evalkit.models.providers import read_exchange
-
-_NAMES = {
-    "asked": "gen_ai.request.model",
-    "answered": "gen_ai.response.model llm.model_name embedding.model_name",
-    "provider": "gen_ai.provider.name llm.provider gen_ai.system llm.system",
-    "tokens_in": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
-    "tokens_out": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
-    "llm.token_count.completion",
-    "cached": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cache_read_input_tokens "
-    "llm.token_count.prompt_details.cache_read",
-    "cache_write": "gen_ai.usage.cache_creation.input_tokens "
-    "gen_ai.usage.cache_creation_input_tokens llm.token_count.prompt_details.cache_write",
-    "reasoning": "gen_ai.usage.reasoning.output_tokens llm.usage.reasoning_tokens "
-    "llm.token_count.completion_details.reasoning",
-    "cost": "gen_ai.usage.cost llm.cost.total operation.cost",
-}
-_TEXT = {
-    "input": ("gen_ai.input.messages", "gen_ai.prompt.", "llm.input_messages."),
-    "output": ("gen_ai.output.messages", "gen_ai.completion.", "llm.output_messages."),
-}
-_COUNTS = ("tokens_in", "tokens_out", "cached", "cache_write", "reasoning")
-_AGENT_STEPS = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "AGENT", "TOOL")
+from evalkit.core.values import Row
+from evalkit.importers.context import FileRecord
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.models.spans import Span, log_of, model_calls
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    traces: dict[str, dict[str, Span]] = defaultdict(dict)
-    for document in read_documents(paths, ctx):
-        for span in read_spans(document, ctx.problems):
-            if not _is_call(span):  # Of the others, only the place in the tree matters.
-                span.attributes = {"gen_ai.operation.name": _operation(span)}
-            traces[span.trace][span.id] = span
-    for spans in traces.values():
-        calls = []
-        with ctx.problems.reading(next(iter(spans.values())).place):
-            calls = _without_twins(_innermost(spans))
-        for call in sorted(calls, key=lambda span: span.start):
-            with ctx.problems.reading(call.place):
-                yield Row("logs", _log(ctx, call), call.place)
+class OpenTelemetry(Format):
+    """A log for each call to a model."""
+
+    name = "opentelemetry"
+    title = "OpenTelemetry"
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        match first.get("trace", first):
+            case {"resourceSpans": list()} | {"batches": [{"resource": _}, *_]}:
+                return True
+            case {"traceID": _, "spans": _} | {"data": [{"traceID": _, "spans": _}, *_]}:
+                return True
+        return False
+
+    def read(self, reader: FormatReader) -> None:
+        traces: dict[str, dict[str, FileRecord]] = defaultdict(dict)
+        for whole in reader.records():
+            with reader.reading(whole):
+                content = whole.value.get("trace", whole.value)
+                is_otlp = "resourceSpans" in content or "batches" in content
+                listed = _otlp_spans(content) if is_otlp else _jaeger_spans(content)
+                for record in whole.parts(listed, "span"):
+                    with reader.reading(record):
+                        span = (_otlp if is_otlp else _jaeger)(*record.value)
+                        traces[span.trace][span.id] = record._replace(value=span)
+        for records in traces.values():
+            with reader.reading(next(iter(records.values()))):
+                for call in model_calls({id: record.value for id, record in records.items()}):
+                    with reader.reading(records[call.id]):
+                        reader.add_log(log_of(call, reader.prices))
 
 
-def _get(span: Span, name: str) -> Any:
-    values = (span.attributes.get(key) for key in _NAMES[name].split())
-    return next((value for value in values if value not in (None, "")), None)
+def _otlp_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:
+    for batch in content.get("resourceSpans") or content.get("batches") or ():
+        resource = _attributes((batch.get("resource") or {}).get("attributes"))
+        for group in batch.get("scopeSpans") or batch.get("instrumentationLibrarySpans") or ():
+            scope = group.get("scope") or group.get("instrumentationLibrary") or {}
+            for span in group.get("spans") or ():
+                yield span, scope.get("name", ""), resource.get("service.name")
 
 
-def _operation(span: Span) -> Any:
-    return span.attributes.get("openinference.span.kind") or span.attributes.get(
-        "gen_ai.operation.name"
+def _otlp(span: Row, scope: str, service: str | None) -> Span:
+    status, attributes = span.get("status") or {}, _attributes(span.get("attributes"))
+    failed = status.get("code") in (2, "STATUS_CODE_ERROR") or "error.type" in attributes
+    return Span(
+        trace=_hexadecimal(span["traceId"]),
+        id=_hexadecimal(span["spanId"]),
+        parent=_hexadecimal(span.get("parentSpanId") or ""),
+        name=span.get("name", ""),
+        scope=scope,
+        service=service,
+        start=int(span["startTimeUnixNano"]),
+        end=int(span["endTimeUnixNano"]),
+        error=(status.get("message") or attributes.get("error.type", "Error")) if failed else None,
+        attributes=attributes,
     )
 
 
-def _is_call(span: Span) -> bool:
-    if "openinference.span.kind" in span.attributes:
-        return _operation(span) in ("LLM", "EMBEDDING")
-    return (
-        bool(_get(span, "asked") or _get(span, "answered")) and _operation(span) not in _AGENT_STEPS
+def _attributes(pairs: list[Row] | None) -> Row:
+    return {pair["key"]: _value(pair.get("value") or {}) for pair in pairs or ()}
+
+
+def _value(wrapped: Row) -> Any:
+    match wrapped:
+        case {"intValue": number}:
+            return int(number)
+        case {"arrayValue": array}:
+            return [_value(item) for item in array.get("values", ())]
+        case {"kvlistValue": pairs}:
+            return _attributes(pairs.get("values"))
+    return next(iter(wrapped.values()), None)
+
+
+def _hexadecimal(identifier: str) -> str:
+    """An id as tracing tools show it. Protobuf's JSON has it in base64."""
+    if re.fullmatch("[0-9a-fA-F]*", identifier):
+        return identifier.lower()
+    return base64.b64decode(identifier).hex() if identifier.endswith("=") else identifier
+
+
+def _jaeger_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:
+    for trace in content.get("data", [content]):
+        for span in trace["spans"]:
+            process = (trace.get("processes") or {}).get(span.get("processID"), {})
+            yield span, "", process.get("serviceName")
+
+
+def _jaeger(span: Row, scope: str, service: str | None) -> Span:
+    tags = {tag["key"]: tag.get("value") for tag in span.get("tags") or ()}
+    failed = tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR"
+    return Span(
+        trace=span["traceID"],
+        id=span["spanID"],
+        parent=next((link["spanID"] for link in span.get("references") or ()), ""),
+        name=span.get("operationName", ""),
+        scope=tags.get("otel.scope.name") or tags.get("otel.library.name") or scope,
+        service=service,
+        start=int(span["startTime"]) * 1000,
+        end=(int(span["startTime"]) + int(span["duration"])) * 1000,
+        error=(tags.get("otel.status_description") or "Error") if failed else None,
+        attributes=tags,
     )
-
-
-def _innermost(spans: dict[str, Span]) -> list[Span]:
-    """The calls that wrap no other. Theirs is the provider's own time."""
-    calls = [span for span in spans.values() if _is_call(span)]
-    wrappers = {call.id: list(_wrappers(call, spans)) for call in calls}
-    wrapped = defaultdict(list)
-    outer = {wrapper.id for found in wrappers.values() for wrapper in found}
-    leaves = [call for call in calls if call.id not in outer]
-    for leaf in leaves:
-        for wrapper in wrappers[leaf.id]:
-            wrapped[wrapper.id].append(leaf)
-    for wrapper_id, inside in wrapped.items():
-        if len(inside) == 1:
-            _learn(inside[0], spans[wrapper_id])
-    return leaves
-
-
-def _wrappers(call: Span, spans: dict[str, Span]) -> Iterator[Span]:
-    """The calls above a span. One above a tool or an agent is a call of its own."""
-    seen, span = {call.id}, spans.get(call.parent)
-    while span and span.id not in seen and _operation(span) not in _AGENT_STEPS:
-        if _is_call(span):
-            yield span
-        seen.add(span.id)
-        span = spans.get(span.parent)
-
-
-def _learn(span: Span, other: Span) -> None:
-    """Fill in what a span lacks from another that describes the same call."""
-    known = {
-        key for name, keys in _NAMES.items() if _get(span, name) is not None for key in keys.split()
-    }
-    for side, prefixes in _TEXT.items():
-        if _messages(span, side):
-            known |= {key for key in other.attributes if key.startswith(prefixes)}
-    span.attributes = {
-        k: v for k, v in other.attributes.items() if k not in known
-    } | span.attributes
-
-
-def _without_twins(calls: list[Span]) -> list[Span]:
-    """Two libraries may each record a call, with neither span under the other."""
-    kept: dict[str, list[Span]] = defaultdict(list)
-    paired = set()
-    for call in sorted(calls, key=lambda span: span.end - span.start):
-        others = (span for scope, spans in kept.items() if scope != call.scope for span in spans)
-        twins = [s for s in others if (s.id, call.scope) not in paired and _is_twin(s, call)]
-        if twins:
-            paired.add((twins[-1].id, call.scope))
-            _learn(twins[-1], call)
-        else:
-            kept[call.scope].append(call)
-    return [call for spans in kept.values() for call in spans]
-
-
-def _is_twin(inner: Span, outer: Span) -> bool:
-    if not (outer.start <= inner.start and inner.end <= outer.end):
-        return False
-    for name in ("tokens_in", "tokens_out"):
-        if len({_get(inner, name), _get(outer, name)} - {None}) > 1:
-            return False
-    shorter, longer = sorted((str(_model(span)) for span in (inner, outer)), key=len)
-    if shorter not in longer:
-        return False
-    asked = [_messages(span, "input")[-1:] for span in (inner, outer)]
-    if all(asked):
-        return bool(asked[0][0].get("content") == asked[1][0].get("content"))
-    return inner.end - inner.start >= 0.9 * (outer.end - outer.start)
-
-
-def _model(span: Span) -> str | None:
-    return read_exchange(
-        present(model=_get(span, "asked")), present(model=_get(span, "answered"))
-    ).model
-
-
-def _messages(span: Span, side: str) -> list[Json]:
-    as_json, *prefixes = _TEXT[side]
-    whole = parsed(span.attributes.get(as_json))
-    if isinstance(whole, list) and all(isinstance(message, dict) for message in whole):
-        rules = (
-            parsed(span.attributes.get("gen_ai.system_instructions")) if side == "input" else None
-        )
-        return [{"role": "system", "parts": rules}, *whole] if rules else whole
-    listed = max((_unflattened(span.attributes, prefix) for prefix in prefixes), key=len)
-    return [{"role": "user" if side == "input" else "assistant", **message} for message in listed]
-
-
-def _unflattened(attributes: Json, prefix: str) -> list[Json]:
-    """The list that attributes such as `prefix.0.tool_calls.1.name` spell out."""
-    tree: Json = {}
-    for key, value in attributes.items():
-        steps = key.removeprefix(prefix).split(".")
-        if key.startswith(prefix) and steps[0].isdigit() and len(steps) > 1:
-            *branches, leaf = (
-                s for s in steps if s not in ("message", "tool_call", "message_content")
-            )
-            node = tree
-            for branch in branches:
-                node = node.setdefault(branch, {})
-            node[leaf] = value
-    return list(_with_lists(tree))
-
-
-def _with_lists(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if all(key.isdigit() for key in node):
-        return [_with_lists(node[key]) for key in sorted(node, key=int)]
-    return {key: _with_lists(value) for key, value in node.items()}
-
-
-def _log(ctx: ImportContext, span: Span) -> Json:
-    counts: Json = {name: int(n) for name in _COUNTS if (n := _get(span, name)) is not None}
-    at = EPOCH + timedelta(microseconds=span.start // 1000)
-    provider = str(_get(span, "provider") or "").lower() or None
-    attributes = span.attributes
-    embeds = "embed" in str(_operation(span) or attributes.get("llm.request.type")).lower()
-    return usage_columns(ctx, Usage(**counts), _model(span), provider, at, _get(span, "cost")) | {
-        "id": f"{span.trace:0>32}-{span.id:0>16}",
-        "event_id": span.trace,
-        "request_type": "embeddings" if embeds else "chat",
-        "error": span.error,
-        "duration_ms": (span.end - span.start) / 1e6 if span.end else None,
-        "input": as_input(_messages(span, "input")) or _body(span, "input"),
-        "output": as_output(_messages(span, "output")[:1]) or _body(span, "output"),
-        "metadata": present(
-            span=span.name,
-            service=span.service,
-            session=attributes.get("gen_ai.conversation.id") or attributes.get("session.id"),
-            agent=attributes.get("gen_ai.agent.name"),
-        )
-        | {key: value for key, value in attributes.items() if _is_the_applications(key, value)},
-    }
-
-
-def _body(span: Span, side: str) -> Any:
-    """OpenInference's whole request or reply, which may have the client's settings too."""
-    value = parsed(span.attributes.get(f"{side}.value"))
-    return body_without_credentials(value) if isinstance(value, dict) else value
-
-
-def _is_the_applications(key: str, value: Any) -> bool:
-    conventions = ("gen_ai.", "llm.", "openinference.", "input.", "output.", "embedding.", "otel.")
-    plumbing = ("span.", "internal.", "http.", "openai.", "gcp.vertex.", "error", "metadata")
-    return not key.startswith(conventions + plumbing) and len(str(value)) <= 200
-
-
-OPENTELEMETRY = Format("OpenTelemetry", "logs", holds_spans, _read)

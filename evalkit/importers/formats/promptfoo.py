@@ -1,27 +1,18 @@
 """promptfoo's results, as `promptfoo eval -o` writes them in JSON or JSON Lines."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evalkit.core.values import to_text
-from evalkit.importers.context import ImportContext
-from evalkit.importers.files import Document
-from evalkit.importers.formats.format import (
-    Format,
-    Json,
-    Row,
-    digest,
-    distinct,
+from evalkit.core.message import read_messages, to_input
+from evalkit.core.values import Row, parsed, present, to_json, to_text
+from evalkit.importers.context import FileRecord
+from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.importers.formats.values import (
     instant,
-    parsed,
-    present,
-    read_documents,
-    score,
-    usage_columns,
 )
-from evalkit.importers.formats.messages import as_input
 from evalkit.models.prices import Usage
 
 _CALL_FAILED = 2  # Its failureReason. With 1, `error` holds only why an assertion failed.
@@ -38,46 +29,55 @@ _GRADED = (
 )
 
 
-def _recognizes(first: Json) -> bool:
-    match first:
-        case {"results": {"results": list(), "version": _}} | {"promptIdx": _, "testIdx": _}:
-            return True
-    return False
+class Promptfoo(Format):
+    """A result and a log for each test of each prompt and provider."""
+
+    name = "promptfoo"
+    holds = "results"
+
+    def recognizes(self, first: Row, path: Path) -> bool:
+        match first:
+            case {"results": {"results": list(), "version": _}} | {"promptIdx": _, "testIdx": _}:
+                return True
+        return False
+
+    def read(self, reader: FormatReader) -> None:
+        for path in reader.paths:
+            run, records = _run_and_rows(reader, path)
+            models: dict[int, str] = {}
+            for record in records:
+                with reader.reading(record):
+                    row = record.value
+                    if row["promptIdx"] not in models:
+                        models[row["promptIdx"]] = _model_label(row, records)
+                    log = _log(run, row)
+                    result = _result(row, log) | {"model": models[row["promptIdx"]]}
+                    scores, judging = [] if log["error"] else [*_scores(row)], _judging(row, log)
+                    reader.add_result(result, scores, key=log["id"], usual_execution=run.get("id"))
+                    reader.add_log(log)
+                    if judging:
+                        reader.add_log(judging, by_evaluator=True)
 
 
-def _read(paths: Sequence[Path], ctx: ImportContext) -> Iterator[Row]:
-    for path in paths:
-        run, rows = _run_and_rows(path, ctx)
-        models: dict[int, str] = {}
-        for row, place in rows:
-            with ctx.problems.reading(place):
-                if row["promptIdx"] not in models:
-                    models[row["promptIdx"]] = _model_label(row, rows)
-                log = _log(ctx, run, row)
-                result = _result(run, row, log) | {"model": models[row["promptIdx"]]}
-                judging = _judging(row, log)
-                yield from (Row("results", result, place), Row("logs", log, place))
-                if judging:
-                    yield Row("evaluator_logs", judging, place)
-
-
-def _run_and_rows(path: Path, ctx: ImportContext) -> tuple[Json, list[Document]]:
-    run: Json = {}
-    rows = []
-    for document, place in read_documents([path], ctx):
-        with ctx.problems.reading(place):
-            if "results" not in document:
-                rows.append(Document(document, place))
-                continue
-            at = instant(document["results"].get("timestamp"))
-            run = {"id": document.get("evalId"), "at": at}
-            listed = enumerate(document["results"]["results"], 1)
-            rows += [Document(dict(row), place.at(f"result {number}")) for number, row in listed]
+def _run_and_rows(reader: FormatReader, path: Path) -> tuple[Row, list[FileRecord]]:
+    run: Row = {}
+    records = []
+    for record in reader.records(path):
+        with reader.reading(record):
+            if (results := record.value.get("results")) is None:
+                records.append(record)
+            else:
+                run = {"id": record.value.get("evalId"), "at": instant(results.get("timestamp"))}
+                records += record.parts(map(dict, results["results"]), "result")
     # They are written as they finish.
-    return run, sorted(rows, key=lambda row: str(row.value.get("testIdx")).zfill(12))
+    return run, sorted(records, key=lambda record: str(record.value.get("testIdx")).zfill(12))
 
 
-def _provider_and_model(row: Json) -> tuple[str | None, str]:
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(to_json(values, sort_keys=True).encode()).hexdigest()[:26]
+
+
+def _provider_and_model(row: Row) -> tuple[str | None, str]:
     """From ids such as openai:gpt-5, openai:chat:gpt-5 and ollama:chat:llama3:8b."""
     name = row["provider"]["id"]
     provider, _, model = name.partition(":")
@@ -86,14 +86,16 @@ def _provider_and_model(row: Json) -> tuple[str | None, str]:
     return provider, re.sub("^(chat|completion|responses|messages|embeddings?):", "", model)
 
 
-def _model_label(row: Json, rows: list[Document]) -> str:
+def _model_label(row: Row, rows: list[FileRecord]) -> str:
     """A label that tells this column of the results from others with the same model and prompt."""
 
-    def variant(row: Json) -> tuple[str, str]:
+    def variant(row: Row) -> tuple[str, str]:
         return row["provider"].get("label") or _provider_and_model(row)[1], row["prompt"]["label"]
 
     columns = {
-        other.get("promptIdx"): other for other, _ in rows if {"provider", "prompt"} <= other.keys()
+        other.get("promptIdx"): other
+        for other, *_ in rows
+        if {"provider", "prompt"} <= other.keys()
     }
     alike = sorted(
         index
@@ -104,28 +106,33 @@ def _model_label(row: Json, rows: list[Document]) -> str:
     return f"{label} #{alike.index(row['promptIdx']) + 1}" if len(alike) > 1 else label
 
 
-def _log(ctx: ImportContext, run: Json, row: Json) -> Json:
+def _log(run: Row, row: Row) -> Row:
     response = row.get("response") or {}
     provider, model = _provider_and_model(row)
     cached = bool(response.get("cached"))
     usage = _usage(response.get("tokenUsage") or {}, cached)
     failed = row.get("failureReason") == _CALL_FAILED or not row.get("gradingResult")
-    name = row.get("id") or digest(run, row)
+    name = row.get("id") or _digest(run, row)
     # The row's own cost is 0 where the provider gave none.
     cost = response.get("cost", row.get("cost") or None)
     prompt = parsed(row["prompt"]["raw"])
-    return usage_columns(ctx, usage, model, provider, run.get("at"), cost) | {
+    return usage.columns() | {
+        "created_at": run.get("at"),
+        "provider": provider,
+        "model": model,
+        "cost": cost,
+        "finish_reason": response.get("finishReason"),
         "id": name,
         "result_id": name,
         "cached": cached,
         "error": response.get("error") or (row.get("error") if failed else None),
         "duration_ms": row.get("latencyMs"),
-        "input": as_input(prompt) if isinstance(prompt, list) else row["prompt"]["raw"],
+        "input": to_input(read_messages(prompt)) or row["prompt"]["raw"],
         "output": response.get("output"),
     }
 
 
-def _usage(counts: Json, cached: bool) -> Usage:
+def _usage(counts: Row, cached: bool) -> Usage:
     # A reply from promptfoo's own cache has only a total, which it also calls `cached`.
     if cached and not counts.get("prompt"):
         return Usage(tokens_total=counts.get("total"))
@@ -141,7 +148,7 @@ def _usage(counts: Json, cached: bool) -> Usage:
     )
 
 
-def _judging(row: Json, log: Json) -> Json | None:
+def _judging(row: Row, log: Row) -> Row | None:
     """The judges' tokens, of which promptfoo keeps one sum for each result."""
     usage = _usage((row.get("gradingResult") or {}).get("tokensUsed") or {}, cached=False)
     if not usage.tokens_in:
@@ -155,7 +162,7 @@ def _judging(row: Json, log: Json) -> Json | None:
     }
 
 
-def _result(run: Json, row: Json, log: Json) -> Json:
+def _result(row: Row, log: Row) -> Row:
     test, response = row.get("testCase") or {}, row.get("response") or {}
     variables = {
         k: v
@@ -165,11 +172,9 @@ def _result(run: Json, row: Json, log: Json) -> Json:
     checks = [(check.get("type"), check.get("value")) for check in test.get("assert") or ()]
     expected = [_literal(value, variables) for kind, value in checks if kind == "equals"]
     shared = ("provider", "created_at", "output", "error", "tokens_in", "tokens_out", "cost")
-    return {name: log[name] for name in shared} | {
-        "source_id": log["id"],
-        "usual_execution": run.get("id"),
+    return {name: log[name] for name in (*shared, "cached", "finish_reason")} | {
         # Not testIdx, which is a position: it moves when a test is added, and with each repeat.
-        "scenario": f"{test.get('description') or 'test'}-{digest(variables, checks)[:8]}",
+        "scenario": f"{test.get('description') or 'test'}-{_digest(variables, checks)[:8]}",
         "prompt": row["prompt"]["label"],
         "input": next(iter(variables.values())) if len(variables) == 1 else variables or None,
         "expected": expected[0] if len(expected) == 1 else None,
@@ -177,11 +182,10 @@ def _result(run: Json, row: Json, log: Json) -> Json:
         "duration_ms": response.get("latencyMs") if log["cached"] else log["duration_ms"],
         "metadata": present(cached=log["cached"] or None, vars=variables)
         | (test.get("metadata") or {}),
-        "metric_details": [] if log["error"] else distinct(_scores(row)),
     }
 
 
-def _literal(value: Any, variables: Json) -> Any:
+def _literal(value: Any, variables: Row) -> Any:
     """What an `equals` assertion compares with, or None if a file or a template hides that."""
     if not isinstance(value, str):
         return value
@@ -191,19 +195,16 @@ def _literal(value: Any, variables: Json) -> Any:
     return None if re.search(r"^file://|\{\{.*\}\}|\{%", filled) else filled
 
 
-def _scores(row: Json) -> Iterator[Json]:
+def _scores(row: Row) -> Iterator[Row]:
     grading = row.get("gradingResult") or {}
-    yield score("pass", bool(row["success"]), reason=grading.get("reason"))
-    yield score("score", float(row["score"]))
+    yield {"metric": "pass", "value": bool(row["success"]), "reason": grading.get("reason")}
+    yield {"metric": "score", "value": float(row["score"])}
     for part in grading.get("componentResults") or ():
         if assertion := part.get("assertion"):
             name, reason = assertion.get("metric") or assertion["type"], part.get("reason")
             if (part.get("metadata") or {}).get("graderError"):
-                yield score(name, None, error=reason or "The grader failed.")
-            elif assertion["type"].startswith(_GRADED) or assertion.get("metric"):
-                yield score(name, float(part["score"]), passed=part["pass"], reason=reason)
-            else:
-                yield score(name, bool(part["pass"]), passed=bool(part["pass"]), reason=reason)
-
-
-PROMPTFOO = Format("promptfoo", "results", _recognizes, _read)
+                yield {"metric": name, "error": reason or "The grader failed."}
+                continue
+            is_graded = assertion["type"].startswith(_GRADED) or assertion.get("metric")
+            value = float(part["score"]) if is_graded else bool(part["pass"])
+            yield {"metric": name, "value": value, "passed": bool(part["pass"]), "reason": reason}

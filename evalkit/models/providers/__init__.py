@@ -9,10 +9,13 @@ from urllib.parse import urlsplit
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.message import read_messages
+from evalkit.models.prices import Usage
 from evalkit.models.providers.anthropic import Anthropic
+from evalkit.models.providers.anthropic import read_usage as _anthropic_usage
 from evalkit.models.providers.bedrock import Bedrock
 from evalkit.models.providers.gemini import Gemini
 from evalkit.models.providers.openai import Chat, Completions, Embeddings, Responses
+from evalkit.models.providers.openai import read_usage as _openai_usage
 from evalkit.models.providers.provider import ERROR_LENGTH, Exchange, Json, Provider, error_message
 
 CHAT, EMBEDDINGS = Chat(), Embeddings()
@@ -100,6 +103,32 @@ def read_reply_object(value: Any) -> Exchange | None:
     if turns and turns[-1].role == "assistant":
         return Exchange(CHAT, {}, answer=turns[-1])
     return None
+
+
+def read_output(value: Any) -> Any:
+    """A log's `output`, from what a tracing tool kept: a reply, its messages, or anything else."""
+    if isinstance(value, Mapping):
+        if "choices" in value or "candidates" in value or isinstance(value.get("output"), list):
+            return read_exchange(None, value).output
+        turn = value["content"] if isinstance(value.get("content"), Mapping) else value
+        turns = read_messages([turn])
+    else:
+        turns = read_messages(value)
+    answer = next((turn for turn in reversed(turns) if turn.role == "assistant"), None)
+    if answer is None:
+        return None if value == [] else value
+    return Exchange(CHAT, {}, answer=answer).output
+
+
+def read_usage(usage: Json) -> Usage:
+    """Any provider's object of token counts, found without the rest of its reply."""
+    if "promptTokenCount" in usage:
+        return read_exchange(None, {"usageMetadata": usage}).usage
+    if "inputTokens" in usage:
+        return read_exchange(None, {"stopReason": None, "usage": usage}).usage
+    caches = not usage.keys().isdisjoint(("cache_read_input_tokens", "cache_creation_input_tokens"))
+    counts_apart = caches and usage.keys().isdisjoint(("prompt_tokens", "input_tokens_details"))
+    return _anthropic_usage(usage) if counts_apart else _openai_usage(usage)
 
 
 def is_stream(text: str) -> bool:

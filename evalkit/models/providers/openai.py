@@ -36,11 +36,12 @@ def read_usage(usage: Json) -> Usage:
     """The `usage` object of a chat, Responses or embeddings reply."""
     sent = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
     made = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
+    hits = usage.get("prompt_cache_hit_tokens", usage.get("cache_read_input_tokens"))
     return Usage(
         tokens_in=count(usage.get("prompt_tokens", usage.get("input_tokens"))),
         tokens_out=count(usage.get("completion_tokens", usage.get("output_tokens"))),
         tokens_total=count(usage.get("total_tokens")),
-        cached=count(sent.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
+        cached=count(sent.get("cached_tokens", hits)),
         cache_write=count(sent.get("cache_write_tokens", usage.get("cache_creation_input_tokens"))),
         reasoning=count(made.get("reasoning_tokens")),
         audio_in=count(sent.get("audio_tokens")),

@@ -23,7 +23,7 @@ CAP_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # `finish_reason` has OpenAI's words, so that one filter serves every provider.
 _FINISH_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "eos"), "stop"),
-    **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("tool_use", "function_call", "tool_call", "tool-calls"), "tool_calls"),
     **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length"), "length"),
     "model_context_window_exceeded": "length",
     **dict.fromkeys(("safety", "recitation", "blocklist", "spii", "refusal"), "content_filter"),
@@ -238,7 +238,7 @@ class Exchange:
     def finish(self, reason: object) -> None:
         """Take the provider's word for why the generation ended."""
         if isinstance(reason, str) and reason:
-            self.finish_reason = _FINISH_REASONS.get(reason.lower(), reason.lower())
+            self.finish_reason = finish_reason(reason)
             if self.finish_reason in _BROKEN_OFF and self.error is None:
                 self.error, self.transient = f"The server broke off the reply: {reason}.", True
 
@@ -297,6 +297,11 @@ class Exchange:
         if self.api.request_type != "embeddings":
             return self.body
         return {k: v for k, v in self.body.items() if k not in ("data", "embedding", "embeddings")}
+
+
+def finish_reason(word: str) -> str:
+    """Any provider's word for why a generation ended, as OpenAI's."""
+    return _FINISH_REASONS.get(word.lower(), word.lower())
 
 
 def is_transient_status(status: int) -> bool:
