@@ -61,9 +61,8 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
         OR ({said} <> 'no error' AND regexp_full_match({said}, '{_FAILED}'))"""
     # A known format hardly ever lacks an id, and planning the thorough digest takes time.
     has_ids = mapping.table.known is not None and "id" in mapping.fields
-    content = (
-        f"json_array({', '.join(FIRST_FIELDS['logs'])})" if has_ids else _content(ctx, mapping)
-    )
+    own = ", ".join(FIRST_FIELDS["logs"]).replace("result_id", "NULL")
+    content = f"json_array({own})" if has_ids else _content(ctx, mapping)
     filled = {
         "id": f"coalesce(id, '{MADE}' || left(md5({content}), 24))",
         "session_id": _session(ctx, mapping),
@@ -125,6 +124,8 @@ def _session_in(text: str) -> str | None:
 def _content(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a row as its source has it, so that another mapping does not make it a new row."""
     cells = {folded(name): cell for name, cell in mapping.table.columns.items()}
+    if mapping.table.known is not None:  # A log is the same with and without its result.
+        cells.pop("resultid", None)
     cells |= {f"={name}": cell for name, cell in mapping.constants.items()}
     entries = [f"{literal(name)} || ':' || {canonical(cells[name])}" for name in sorted(cells)]
     defaults = literal(to_json(ctx.options.defaults, sort_keys=True))

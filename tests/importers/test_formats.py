@@ -308,7 +308,8 @@ def test_tokens_that_only_a_reply_or_a_total_shows_are_counted(ws, write, values
         write("b.jsonl", [observed]),
     ]
     ws.import_logs(files)
-    assert values("select tokens_in, tokens_out, tokens_reasoning, session_id from logs") == [
+    counts = "tokens_in, tokens_out, tokens_reasoning"
+    assert values(f"select {counts}, session_id from logs order by id") == [
         (500, 40, None, None),
         (10, 105, 100, "s"),
     ]
