@@ -1,5 +1,6 @@
 """The `evalkit` command. It exits with 1 when a check fails, and with 2 when it could not run."""
 
+import functools
 import io
 import sys
 import threading
@@ -109,7 +110,10 @@ def view(workspace: str, port: int, opens: bool, read_only: bool) -> None:
     from evalkit.display.views.router import Router
 
     ws = ek.open(workspace, create=False, read_only=read_only)
-    with Server(Router.of(ws, ek.Dataset), port) as server, suppress(KeyboardInterrupt):
+    with (
+        Server(Router.of(ws, functools.partial(ek.Dataset, ws)), port) as server,
+        suppress(KeyboardInterrupt),
+    ):
         click.echo(f"Exploring {ws.path}. Ctrl-C stops it.\n{server.address}")
         if opens:  # In a thread, since a browser in the terminal returns only when it is closed.
             threading.Thread(target=webbrowser.open, args=[server.address], daemon=True).start()

@@ -1,16 +1,16 @@
 """What a dataset's statistics return: objects that explain themselves."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic
 
 import pandas as pd
+from typing_extensions import TypeVar
 
 from evalkit.analysis.agreement import RaterStatistics
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.gate import ByMetric, Gate
 from evalkit.analysis.pairing import REGRESSIONS, Change
 from evalkit.analysis.slices import Search, find_regressed_slices
-from evalkit.api.exploring import explore_comparison
 from evalkit.core.errors import CheckError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display import verdicts
@@ -19,22 +19,29 @@ from evalkit.stats.estimate import Estimate
 from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
-    from evalkit.api.dataset import Dataset
     from evalkit.display.charts.figure import Figure
     from evalkit.display.widget import Explorer
 
-Opened = TypeVar("Opened")
+# It is always `Dataset`, whose module imports this one.
+Opened = TypeVar("Opened", default=Any)
 
 
 @interruptible
-class Comparison(Displayable):
+class Comparison(Displayable, Generic[Opened]):
     """Each candidate against the baseline, on each metric. `dataset.compare()` makes one.
 
     >>> change = ws.results.compare(by="prompt", baseline="one-word")
     """
 
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(
+        self,
+        evidence: Evidence,
+        opener: Callable[[Selection], Opened],
+        explore: Callable[[], "Explorer[Opened]"],
+    ) -> None:
         self._evidence = evidence
+        self._open = opener
+        self._explore = explore
 
     @property
     def baseline(self) -> str | None:
@@ -108,7 +115,7 @@ class Comparison(Displayable):
         """
         return self._evidence.cases(variant, metric, change, limit, offset)
 
-    def slices(self, metric: str | None = None, variant: Any = None) -> "Slices[Dataset]":
+    def slices(self, metric: str | None = None, variant: Any = None) -> "Slices[Opened]":
         """Search tags, metadata, scenario groups and input length for where a candidate regressed.
 
         >>> change.slices().names
@@ -117,9 +124,7 @@ class Comparison(Displayable):
             metric: Only this metric.
             variant: Only this candidate.
         """
-        from evalkit.api.dataset import Dataset
-
-        return Slices(find_regressed_slices(self._evidence, metric, variant), Dataset)
+        return Slices(find_regressed_slices(self._evidence, metric, variant), self._open)
 
     def check(
         self,
@@ -190,12 +195,12 @@ class Comparison(Displayable):
 
         return charts.differences(self.df(), self.baseline)
 
-    def explore(self) -> "Explorer[Dataset]":
+    def explore(self) -> "Explorer[Opened]":
         """Click through from each difference to its cases, in a notebook.
 
         >>> change.explore()
         """
-        return explore_comparison(self._evidence)
+        return self._explore()
 
     def _card(self) -> Card:
         return verdicts.comparison_card(self._evidence)
@@ -215,7 +220,10 @@ class Slices(Displayable, Generic[Opened]):
         return [found.name for found in self._search.found]
 
     def df(self) -> pd.DataFrame:
-        """A row for each slice. `rest` is the value on all other cases."""
+        """A row for each slice. `rest` is the value on all other cases.
+
+        >>> ws.results.slices("exact_match").df()
+        """
         return self._search.df()
 
     def __len__(self) -> int:

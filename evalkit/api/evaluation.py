@@ -1,29 +1,19 @@
-"""Evaluations, and the part of a workspace that makes them."""
+"""What `ws.evaluation` returns, and `ws.evaluations` holds."""
 
-from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
-from evalkit.api.base import WorkspaceBase
+from evalkit.api.collections import Named
 from evalkit.api.dataset import Dataset
-from evalkit.api.named import Named
-from evalkit.api.saved import SavedDatasets
 from evalkit.core.errors import EvalkitError, InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
-from evalkit.core.values import several
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import units_of
-from evalkit.evaluators import Cost, HumanFeedback, Speed
-from evalkit.models.caller import new_caller
-from evalkit.models.model import Model
+from evalkit.display.views.scope import Host
 from evalkit.runs import evaluation as records
-from evalkit.runs.scoring.grading import Interpret
-from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.scoring.stored import evaluate, scorer_for
 from evalkit.store import frozen
-from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
 if TYPE_CHECKING:
@@ -34,8 +24,9 @@ if TYPE_CHECKING:
 class Evaluation(Displayable):
     """A measurement of datasets that later logs, feedback and scores never change."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, workspace: Host, name: str) -> None:
         self._store = store
+        self._workspace = workspace
         self.name = name
 
     @property
@@ -59,13 +50,16 @@ class Evaluation(Displayable):
         covered = f"covered by the evaluation {self.name!r}"
         return {
             entry["label"]: Dataset(
-                frozen.thaw(self._store, entry["table"], entry["path"], covered)
+                self._workspace, frozen.thaw(self._store, entry["table"], entry["path"], covered)
             )
             for entry in self._completed()["datasets"]
         }
 
     def rows(self, dataset: str | None = None) -> pd.DataFrame:
-        """The rows that it covered, of one dataset or of all, with a `dataset` column."""
+        """The rows that it covered, of one dataset or of all, with a `dataset` column.
+
+        >>> ws.evaluations["march"].rows()
+        """
         covered = self.datasets
         if dataset is not None and dataset not in covered:
             raise NotFoundError(f"It has no dataset {dataset!r}. {suggest(dataset, covered)}")
@@ -73,11 +67,17 @@ class Evaluation(Displayable):
         return pd.concat(frames, names=["dataset"]).reset_index(0).reset_index(drop=True)
 
     def summary(self) -> pd.DataFrame:
-        """A row for each dataset and metric: the mean, its interval and the rows that it used."""
+        """A row for each dataset and metric: the mean, its interval and the rows that it used.
+
+        >>> ws.evaluations["march"].summary()
+        """
         return records.summary_of(self._completed())
 
     def plot(self) -> "Figure":
-        """Each metric of each dataset, with its interval."""
+        """Each metric of each dataset, with its interval.
+
+        >>> ws.evaluations["march"].plot()
+        """
         from evalkit.display import charts
 
         return charts.scores(self.summary())
@@ -118,8 +118,12 @@ class Evaluations(Named[Evaluation]):
     _columns = ("status", "created_at", "datasets", "error")
     _how_to_add = 'Make one with ws.evaluation("name", [ws.logs]).'
 
+    def __init__(self, store: Store, workspace: Host) -> None:
+        super().__init__(store)
+        self._workspace = workspace
+
     def _open(self, name: str, document: dict[str, Any]) -> Evaluation:
-        return Evaluation(self._store, name)
+        return Evaluation(self._store, self._workspace, name)
 
     def _describe(self, item: Evaluation) -> tuple[Any, ...]:
         record = item._record()
@@ -132,91 +136,12 @@ class Evaluations(Named[Evaluation]):
         super()._delete(name)
 
 
-class Evaluating(WorkspaceBase):
-    """Saving datasets and measuring them."""
-
-    @property
-    def datasets(self) -> SavedDatasets:
-        """The saved datasets, by name."""
-        return SavedDatasets(self._store)
-
-    @property
-    def evaluations(self) -> Evaluations:
-        """The evaluations, by name."""
-        return Evaluations(self._store)
-
-    def evaluation(
-        self,
-        name: str,
-        datasets: Dataset | str | Sequence[Dataset | str] | Mapping[str, Dataset],
-        evaluators: Sequence[Any] | None = None,
-        *,
-        judge: Model | str | None = None,
-        interpret: Interpret | None = None,
-        concurrency: int | None = None,
-        budget_usd: float | None = None,
-    ) -> Evaluation:
-        """Measure datasets as they are now, and keep the outcome under a name.
-
-        If it fails, the cause is recorded and raised, and the name may be used again.
-
-        Args:
-            name: A name that no other evaluation has.
-            datasets: Datasets or the names of saved ones; or a dict, to choose their labels.
-            evaluators: Evaluators, functions, or the names of metrics that the rows have.
-                By default `Cost`, `Speed` and `HumanFeedback`.
-            judge: The model for evaluators that need one.
-            interpret: As for `Dataset.evaluate`.
-            concurrency: As for `Dataset.evaluate`.
-            budget_usd: The most to spend on judges, for all the datasets together.
-        """
-        chosen = self._labelled(datasets)
-        if evaluators is None:
-            evaluators = [Cost(), Speed(), HumanFeedback()]
-        listed = several(evaluators)
-        if not chosen or not listed:
-            raise InputError("An evaluation needs at least one dataset and one evaluator.")
-        names = [
-            each if isinstance(each, str) else getattr(each, "reports", None) for each in listed
-        ]
-        scoring = [each for each, reported in zip(listed, names, strict=True) if not reported]
-        for rows in chosen.values():  # So that a mistake is refused before anything is recorded.
-            Scorer(self._store, scoring, judge, interpret, rows.stored_table, concurrency)
-        caller = new_caller(self._store, budget_usd=budget_usd, concurrency=concurrency)
-
-        def score(rows: Selection) -> list[str]:
-            scorer = scorer_for(rows, scoring, judge, interpret, concurrency)
-            return evaluate(rows, scorer, caller, strict=True)
-
-        records.run(
-            self._store, name, chosen, list(filter(None, names)), score if scoring else None
-        )
-        return Evaluation(self._store, name)
-
-    def _labelled(self, datasets: Any) -> dict[str, Selection]:
-        if not isinstance(datasets, list | tuple | Mapping):
-            datasets = [datasets]
-        pairs = datasets.items() if isinstance(datasets, Mapping) else ((None, d) for d in datasets)
-        chosen: dict[str, Selection] = {}
-        for label, given in pairs:
-            dataset = self.datasets[given] if isinstance(given, str) else given
-            if not isinstance(dataset, Dataset) or dataset._rows.store.path != self.path:
-                raise InputError(
-                    "An evaluation measures datasets of its own workspace, such as "
-                    f"ws.logs.where(...); got a {type(dataset).__name__} that is not one."
-                )
-            label = label or dataset.name or _source(dataset._rows.table, dataset.filter)
-            while label in chosen:
-                label += f" ({len(chosen) + 1})"
-            chosen[label] = dataset._rows
-        return chosen
-
-
 def _coverage(entry: records.Record) -> str:
-    source = _source(entry["table"], entry["filter"])
+    source = source_in_words(entry["table"], entry["filter"])
     covered = f"{entry['rows']:,} {source}"
     return covered if entry["label"] == source else f"{entry['label']}: {covered}"
 
 
-def _source(table: str, words: str) -> str:
+def source_in_words(table: str, words: str) -> str:
+    """A table with its filter."""
     return f"{table} where {words}" if words else table

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
 
 from evalkit.api.dataset import Dataset
-from evalkit.api.dry_run import DryRun
+from evalkit.api.outcomes import DryRun
 from evalkit.api.scenario import Scenario
 from evalkit.core.errors import InputError, whole_number
 from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import new_run_id
 from evalkit.core.values import several
 from evalkit.display.cards import Card, Displayable
+from evalkit.display.views.scope import Host
 from evalkit.importers.cases import CaseSource, read_cases
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
@@ -29,10 +30,11 @@ from evalkit.store.selection import Selection
 class Execution(Displayable):
     """A named set of results, such as a CI build. `Workspace.execution` makes one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, workspace: Host, settings: Settings) -> None:
         # Made once here, so that a wrong evaluator or cache setting is refused at once.
         settings.scorer()
         settings.caller()
+        self._workspace = workspace
         self._settings = settings
         self._by_hand = HandRun(settings, new_run_id())
 
@@ -44,13 +46,55 @@ class Execution(Displayable):
     @property
     def results(self) -> Dataset:
         """Its current results, from all of its runs and scenarios."""
-        return Dataset(Selection(self._settings.store, "results").where(execution=self.name))
+        return Dataset(
+            self._workspace, Selection(self._settings.store, "results").where(execution=self.name)
+        )
 
     @overload
-    def run(self, cases: CaseSource, *, dry_run: Literal[True], **options: Any) -> DryRun: ...
+    def run(
+        self,
+        cases: CaseSource,
+        *,
+        models: Models = None,
+        prompts: Prompts = None,
+        target: Callable[..., Any] | None = None,
+        label: str | None = None,
+        user: SimulatedUser | None = None,
+        repeats: int = 1,
+        concurrency: int | None = None,
+        timeout: float | None = 600,
+        retries: int = 4,
+        budget_usd: float | None = None,
+        append: bool = False,
+        resume: bool = False,
+        until_clear: bool = False,
+        seed: int = 0,
+        engine: Engine = "local",
+        dry_run: Literal[False] = False,
+    ) -> Dataset: ...
     @overload
-    def run(self, cases: CaseSource, **options: Any) -> Dataset: ...
-    def run(  # type: ignore[misc]
+    def run(
+        self,
+        cases: CaseSource,
+        *,
+        models: Models = None,
+        prompts: Prompts = None,
+        target: Callable[..., Any] | None = None,
+        label: str | None = None,
+        user: SimulatedUser | None = None,
+        repeats: int = 1,
+        concurrency: int | None = None,
+        timeout: float | None = 600,
+        retries: int = 4,
+        budget_usd: float | None = None,
+        append: bool = False,
+        resume: bool = False,
+        until_clear: bool = False,
+        seed: int = 0,
+        engine: Engine = "local",
+        dry_run: Literal[True],
+    ) -> DryRun: ...
+    def run(
         self,
         cases: CaseSource,
         *,
@@ -75,6 +119,8 @@ class Execution(Displayable):
 
         Each result is stored as it finishes. To resume after an interrupt, call this again: the
         calls that were answered come from the cache.
+
+        >>> build.run(cases, models=["gpt-5-mini", "gpt-5"], prompts=[prompt]).compare()
 
         Args:
             cases: A list of dicts, a DataFrame or a file.
@@ -145,8 +191,8 @@ class Execution(Displayable):
             kept=unfinished.kept(settings, None if dry_run else caller) if unfinished else Kept(),
         )
         if dry_run:
-            return DryRun(plan, runner)
-        return Dataset(Run(settings.store, plan, runner, engine).execute())
+            return DryRun.of_run(plan, runner)
+        return Dataset(self._workspace, Run(settings.store, plan, runner, engine).execute())
 
     def scenario(
         self,
@@ -160,6 +206,9 @@ class Execution(Displayable):
         prompt: Prompt | None = None,
     ) -> Scenario:
         """One case that your own code answers, in a `with` block that calls `evaluate`.
+
+        >>> with build.scenario("refunds.late") as scenario:
+        ...     scenario.evaluate("Late?", output=my_app("Late?"), expected="30 days")
 
         Args:
             name: The case's name. Dots group names into a tree.

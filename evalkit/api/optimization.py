@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from evalkit.api.named import Named
-from evalkit.api.prompts import Prompts
+from evalkit.api.collections import Named, SavedPrompts
 from evalkit.core.errors import CheckError, InputError, NotFoundError
 from evalkit.core.interrupts import interruptible
 from evalkit.display import optimization as view
@@ -97,17 +96,26 @@ class Optimization(Displayable):
         return spending.usage(self._store, self._record["id"])
 
     def prompt(self, candidate: int) -> Prompt:
-        """A candidate's prompt. The baseline is number 0."""
+        """A candidate's prompt. The baseline is number 0.
+
+        >>> found.prompt(3).system
+        """
         if candidate not in range(count := len(self._record["candidates"])):
             raise NotFoundError(f"There is no candidate {candidate!r}. The last is {count - 1}.")
         return candidate_of(self._record, int(candidate)).prompt
 
     def diff(self) -> str:
-        """What the winner changes in the baseline, as a patch."""
+        """What the winner changes in the baseline, as a patch.
+
+        >>> print(found.diff())
+        """
         return unified_diff(view.winning_changes(self._record))
 
     def plot(self, x: str = "runs") -> "Figure":
-        """Each candidate's score against the `runs`, or the `cost`, spent when it was proposed."""
+        """Each candidate's score against the `runs`, or the `cost`, spent when it was proposed.
+
+        >>> found.plot(x="cost")
+        """
         if x not in ("runs", "cost"):
             raise InputError(f"x is 'runs' or 'cost', not {x!r}.")
         from evalkit.display.charts.search import search_chart
@@ -118,6 +126,8 @@ class Optimization(Displayable):
         """Save the winner as the newest version of a prompt in `ws.prompts`.
 
         If the name is new, the baseline is saved first, so that there is a way back.
+
+        >>> found.promote("triage")
 
         Args:
             name: By default the prompt's own.
@@ -133,7 +143,7 @@ class Optimization(Displayable):
                 f"{' and '.join(faults)}. force=True promotes it all the same."
             )
         name = self.best.name if name is None else name
-        prompts = Prompts(self._store)
+        prompts = SavedPrompts(self._store)
         if name not in prompts:
             prompts.save(self.baseline.replace(name=name))
         return prompts.save(

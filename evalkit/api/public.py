@@ -1,15 +1,17 @@
 """Every name that `import evalkit as ek` offers."""
 
 from evalkit.analysis.measures import MacroF1, Percentile
-from evalkit.api.comparison import Comparison
-from evalkit.api.dataset import Dataset
-from evalkit.api.demo import demo, demo_file
-from evalkit.api.demo_model import demo_model
-from evalkit.api.evaluation import Evaluation
+from evalkit.api.collections import SavedPrompts
+from evalkit.api.comparison import Agreement, Comparison, Slices
+from evalkit.api.dataset import Dataset, SavedDatasets
+from evalkit.api.demo import demo, demo_file, demo_model
+from evalkit.api.evaluation import Evaluation, Evaluations
 from evalkit.api.execution import Execution
-from evalkit.api.importing import Imported
-from evalkit.api.optimization import Optimization
-from evalkit.api.scenario import Scenario
+from evalkit.api.optimization import Optimization, Optimizations
+from evalkit.api.outcomes import DryRun, Imported, Merged
+from evalkit.api.ranking import PositionBias, Ranking
+from evalkit.api.removal import Removal
+from evalkit.api.scenario import Scenario, Scores
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.errors import (
     BudgetError,
@@ -27,6 +29,7 @@ from evalkit.core.files import File
 from evalkit.core.metric import Metric
 from evalkit.core.output import Output
 from evalkit.evaluators import *
+from evalkit.evaluators.judge import Judge
 from evalkit.importers.cases import read_cases
 from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader
@@ -38,6 +41,8 @@ from evalkit.models.prices import Price
 from evalkit.models.prompt import Prompt
 from evalkit.models.steps import Step, step
 from evalkit.optimize.plan import OptimizerConfig
+from evalkit.optimize.verdict import Gain
+from evalkit.runs.case import ScenarioClient
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed
-from evalkit.store.filters import between, contains, ge, gt, le, lt, ne
+from evalkit.store.filters import Filter, between, contains, ge, gt, le, lt, ne

@@ -70,6 +70,8 @@ class Ranking(Displayable):
         `strength` is centred on zero, with its 95% interval from `low` to `high`; a lead of d wins
         with probability 1 / (1 + exp(-d)). `matches` counts each case once for each opponent, and
         `errors` the variant's own failed calls.
+
+        >>> ws.results.rank(judge="gpt-5-mini").df()
         """
         failed = defaultdict(set)
         for verdict in self._verdicts:
@@ -80,7 +82,10 @@ class Ranking(Displayable):
         return table.assign(errors=[len(failed[variant]) for variant in table["variant"]])
 
     def verdicts(self) -> pd.DataFrame:
-        """A row for each pair in each order. `winner` is a variant, "tie", or missing."""
+        """A row for each pair in each order. `winner` is a variant, "tie", or missing.
+
+        >>> ws.results.rank(judge="gpt-5-mini").verdicts()
+        """
         return pd.DataFrame(
             {
                 "scenario": first["scenario"],
@@ -97,7 +102,10 @@ class Ranking(Displayable):
         )
 
     def plot(self) -> "Figure":
-        """Each variant's strength, with its interval."""
+        """Each variant's strength, with its interval.
+
+        >>> ws.results.rank(judge="gpt-5-mini").plot()
+        """
         from evalkit.display import charts
 
         table = self.df().rename(columns={"strength": "mean", "matches": "n"})

@@ -1,5 +1,6 @@
 """Deleting rows, and the account that is given of it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +10,12 @@ from evalkit.api.copies import Copy, find_copies, find_texts
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
+from evalkit.runs.retention import outdated
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import deletion, sought
+from evalkit.store import deletion, manifest, sought
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
+from evalkit.store.store import Store
 
 _COUNTS: tuple[str, ...] = (
     "results",
@@ -57,7 +60,10 @@ class Removal(Displayable):
         return [copy.words for copy in self._copies]
 
     def delete_copies(self) -> "Removal":
-        """Delete the `copies` too, as a privacy request needs. The outcome lists any that stay."""
+        """Delete the `copies` too, as a privacy request needs. The outcome lists any that stay.
+
+        >>> ws.logs.where(input=ek.contains("Jane Doe")).delete().delete_copies()
+        """
         if self.dry_run:
             raise InputError("This was a dry run. Call delete_copies() on what delete() returns.")
         counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
@@ -130,3 +136,39 @@ def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) 
         copies.append(_ELSEWHERE)
     search = partial(find_texts, rows)
     return Removal(False, **counts, cached_replies=replies, _copies=copies, _search=search)
+
+
+def clean(
+    store: Store, replaced: bool, keep_executions: int | None, *, orphans: bool, dry_run: bool
+) -> Removal:
+    """What `Workspace.clean` does."""
+    cache = SqliteCache(store.state_dir)
+    old = outdated(store, replaced=replaced, keep_executions=keep_executions)
+
+    def remove(*, dry_run: bool) -> Removal:
+        counts, replies = Counter[str](), 0
+        if old.rows:
+            with deletion.planning(store, dry_run=dry_run) as plan:
+                deletion.add_rows(plan, old.rows)
+                counts.update(plan.counts())
+                if not dry_run:
+                    deletion.carry_out(store, plan, calls_stay=True)
+        if orphans:
+            with deletion.planning(store, dry_run=dry_run) as plan:
+                plan.add_gone(deletion.orphans(store, plan.now))
+                plan.add_judges_calls()
+                counts.update(plan.counts())
+                if not dry_run:
+                    replies = cache.forget(plan.ids())
+                    deletion.carry_out(store, plan)
+                    manifest.forget_missing(store.folder, store.listings)
+        replies += cache.expired() if dry_run else cache.drop_expired()
+        return Removal(
+            dry_run, **dict[str, Any](counts), cached_replies=replies, executions=old.executions
+        )
+
+    if not dry_run:
+        store.refuse_read_only()
+        if old.rows or orphans:
+            print(remove(dry_run=True))
+    return remove(dry_run=dry_run)

@@ -54,7 +54,10 @@ class Scores(Displayable, Mapping[str, Metric]):
         return not self._problems()
 
     def check(self) -> None:
-        """Raise an AssertionError that gives the reasons, unless the result passed."""
+        """Raise an AssertionError that gives the reasons, unless the result passed.
+
+        >>> scenario.evaluate(output="30 days", expected="30 days").check()
+        """
         __tracebackhide__ = True
         if problems := self._problems():
             raise CheckError("\n  ".join([f"{self._scenario} did not pass:", *problems]))
@@ -160,6 +163,8 @@ class Scenario:
         **case: Any,
     ) -> Scores:
         """Score the answer and store the result.
+
+        >>> scenario.evaluate("Late?", output="30 days", expected="30 days").check()
 
         Args:
             input: The question.

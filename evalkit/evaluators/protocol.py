@@ -177,19 +177,54 @@ class FunctionEvaluator(Evaluator):
 
 
 @overload
-def evaluator(function: Callable[..., Any], /, **options: Any) -> Evaluator: ...
+def evaluator(
+    function: Callable[..., Any],
+    /,
+    *,
+    name: str | None = None,
+    scale: tuple[float, float] | None = None,
+    threshold: float | None = None,
+    higher_is_better: bool | None = None,
+) -> Evaluator: ...
 @overload
-def evaluator(**options: Any) -> Callable[[Callable[..., Any]], Evaluator]: ...
-def evaluator(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def evaluator(
+    *,
+    name: str | None = None,
+    scale: tuple[float, float] | None = None,
+    threshold: float | None = None,
+    higher_is_better: bool | None = None,
+) -> Callable[[Callable[..., Any]], Evaluator]: ...
+def evaluator(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    scale: tuple[float, float] | None = None,
+    threshold: float | None = None,
+    higher_is_better: bool | None = None,
+) -> Any:
     """Make an evaluator of a function: `@evaluator`, `@evaluator(...)` or `evaluator(fn, ...)`.
+
+    >>> @ek.evaluator(threshold=20, higher_is_better=False)
+    ... def words(output):
+    ...     return len(output.split())
 
     Args:
         function: Sync or async. It asks for columns, case fields and `judge` by parameter name.
-        **options: `name`, `scale`, `threshold` and `higher_is_better`, as for `Evaluator`.
+        name: Its metric's name; by default the function's.
+        scale: The lowest and highest value.
+        threshold: The value from which, or up to which, it passes.
+        higher_is_better: True unless you say.
     """
-    known = ("name", "scale", "threshold", "higher_is_better")
-    if unknown := [option for option in options if option not in known]:
-        raise InputError(f"ek.evaluator has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+    known = {
+        "name": name,
+        "scale": scale,
+        "threshold": threshold,
+        "higher_is_better": higher_is_better,
+    }
+    options: dict[str, Any] = {
+        option: given for option, given in known.items() if given is not None
+    }
     if function is None:
         return functools.partial(evaluator, **options)
     if isinstance(function, FunctionEvaluator):

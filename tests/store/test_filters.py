@@ -99,9 +99,9 @@ def test_filter_matches_and_survives_saving_and_showing_as_code(logs, matches, e
     chosen = logs.where(**matches)
     assert letters(chosen) == expected
     chosen.save("saved")
-    saved = logs.workspace.datasets["saved"]
+    saved = logs._workspace.datasets["saved"]
     assert (letters(saved), saved.filter) == (expected, chosen.filter)
-    assert eval(chosen._rows.code(), {"ws": logs.workspace, "ek": ek})._rows == chosen._rows
+    assert eval(chosen._rows.code(), {"ws": logs._workspace, "ek": ek})._rows == chosen._rows
 
 
 def test_sql_conditions_combine_with_and(logs):

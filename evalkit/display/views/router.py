@@ -16,7 +16,7 @@ from evalkit.display.cards import Card
 from evalkit.display.charts import theme
 from evalkit.display.views import compare, datasets, detail, evaluations, history, label, rows
 from evalkit.display.views.payload import Payload
-from evalkit.display.views.scope import Dataset, Scope, Workspace
+from evalkit.display.views.scope import Host, HostDataset, Scope
 from evalkit.evaluators.protocol import as_evaluator
 from evalkit.models.model import Model
 from evalkit.store.selection import Selection
@@ -55,8 +55,8 @@ class Router:
     @classmethod
     def of(
         cls,
-        workspace: Workspace,
-        as_dataset: Callable[[Selection], Dataset],
+        workspace: Host,
+        as_dataset: Callable[[Selection], HostDataset],
         views: Sequence[str] = (),
         *,
         only: Selection | Evidence | None = None,

@@ -23,7 +23,7 @@ Within = Mapping[str, Sequence[Any] | None]
 _MOST_REMEMBERED, _MOST_FILES = 48, 100
 
 
-class Dataset(Protocol):
+class HostDataset(Protocol):
     """What the explorer uses of `ek.Dataset`."""
 
     _rows: Selection
@@ -34,12 +34,12 @@ class Dataset(Protocol):
 class Datasets(Protocol):
     """What it uses of `ws.datasets`."""
 
-    def __getitem__(self, name: str) -> Dataset: ...
+    def __getitem__(self, name: str) -> HostDataset: ...
     def __delitem__(self, name: str) -> None: ...
     def __iter__(self) -> Iterator[str]: ...
 
 
-class Workspace(Protocol):
+class Host(Protocol):
     """What it uses of `ek.Workspace`."""
 
     _store: Store
@@ -68,8 +68,8 @@ class Scope:
         running: The evaluations that this explorer started, by name.
     """
 
-    workspace: Workspace
-    as_dataset: Callable[[Selection], Dataset]
+    workspace: Host
+    as_dataset: Callable[[Selection], HostDataset]
     only: Selection | None = None
     evaluators: Sequence[Evaluator] = ()
     judge: Model | str | None = None

@@ -1,20 +1,80 @@
-"""The prompts that a workspace keeps by name, each with all its versions."""
+"""The named things of a workspace, as dicts that read the disk and show themselves as tables."""
 
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import pandas as pd
 
-from evalkit.api.named import Named
-from evalkit.core.errors import InputError, NotFoundError
+from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import now
+from evalkit.display.cards import Card, Displayable
 from evalkit.models.prompt import Prompt
+from evalkit.store.store import Store
+
+T = TypeVar("T")
 
 _ABOUT = ("optimization", "verdict", "model")
 
 
 @interruptible
-class Prompts(Named[Prompt]):
+class Named(Displayable, Mapping[str, T]):
+    """The documents of one kind. `del` removes one."""
+
+    _kind: ClassVar[str]
+    _noun: ClassVar[str]
+    _columns: ClassVar[tuple[str, ...]]
+    _how_to_add: ClassVar[str]
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @abstractmethod
+    def _open(self, name: str, document: dict[str, Any]) -> T:
+        """The thing that a document stands for."""
+
+    @abstractmethod
+    def _describe(self, item: T) -> tuple[Any, ...]:
+        """Its values for `_columns`."""
+
+    def _delete(self, name: str) -> None:
+        self._store.documents.delete(self._kind, name)
+
+    def __getitem__(self, name: str) -> T:
+        if (document := self._store.documents.get(self._kind, name)) is None:
+            raise NotFoundError(f"There is no {self._noun} {name!r}. {suggest(str(name), self)}")
+        return self._open(name, document)
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        self._delete(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._store.documents.all(self._kind))
+
+    def __len__(self) -> int:
+        return len(self._store.documents.all(self._kind))
+
+    def df(self) -> pd.DataFrame:
+        """A row for each, in order of name.
+
+        >>> ws.datasets.df()
+        """
+        rows = [(name, *self._describe(item)) for name, item in self.items()]
+        return pd.DataFrame(rows, columns=["name", *self._columns])
+
+    def _card(self) -> Card:
+        table = self.df()
+        hints = [f"There are none yet. {self._how_to_add}"] if table.empty else []
+        return Card(self._kind.capitalize(), table, sentences=hints)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+
+@interruptible
+class SavedPrompts(Named[Prompt]):
     """`ws.prompts[name]` is the newest version of a prompt."""
 
     _kind = "prompts"
@@ -31,6 +91,8 @@ class Prompts(Named[Prompt]):
         model: str | None = None,
     ) -> Prompt:
         """Make a prompt the newest version of its name, unless it already is.
+
+        >>> ws.prompts.save(ek.Prompt("triage", system="Name the team."))
 
         Args:
             prompt: The prompt. Saving an older version again rolls back to it.
@@ -51,7 +113,10 @@ class Prompts(Named[Prompt]):
         return prompt
 
     def versions(self, name: str) -> pd.DataFrame:
-        """A row for each version of a prompt, the oldest first."""
+        """A row for each version of a prompt, the oldest first.
+
+        >>> ws.prompts.versions("triage")
+        """
         return pd.DataFrame(
             {
                 "version": number,
@@ -63,7 +128,10 @@ class Prompts(Named[Prompt]):
         )
 
     def version(self, name: str, number: int) -> Prompt:
-        """One version of a prompt. They are numbered from 1."""
+        """One version of a prompt. They are numbered from 1.
+
+        >>> ws.prompts.version("triage", 1)
+        """
         versions = self._versions(name)
         if number not in range(1, len(versions) + 1):
             raise NotFoundError(
