@@ -17,6 +17,7 @@ lint: .venv/.has-ci
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_examples.py
 
 lab: .venv/.has-lab
 	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks

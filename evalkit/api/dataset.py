@@ -35,8 +35,9 @@ from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.runs.cluster import Engine
+from evalkit.runs.evaluate import estimate, evaluate, scorer_for
 from evalkit.runs.replay import to_cases
-from evalkit.runs.scoring import pairs, stored
+from evalkit.runs.scoring import pairs
 from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import model_of
 from evalkit.store import frames, frozen
@@ -246,14 +247,14 @@ class Dataset(Displayable):
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
         evaluators = [as_evaluator(each) for each in several(evaluators)]
-        scorer = stored.scorer_for(self._rows, evaluators, judge, interpret, concurrency)
+        scorer = scorer_for(self._rows, evaluators, judge, interpret, concurrency)
         caller = new_caller(
             self._rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency
         )
         if dry_run:
-            return DryRun.of_judging(stored.estimate(self._rows, scorer, caller))
+            return DryRun.of_judging(estimate(self._rows, scorer, caller))
         started = now()
-        names = stored.evaluate(self._rows, scorer, caller, engine)
+        names = evaluate(self._rows, scorer, caller, engine)
         scored = rescored(self._rows, names, started)
         reports = [each.reports for each in evaluators if each.reports]
         if scored is self._rows and not reports:
@@ -324,8 +325,7 @@ class Dataset(Displayable):
         store = self._rows.store
         caller = new_caller(store, cache=cache, budget_usd=budget_usd, concurrency=concurrency)
         if dry_run:
-            estimate = run_sync(pairs.estimate_all(shown, pairwise, model, caller))
-            return DryRun.of_judging(estimate)
+            return DryRun.of_judging(run_sync(pairs.estimate_all(shown, pairwise, model, caller)))
         caller.check([model])
         return Ranking(pairs.judge_all(store, shown, pairwise, model, caller, concurrency))
 

@@ -23,7 +23,10 @@ _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent /
 
 
 def demo_file(name: str) -> Path:
-    """The path of a bundled file: cases.jsonl, prompts.json, logs.jsonl or results.jsonl."""
+    """The path of a bundled file: cases.jsonl, prompts.json, logs.jsonl or results.jsonl.
+
+    >>> cases = ek.read_cases(ek.demo_file("cases.jsonl"))
+    """
     files = {file.name: file for file in _DATA.iterdir()}
     if name not in files:
         raise NotFoundError(f"No bundled file is called {name!r}. {suggest(name, sorted(files))}")
@@ -35,6 +38,8 @@ def demo(path: str | os.PathLike[str] | None = None) -> Workspace:
     """A workspace with the bundled logs and results, to try things on.
 
     The calls are real. Their prices are assumed, and their feedback is generated.
+
+    >>> ws = ek.demo()
 
     Args:
         path: Where to keep it. By default, a temporary folder that goes when Python exits.
@@ -76,6 +81,8 @@ def demo_model(name: str) -> Model:
 
     Its answers and token counts are the recorded ones, and its cost is the assumed one. Its
     durations are those of the replay, and say nothing about the model.
+
+    >>> build.run(cases, models=[ek.demo_model("smollm2-360m")], prompts=[prompt])
     """
     import httpx2
     from openai import AsyncOpenAI

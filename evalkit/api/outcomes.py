@@ -13,7 +13,7 @@ from evalkit.core.concurrency import run_sync
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import counted
 from evalkit.importers.pipeline import ImportOutcome
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.optimize.job import forecast
 from evalkit.optimize.plan import SearchPlan
 from evalkit.runs.case import CaseRunner
@@ -165,7 +165,7 @@ class DryRun(Displayable):
     _warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of_judging(cls, estimate: Estimate) -> Self:
+    def of_judging(cls, estimate: CallEstimate) -> Self:
         """For `evaluate` and `rank`."""
         return cls._of({("judges",): estimate}, ["Retries are not counted."], has_target=False)
 
@@ -202,8 +202,8 @@ class DryRun(Displayable):
         return self._stages.copy()
 
     @classmethod
-    def _of(cls, stages: Mapping[Any, Estimate], notes: list[str], has_target: bool) -> Self:
-        total = sum(stages.values(), Estimate())
+    def _of(cls, stages: Mapping[Any, CallEstimate], notes: list[str], has_target: bool) -> Self:
+        total = sum(stages.values(), CallEstimate())
         keys = ["stage", "role"][: max(map(len, stages), default=1)]
         rows = [(*key, *vars(each).values()) for key, each in stages.items()]
         figures = vars(total)

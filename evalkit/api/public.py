@@ -13,6 +13,7 @@ from evalkit.api.ranking import PositionBias, Ranking
 from evalkit.api.removal import Removal
 from evalkit.api.scenario import Scenario, Scores
 from evalkit.api.workspace import Workspace, open
+from evalkit.core.case import Case
 from evalkit.core.errors import (
     BudgetError,
     CallError,

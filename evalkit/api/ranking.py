@@ -12,7 +12,7 @@ from evalkit.core.errors import EvalkitError
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import counted, interval, quantity
 from evalkit.evaluators.pairwise import FIRST_WINS
-from evalkit.runs.scoring.pairs import Verdict
+from evalkit.runs.scoring.pairs import PairVerdict
 from evalkit.stats.estimate import Sample, Scale
 from evalkit.stats.means import mean_estimate
 from evalkit.stats.ranking import Match, bradley_terry, head_to_head
@@ -52,7 +52,7 @@ class Ranking(Displayable):
         position_bias: How far the judge's choice depends on the order.
     """
 
-    def __init__(self, verdicts: Sequence[Verdict]) -> None:
+    def __init__(self, verdicts: Sequence[PairVerdict]) -> None:
         self._verdicts = verdicts
         pairs = list(zip(verdicts[::2], verdicts[1::2], strict=True))
         self._pairs = [pair for pair in pairs if all(verdict.choice for verdict in pair)]
@@ -155,17 +155,17 @@ class Ranking(Displayable):
         return Card("Ranking", self.df(), facts=facts, sentences=sentences, notes=notes)
 
 
-def _match(verdict: Verdict) -> Match:
+def _match(verdict: PairVerdict) -> Match:
     first, second = verdict.first, verdict.second
     score = _first_wins(verdict)
     return Match(first["scenario"], first["variant"], second["variant"], score, first["cluster"])
 
 
-def _first_wins(verdict: Verdict) -> float:
+def _first_wins(verdict: PairVerdict) -> float:
     return FIRST_WINS[str(verdict.choice)]
 
 
-def _position_bias(pairs: Iterable[tuple[Verdict, Verdict]]) -> PositionBias:
+def _position_bias(pairs: Iterable[tuple[PairVerdict, PairVerdict]]) -> PositionBias:
     by_case: dict[str, list[float]] = defaultdict(list)
     for ahead, behind in pairs:
         by_case[ahead.first["scenario"]].append((_first_wins(ahead) + _first_wins(behind)) / 2)

@@ -39,10 +39,10 @@ from evalkit.optimize import job
 from evalkit.optimize.plan import OptimizerConfig, SearchPlan
 from evalkit.runs import evaluation as evaluation_records
 from evalkit.runs.conversation import SimulatedUser
+from evalkit.runs.evaluate import evaluate, scorer_for
 from evalkit.runs.execution import Settings, list_executions
 from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.scoring.stored import evaluate, scorer_for
 from evalkit.store.annotations import give_feedback, give_label
 from evalkit.store.checking import find_problems
 from evalkit.store.combining import combine
@@ -679,6 +679,8 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Workspace:
     """Open the workspace in a folder.
+
+    >>> ws = ek.open("evals")
 
     Args:
         path: The folder, or an `s3://bucket/prefix`.

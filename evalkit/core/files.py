@@ -132,11 +132,17 @@ class File:
         return f"{PREFIX}{self.media_type};sha256,{self.sha256}"
 
     def base64(self) -> str:
-        """Its bytes in base64."""
+        """Its bytes in base64.
+
+        >>> source = {"type": "base64", "media_type": file.media_type, "data": file.base64()}
+        """
         return base64.b64encode(self.data).decode()
 
     def data_url(self) -> str:
-        """Its media type and bytes as a `data:` URL."""
+        """Its media type and bytes as a `data:` URL.
+
+        >>> part = {"type": "image_url", "image_url": {"url": file.data_url()}}
+        """
         return f"data:{self.media_type};base64,{self.base64()}"
 
     def __eq__(self, other: object) -> bool:

@@ -11,7 +11,7 @@ from evalkit.core.metric import Metric
 from evalkit.core.thoughts import without_thoughts
 from evalkit.evaluators.protocol import checked_scale
 from evalkit.evaluators.verdicts import Question, UnreadableReplyError
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import Scope
 from evalkit.models.model import Model
 
@@ -58,6 +58,8 @@ class Judge:
     ) -> Any:
         """A `Metric` with the judge's score and reason. A bad reply is retried once, then raises.
 
+        >>> judge.score("It names the policy.", question="Can I return it?", answer="Yes.")
+
         Args:
             criteria: What to grade, in plain words.
             scale: The lowest and highest score. Without it or `labels`, the score is a bool.
@@ -69,7 +71,10 @@ class Judge:
         return self._result(self._verdict(Question(criteria, material, scale, labels)))
 
     def embed(self, texts: Sequence[str]) -> Any:
-        """The embedding of each text, if the model is an embedding model."""
+        """The embedding of each text, if the model is an embedding model.
+
+        >>> first, second = judge.embed(["Too late.", "Not in time."])
+        """
         return self._result(self._embed(texts))
 
     def _result(self, call: Coroutine[Any, Any, Any]) -> Any:
@@ -126,7 +131,7 @@ class Judge:
 class DryJudge(Judge):
     """Adds up what a judge's calls would take, and answers them with stand-ins."""
 
-    estimate = Estimate()
+    estimate = CallEstimate()
 
     async def _text(self, messages: Sequence[Mapping[str, Any]], params: dict[str, Any]) -> str:
         self.estimate += self._scope.estimate(self.model, messages, **params)

@@ -32,7 +32,7 @@ def unpriced(model: object) -> str:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CallEstimate:
     """Calls that would be made. Estimates add up, and multiply by a count.
 
     Attributes:
@@ -47,8 +47,8 @@ class Estimate:
     tokens_out: int = 0
     cost: float | None = 0.0
 
-    def __add__(self, other: "Estimate") -> "Estimate":
-        return Estimate(
+    def __add__(self, other: "CallEstimate") -> "CallEstimate":
+        return CallEstimate(
             self.calls + other.calls,
             self.cached + other.cached,
             self.tokens_in + other.tokens_in,
@@ -56,8 +56,8 @@ class Estimate:
             None if self.cost is None or other.cost is None else self.cost + other.cost,
         )
 
-    def __mul__(self, times: float) -> "Estimate":
-        return Estimate(
+    def __mul__(self, times: float) -> "CallEstimate":
+        return CallEstimate(
             round(self.calls * times),
             round(self.cached * times),
             round(self.tokens_in * times),
@@ -105,13 +105,13 @@ class Size:
             cap_is_default=cap == api.default_cap,
         )
 
-    def estimate(self, price: Price | None, expect_out: int | None = None) -> Estimate:
+    def estimate(self, price: Price | None, expect_out: int | None = None) -> CallEstimate:
         """One call, whose reply is `expect_out` tokens long unless the request caps it lower."""
         tokens_in = self.text // _BYTES_PER_TOKEN + 1 + self.files * _USUAL_FILE_TOKENS
         tokens_out = (_USUAL_REPLY_TOKENS if expect_out is None else expect_out) * self.choices
         tokens_out = tokens_out if self.cap is None else min(tokens_out, self.cap)
         cost = price.cost(Usage(tokens_in, tokens_out)) if price else None
-        return Estimate(1, 0, tokens_in, tokens_out, cost)
+        return CallEstimate(1, 0, tokens_in, tokens_out, cost)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from evalkit.core.errors import EndpointError, InputError, StopError, whole_number
 from evalkit.core.values import Row, several
-from evalkit.models.budget import Budget, Estimate, SharedBudget, Size, unpriced
+from evalkit.models.budget import Budget, CallEstimate, SharedBudget, Size, unpriced
 from evalkit.models.cache import Cache
 from evalkit.models.call import Call, CallGroup, LogSink, LogTable, write_logs
 from evalkit.models.endpoint import Endpoint, is_transient
@@ -32,7 +32,7 @@ current_scope: ContextVar["Scope | None"] = ContextVar("evalkit_scope", default=
 
 
 @dataclass(frozen=True)
-class Limits:
+class CallLimits:
     """How a run's own calls are made.
 
     Attributes:
@@ -95,7 +95,7 @@ class Caller(Generic[B]):
         sink: LogSink,
         cache: Cache | None,
         budget: B,
-        limits: Limits,
+        limits: CallLimits,
         caching_keys: Iterable[Any] = (),
     ) -> None:
         self.sink = sink
@@ -202,7 +202,7 @@ def new_caller(
         sink or store,
         SqliteCache(store.state_dir, cache_ttl) if cache else None,
         SharedBudget(budget_usd),
-        Limits(whole_number("concurrency", concurrency), timeout, retries),
+        CallLimits(whole_number("concurrency", concurrency), timeout, retries),
         caching_keys,
     )
 
@@ -283,15 +283,15 @@ class Scope(CallGroup):
 
     def estimate(
         self, model: Model | str, messages: Messages, expect_out: int | None = None, **params: Any
-    ) -> Estimate:
+    ) -> CallEstimate:
         """What `chat` would take, if the reply were `expect_out` tokens long."""
         if self.peek(model, messages, **params):
-            return Estimate(cached=1)
+            return CallEstimate(cached=1)
         model = self.caller.endpoint(model).model
         _, request = _chat_request(model, messages, params)
         return Size.of(model.api, request).estimate(model.find_price(), expect_out)
 
-    def estimate_embedding(self, model: Model, texts: Sequence[str]) -> Estimate:
+    def estimate_embedding(self, model: Model, texts: Sequence[str]) -> CallEstimate:
         """What `embed` would take."""
         return Size.of(EMBEDDINGS, _embeddings_request(model, texts)).estimate(model.find_price())
 

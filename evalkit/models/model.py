@@ -154,12 +154,18 @@ class Model:
         return to_json([self.name, route, self.params, *self._other_api.values()], sort_keys=True)
 
     def find_price(self) -> Price | None:
-        """Its own price, else today's list price, else None."""
+        """Its own price, else today's list price, else None.
+
+        >>> ek.Model("gpt-5-mini").find_price()
+        """
         tier = self.params.get("service_tier")
         return self.price or find_price(self.name, self.provider, service_tier=tier)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings that may be stored. `Model(**settings)` reads them."""
+        """The settings that may be stored. `Model(**settings)` reads them.
+
+        >>> ek.Model("gpt-5-mini", temperature=0).to_dict()
+        """
         return {
             "name": self.name,
             "label": self.label,

@@ -131,7 +131,10 @@ class Prompt:
     def messages(
         self, case: Case | Mapping[str, Any] | None = None, /, **values: Any
     ) -> list[ChatMessage]:
-        """The chat messages for a case, or for the values given by name."""
+        """The chat messages for a case, or for the values given by name.
+
+        >>> prompt.messages(input="Where is my order?")
+        """
         values = _variables(case, values)
         files: list[File | Link] = []
         instructions = self._fill(self.instructions, values, files)
@@ -144,7 +147,10 @@ class Prompt:
         return [*opening, *self._example_turns, *(turn for turn in turns if not _is_system(turn))]
 
     def check(self, cases: Iterable[Case]) -> None:
-        """Raise an InputError unless every case can fill in the prompt."""
+        """Raise an InputError unless every case can fill in the prompt.
+
+        >>> prompt.check(ek.read_cases("cases.jsonl"))
+        """
         self._example_turns  # noqa: B018
         found = [*_TEMPLATE.finditer(self.instructions), *_TEMPLATE.finditer(self.user)]
         for case in cases:
@@ -153,11 +159,17 @@ class Prompt:
                 self._check_placeholder(match, values)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        >>> terse = prompt.replace(name="terse", system="Be brief.")
+        """
         return dataclasses.replace(self, **changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """The prompt in JSON's own types."""
+        """The prompt in JSON's own types.
+
+        >>> ek.Prompt.from_dict(prompt.to_dict())
+        """
         return {each.name: plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
 
     @classmethod

@@ -11,7 +11,7 @@ from evalkit.core.errors import EndpointError, InputError, warn
 from evalkit.core.failures import failure_text
 from evalkit.core.progress import end_early, progress
 from evalkit.core.stamps import new_id, now
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import Scope
 from evalkit.models.model import Model
 from evalkit.optimize import spending
@@ -248,10 +248,10 @@ _ANSWER = "word " * 100
 _RATIONALE_TOKENS, _BYTES_A_TOKEN = 200, 4
 
 
-async def forecast(plan: SearchPlan) -> dict[tuple[str, str], Estimate]:
+async def forecast(plan: SearchPlan) -> dict[tuple[str, str], CallEstimate]:
     """The calls by stage and role. Of several models, the dearest is counted throughout."""
     options = [await _sample(plan, variant) for variant in plan.variants.values()]
-    sample = max(options, key=lambda roles: roles.get("agent", Estimate()).cost or 0)
+    sample = max(options, key=lambda roles: roles.get("agent", CallEstimate()).cost or 0)
     sampled = len(plan.splits.validation[:_SAMPLED_CASES])
     test_runs = 2 * len(plan.splits.test)
     search_runs = plan.config.max_calls - test_runs
@@ -264,17 +264,17 @@ async def forecast(plan: SearchPlan) -> dict[tuple[str, str], Estimate]:
     return stages
 
 
-async def _sample(plan: SearchPlan, variant: Variant) -> dict[str, Estimate]:
+async def _sample(plan: SearchPlan, variant: Variant) -> dict[str, CallEstimate]:
     """The calls, by role, of running a variant on a sample of the cases."""
     prompt = plan.baseline.prompt
     if "examples" in plan.tune:
         added = filter(None, (as_example(each, prompt.variables) for each in _failures(plan)))
         variant = replace(variant, prompt=prompt.replace(examples=[*prompt.examples, *added]))
-    roles: dict[str, Estimate] = {}
+    roles: dict[str, CallEstimate] = {}
     for case in plan.splits.validation[:_SAMPLED_CASES]:
         for stage, estimate in (await estimate_result(plan.runner, variant, case, 1)).items():
             role = "agent" if stage == variant.name else "judge"
-            roles[role] = roles.get(role, Estimate()) + estimate
+            roles[role] = roles.get(role, CallEstimate()) + estimate
     return roles
 
 
@@ -286,7 +286,7 @@ def _failures(plan: SearchPlan) -> list[Attempt]:
     ]
 
 
-def _proposal(plan: SearchPlan, proposer: Model) -> Estimate:
+def _proposal(plan: SearchPlan, proposer: Model) -> CallEstimate:
     brief = Briefing(0, plan.baseline, _failures(plan), [], [], random.Random())
     request = reflection_request(brief, plan.tune, plan.config.notes)
     rewritten = max(len(text.encode()) for text in texts(plan.baseline.prompt).values())

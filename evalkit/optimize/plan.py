@@ -119,7 +119,10 @@ class OptimizerConfig:
                 raise InputError(f"{kind!r} cannot be tuned. {suggest(str(kind), KINDS)}")
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
+        """A copy with some settings changed.
+
+        >>> config.replace(max_calls=500)
+        """
         return dataclasses.replace(self, **changes)
 
 

@@ -5,7 +5,7 @@ import asyncio
 from evalkit.core.case import Case
 from evalkit.core.message import ChatMessage, as_chat
 from evalkit.core.output import Output
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import Scope
 from evalkit.runs.case import CaseRunner, answer_columns, reply_as_output
 from evalkit.runs.conversation import SimulatedUser
@@ -16,7 +16,7 @@ from evalkit.runs.variants import Variant
 _REPLY = "word " * 200
 _USER_TURN, _USER_TURN_TOKENS = "word " * 40, 50
 
-Stages = dict[str, Estimate]
+Stages = dict[str, CallEstimate]
 
 
 async def estimate_run(plan: Plan, runner: CaseRunner) -> Stages:
@@ -30,7 +30,7 @@ async def estimate_run(plan: Plan, runner: CaseRunner) -> Stages:
                 for stage, estimate in (
                     await estimate_result(runner, variant, case, iteration)
                 ).items():
-                    stages[stage] = stages.get(stage, Estimate()) + estimate
+                    stages[stage] = stages.get(stage, CallEstimate()) + estimate
         await asyncio.sleep(0)  # Lets an interrupt in.
     return stages
 
@@ -55,7 +55,7 @@ def _one_answer(variant: Variant, case: Case, scope: Scope) -> tuple[Stages, Out
         return {}, _stand_in(None)
     messages = variant.messages(case, case.input)
     if reply := scope.peek(variant.model, messages, **variant.params):
-        return {variant.name: Estimate(cached=1)}, reply_as_output(messages, reply)
+        return {variant.name: CallEstimate(cached=1)}, reply_as_output(messages, reply)
     estimate = scope.estimate(variant.model, messages, **variant.params)
     return {variant.name: estimate}, Output(_REPLY)
 
@@ -65,7 +65,7 @@ def _longest_conversation(
 ) -> tuple[Stages, Output]:
     assert user.model is not None
     transcript = [] if case.input is None else as_chat(case.input)
-    asking = answering = Estimate()
+    asking = answering = CallEstimate()
     for _ in range(user.max_turns):
         if not transcript or transcript[-1]["role"] != "user":
             request = user.messages(case.goal, transcript)

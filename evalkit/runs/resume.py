@@ -9,10 +9,10 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import Row, plain
 from evalkit.models.caller import LocalCaller
 from evalkit.runs.case import Outcome
+from evalkit.runs.evaluate import evaluate
 from evalkit.runs.execution import Settings
 from evalkit.runs.run import Kept, key_of
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.scoring.stored import evaluate
 from evalkit.runs.variants import Variant
 from evalkit.store import frames
 from evalkit.store.encoding import decode

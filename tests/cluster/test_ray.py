@@ -197,7 +197,7 @@ def test_a_node_dies_and_each_row_is_scored_once(ws, cluster, server, both_nodes
 
     server.script = script
     monkeypatch.setattr(
-        "evalkit.runs.scoring.stored.progress",
+        "evalkit.runs.evaluate.progress",
         lambda *args: bars.append(progress(*args)) or bars[-1],
     )
     with ThreadPoolExecutor() as threads:

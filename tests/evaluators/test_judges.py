@@ -247,7 +247,7 @@ def test_a_dry_run_counts_the_calls_that_are_then_made(ws, server):
 
 
 def test_a_dry_run_scales_a_sample(ws, server, monkeypatch):
-    monkeypatch.setattr("evalkit.runs.scoring.stored._DRY_RUN_ROWS", 4)
+    monkeypatch.setattr("evalkit.runs.evaluate._DRY_RUN_ROWS", 4)
     assert answers(ws, 30).evaluate([ek.Truth()], judge=server.model(), dry_run=True).calls == 30
 
 

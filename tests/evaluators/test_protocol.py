@@ -376,7 +376,7 @@ def test_built_ins_read_a_field_of_the_metadata_and_not_a_metric_of_its_name(ws)
 
 def test_many_small_batches_and_writes_store_each_row_once(ws, monkeypatch):
     for name in ("_READ_ROWS", "_MOST_BATCH_ROWS", "_PUBLISH_ROWS"):
-        monkeypatch.setattr(f"evalkit.runs.scoring.stored.{name}", 16)
+        monkeypatch.setattr(f"evalkit.runs.evaluate.{name}", 16)
     rows = results_of(ws, [{"output": "é" * (n % 3), "expected": "É"} for n in range(40)])
     rows.evaluate(
         [ek.ExactMatch(ignore_case=True), ek.evaluator(lambda output: len(output), name="n")]

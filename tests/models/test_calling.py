@@ -10,7 +10,7 @@ import pytest
 import evalkit as ek
 from evalkit.core.concurrency import run_sync
 from evalkit.core.stamps import now
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.endpoint import Throttle, retry_after
 from tests.support.calls import ask, ask_all, logged, new_caller, on_disk, says
 from tests.support.openai_server import Answer, Fault, OpenAIServer, Raw
@@ -267,7 +267,7 @@ def test_an_estimate_makes_no_call_and_sees_the_cache(ws, server):
     model = server.model(price=ek.Price(1, 10), max_tokens=50)
     ask(new_caller(ws).scope("a"), model, "word " * 800)
     scopes = [new_caller(ws).scope(name) for name in "abc"]
-    total = sum((scope.estimate(model, says("word " * 800)) for scope in scopes), Estimate())
+    total = sum((scope.estimate(model, says("word " * 800)) for scope in scopes), CallEstimate())
 
     assert (total.calls, total.cached, total.tokens_out, len(ws.logs)) == (2, 1, 100, 1)
     assert total.cost == pytest.approx((2000 * 1 + 100 * 10) / 1e6, rel=0.05)

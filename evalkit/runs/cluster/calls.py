@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol
 from evalkit.core.errors import ClusterError
 from evalkit.models.budget import Hold
 from evalkit.models.call import write_logs
-from evalkit.models.caller import Caller, Limits, LocalCaller
+from evalkit.models.caller import Caller, CallLimits, LocalCaller
 from evalkit.models.prices import Usage
 from evalkit.store.cache import Entry, InFlight
 from evalkit.store.store import Store
@@ -19,7 +19,7 @@ from evalkit.store.store import Store
 Tables = Mapping[str, Sequence[Mapping[str, Any]]]
 
 
-class Link(Protocol):
+class Driver(Protocol):
     """A worker's way to call the methods of its `WorkerCalls`."""
 
     def tell(self, method: str, *args: Any) -> None: ...
@@ -28,7 +28,11 @@ class Link(Protocol):
 
 
 def remote_caller(
-    link: Link, has_cache: bool, limit: float | None, limits: Limits, caching_keys: Sequence[Any]
+    link: Driver,
+    has_cache: bool,
+    limit: float | None,
+    limits: CallLimits,
+    caching_keys: Sequence[Any],
 ) -> Caller["RemoteBudget"]:
     """What the driver's caller becomes on a worker."""
     cache = RemoteCache(link) if has_cache else None
@@ -41,7 +45,7 @@ class RemoteLog:
     That is all that `ws.client` needs of a workspace.
     """
 
-    def __init__(self, link: Link, number: int | None, path: str = "") -> None:
+    def __init__(self, link: Driver, number: int | None, path: str = "") -> None:
         self.path = path
         self._link = link
         self._number = number
@@ -61,7 +65,7 @@ class RemoteLog:
 class RemoteCache(InFlight):
     """The driver's cache."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Driver) -> None:
         super().__init__()
         self._link = link
         self._coming: dict[bytes, Future[Entry | None]] = {}
@@ -95,7 +99,7 @@ class RemoteCache(InFlight):
 class RemoteBudget:
     """The driver's budget."""
 
-    def __init__(self, link: Link, limit: float | None) -> None:
+    def __init__(self, link: Driver, limit: float | None) -> None:
         self.limit = limit
         self._link = link
 

@@ -17,7 +17,7 @@ from evalkit.runs.cluster.mailbox import Letter
 DRIVER = "driver"
 
 
-class Post:
+class Dispatcher:
     """One process's end of the mailbox.
 
     Args:
@@ -31,11 +31,11 @@ class Post:
         self._name = name
         self._on_failure = on_failure
         self._outbox: SimpleQueue[Letter | None] = SimpleQueue()
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, Channel] = {}
 
-    def link(self, peer: str) -> "Link":
+    def link(self, peer: str) -> "Channel":
         """A link to another process."""
-        self._links[peer] = Link(lambda content: self._outbox.put((peer, content)))
+        self._links[peer] = Channel(lambda content: self._outbox.put((peer, content)))
         return self._links[peer]
 
     def open(self) -> None:
@@ -68,7 +68,7 @@ class Post:
                 self._links[sender].receive(content)
 
 
-class Link:
+class Channel:
     """One end of a conversation between two processes.
 
     Attributes:

@@ -17,7 +17,7 @@ from evalkit.models.caller import Caller
 from evalkit.models.context import captures
 from evalkit.models.hooks import Capture, load_http_libraries, logging_client, logging_of
 from evalkit.runs.cluster.calls import RemoteLog, remote_caller
-from evalkit.runs.cluster.link import Link
+from evalkit.runs.cluster.link import Channel
 from evalkit.runs.scoring.bound import Failure, error_text
 from evalkit.store.store import Store
 
@@ -43,7 +43,7 @@ class Package:
     variables: dict[str, str]
     modules: list[str]
 
-    def unpack(self, link: Link) -> Any:
+    def unpack(self, link: Channel) -> Any:
         """On a worker: take on the driver's variables, and make the object."""
         # Even those that the driver lacks: a worker's own base URL must not get the driver's key.
         for name in [name for name in os.environ if name.startswith(_MODEL_VARIABLES)]:
@@ -52,7 +52,7 @@ class Package:
         preload(*self.modules)
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, _: object) -> Link:
+            def persistent_load(self, _: object) -> Channel:
                 return link
 
         work, capturing = Unpickler(io.BytesIO(self.content)).load()
@@ -107,16 +107,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._concurrency = concurrency
 
     def persistent_id(self, item: object) -> str | None:
-        return _LINK if item is Link else None  # The class stands for the worker's own link.
+        return _LINK if item is Channel else None  # The class stands for the worker's own link.
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Store):
             self.stores.append(item)
-            return RemoteLog, (Link, len(self.stores) - 1, item.path)
+            return RemoteLog, (Channel, len(self.stores) - 1, item.path)
         if isinstance(item, Caller):
             limits = replace(item.limits, concurrency=self._concurrency)
             settings = (item.cache is not None, item.budget.limit, limits, item.caching_keys)
-            return remote_caller, (Link, *settings)
+            return remote_caller, (Channel, *settings)
         return _reduce_client(item) or super().reducer_override(item)
 
 

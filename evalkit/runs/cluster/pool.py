@@ -17,7 +17,7 @@ from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import ClusterError, describe
 from evalkit.models.caller import LocalCaller
 from evalkit.runs.cluster.calls import WorkerCalls
-from evalkit.runs.cluster.link import DRIVER, Link, Post
+from evalkit.runs.cluster.link import DRIVER, Channel, Dispatcher
 from evalkit.runs.cluster.mailbox import Mailbox
 from evalkit.runs.cluster.packing import Package, pack
 from evalkit.store.engine import connect
@@ -37,12 +37,12 @@ class Worker:
         """
         connect().execute("set threads = 1")
         broken: Future[None] = Future()
-        post = Post(mailbox, name, broken.set_exception)
+        post = Dispatcher(mailbox, name, broken.set_exception)
         link = post.link(DRIVER)
         run_sync(_serve(package.unpack(link), post, link, broken))
 
 
-async def _serve(work: Work, post: Post, link: Link, broken: Future[None]) -> None:
+async def _serve(work: Work, post: Dispatcher, link: Channel, broken: Future[None]) -> None:
     link.handler = _Jobs(work)
     post.open()
     await asyncio.wrap_future(broken)
@@ -145,8 +145,8 @@ class Pool:
         self._workers = workers
         self._slots = slots
         self._names = map(str, itertools.count())
-        self._ready: set[Link] = set()
-        self._free: asyncio.Queue[Link] = asyncio.Queue()
+        self._ready: set[Channel] = set()
+        self._free: asyncio.Queue[Channel] = asyncio.Queue()
         self._failure: ClusterError | None = None
 
     async def __aenter__(self) -> Self:
@@ -161,7 +161,7 @@ class Pool:
             message = f"The link to Ray's workers broke. {describe(error)}"
             loop.call_soon_threadsafe(self._fail, message)
 
-        self._post = Post(self._mailbox, DRIVER, broken)
+        self._post = Dispatcher(self._mailbox, DRIVER, broken)
         self._post.open()
         package = ray.put(self._package)
         self._keepers = [loop.create_task(self._keep_worker(package)) for _ in range(self._workers)]
@@ -235,7 +235,7 @@ class Pool:
             self._ready.discard(link)
         return was_ready, error
 
-    def _admit(self, link: Link) -> None:
+    def _admit(self, link: Channel) -> None:
         self._ready.add(link)
         for _ in range(self._slots):
             self._free.put_nowait(link)
@@ -244,7 +244,7 @@ class Pool:
         self._failure = self._failure or ClusterError(message)
         for link in self._ready:
             link.close(self._failure)
-        self._free.put_nowait(Link(lambda _: None))  # It wakes each job that waits, in turn.
+        self._free.put_nowait(Channel(lambda _: None))  # It wakes each job that waits, in turn.
 
     def _say_if_waiting(self) -> None:
         if not self._ready:

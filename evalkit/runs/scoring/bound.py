@@ -23,7 +23,7 @@ from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, extends_built_in, is_built_in
 from evalkit.evaluators.readings import BadValueError, split
 from evalkit.evaluators.source import instructions_of
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import DEFAULT_CONCURRENCY, LocalCaller, Scope
 from evalkit.models.model import Model
 from evalkit.runs.scoring.expressions import bound_expression, first_line
@@ -214,10 +214,10 @@ class BoundEvaluator:
         columns = decode_batch(batch, [name for name in batch.column_names if name in wanted])
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    async def estimate(self, row: Row, scope: Scope) -> Estimate:
+    async def estimate(self, row: Row, scope: Scope) -> CallEstimate:
         """The calls that its judge would make for a row."""
         if self.model is None or self._lacking(arguments := self._arguments(row)):
-            return Estimate()
+            return CallEstimate()
         judge = DryJudge(self.model, scope, self._dialect, not self._is_async)
         scope.dry = True
         try:

@@ -23,7 +23,7 @@ _EXPLAINED_ERRORS = 20
 _MICROS = "make_timestamptz(?::bigint)"
 
 
-class Expression(NamedTuple):
+class BoundExpression(NamedTuple):
     """SQL, and the types of the columns that it reads."""
 
     sql: str
@@ -63,7 +63,7 @@ class Expression(NamedTuple):
             raise_if_interrupted()
 
 
-def bound_expression(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
+def bound_expression(evaluator: Sql, columns: Mapping[str, str]) -> BoundExpression:
     """A user's expression, once it is known to give one bool, number or label for each row."""
     named = {name.lower() for name in evaluator.inputs()}
     used = {name: kind for name, kind in columns.items() if name.lower() in named}
@@ -75,7 +75,7 @@ def bound_expression(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
     except duckdb.Error as error:
         raise InputError(_explained(evaluator, str(error), columns)) from None
     if kind.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")):
-        return Expression(f"{sql}::double", used)
+        return BoundExpression(f"{sql}::double", used)
     if kind not in ("BOOLEAN", "VARCHAR", "FLOAT", "DOUBLE") and not kind.endswith(
         ("INT", "INTEGER")
     ):
@@ -83,7 +83,7 @@ def bound_expression(evaluator: Sql, columns: Mapping[str, str]) -> Expression:
             f"{evaluator!r} gives {kind}, but a metric is a boolean, a number or text. "
             "Cast it, as in (metadata->>'stars')::double."
         )
-    return Expression(sql, used)
+    return BoundExpression(sql, used)
 
 
 def first_line(error: duckdb.Error) -> str:

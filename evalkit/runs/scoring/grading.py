@@ -27,7 +27,7 @@ _REPEATING = {bool, int, float, str, type(None), Failure, Skipped}
 _HEADING = 6  # The fields of a record that describe its metric.
 
 
-class Record(NamedTuple):
+class MetricRecord(NamedTuple):
     """A row of the metrics table, but for the row that it is about."""
 
     metric: str
@@ -44,7 +44,7 @@ class Record(NamedTuple):
     error: str | None = None
 
 
-_SCHEMA = pa.schema([schema.METRICS.arrow.field(name) for name in Record._fields])
+_SCHEMA = pa.schema([schema.METRICS.arrow.field(name) for name in MetricRecord._fields])
 
 
 class Unscored(NamedTuple):
@@ -87,11 +87,11 @@ class Grader:
     ) -> None:
         self.evaluator = evaluator
         self.identity = identity
-        self.blanks: dict[str, Record] = {}
+        self.blanks: dict[str, MetricRecord] = {}
         self.mixed: set[str] = set()
         self._interpret = interpret
         self._claim = claim
-        self._verdicts: dict[bool, list[Record]] = {}
+        self._verdicts: dict[bool, list[MetricRecord]] = {}
         self._unscored: list[Unscored] = []
         declared = evaluator.metric_names()
         self._is_open = declared is None or interpret is not None
@@ -111,7 +111,7 @@ class Grader:
             elif rescoring and self._is_open and self._was_ours(name, definitions):
                 self._blank(name)
 
-    def grade(self, row_id: str, value: Any) -> list[Record]:
+    def grade(self, row_id: str, value: Any) -> list[MetricRecord]:
         """The records for a return value. A metric that it leaves out is missing, never stale."""
         if type(value) is bool and not self._is_open and self._declared_kind == "pass_fail":
             # The common case, in which each of the two values need be graded only once.
@@ -137,7 +137,7 @@ class Grader:
             ids, codes = ids.take(rows), (sizes.cumsum() - sizes)[codes[rows]] + nth
         return metrics_table(table, ids, list(chain.from_iterable(found)), codes)
 
-    def reconcile(self) -> Iterator[tuple[str, Record]]:
+    def reconcile(self) -> Iterator[tuple[str, MetricRecord]]:
         """The records of rows without a value, under the names that only later rows showed."""
         unscored, self._unscored = self._unscored, []
         if unscored and not self.blanks:
@@ -147,7 +147,7 @@ class Grader:
             for blank in blanks[known:]:
                 yield row_id, blank._replace(error=error)
 
-    def conformed(self, record: Record) -> Record:
+    def conformed(self, record: MetricRecord) -> MetricRecord:
         """A record of a weaker kind than its metric's, in the metric's kind."""
         blank = self.blanks[record.metric]
         if record.value is None:
@@ -163,7 +163,7 @@ class Grader:
         passed = None if self.evaluator.threshold is None else record.passed
         return blank._replace(value=record.value, passed=passed, reason=record.reason)
 
-    def _records(self, value: Any) -> list[Record]:
+    def _records(self, value: Any) -> list[MetricRecord]:
         if type(value) is float and (record := self._plain_number(value)):
             return [record]
         if isinstance(value, Skipped):
@@ -180,7 +180,7 @@ class Grader:
         elif value is None and not known:
             self._unscored.append(Unscored(row_id, None, known))
 
-    def _plain_number(self, value: float) -> Record | None:
+    def _plain_number(self, value: float) -> MetricRecord | None:
         """A shorter way for the common case of a function that is declared to return numbers."""
         evaluator = self.evaluator
         blank = self.blanks.get(evaluator.name)
@@ -194,22 +194,24 @@ class Grader:
             )
         except BadValueError:
             return None
-        return Record._make((*blank[:_HEADING], value, None, passed, rating, None, None))
+        return MetricRecord._make((*blank[:_HEADING], value, None, passed, rating, None, None))
 
     def _was_ours(self, name: str, definitions: Sequence[Definition]) -> bool:
         if definitions:
             return same_name(definitions[0].evaluator, self.evaluator)
         return name == self.evaluator.name  # It has only ever failed.
 
-    def _blank(self, name: str) -> Record:
+    def _blank(self, name: str) -> MetricRecord:
         if name not in self.blanks:
             self._claim(name)
             low, high = self.evaluator.scale or (None, None)
             higher = bool(self.evaluator.higher_is_better)
-            self.blanks[name] = Record(name, self.identity, higher, self._declared_kind, low, high)
+            self.blanks[name] = MetricRecord(
+                name, self.identity, higher, self._declared_kind, low, high
+            )
         return self.blanks[name]
 
-    def _record(self, name: str, metric: Metric) -> Record:
+    def _record(self, name: str, metric: Metric) -> MetricRecord:
         try:
             if self._declared_kind == "pass_fail" and metric.value in (0, 1):
                 metric = replace(metric, value=bool(metric.value))
@@ -229,18 +231,20 @@ class Grader:
             value, label = None, clean_text(metric.value)
         else:
             value, label = float(metric.value), None
-        record = Record(*heading, value, label, metric.passed, metric.rating, reason)
+        record = MetricRecord(*heading, value, label, metric.passed, metric.rating, reason)
         if _STRENGTH[kind] < _STRENGTH[blank.kind]:
             return self.conformed(record)
         if _STRENGTH[kind] > _STRENGTH[blank.kind]:
             if blank.kind is not None:
                 self.mixed.add(blank.metric)
-            self.blanks[blank.metric] = Record(*heading)
+            self.blanks[blank.metric] = MetricRecord(*heading)
             self._verdicts.clear()
         return record
 
 
-def metrics_table(table: str, ids: pa.Array, records: Sequence[Record], codes: Any) -> pa.Table:
+def metrics_table(
+    table: str, ids: pa.Array, records: Sequence[MetricRecord], codes: Any
+) -> pa.Table:
     """Rows of the metrics table: for each id, the record at its code. Each text is held once."""
     zeros = np.zeros(len(ids), np.int32)
 

@@ -18,7 +18,7 @@ from evalkit.core.thoughts import answer_only, turns_without_thoughts
 from evalkit.evaluators.judge import Dialect, DryJudge, Judge
 from evalkit.evaluators.pairwise import BACKGROUND, Pairwise
 from evalkit.evaluators.verdicts import UnreadableReplyError
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import LocalCaller
 from evalkit.models.model import Model
 from evalkit.runs.scoring.batches import scope_of
@@ -43,7 +43,7 @@ _COLUMNS = (
 )
 
 
-class Verdict(NamedTuple):
+class PairVerdict(NamedTuple):
     """What came of one showing.
 
     Attributes:
@@ -92,9 +92,9 @@ def judge_all(
     model: Model,
     caller: LocalCaller,
     workers: int,
-) -> list[Verdict]:
+) -> list[PairVerdict]:
     """The verdict on each showing."""
-    verdicts: dict[int, Verdict] = {}
+    verdicts: dict[int, PairVerdict] = {}
     dialect = Dialect()
 
     async def judge_one(index: int) -> None:
@@ -115,9 +115,9 @@ def judge_all(
 
 async def estimate_all(
     shown: Sequence[Showing], pairwise: Pairwise, model: Model, caller: LocalCaller
-) -> Estimate:
+) -> CallEstimate:
     """The calls that `judge_all` would make."""
-    total = Estimate()
+    total = CallEstimate()
     for first, second in shown:
         judge = DryJudge(model, scope_of(caller, first), Dialect(), blocking=False)
         await _verdict(pairwise, judge, first, second)
@@ -125,18 +125,18 @@ async def estimate_all(
     return total
 
 
-async def _verdict(pairwise: Pairwise, judge: Judge, first: Result, second: Result) -> Verdict:
+async def _verdict(pairwise: Pairwise, judge: Judge, first: Result, second: Result) -> PairVerdict:
     failed = (first["error"] is not None, second["error"] is not None)
     if any(failed):
         # Left out instead, a crash on a hard case would spare a variant its loss.
         choice = "tie" if all(failed) else "B" if failed[0] else "A"
-        return Verdict(first, second, choice, reason="A call failed, which counts as a loss.")
+        return PairVerdict(first, second, choice, reason="A call failed, which counts as a loss.")
     answers = _answer(first), _answer(second)
     try:
         verdict = await pairwise.ask(judge, first, *answers)
     except (CallError, UnreadableReplyError) as error:
-        return Verdict(first, second, None, error=error_text(error))
-    return Verdict(first, second, str(verdict.value), answers[0] != answers[1], verdict.reason)
+        return PairVerdict(first, second, None, error=error_text(error))
+    return PairVerdict(first, second, str(verdict.value), answers[0] != answers[1], verdict.reason)
 
 
 def _answer(result: Result) -> Any:

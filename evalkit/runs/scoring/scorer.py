@@ -16,11 +16,11 @@ from evalkit.evaluators.judge import Dialect
 from evalkit.evaluators.judged import together
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import REQUIRED, Evaluator, as_evaluator
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import Scope
 from evalkit.models.model import Model, as_model
 from evalkit.runs.scoring.bound import CALL_FAILED, BoundEvaluator
-from evalkit.runs.scoring.grading import Grader, Interpret, Record
+from evalkit.runs.scoring.grading import Grader, Interpret, MetricRecord
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -196,9 +196,9 @@ class Scorer:
         """The metrics of the rows that failed before later ones showed the metrics' names."""
         return self._as_rows(pair for grader in self.graders for pair in grader.reconcile())
 
-    async def estimate(self, row: Row, scope: Scope) -> Estimate:
+    async def estimate(self, row: Row, scope: Scope) -> CallEstimate:
         """The calls that scoring a row would make. Nothing is sent."""
-        return sum([await each.estimate(row, scope) for each in self.evaluators], Estimate())
+        return sum([await each.estimate(row, scope) for each in self.evaluators], CallEstimate())
 
     def finish(self) -> list[dict[str, Any]]:
         """Store, and return, what only the whole run could tell. Call it once rows are stored.
@@ -233,14 +233,16 @@ class Scorer:
         self._refuse_own_metrics(evaluator, bound.columns)
         return bound
 
-    def _as_rows(self, pairs: Iterable[tuple[str, Record]]) -> list[dict[str, Any]]:
+    def _as_rows(self, pairs: Iterable[tuple[str, MetricRecord]]) -> list[dict[str, Any]]:
         """Rows' ids with their records, as rows for `store.append`."""
         return [
-            dict(zip(Record._fields, record, strict=True), row_id=row_id, row_table=self.table)
+            dict(
+                zip(MetricRecord._fields, record, strict=True), row_id=row_id, row_table=self.table
+            )
             for row_id, record in pairs
         ]
 
-    def _conformed(self, grader: Grader, name: str) -> Iterator[tuple[str, Record]]:
+    def _conformed(self, grader: Grader, name: str) -> Iterator[tuple[str, MetricRecord]]:
         blank = grader.blanks[name]
         value, label, passed, reason, kind, evaluator = (
             field(name, part)

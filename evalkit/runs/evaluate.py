@@ -15,7 +15,7 @@ from evalkit.analysis.columns import metadata_keys
 from evalkit.core.concurrency import outside_callers_loop, run_sync
 from evalkit.core.errors import EvalkitError, warn
 from evalkit.core.progress import progress
-from evalkit.models.budget import Estimate
+from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import LocalCaller
 from evalkit.models.hooks import watching
 from evalkit.models.model import Model
@@ -96,23 +96,23 @@ def _score_here(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep
             call_batch(scorer, batch, caller, keep, scorer.concurrency)
 
 
-def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> Estimate:
+def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> CallEstimate:
     """The calls that `evaluate` would make, from a sample of the rows if there are many."""
     count = rows.count()
     sample = rows if count <= _DRY_RUN_ROWS else rows.sample(_DRY_RUN_ROWS)
 
-    async def add_up(batch: pa.RecordBatch) -> Estimate:
+    async def add_up(batch: pa.RecordBatch) -> CallEstimate:
         succeeded = batch.filter(pc.invert(batch["_failed"]))
         each = [
             await evaluator.estimate(row, scope_of(caller, row))
             for evaluator in scorer.evaluators
             for row in (evaluator.rows_of(succeeded) if evaluator.model else ())
         ]
-        return sum(each, Estimate())
+        return sum(each, CallEstimate())
 
     batches = _read_batches(sample, scorer) if scorer.uses_models else ()
     with watching():
-        total = sum((run_sync(add_up(batch)) for batch in batches), Estimate())
+        total = sum((run_sync(add_up(batch)) for batch in batches), CallEstimate())
     return total * max(count / _DRY_RUN_ROWS, 1)
 
 
