@@ -105,13 +105,14 @@ def is_credential(name: str, value: Any) -> bool:
     """Whether a field, a column, a header or a parameter of a URL holds a credential."""
     if isinstance(value, str) and _AUTHORIZATION.fullmatch(value):
         return True
-    verdict = name_is_credential(name)
+    if (verdict := name_is_credential(name)) is None:
+        return False
     if verdict == "possibly":
         values = value if isinstance(value, list | tuple) else [value]
         return any(isinstance(each, str) and _KEY_LIKE.fullmatch(each) for each in values)
     if isinstance(value, str) and value.lower() in ("true", "false", REMOVED):
         return False
-    return verdict == "surely" and not (value is None or isinstance(value, bool))
+    return not (value is None or isinstance(value, bool))
 
 
 def without_credentials(value: Any) -> Any:
@@ -120,6 +121,8 @@ def without_credentials(value: Any) -> Any:
     An entry of a dict is left out. A credential within a text becomes "[removed]".
     """
     match value:
+        case None | int() | float():
+            return value
         case str():
             return _text_without_credentials(value)
         case {"type": "object", "properties": _}:  # A schema only names a field such as "password".

@@ -27,6 +27,7 @@ PREFIX = "evalkit-file:"
 _MEDIA_TYPE = r"[\w.+-]+/[\w.+-]+"
 REFERENCE = re.compile(rf"{PREFIX}({_MEDIA_TYPE});sha256,([0-9a-f]{{64}})")
 _DATA_URL = re.compile(rf"data:({_MEDIA_TYPE})(?:;[\w.+-]+=[\w.+-]+)*;base64,")
+SHORTEST = 24  # No shorter text holds a file.
 STARTS = (PREFIX, "data:")  # How a text that is a file begins.
 # In JSON text: a string that is a data URL, or that is bare base64 under a key which providers use.
 _BARE_KEY = r'"(?:data|bytes|base64|file_data|b64_json|result|content)": ?'

@@ -44,7 +44,7 @@ CARRIED: list[ContextVar[Any]] = [current_scope, current_step]
 # Putting the wrappers in place
 
 _lock = threading.RLock()
-_users = 0
+_users = _modules_seen = 0
 _installed: dict[tuple[type, str], tuple[Function | None, Function]] = {}
 
 
@@ -66,10 +66,11 @@ def load_http_libraries() -> None:
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
     """Keep the wrappers in place within the block. Blocks may nest and overlap."""
-    global _users
+    global _users, _modules_seen
     with _lock:
-        _users += 1
-        for owner, method, wrap in _wrappers():
+        is_current = _users and len(sys.modules) == _modules_seen  # Each case of a run comes here.
+        _users, _modules_seen = _users + 1, len(sys.modules)
+        for owner, method, wrap in () if is_current else _wrappers():
             if (owner, method) not in _installed:
                 original = getattr(owner, method)
                 wrapper: Function = functools.wraps(original)(wrap(original))

@@ -19,7 +19,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.failures import failure_text, raised_at
 from evalkit.core.files import paths_as_files
 from evalkit.core.message import ChatMessage, new_tool_calls
-from evalkit.core.output import USAGE_FIELDS, Output
+from evalkit.core.output import Output
 from evalkit.core.stamps import new_result_id, now
 from evalkit.core.thoughts import without_thoughts
 from evalkit.core.values import Row, plain
@@ -80,7 +80,7 @@ def answer_columns(answer: Output, case_metadata: Mapping[str, Any]) -> Row:
         "retrieved": answer.retrieved,
         "tool_calls": answer.tool_calls,
         "messages": answer.messages,
-        "metadata": {**case_metadata, **_public(answer.metadata or {})},
+        "metadata": {**case_metadata, **(_public(answer.metadata) if answer.metadata else {})},
     }
 
 
@@ -109,12 +109,13 @@ def steps_of(scope: Scope) -> list[Row]:
 
 def usage_columns(answer: Output, scope: Scope, duration_ms: float | None) -> Row:
     """What the answer took, with the cache's replies at their original cost."""
-    given = {name: plain(getattr(answer, name)) for name in USAGE_FIELDS}
     return {
         "id": scope.result_id,
         "duration_ms": duration_ms,
-        **{name: getattr(scope, name) if given[name] is None else given[name] for name in given},
-        "cost_source": scope.cost_source if given["cost"] is None else "reported",
+        "tokens_in": scope.tokens_in if answer.tokens_in is None else answer.tokens_in,
+        "tokens_out": scope.tokens_out if answer.tokens_out is None else answer.tokens_out,
+        "cost": scope.cost if answer.cost is None else float(answer.cost),
+        "cost_source": scope.cost_source if answer.cost is None else "reported",
         "cached": 0 < scope.hits == scope.calls,
         "finish_reason": scope.last.finish_reason if scope.last else None,
     }
@@ -304,7 +305,8 @@ class CaseRunner:
             metadata=named,
         )
         # The calls of simulated users and judges are not the application's.
-        scope, users, judges = new_scope(), new_scope("evaluator_logs"), new_scope("evaluator_logs")
+        scope, judges = new_scope(), new_scope("evaluator_logs")
+        users = new_scope("evaluator_logs") if self.user else None
         scope.label, scope.prices = variant.name, variant.prices
         attempt = _Attempt(variant, case, iteration, scope, self._timeout, alone=turn is not None)
         async with turn or contextlib.nullcontext():
@@ -318,13 +320,15 @@ class CaseRunner:
         }
         values = await self.scorer.acall({**result, "steps": steps_of(scope)}, judges)
         place = None if failure is None else raised_at(failure)
-        dollars = sum(cost or 0.0 for cost in (result["cost"], users.cost, judges.cost))
+        dollars = (result["cost"] or 0.0) + (judges.cost or 0.0) + ((users and users.cost) or 0.0)
         return Outcome(result, [], place, dollars), values
 
     def known_columns(self, variant: Variant, case: Case, iteration: int) -> Row:
         """The columns of a result that do not depend on the answer."""
         tags = self._labels.get("tags", ())
-        if variant.target is None or self.scorer.uses_models:  # What a model is shown is kept.
+        is_text = type(case.input) is str and case.context is None
+        if not is_text and (variant.target is None or self.scorer.uses_models):
+            # What a model is shown is kept.
             case = replace(
                 case, input=paths_as_files(case.input), context=paths_as_files(case.context)
             )
@@ -336,13 +340,13 @@ class CaseRunner:
         }
 
     async def _answer(
-        self, attempt: "_Attempt", users: Scope
+        self, attempt: "_Attempt", users: Scope | None
     ) -> tuple[Output, BaseException | None]:
         answer = Output(None)
         failure: BaseException | None = None
         conversation = Conversation()
         try:
-            if self.user is None:
+            if self.user is None or users is None:
                 answer = await attempt.answer(attempt.case.input)
             else:
                 await conversation.play(self.user, attempt.case, users, attempt.answer)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from evalkit.core.errors import NotFoundError
-from evalkit.core.files import PREFIX, REFERENCE, File, to_references
+from evalkit.core.files import PREFIX, REFERENCE, SHORTEST, File, to_references
 from evalkit.store import schema
 from evalkit.store.engine import Connection
 from evalkit.store.folder import Folder
@@ -31,7 +31,8 @@ def take_out(table: str, row: dict[str, Any]) -> list[File]:
     """Put references in place of the base64 in an encoded row, and return all that it refers to."""
     found: list[File] = []
     for name in columns(table):
-        if text := row.get(name):
+        text = row.get(name)
+        if text and len(text) >= SHORTEST:
             is_json = name not in schema.ANY_VALUE or name in row.get("json_fields", ())
             row[name], files = to_references(text, is_json)
             found += files
