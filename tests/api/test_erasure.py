@@ -18,6 +18,7 @@ from tests.support.leaks import combine, holders
 from tests.support.openai_server import OpenAIServer
 from tests.support.rows import ids
 
+SEEDS = int(os.environ.get("EVALKIT_SEEDS", 12 if os.environ.get("CI") else 2))
 MARKER = 'Zoë "SECRET"\nO\'Neil\\'
 TEXTS = {"hers": f"I am {MARKER}.", "his": "I am Bob.", "theirs": "We are many."}
 
@@ -157,7 +158,7 @@ def rows_of_others(ws):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EVALKIT_SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_deleted_text_is_gone_or_listed(tmp_path, server, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(aligned, "LEAST_VALUES", rng.choice([1, 10**6]))

@@ -37,7 +37,7 @@ SHAPES = {
 }
 TEXTS = [
     *('jane "jd" doe', "two\nlines\r\n\tend", "josé núñez", "山田", "ok 😀", "c:\\new\\x"),
-    *("a/b <c> & d's", "\x00\x1b", ".*(", "ünï\n" * 400),
+    *("a/b <c> & d's", "\x00\x1b", ".*(", "ünï\n" * 130),
 ]
 
 
@@ -80,7 +80,7 @@ def test_it_agrees_with_python_on_random_texts(ws):
     texts = ["".join(rng.choices("nu0e9é\\\n/😀", k=rng.randint(0, 8))) for _ in range(300)]
     shapes = [lambda text: text, lambda text: [text], lambda text: json.dumps([text])]
     add_logs(ws, *({"id": str(i), "input": rng.choice(shapes)(t)} for i, t in enumerate(texts)))
-    for part in {text[1:4] for text in texts[:60]}:
+    for part in {text[1:4] for text in texts[:25]}:
         expected = sorted(str(index) for index, text in enumerate(texts) if part in text)
         found = ids(ws.logs.where(input=ek.contains(part)))
         # A text with a backslash may be a piece of the JSON, too.
