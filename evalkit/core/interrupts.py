@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SPECIAL_METHODS = ("__len__", "__iter__", "__getitem__", "__delitem__", "__repr__", "_repr_html_")
+_WEAK_REFERENCES = ("weakref", "_weakrefset")
 _END = object()
 _thread = threading.local()  # Only the main thread gets signals, so only it has a `call`.
 
@@ -128,7 +129,8 @@ def _must_finish(frame: FrameType | None) -> bool:
     while frame and frame.f_back:
         name, caller = frame.f_code.co_name, frame.f_back.f_globals.get("__name__", "")
         is_cleaning_up = name == "__exit__" and caller.startswith(("evalkit.", "filelock."))
-        if is_cleaning_up or name == "__del__" or frame.f_code in _OWN_CODE:
+        is_finalizer = name == "__del__" or frame.f_globals.get("__name__") in _WEAK_REFERENCES
+        if is_cleaning_up or is_finalizer or frame.f_code in _OWN_CODE:
             return True
         frame = frame.f_back
     return False

@@ -196,11 +196,12 @@ def _work_until_killed(role, machine, name, seed):
     aligned.LEAST_VALUES = 1
     if rng.random() < 0.5:
         _signal_at(*rng.choice(machine.steps(role)), signal.SIGKILL, rng).start()
-        lifetime = 3.0  # The role may never reach that step.
+        lifetime = 1.0  # The role may never reach that step.
     else:
-        lifetime = rng.uniform(0.02, 1.0)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # As sudden as SIGKILL, even inside DuckDB.
-    signal.setitimer(signal.ITIMER_REAL, lifetime)
+        lifetime = rng.uniform(0.01, 0.4)
+    # As sudden as SIGKILL, even inside DuckDB. In CPU time, so that a busy machine gets as far.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, lifetime)
     ws, say = machine.open(), machine.journal(name)
     for number in itertools.count():
         role(ws, f"{name}-{number}", say, rng)
@@ -222,7 +223,7 @@ def _kill(context, machines, count, rng):
                 running[worker.sentinel] = worker
             for sentinel in wait(list(running)):
                 (worker := running.pop(sentinel)).join()
-                assert worker.exitcode in (-signal.SIGKILL, -signal.SIGALRM), "a worker failed"
+                assert worker.exitcode in (-signal.SIGKILL, -signal.SIGPROF), "a worker failed"
                 endings["at a step" if worker.exitcode == -signal.SIGKILL else "at random"] += 1
                 worker.close()
     finally:
