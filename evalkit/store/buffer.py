@@ -37,8 +37,7 @@ class Buffer:
     def append(self, rows: Rows) -> None:
         """Add rows of any tables in one transaction."""
         payload = json.dumps(rows).encode()
-        with self.database.connection() as db:
-            db.execute("insert into pending (rows) values (?)", (payload,))
+        self.database.execute("insert into pending (rows) values (?)", (payload,))
 
     def is_empty(self) -> bool:
         """Whether no row is waiting."""

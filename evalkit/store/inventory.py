@@ -42,14 +42,11 @@ class Inventory:
         self._pinning_pid: int | None = None  # Not a flag, which a fork would inherit.
 
     def refresh(self, *, drain: bool = True) -> dict[str, Files]:
-        """Write what is buffered, and return the live files. The caller holds the lock."""
+        """Write what is buffered, and return the live files. The caller keeps writers out."""
         if self._folder.read_only:
-            # Its lock is its own, and keeps out no writer.
-            with self._folder.exclusive():
-                if drain and not self.is_pinned and not self._folder.is_shared:
-                    self._overlay_buffer()
-                return self._list_or_blame()
-        if drain:
+            if drain and not self.is_pinned and not self._folder.is_shared:
+                self._overlay_buffer()
+        elif drain:
             self._buffer.drain(self._write_batch)
         return self._list_or_blame()
 

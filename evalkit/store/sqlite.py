@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from evalkit.core.interrupts import interruptible
+
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _paused: "list[Database]" = []
 
@@ -43,6 +45,19 @@ class Database:
             # The lock comes before the mutex here, as it does in a flush.
             with self._lock(), self._mutex:
                 self._connection = self._connection or self._open()
+
+    def execute(self, sql: str, values: tuple[Any, ...]) -> None:
+        """Run one statement. Unlike `connection`, no interrupt can leave this holding the mutex."""
+        with self._mutex:
+            if self._connection is not None:
+                self._connection.execute(sql, values)
+                return
+        self._open_and_execute(sql, values)
+
+    @interruptible
+    def _open_and_execute(self, sql: str, values: tuple[Any, ...]) -> None:
+        with self.connection() as db:
+            db.execute(sql, values)
 
     def close(self) -> None:
         """Close the connection. The next use opens another."""

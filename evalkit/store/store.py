@@ -184,7 +184,8 @@ class Store:
         """Bring the Parquet files and `views.sql` up to date, and return the live files."""
         if not self.folder.is_shared:  # On S3 it would cost every query a request.
             self._refuse_removed()
-        with self._disk_errors(), self.lock():
+        # A reader's lock is its own, and no writer may flush between these listings.
+        with self.still() if self.read_only else self.writing():
             live = self._inventory.refresh()
             while not self._inventory.is_pinned and self.screen.apply(live):
                 live = self._inventory.refresh(drain=False)
