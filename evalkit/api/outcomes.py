@@ -28,7 +28,7 @@ class Imported(Displayable):
     """What an import did.
 
     Attributes:
-        table: "logs" or "results".
+        table: "logs" or "results", or "steps" for an export of those.
         added: How many rows were new.
         duplicates: How many were in the workspace already, or came twice.
         replaced: How many earlier results gave way to these. They stay in `ws.history`.
@@ -93,7 +93,11 @@ class Imported(Displayable):
             sentences.append(f"It stored {counted(beside['metrics'], 'new or changed score')}.")
         sentences += [
             f"It added {counted(beside[table], noun)} to ws.{table}."
-            for table, noun in (("logs", "model call"), ("evaluator_logs", "judge call"))
+            for table, noun in (
+                ("logs", "model call"),
+                ("evaluator_logs", "judge call"),
+                ("steps", "step"),
+            )
             if table in beside
         ]
         if "feedback" in beside:

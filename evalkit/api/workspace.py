@@ -51,6 +51,8 @@ from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import SpanProcessor
+
     from evalkit.display.widget import Explorer
 
 Client = TypeVar("Client")
@@ -196,6 +198,30 @@ class Workspace(Displayable):
         >>> client = ws.client(OpenAI(), metadata={"app": "support"})
         """
         return logging_client(client, self._logging(metadata, prices, provider, store_text, redact))
+
+    def span_processor(
+        self,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        prices: Mapping[str, Price] | None = None,
+        provider: str | None = None,
+        store_text: bool = True,
+        redact: Callable[[str], str] | None = None,
+    ) -> "SpanProcessor":
+        """An OpenTelemetry processor that stores spans as steps, and calls to models as logs.
+
+        It takes `capture`'s options. A call that `capture` or `client` sees too is one log.
+
+        >>> tracer_provider.add_span_processor(ws.span_processor())
+        """
+        how = self._logging(metadata, prices, provider, store_text, redact)
+        try:
+            from evalkit.models.span_processor import StepProcessor
+        except ImportError as error:
+            raise InputError(
+                "span_processor needs evalkit's `otel` extra: run `pip install opentelemetry-sdk`."
+            ) from error
+        return StepProcessor(how)
 
     def import_logs(
         self,

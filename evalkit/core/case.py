@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from evalkit.core.errors import InputError
-from evalkit.core.files import to_inline
+from evalkit.core.files import File, to_inline
 from evalkit.core.values import is_missing, several, to_json, to_text
 
 CONTENT_FIELDS = ("input", "expected", "context", "expected_tool_calls", "goal")
@@ -57,7 +57,7 @@ def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str
     imported result, whose file cannot tell the case's metadata from the result's, still pairs.
     Files count as their data URLs, so that a case is the same once it has been stored.
     """
-    values = map(content.get, CONTENT_FIELDS)
+    values = (x.reference if type(x) is File else x for x in map(content.get, CONTENT_FIELDS))
     texts = ["" if x is None else to_inline(to_text(x, sort_keys=True) or "") for x in values]
     version = _digest("\x1f".join(texts))
     if not metadata:

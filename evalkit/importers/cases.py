@@ -21,6 +21,7 @@ import pyarrow as pa
 from evalkit.core.case import CONTENT_FIELDS, Case
 from evalkit.core.credentials import name_is_credential, without_credentials
 from evalkit.core.errors import InputError, warn
+from evalkit.core.files import File
 from evalkit.core.interrupts import interruptible
 from evalkit.core.message import Message, ToolCall, ToolResult, read_messages, to_chat
 from evalkit.core.thoughts import without_thoughts
@@ -43,10 +44,9 @@ from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
 from evalkit.store.schema import JSON
 
-# Cases from a list of dicts, a DataFrame or a file
-
 CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | PathLike
 
+_PART_KEYS = ("image_url", "file", "file_data")
 _API_KEY = re.compile("key|token|authorization|cookie|client.?secret|credentials", re.IGNORECASE)
 _SETTINGS = re.compile("(headers|request|params|config|settings|url|error)$", re.IGNORECASE)
 
@@ -74,7 +74,9 @@ def read_cases(
     options = ImportOptions(columns=columns or {}, **checked(spelling))
     records: Iterable[Any]
     if isinstance(source, str | os.PathLike):
-        records = [record for path in find_files(source) for record in _mapped(path, options)]
+        records = [
+            _with_files(row) for path in find_files(source) for row in _mapped(path, options)
+        ]
     elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(
             f"Cases must be a list of dicts, a DataFrame or a file, not {type(source).__name__}."
@@ -128,6 +130,20 @@ def _mapped(source: Path | pd.DataFrame, options: ImportOptions) -> list[dict[st
     if ASSERTION_NOTE in ctx.problems.notes:
         warn(f"{name}: {ASSERTION_NOTE}")
     return [record | {"metadata": _without_api_keys(record["metadata"])} for record in records]
+
+
+def _with_files(value: Any) -> Any:
+    """A value from a file of cases, with a `File` for each data URL.
+
+    A part of a chat message stays as it is, so that a target can still hand it to an SDK.
+    """
+    if isinstance(value, dict):
+        is_part = not value.keys().isdisjoint(_PART_KEYS) and "type" in value
+        return value if is_part else {key: _with_files(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_files, value))
+    is_url = isinstance(value, str) and value.startswith("data:")
+    return (File.of(value) or value) if is_url else value
 
 
 def _without_api_keys(fields: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -65,7 +65,7 @@ class SourceTable:
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
         sampled: Whether its columns were taken from the first rows alone.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
-        exported: Whether evalkit wrote it, so that its rows are to be kept as they are.
+        exported: Our table, if evalkit wrote it from one. Its rows are then kept as they are.
         definitions: How its metrics were defined in the dataset that it came from.
     """
 
@@ -78,7 +78,7 @@ class SourceTable:
     semicolons: bool = False
     sampled: bool = False
     known: dict[str, str] | None = None
-    exported: bool = False
+    exported: str | None = None
     definitions: dict[str, Definition] = field(default_factory=dict)
 
 
@@ -293,6 +293,7 @@ class Conventions:
         day_first: Whether the day comes before the month.
         zero_is_unrated: Whether feedback of 0 means that there is none, not a thumb down.
         verbatim: Whether text is to be kept exactly, as in an export.
+        errors_are_stated: Whether any `error` is one, even "no" or "0".
     """
 
     decimal: str | None = None
@@ -300,6 +301,7 @@ class Conventions:
     day_first: bool | None = None
     zero_is_unrated: bool = False
     verbatim: bool = False
+    errors_are_stated: bool = False
 
 
 def value(name: str, kind: str, source: Origin, conventions: Conventions) -> str:
@@ -323,7 +325,7 @@ def value(name: str, kind: str, source: Origin, conventions: Conventions) -> str
             return _tags(cell)
         case schema.JSON:
             return cell.json if conventions.verbatim and cell.type != TEXT else _json(cell)
-    if name == "error" and not conventions.verbatim:
+    if name == "error" and not conventions.errors_are_stated:
         is_error = f"{is_known(cell)} AND {word(cell)} NOT IN {_NO_ERROR}"
         return f"CASE WHEN {is_error} THEN {cell.text} END"
     return cell.text

@@ -12,8 +12,6 @@ from evalkit.models.providers.provider import finish_reason
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-# One query that turns a mapped table into our columns, and finds its bad rows
-
 _MAY_HOLD_CREDENTIALS = ("request", "response", "params", "metadata", "error")
 _MAY_BE_A_URL = ("provider", "model", "target")
 
@@ -80,7 +78,9 @@ def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
 
 def _without_credentials(ctx: ImportContext, mapping: ColumnMapping, rows: str) -> str:
     given = {*mapping.fields, *ctx.options.defaults, *["metadata"] * bool(mapping.extras)}
-    names = [name for name in _MAY_HOLD_CREDENTIALS if name in given]
+    # What a tool was given is no conversation, and may well be a key.
+    also = ("input", "output") if mapping.kind == "steps" and not mapping.table.exported else ()
+    names = [name for name in (*_MAY_HOLD_CREDENTIALS, *also) if name in given]
     rows = _extended(rows, {f"__lower_{name}": f"lower({name})" for name in names})
     rows = _extended(rows, {f"__suspect_{n}": credentials.suspect(f"__lower_{n}") for n in names})
     when = {name: f"__suspect_{name}" for name in names}
@@ -143,7 +143,9 @@ def _conventions(ctx: ImportContext, mapping: ColumnMapping) -> Conventions:
                 f"SELECT bool_or({said} IN ('-1', '-1.0')) OR NOT bool_or({said} IN ('1', '1.0')) "
                 f"FROM ({table.sql})"
             )
-    return Conventions(decimal, table.semicolons, day_first, zero_is_unrated, table.exported)
+    exported = bool(table.exported)
+    stated = exported or (table.known == {} and mapping.kind != "results")
+    return Conventions(decimal, table.semicolons, day_first, zero_is_unrated, exported, stated)
 
 
 def _columns(ctx: ImportContext, mapping: ColumnMapping) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from evalkit.importers.cells import SqlValue, canonical
 from evalkit.importers.context import ImportContext
-from evalkit.importers.parts import metadata_entries, stored_among
+from evalkit.importers.parts import metadata_entries
 from evalkit.store import schema
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.staging import Stage
@@ -12,7 +12,13 @@ _NOT_COMPARED = ("id", "run", "created_at", "tokens_total", "cost_source", "case
 
 
 def correct(
-    ctx: ImportContext, stage: Stage, now: Snapshot, table: str, rows: str, *, exported: bool
+    ctx: ImportContext,
+    stage: Stage,
+    now: Snapshot,
+    table: str,
+    rows: str,
+    stored: str,
+    exported: bool,
 ) -> None:
     """Stage the corrections among an import's rows, and note what differs and yet stays.
 
@@ -22,10 +28,9 @@ def correct(
         now: The workspace.
         table: Where the rows go.
         rows: A query for them, with their final ids.
+        stored: SQL for stored rows that include all with those ids.
         exported: Whether evalkit wrote them, so that a computed cost is as good as stated.
     """
-    if (stored := stored_among(ctx, now, table, f"({rows})")) is None:
-        return
     kinds = {n: kind for n, kind in schema.TABLES[table].shown.items() if n not in _NOT_COMPARED}
     content = ", ".join(f"{name}::{_stored_type(kind)}" for name, kind in kinds.items())
     [count] = ctx.row(f"""CREATE OR REPLACE TEMP TABLE differing AS SELECT id

@@ -13,14 +13,17 @@ from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError
+from evalkit.core.files import PREFIX, File, to_inline
 from evalkit.core.values import to_json
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
 from evalkit.importers.results import run_details_column
 from evalkit.importers.tables import DEFINITIONS
+from evalkit.store import files
 from evalkit.store.encoding import decode
 from evalkit.store.frames import select_list
 from evalkit.store.pieces import in_pieces
@@ -29,7 +32,7 @@ from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
 
-_ROW_GROUP = 100_000
+_ROW_GROUP, _ROWS_WITH_FILES = 100_000, 64
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 # What XML cannot hold or would change, and text that looks like the escape for it.
@@ -59,7 +62,23 @@ def export(rows: Selection, path: PathLike) -> Path:
 
 
 def _batches(rows: Selection, *extra: str, size: int = 10_000) -> Iterator[pa.RecordBatch]:
-    return in_pieces(_whole(rows), None, extra, size)
+    """The rows, with their files in base64, so that the export needs nothing beside it."""
+    for batch in in_pieces(_whole(rows), None, extra, size):
+        names = [
+            name
+            for name in files.columns(rows.stored_table)
+            if pc.any(pc.match_substring(batch[name], PREFIX)).as_py()
+        ]
+        if not names:
+            yield batch
+            continue
+        for start in range(0, len(batch), _ROWS_WITH_FILES):
+            piece = batch.slice(start, _ROWS_WITH_FILES)
+            for name in names:
+                texts = [text and to_inline(text) for text in piece[name].to_pylist()]
+                at = piece.schema.get_field_index(name)
+                piece = piece.set_column(at, piece.field(at), pa.array(texts, piece[name].type))
+            yield piece
 
 
 def _whole(rows: Selection) -> Selection:
@@ -148,7 +167,11 @@ def _json_lines(rows: Selection, path: Path) -> None:
                 for name in ("metric_details", "run_details"):
                     if row.get(name):
                         row[name] = json.loads(row[name])
-                file.write(json.dumps(row, ensure_ascii=False, default=datetime.isoformat) + "\n")
+                file.write(json.dumps(row, ensure_ascii=False, default=_in_json) + "\n")
+
+
+def _in_json(value: datetime | File) -> str:
+    return value.isoformat() if isinstance(value, datetime) else value.reference
 
 
 def _csv(rows: Selection, path: Path) -> None:
@@ -178,6 +201,11 @@ def _excel(rows: Selection, path: Path) -> None:
             return value.replace(tzinfo=None)  # Excel has no zones. These are in UTC.
         if not isinstance(value, str):
             return value
+        if len(value) > _CELL_CHARACTERS:  # Only a file can have made it so long.
+            raise InputError(
+                f"A cell in Excel holds {_CELL_CHARACTERS:,} characters, and a file in these rows "
+                f"takes {len(value):,}. Export to .csv, .jsonl or .parquet."
+            )
         text = WriteOnlyCell(sheet, "")
         # Set directly: openpyxl would make =1+1 a formula and #N/A an error, and cut long text.
         text._value = _ESCAPED_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)  # type: ignore[attr-defined]

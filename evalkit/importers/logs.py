@@ -1,6 +1,6 @@
-"""Mapped rows into logs: what a source leaves out, ids, repeats and costs."""
+"""Mapped rows into logs and steps: what a source leaves out, ids, repeats and costs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from evalkit.core.errors import InputError
 from evalkit.core.sessions import session_in
@@ -21,14 +21,11 @@ from evalkit.importers.parts import (
     is_made,
     may_repeat,
     metadata_entries,
-    stored_among,
 )
 from evalkit.models.providers import read_exchange
+from evalkit.models.steps import KINDS
 from evalkit.store.schema import JSON, LOGS, TAGS, TEXT
-from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
-
-# Mapped rows into logs: what a source leaves out, ids, repeats and costs
 
 _FAILED = (
     "(.*[ _-])?(error|errored|failed|failure)([ _:-].*)?|time(d[ _-]?)?out|cancell?ed|aborted"
@@ -76,6 +73,28 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     names = [*FIELDS["logs"], "json_fields", "scores"]
     columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
     return f"SELECT {columns} FROM ({convert(ctx, mapping)})"
+
+
+def step_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
+    """SQL for a table's steps, with their `scores`."""
+    content = ", ".join(name for name in FIRST_FIELDS["steps"] if name != "result_id")
+    filled = {
+        "id": f"coalesce(id, 'step-' || left(md5(json_array({content})), 24))",
+        "kind": f"if(kind IN {KINDS}, kind, 'other')",
+    }
+    names = [*FIELDS["steps"], "json_fields", "scores"]
+    columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
+    return f"SELECT {columns} FROM ({convert(ctx, mapping)})"
+
+
+def settle_steps(ctx: ImportContext, parts: Sequence[Converted]) -> str:
+    """SQL for the final steps of an import, each once."""
+    paths = [part.path for part in parts]
+    if not may_repeat(ctx, scan(paths), "id"):
+        return f"SELECT * FROM {scan(paths)}"
+    first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
+    changes = f"SELECT id, file_index, file_row_number, {first} AS keep FROM {scan(paths)}"
+    return amended(ctx, paths, changes, {"id": "id"})
 
 
 def _find_in_response(ctx: ImportContext, mapping: ColumnMapping) -> None:
@@ -222,10 +241,10 @@ def _refuse_clashes_within(ctx: ImportContext, parts: Sequence[Converted]) -> No
 
 
 def refuse_clashes_with(
-    ctx: ImportContext, parts: Sequence[Converted], now: Snapshot, table: str
+    ctx: ImportContext, parts: Sequence[Converted], stored_among: Callable[[str], str | None]
 ) -> None:
     """Stop at a row that has a stored log's id but is another call. It would be dropped."""
-    if not (given := _given_ids(parts)) or not (stored := stored_among(ctx, now, table, given)):
+    if not (given := _given_ids(parts)) or not (stored := stored_among(given)):
         return
     shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
     both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"

@@ -22,11 +22,10 @@ from evalkit.store import schema
 from evalkit.store.schema import JSON, TEXT
 from evalkit.store.sql import identifier, literal
 
-# Deciding what becomes of each of a source's columns
-
 FIELDS = {
     "logs": schema.LOGS.shown,
     "results": schema.RESULTS.shown,
+    "steps": schema.STEPS.shown,
     "cases": {
         name: schema.RESULTS.columns[name]
         for name in (
@@ -37,8 +36,8 @@ FIELDS = {
 }
 # The columns that every export has, and that go into an id. One that is added later changes none.
 FIRST_FIELDS = {
-    kind: [name for name in FIELDS[kind] if name not in schema.TABLES[kind].added]
-    for kind in ("logs", "results")
+    kind: [name for name in schema.TABLES[kind].shown if name not in schema.TABLES[kind].added]
+    for kind in ("logs", "results", "steps", "sessions")
 }
 # In a table of the user's own, columns with these names mean something else.
 _OURS_ALONE = ("id", "run", "case_version")
@@ -61,7 +60,7 @@ class ColumnMapping:
 
     Attributes:
         table: The table, with the values of the user's SQL added.
-        kind: "logs", "results" or "cases".
+        kind: "logs", "results", "steps" or "cases".
         fields: The source of each of our columns that has one.
         scores: The source of each metric.
         extras: The columns that go to metadata.

@@ -1,19 +1,22 @@
-"""Converted rows in scratch files, on their way to the workspace."""
+"""Converted rows, and the images and other files in them, in scratch space."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from evalkit.core import files
+from evalkit.core.errors import NotFoundError
 from evalkit.importers.context import ImportContext, ImportOptions, scan
 from evalkit.importers.mapping import ColumnMapping
-from evalkit.store.snapshot import Snapshot
-from evalkit.store.views import POSITION
+from evalkit.store.files import columns as file_columns
+from evalkit.store.schema import ANY_VALUE
+from evalkit.store.sql import literal
 
 MADE = "row-"  # How an id starts that evalkit made for a log.
-_FEW_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Converted:
             frozenset(table.columns),
             mapping.scored,
             "run_details" in mapping.side,
-            table.exported,
+            bool(table.exported),
             read_from_bodies={"response", "request_type", "success"} <= table.columns.keys(),
             unsure_ids=table.known is None and "id" in fields,
             unsure_target=table.known is None and guessed_target and "expected" not in fields,
@@ -95,18 +98,6 @@ def amended(
         FROM {scan(paths)} AS old POSITIONAL JOIN {scan([narrow])} AS new WHERE new.keep"""
 
 
-def stored_among(ctx: ImportContext, now: Snapshot, table: str, rows: str) -> str | None:
-    """SQL for stored rows that include all with the ids of these, or None if there are none."""
-    if not now.files[table]:
-        return None
-    # Ids first, so that only the row groups that hold one have their text unpacked.
-    found = ctx.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
-        SEMI JOIN {rows} USING (id) LIMIT {_FEW_ROWS}""").fetchall()
-    if 0 < len(found) < _FEW_ROWS:
-        return now.at_positions(table, [position for (position,) in found]).stored(table)
-    return now.stored(table) if found else None
-
-
 def is_made(id: str) -> str:
     """SQL for whether evalkit made a log's id, as its source had none."""
     return f"starts_with({id}, '{MADE}')"
@@ -115,3 +106,47 @@ def is_made(id: str) -> str:
 def metadata_entries(metadata: str) -> str:
     """SQL for a list of the `key` and the JSON `value` of each entry."""
     return f"map_entries(try_cast(({metadata})::JSON AS MAP(VARCHAR, JSON)))"
+
+
+class ScratchFiles:
+    """The files that an import's rows held in base64. They wait on disk, as there may be many."""
+
+    def __init__(self, ctx: ImportContext) -> None:
+        self._ctx = ctx
+        self._references: set[str] = set()
+        files.sources.add(self)
+
+    def taken_out(self, table: str, rows: str, given: Collection[str]) -> str:
+        """SQL for rows with a reference for each file in the columns that were `given`."""
+        replaced = []
+        for name in (name for name in file_columns(table) if name in given):
+            is_json = f"list_contains(json_fields, '{name}')" if name in ANY_VALUE else "true"
+            public = self._ctx.function(self._take_out, name, f"({is_json})::VARCHAR")
+            may_hold = f"regexp_matches({name}, {literal(files.MAY_HOLD_FILES)})"
+            replaced.append(f"if({may_hold}, {public}, {name}) AS {name}")
+        return f"SELECT * REPLACE ({', '.join(replaced)}) FROM ({rows})" if replaced else rows
+
+    def comparable(self, table: str, stored: str) -> str:
+        """SQL for stored rows as they would be imported now. Older ones hold their files."""
+        if not self._references:
+            return stored
+        return f"({self.taken_out(table, f'FROM {stored}', file_columns(table))})"
+
+    def found(self) -> list[files.File]:
+        """All that were taken out."""
+        return [file for reference in self._references if (file := files.File.of(reference))]
+
+    def read_file(self, sha256: str) -> bytes | None:
+        """The bytes of one of them."""
+        path = self._ctx.folder / sha256
+        return path.read_bytes() if path.exists() else None
+
+    def _take_out(self, text: str, is_json: str | None) -> str:
+        text, found = files.to_references(text, is_json == "true")
+        for file in (file for file in found if file.reference not in self._references):
+            with suppress(NotFoundError):  # A reference to a file that is nowhere stays text.
+                draft = self._ctx.folder / self._ctx.new_name()
+                draft.write_bytes(file.data)
+                draft.replace(self._ctx.folder / file.sha256)
+                self._references.add(file.reference)
+        return text

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -26,16 +27,20 @@ from evalkit.importers.formats import (
     known_formats,
     recognize_file,
 )
-from evalkit.importers.formats.format import Format, FormatReader
+from evalkit.importers.formats.format import KEY_MARK, Format, FormatReader
 from evalkit.importers.mapping import ColumnMapping, map_columns
 from evalkit.importers.names import looks_like_results
-from evalkit.importers.parts import Converted
+from evalkit.importers.parts import Converted, ScratchFiles
 from evalkit.importers.tables import Reading, read_table, use_placed_table, use_table
 from evalkit.store.selection import Selection
+from evalkit.store.snapshot import Snapshot
 from evalkit.store.staging import Stage
 from evalkit.store.store import Store
+from evalkit.store.views import POSITION
 
 ImportSource = PathLike | Sequence[PathLike] | pd.DataFrame | Sequence[Mapping[str, Any]]
+_FEW_ROWS = 5000
+_ROWS = {"logs": logs.log_rows, "steps": logs.step_rows, "results": results.result_rows}
 
 
 @dataclass
@@ -43,7 +48,7 @@ class ImportOutcome:
     """What an import did.
 
     Attributes:
-        table: "logs" or "results".
+        table: "logs", "results" or "steps".
         added: How many rows were new.
         duplicates: How many were in the workspace already, or came twice.
         replaced: How many earlier results are no longer current.
@@ -79,6 +84,9 @@ class Pipeline:
         # This optimizer would hoist the rarely needed branches out of each CASE.
         stage.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.ctx = ImportContext(stage.db, stage.folder, options, problems)
+        # The user's arguments are about the table that was asked for, and not about the others.
+        self._beside = dataclasses.replace(self.ctx, options=ImportOptions(prices=options.prices))
+        self._files = ScratchFiles(self.ctx)
         self.outcome = ImportOutcome(table, skipped=problems.skipped, notes=problems.notes)
         self._datasets: list[tuple[str, Sequence[Mapping[str, Any]], dict[str, Any]]] = []
         self._definitions: dict[str, Definition] = {}
@@ -88,14 +96,22 @@ class Pipeline:
 
     def add_table(self, source: Path | pd.DataFrame) -> None:
         """Convert a file of rows, or a DataFrame."""
-        into = self.outcome.table
+        asked = self.outcome.table
 
         def convert(table: SourceTable) -> None:
-            self._convert(self.ctx, into, table)
+            into = table.exported or asked
+            if into == "sessions":
+                raise InputError(
+                    f"{table.name} is an export of sessions, which are worked out from logs. "
+                    "Export and import their logs."
+                )
+            if into not in (asked, "steps"):
+                raise InputError(f"{table.name} is an export of {into}. Use import_{into}.")
+            self._convert(self.ctx if into == asked else self._beside, into, table)
             self.outcome.sources[table.name] = table.format
 
         with self.ctx.naming(_name(source)):
-            use_table(self.ctx, functools.partial(_read, self.ctx, into, source), convert)
+            use_table(self.ctx, functools.partial(_read, self.ctx, asked, source), convert)
 
     def add_format(self, format: Format, paths: Sequence[Path]) -> None:
         """Convert what a format finds in some files."""
@@ -104,14 +120,14 @@ class Pipeline:
         if asked == "results" and format.holds != "results":
             raise InputError(f"{name}: {title} files hold logs. Use import_logs.")
         reader = FormatReader(ctx, paths, takes_results=asked == "results")
-        # The user's arguments are about the table that was asked for.
-        beside = dataclasses.replace(ctx, options=ImportOptions(prices=ctx.options.prices))
         with ctx.naming(name):
             format.read(reader)
             for into, rows in reader._tables.items():
                 table = rows.table(name, title)
                 table = table if format.matches_columns else dataclasses.replace(table, known={})
-                convert = functools.partial(self._convert, ctx if into == asked else beside, into)
+                convert = functools.partial(
+                    self._convert, ctx if into == asked else self._beside, into
+                )
                 use_placed_table(ctx, table, convert)
         self._datasets += reader._datasets
         self.outcome.sources |= dict.fromkeys(map(str, paths), title)
@@ -119,15 +135,17 @@ class Pipeline:
             ctx.problems.note(f"{name} holds no {'model calls' if asked == 'logs' else asked}.")
 
     def _convert(self, ctx: ImportContext, into: str, table: SourceTable) -> None:
-        mapping = map_columns(ctx, table, "results" if into == "results" else "logs")
-        if into == "results":
-            path = ctx.save(results.result_rows(ctx, mapping))
-        elif mapping.scored or into != self.outcome.table:
-            path = ctx.save(logs.log_rows(ctx, mapping))
-        else:  # Most logs need no second pass, so these are staged at once.
-            path = self._stage.write(
-                into, logs.log_rows(ctx, mapping), unique=["id"], complete=True
-            )
+        kind = "logs" if into == "evaluator_logs" else into
+        mapping = map_columns(ctx, table, kind)
+        rows = _ROWS[kind](ctx, mapping)
+        rows = self._files.taken_out(
+            into, rows, {*mapping.fields, *ctx.options.defaults, "metadata"}
+        )
+        if into == self.outcome.table == "logs" and not mapping.scored:
+            # Most logs need no second pass, so these are staged at once.
+            path = self._stage.write(into, rows, unique=["id"], complete=True)
+        else:
+            path = ctx.save(rows)
         self._definitions |= table.definitions
         self._parts[into].append(Converted.of(mapping, path, ctx.options))
         if into == self.outcome.table:
@@ -145,12 +163,16 @@ class Pipeline:
         for table in ("logs", "evaluator_logs"):
             if parts := self._parts.get(table):
                 staged[table] = self._stage_logs(table, parts, final_results)
+        if parts := self._parts.get("steps"):
+            self._stage_steps(parts, final_results)
+        self._stage.add_files(self._files.found())
         read = [part.path for part in self._parts[outcome.table]]
         [count] = ctx.row(f"SELECT count(*) FROM {scan(read)}") if read else [0]
         with self._stage.stored() as now:
             for table, rows in staged.items():
                 exported = any(part.exported for part in self._parts[table])
-                corrections.correct(ctx, self._stage, now, table, rows, exported=exported)
+                if stored := self._stored_among(now, table, f"({rows})"):
+                    corrections.correct(ctx, self._stage, now, table, rows, stored, exported)
             counts = self._stage.publish()
         outcome.added = counts[outcome.table].added
         outcome.duplicates += count - outcome.added
@@ -192,11 +214,13 @@ class Pipeline:
 
     def _stage_logs(self, table: str, parts: list[Converted], linked: str | None) -> str:
         with self._stage.stored() as now:
-            logs.refuse_clashes_with(self.ctx, parts, now, table)
-            stored = now.stored(table) if now.files[table] else None
+            logs.refuse_clashes_with(
+                self.ctx, parts, functools.partial(self._stored_among, now, table)
+            )
+            stored = self._files.comparable(table, now.stored(table)) if now.files[table] else None
             settled = logs.settle_logs(self.ctx, parts, stored)
         rows = settled or f"SELECT * FROM {scan([part.path for part in parts])}"
-        if table != self.outcome.table:
+        if self.outcome.table == "results":
             rows = _linked(rows, linked)
         if settled or table != self.outcome.table or any(part.scored for part in parts):
             for part in parts:
@@ -204,6 +228,24 @@ class Pipeline:
             self._stage.write(table, rows, unique=["id"])
         self._stage_metrics(table, parts, rows)
         return rows
+
+    def _stored_among(self, now: Snapshot, table: str, rows: str) -> str | None:
+        """SQL for stored rows that include all with the ids of these, if there are any."""
+        if not now.files[table]:
+            return None
+        # Ids first, so that only the row groups that hold one have their text unpacked.
+        found = self.ctx.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
+            SEMI JOIN {rows} USING (id) LIMIT {_FEW_ROWS}""").fetchall()
+        if 0 < len(found) < _FEW_ROWS:
+            now = now.at_positions(table, [position for (position,) in found])
+        return self._files.comparable(table, now.stored(table)) if found else None
+
+    def _stage_steps(self, parts: list[Converted], linked: str | None) -> None:
+        rows = logs.settle_steps(self.ctx, parts)
+        if self.outcome.table == "results":
+            rows = _linked(rows, linked)
+        self._stage.write("steps", rows, unique=["id"])
+        self._stage_metrics("steps", parts, rows)
 
     def _stage_metrics(self, table: str, parts: list[Converted], rows: str) -> None:
         if not any(part.scored for part in parts):
@@ -258,6 +300,8 @@ def import_source(
     metrics, items = scores.declared(options.metrics), _items(source, options)
     with store.staging() as stage:
         table = table or _table_for(stage, options, *items[0])
+        if table == "steps" and items[1:]:  # They come along with any other table.
+            table = _table_for(stage, options, *items[-1])
         store.check_metric_names(metrics, table)
         pipeline = Pipeline(store, stage, table, options)
         by_format = defaultdict(list)
@@ -305,7 +349,7 @@ def _read(
     table = read_table(ctx, source, reading)
     if ctx.options.format:
         return table
-    known = export.recognize(table, into) or (into != "results" and cloudflare.recognize(table))
+    known = export.recognize(table) or (into != "results" and cloudflare.recognize(table))
     return known or table
 
 
@@ -314,10 +358,13 @@ def _table_for(
 ) -> str:
     if format:
         return format.holds
-    ctx = ImportContext(stage.db, stage.folder / "first", options, Problems(skip=True))
-    ctx.folder.mkdir()
+    ctx = ImportContext(
+        stage.db, Path(tempfile.mkdtemp(dir=stage.folder)), options, Problems(skip=True)
+    )
     with ctx.naming(_name(source)):
         table = use_table(ctx, functools.partial(_read, ctx, None, source), lambda table: table)
+    if table.exported:
+        return "logs" if table.exported == "sessions" else table.exported
     names = [*table.columns, *options.columns, *options.defaults]
     scored = table.known is None and bool(options.metrics)
     return "results" if scored or looks_like_results(names) else "logs"
@@ -327,10 +374,10 @@ def _name(source: Path | pd.DataFrame) -> str:
     return "The DataFrame" if isinstance(source, pd.DataFrame) else str(source)
 
 
-def _linked(rows: str, linked: str | None) -> str:
-    """SQL for logs whose `result_id` is the id that their result was given, not the source's."""
-    if linked is None:
-        return f"SELECT * REPLACE (NULL AS result_id) FROM ({rows})"
-    ids = f"SELECT source_id, min(id) AS id FROM ({linked}) GROUP BY source_id"
-    return f"""SELECT log.* REPLACE (result.id AS result_id) FROM ({rows}) AS log
-        LEFT JOIN ({ids}) AS result ON log.result_id = result.source_id"""
+def _linked(rows: str, results: str | None) -> str:
+    """SQL for logs or steps with the id that their result was given, in place of its key."""
+    results = results or "SELECT '' AS source_id, '' AS id"
+    ids = f"SELECT source_id, min(id) AS id FROM ({results}) GROUP BY source_id"
+    is_key = f"starts_with(own.result_id, '{KEY_MARK}')"
+    return f"""SELECT own.* REPLACE (if({is_key}, result.id, own.result_id) AS result_id)
+        FROM ({rows}) AS own LEFT JOIN ({ids}) AS result ON own.result_id = result.source_id"""

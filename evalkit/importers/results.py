@@ -27,8 +27,6 @@ from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 
-# Mapped rows into results: cases' names and versions, iterations, ids and costs
-
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
 

@@ -17,8 +17,6 @@ from evalkit.importers.mapping import ColumnMapping
 from evalkit.store import schema
 from evalkit.store.sql import literal
 
-# Imported metrics: read from columns or from a format's own records, then stored long
-
 # What a row's `scores` and an export's `metric_details` say of each metric.
 DETAILS = {name: schema.METRICS.columns[name] for name in ("metric", *schema.METRIC_FIELDS)}
 _LIST = f"STRUCT({', '.join(f'{name} {kind}' for name, kind in DETAILS.items())})[]"

@@ -35,7 +35,7 @@ from evalkit.models.privacy import Privacy
 from evalkit.models.providers import provider_at, read_events
 from evalkit.models.providers.openai import UNFINISHED
 from evalkit.models.providers.provider import BROKEN_STREAM, Exchange, Json, Provider
-from evalkit.models.steps import current_step, model_step
+from evalkit.models.steps import current_span, innermost, model_step, tracing
 
 log = logging.getLogger("evalkit")
 
@@ -107,15 +107,20 @@ class Watch:
         metadata = {**how.metadata, **context.metadata}
         session_id = context.session_id or session_in(metadata) or session_in(request)
         columns = {"event_id": context.event_id, "session_id": session_id, "metadata": metadata}
-        step = current_step.get()
-        self._step = step if step and step.trace.scope is scope else None
+        self._step = innermost(current_span(), scope)
+        self._traced = tracing[0].sending(self._step, scope) if tracing else None
         if self._step:
+            self._step.has_steps = True
             trace = self._step.trace
             trace.how = trace.how or (how if is_handed_over else None)
             trace.session_id = columns["session_id"] = session_id or trace.session_id
             columns["event_id"] = context.event_id or trace.id
         sink = scope.sink if scope else how.sink
+        if self._traced and not is_handed_over:
+            sink = self._traced.holding(sink)
         self.call = Call(sink, scope, route, request, columns, how.privacy, is_handed_over)
+        if self._traced:
+            self._traced.named(self.call.log_id)
         self.awaits_sdk = False
         self._scope = scope
         self._privacy = how.privacy
@@ -231,6 +236,8 @@ class Watch:
                 return
             if not call.attempts:
                 call.fail(error or StopError())
+                if self._traced:
+                    self._traced.named(None)
                 return
             exchange = self._outcome()
             if exchange.body.get("status") in UNFINISHED and not (exchange.error or is_final):
@@ -261,7 +268,9 @@ class Watch:
             self._record_step()
 
     def _record_step(self) -> None:
-        if self._step:
+        if self._traced:
+            self._traced.ended(self.call.row)
+        if self._step and (self._traced is None or self._traced.needs_step):
             self._step.trace.record(model_step(self.call.row, self._step.id))
 
     def _wait_for_poll(self, response_id: str) -> None:

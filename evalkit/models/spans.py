@@ -1,12 +1,13 @@
-"""OpenTelemetry's spans, with GenAI or OpenInference attributes, as logs.
+"""OpenTelemetry's spans, with GenAI or OpenInference attributes, as steps and logs.
 
-A call to a model is one log, however many spans it has.
+Imported traces and `ws.span_processor` are both read here. A call to a model is one log, however
+many spans describe it: libraries wrap one another, or each records it by itself.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any
 
 from evalkit.core.credentials import body_without_credentials
@@ -15,170 +16,298 @@ from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, parsed, present
 from evalkit.models.prices import Price, Usage, find_price
 from evalkit.models.providers import read_exchange, read_output
+from evalkit.models.providers.provider import finish_reason
 
+# What we call a value, and the attributes that may hold it.
 _NAMES = {
+    "operation": "openinference.span.kind gen_ai.operation.name traceloop.span.kind",
     "asked": "gen_ai.request.model",
     "answered": "gen_ai.response.model llm.model_name embedding.model_name",
     "provider": "gen_ai.provider.name llm.provider gen_ai.system llm.system",
     "tokens_in": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
     "tokens_out": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
     "llm.token_count.completion",
+    "tokens_total": "gen_ai.usage.total_tokens llm.usage.total_tokens llm.token_count.total",
     "cached": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cache_read_input_tokens "
     "llm.token_count.prompt_details.cache_read",
-    "cache_write": "gen_ai.usage.cache_creation.input_tokens "
+    "cache_write": "gen_ai.usage.cache_creation.input_tokens gen_ai.usage.cache_write.input_tokens "
     "gen_ai.usage.cache_creation_input_tokens llm.token_count.prompt_details.cache_write",
     "reasoning": "gen_ai.usage.reasoning.output_tokens llm.usage.reasoning_tokens "
     "llm.token_count.completion_details.reasoning",
     "cost": "gen_ai.usage.cost llm.cost.total operation.cost",
+    "first_token": "gen_ai.response.time_to_first_chunk",
+    "finish": "gen_ai.response.finish_reasons gen_ai.completion.0.finish_reason llm.finish_reason",
+    "session": "gen_ai.conversation.id session.id traceloop.association.properties.session_id",
+    "tool": "gen_ai.tool.name tool.name ai.toolCall.name",
+    "agent": "gen_ai.agent.name agent.name",
+    "input": "gen_ai.tool.call.arguments gen_ai.retrieval.query.text input.value tool_arguments "
+    "gcp.vertex.agent.tool_call_args traceloop.entity.input ai.toolCall.args",
+    "output": "gen_ai.tool.call.result output.value tool_response final_result "
+    "gcp.vertex.agent.tool_response traceloop.entity.output ai.toolCall.result",
 }
+_KEYS = {name: keys.split() for name, keys in _NAMES.items()}
 _TEXT = {
     "input": ("gen_ai.input.messages", "gen_ai.prompt.", "llm.input_messages."),
     "output": ("gen_ai.output.messages", "gen_ai.completion.", "llm.output_messages."),
 }
-_COUNTS = ("tokens_in", "tokens_out", "cached", "cache_write", "reasoning")
-_AGENT_STEPS = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "AGENT", "TOOL")
+_COUNTS = ("tokens_in", "tokens_out", "tokens_total", "cached", "cache_write", "reasoning")
+_KINDS = {
+    **dict.fromkeys(("invoke_agent", "create_agent", "agent"), "agent"),
+    **dict.fromkeys(("execute_tool", "tool"), "tool"),
+    **dict.fromkeys(("retrieval", "retriever"), "retriever"),
+    **dict.fromkeys(("invoke_workflow", "workflow", "task", "chain"), "chain"),
+}
+# How the keys of attributes start.
+_CONVENTIONS = (
+    *("gen_ai.", "llm.", "openinference.", "input.", "output.", "embedding.", "otel.", "span."),
+    *("internal.", "http.", "openai.", "gcp.vertex.", "error", "metadata"),
+)
+_OF_STEPS = ("retrieval.", "reranker.", "tool.", "traceloop.entity.", "logfire.", "pydantic_ai.")
+_TRANSPORT = ("http.", "url.", "asgi.", "db.", "rpc.", "messaging.")
 
 
 @dataclass
 class Span:
-    """One span, with its times in nanoseconds. `scope` names the library that wrote it."""
+    """One span, with its times in nanoseconds.
+
+    Attributes:
+        library: The instrumentation that wrote it.
+        error: Why it failed, if its status says that it did.
+        exception: What was raised within it, unless its status says that all went well.
+        also_seen_by: The other libraries that are known to have recorded the same call.
+    """
 
     trace: str
     id: str
     parent: str
     name: str
-    scope: str
+    library: str
     service: str | None
     start: int
     end: int
     error: str | None
-    attributes: Row
+    attributes: Mapping[str, Any]
+    exception: str | None = None
+    also_seen_by: set[str] = field(default_factory=set)
+
+    def get(self, name: str) -> Any:
+        """One of `_NAMES`, by whichever convention the span follows."""
+        values = map(self.attributes.get, _KEYS[name])
+        return next((value for value in values if value not in (None, "")), None)
+
+    @property
+    def log_id(self) -> str:
+        """The id of its log, if it has one."""
+        return f"{self.trace:0>32}-{self.id:0>16}"
+
+    @property
+    def step_id(self) -> str:
+        """The id of its step."""
+        return f"step-{self.log_id}"
+
+    @property
+    def parent_step_id(self) -> str | None:
+        """The id of its parent's step."""
+        return f"step-{self.trace:0>32}-{self.parent:0>16}" if self.parent else None
+
+    @property
+    def session(self) -> str | None:
+        """The conversation that it names."""
+        return None if (session := self.get("session")) is None else str(session)
+
+    @property
+    def is_call(self) -> bool:
+        """Whether it describes a call to a model."""
+        if kind := self.attributes.get("openinference.span.kind"):
+            return kind in ("LLM", "EMBEDDING")
+        operation = self.attributes.get("gen_ai.operation.name")
+        has_model = bool(self.get("asked") or self.get("answered"))
+        return has_model and operation not in (*_KINDS, "fetch_response")
+
+    @property
+    def kind(self) -> str:
+        """The kind of its step, unless that stands for a log."""
+        if self.is_call:
+            return "chain"
+        usual = "tool" if self.get("tool") else "other"
+        return _KINDS.get(str(self.get("operation")).lower(), usual)
+
+    @property
+    def parts_calls(self) -> bool:
+        """Whether a call within it and a call around it are two calls."""
+        return self.kind in ("agent", "tool") or self.get("operation") == "invoke_workflow"
+
+    @property
+    def is_transport(self) -> bool:
+        """Whether it is only a request or a query. It is a step only if it has steps within."""
+        return self.kind == "other" and any(key.startswith(_TRANSPORT) for key in self.attributes)
+
+    @property
+    def model(self) -> str | None:
+        """The model that it called."""
+        asked, answered = (present(model=self.get(name)) for name in ("asked", "answered"))
+        return read_exchange(asked, answered).model
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens that it used."""
+        counts: Row = {name: int(n) for name in _COUNTS if (n := self.get(name)) is not None}
+        return Usage(**counts).reconciled()
 
 
-def model_calls(spans: dict[str, Span]) -> list[Span]:
-    """Of one trace's spans by their ids, one for each call to a model, in order of start."""
-    return sorted(_without_repeats(_innermost(spans)), key=lambda span: span.start)
+def exception_in(events: Iterable[Mapping[str, Any]]) -> str | None:
+    """The last exception among the attributes of a span's events, as an `error` column has it."""
+    raised = [
+        event for event in events if "exception.type" in event or "exception.message" in event
+    ]
+    if not raised:
+        return None
+    kind = str(raised[-1].get("exception.type") or "").rpartition(".")[2]
+    return ": ".join(filter(None, (kind, str(raised[-1].get("exception.message") or ""))))
 
 
-def _get(span: Span, name: str) -> Any:
-    values = (span.attributes.get(key) for key in _NAMES[name].split())
-    return next((value for value in values if value not in (None, "")), None)
+# One span as rows
 
 
-def _operation(span: Span) -> Any:
-    return span.attributes.get("openinference.span.kind") or span.attributes.get(
-        "gen_ai.operation.name"
+def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
+    """The log of a call."""
+    at, provider = _started(span), str(span.get("provider") or "").lower() or None
+    usage, model, cost, source = span.usage, span.model, span.get("cost"), "reported"
+    if cost is None and span.error is None:
+        price = find_price(model, provider, at, prices=prices)
+        cost, source = price and price.cost(usage), "computed"
+    embeds = (
+        "embed" in str(span.get("operation") or span.attributes.get("llm.request.type")).lower()
     )
-
-
-def _is_call(span: Span) -> bool:
-    if "openinference.span.kind" in span.attributes:
-        return _operation(span) in ("LLM", "EMBEDDING")
-    return (
-        bool(_get(span, "asked") or _get(span, "answered")) and _operation(span) not in _AGENT_STEPS
-    )
-
-
-def _innermost(spans: dict[str, Span]) -> list[Span]:
-    """The calls that wrap no other. Theirs is the provider's own time."""
-    calls = [span for span in spans.values() if _is_call(span)]
-    wrappers = {call.id: list(_wrappers(call, spans)) for call in calls}
-    wrapped = defaultdict(list)
-    outer = {wrapper.id for found in wrappers.values() for wrapper in found}
-    leaves = [call for call in calls if call.id not in outer]
-    for leaf in leaves:
-        for wrapper in wrappers[leaf.id]:
-            wrapped[wrapper.id].append(leaf)
-    for wrapper_id, inside in wrapped.items():
-        if len(inside) == 1:
-            _learn(inside[0], spans[wrapper_id])
-    return leaves
-
-
-def _wrappers(call: Span, spans: dict[str, Span]) -> Iterator[Span]:
-    """The calls above a span. One above a tool or an agent is a call of its own."""
-    seen, span = {call.id}, spans.get(call.parent)
-    while span and span.id not in seen and _operation(span) not in _AGENT_STEPS:
-        if _is_call(span):
-            yield span
-        seen.add(span.id)
-        span = spans.get(span.parent)
-
-
-def _learn(span: Span, other: Span) -> None:
-    """Fill in what a span lacks from another that describes the same call."""
-    known = {
-        key for name, keys in _NAMES.items() if _get(span, name) is not None for key in keys.split()
+    answers, first_token = _messages(span, "output")[:1], span.get("first_token")
+    ending = parsed(span.get("finish")) or (answers and answers[0].get("finish_reason"))
+    ending = ending[0] if ending and not isinstance(ending, str) else ending
+    return usage.columns() | {
+        "id": span.log_id,
+        "event_id": span.trace,
+        "session_id": span.session,
+        "created_at": at,
+        "provider": provider,
+        "model": model,
+        "request_type": "embeddings" if embeds else "chat",
+        "success": span.error is None,
+        "error": span.error,
+        "duration_ms": _duration_ms(span),
+        "ttft_ms": None if first_token is None else float(first_token) * 1000,
+        "cost": cost,
+        "cost_source": None if cost is None else source,
+        "finish_reason": finish_reason(str(ending)) if ending else None,
+        "input": _conversation(span) or _body(span, "input"),
+        "output": read_output(answers) or (None if embeds else _body(span, "output")),
+        "metadata": present(span=span.name, service=span.service, session=span.session)
+        | present(agent=span.attributes.get("gen_ai.agent.name"))
+        | _own_attributes(span, _CONVENTIONS),
     }
-    for side, prefixes in _TEXT.items():
-        if _messages(span, side):
-            known |= {key for key in other.attributes if key.startswith(prefixes)}
-    span.attributes = {
-        k: v for k, v in other.attributes.items() if k not in known
-    } | span.attributes
 
 
-def _without_repeats(calls: list[Span]) -> list[Span]:
-    """Two libraries may each record a call, with neither span under the other."""
-    kept: dict[str, list[Span]] = defaultdict(list)
-    paired = set()
-    for call in sorted(calls, key=lambda span: span.end - span.start):
-        others = (span for scope, spans in kept.items() if scope != call.scope for span in spans)
-        same = [s for s in others if (s.id, call.scope) not in paired and _is_same_call(s, call)]
-        if same:
-            paired.add((same[-1].id, call.scope))
-            _learn(same[-1], call)
-        else:
-            kept[call.scope].append(call)
-    return [call for spans in kept.values() for call in spans]
+def step_of(span: Span, log: Row | None = None) -> Row:
+    """A span's step. With a log it stands for that, and the conversation stays in the log."""
+    kind, name = span.kind, span.name
+    given, made = parsed(span.get("input")), parsed(span.get("output"))
+    if span.is_call:
+        given, made = None, read_output(_messages(span, "output")[:1])
+    elif kind == "retriever":
+        made = _documents(span) or documents_in(made)
+    else:
+        name = (span.get(kind) if kind in ("tool", "agent") else None) or name
+        given = _conversation(span) if given is None else given
+        made = read_output(_messages(span, "output")) if made is None else made
+    skipped = (*_CONVENTIONS, *_OF_STEPS, *_KEYS["input"], *_KEYS["output"])
+    step = {
+        "id": span.step_id,
+        "parent_id": span.parent_step_id,
+        "event_id": span.trace,
+        "session_id": span.session,
+        "log_id": None,
+        "name": str(name or kind),
+        "kind": kind,
+        "created_at": _started(span),
+        "duration_ms": _duration_ms(span),
+        "input": given,
+        "output": made,
+        # Other spans also record exceptions that they went on from.
+        "error": span.error or (span.exception if kind in ("tool", "retriever") else None),
+        "metadata": present(service=span.service) | _own_attributes(span, skipped),
+    }
+    if log:
+        step |= {"log_id": log["id"], "kind": "model", "name": log["model"] or span.model or name}
+        step["output"] = log["output"]
+    return step
 
 
-def _is_same_call(inner: Span, outer: Span) -> bool:
-    if not (outer.start <= inner.start and inner.end <= outer.end):
-        return False
-    for name in ("tokens_in", "tokens_out"):
-        if len({_get(inner, name), _get(outer, name)} - {None}) > 1:
-            return False
-    shorter, longer = sorted((str(_model(span)) for span in (inner, outer)), key=len)
-    if shorter not in longer:
-        return False
-    asked = [_messages(span, "input")[-1:] for span in (inner, outer)]
-    if all(asked):
-        return bool(asked[0][0].get("content") == asked[1][0].get("content"))
-    return inner.end - inner.start >= 0.9 * (outer.end - outer.start)
+def documents_in(output: Any) -> Any:
+    """A retriever's documents, out of the dict in which some frameworks wrap them."""
+    match output:
+        case {"documents": list(documents)} | {"nodes": list(documents)}:
+            return documents
+    return output
 
 
-def _model(span: Span) -> str | None:
-    return read_exchange(
-        present(model=_get(span, "asked")), present(model=_get(span, "answered"))
-    ).model
+def _documents(span: Span) -> Any:
+    """Each is its text, or a dict with that under `text` if it has an id, a score or metadata."""
+    listed = parsed(span.attributes.get("gen_ai.retrieval.documents"))
+    if not isinstance(listed, list):
+        listed = _unflattened(span.attributes, "retrieval.documents.")
+    documents = [
+        {"text" if key == "content" else key: value for key, value in each.items()}
+        | present(metadata=parsed(each.get("metadata")))
+        if isinstance(each, dict)
+        else {"text": each}
+        for each in listed
+    ]
+    return [each["text"] if each.keys() == {"text"} else each for each in documents]
+
+
+def _started(span: Span) -> datetime:
+    return EPOCH + timedelta(microseconds=span.start // 1000)
+
+
+def _duration_ms(span: Span) -> float | None:
+    return (span.end - span.start) / 1e6 if span.end >= span.start else None
+
+
+def _conversation(span: Span) -> Any:
+    return to_input(read_messages(_messages(span, "input")))
+
+
+def _body(span: Span, side: str) -> Any:
+    """OpenInference's whole request or reply, which may have the client's settings too."""
+    value = parsed(span.attributes.get(f"{side}.value"))
+    return body_without_credentials(value) if isinstance(value, dict) else value
+
+
+def _own_attributes(span: Span, skipped: tuple[str, ...]) -> Row:
+    entries = span.attributes.items()
+    return {k: v for k, v in entries if not k.startswith(skipped) and len(str(v)) <= 200}
 
 
 def _messages(span: Span, side: str) -> list[Row]:
     as_json, *prefixes = _TEXT[side]
     whole = parsed(span.attributes.get(as_json))
     if isinstance(whole, list) and all(isinstance(message, dict) for message in whole):
-        rules = (
-            parsed(span.attributes.get("gen_ai.system_instructions")) if side == "input" else None
-        )
+        rules = side == "input" and parsed(span.attributes.get("gen_ai.system_instructions"))
         return [{"role": "system", "parts": rules}, *whole] if rules else whole
     listed = max((_unflattened(span.attributes, prefix) for prefix in prefixes), key=len)
     return [{"role": "user" if side == "input" else "assistant", **message} for message in listed]
 
 
-def _unflattened(attributes: Row, prefix: str) -> list[Row]:
+def _unflattened(attributes: Mapping[str, Any], prefix: str) -> list[Row]:
     """The list that attributes such as `prefix.0.tool_calls.1.name` spell out."""
     tree: Row = {}
-    for key, value in attributes.items():
-        steps = key.removeprefix(prefix).split(".")
-        if key.startswith(prefix) and steps[0].isdigit() and len(steps) > 1:
-            *branches, leaf = (
-                s for s in steps if s not in ("message", "tool_call", "message_content")
-            )
+    wrappers = ("message", "tool_call", "message_content", "document")
+    for key in (key for key in attributes if key.startswith(prefix)):
+        path = key.removeprefix(prefix).replace("image.image.", "image.").split(".")
+        if path[0].isdigit() and len(path) > 1:
+            *branches, leaf = (name for name in path if name not in wrappers)
             node = tree
             for branch in branches:
                 node = node.setdefault(branch, {})
-            node[leaf] = value
+            node[leaf] = attributes[key]
     return list(_with_lists(tree))
 
 
@@ -190,51 +319,81 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(value) for key, value in node.items()}
 
 
-def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
-    """The log of one of the `model_calls`."""
-    counts: Row = {name: int(n) for name in _COUNTS if (n := _get(span, name)) is not None}
-    at = EPOCH + timedelta(microseconds=span.start // 1000)
-    provider = str(_get(span, "provider") or "").lower() or None
-    attributes = span.attributes
-    embeds = "embed" in str(_operation(span) or attributes.get("llm.request.type")).lower()
-    usage, model, cost = Usage(**counts).reconciled(), _model(span), _get(span, "cost")
-    source = "reported"
-    if (
-        cost is None
-        and span.error is None
-        and (price := find_price(model, provider, at, None, prices))
-    ):
-        cost, source = price.cost(usage), "computed"
-    return usage.columns() | {
-        "created_at": at,
-        "provider": provider,
-        "model": model,
-        "cost": cost,
-        "cost_source": None if cost is None else source,
-        "id": f"{span.trace:0>32}-{span.id:0>16}",
-        "event_id": span.trace,
-        "request_type": "embeddings" if embeds else "chat",
-        "error": span.error,
-        "duration_ms": (span.end - span.start) / 1e6 if span.end else None,
-        "input": to_input(read_messages(_messages(span, "input"))) or _body(span, "input"),
-        "output": read_output(_messages(span, "output")[:1]) or _body(span, "output"),
-        "metadata": present(
-            span=span.name,
-            service=span.service,
-            session=attributes.get("gen_ai.conversation.id") or attributes.get("session.id"),
-            agent=attributes.get("gen_ai.agent.name"),
-        )
-        | {key: value for key, value in attributes.items() if _is_the_applications(key, value)},
+# Spans that describe the same call
+
+
+def is_same_call(inner: Span, outer: Span) -> bool:
+    """Whether two libraries each recorded one call, though neither span is under the other."""
+    if outer.library in (inner.library, *inner.also_seen_by):
+        return False
+    if not (outer.start <= inner.start and inner.end <= outer.end):
+        return False
+    counts = [{inner.get(name), outer.get(name)} for name in ("tokens_in", "tokens_out")]
+    shorter, longer = sorted((str(inner.model), str(outer.model)), key=len)
+    if any(len(each - {None}) > 1 for each in counts) or shorter not in longer:
+        return False
+    asked = [read_messages(_messages(span, "input"))[-1:] for span in (inner, outer)]
+    if all(asked):
+        return asked[0][0].text == asked[1][0].text
+    is_as_long = inner.end - inner.start >= 0.9 * (outer.end - outer.start)
+    return is_as_long or None not in counts[0] or inner.library == HTTP
+
+
+HTTP = "evalkit"  # The library of a span that stands for a call which evalkit saw being sent.
+
+
+def model_calls(spans: Mapping[str, Span]) -> list[Span]:
+    """Of a whole trace's spans by their ids, one for each call to a model, in order of start.
+
+    That is the innermost, whose time is the provider's own. It gains what only the others say.
+    """
+    calls = [span for span in spans.values() if span.is_call]
+    wrappers = {call.id: list(_wrappers(call, spans)) for call in calls}
+    outer = {wrapper.id for found in wrappers.values() for wrapper in found}
+    innermost = [call for call in calls if call.id not in outer]
+    wrapped = defaultdict(list)
+    for call in innermost:
+        for wrapper in wrappers[call.id]:
+            wrapped[wrapper.id].append(call)
+    for wrapper_id, (call, *others) in wrapped.items():
+        if not others:
+            _learn(call, spans[wrapper_id])
+    kept: dict[str, list[Span]] = defaultdict(list)
+    for call in sorted(innermost, key=lambda span: span.end - span.start):
+        earlier = (span for name, found in kept.items() if name != call.library for span in found)
+        if same := [span for span in earlier if is_same_call(span, call)]:
+            same[-1].also_seen_by.add(call.library)
+            _learn(same[-1], call)
+        else:
+            kept[call.library].append(call)
+    return sorted((call for found in kept.values() for call in found), key=lambda span: span.start)
+
+
+def ancestors(span: Span, spans: Mapping[str, Span]) -> Iterator[Span]:
+    """The spans above one, the nearest first."""
+    seen = {span.id}
+    while span.parent in spans and span.parent not in seen:
+        span = spans[span.parent]
+        seen.add(span.id)
+        yield span
+
+
+def _wrappers(call: Span, spans: Mapping[str, Span]) -> Iterator[Span]:
+    for span in ancestors(call, spans):
+        if span.parts_calls:
+            return
+        if span.is_call:
+            yield span
+
+
+def _learn(span: Span, other: Span) -> None:
+    """Fill in what a span lacks from another that describes the same call."""
+    known = {key for name in _KEYS if span.get(name) is not None for key in _KEYS[name]}
+    if span.get("tokens_in") is not None:
+        known.update(_KEYS["tokens_total"])
+    for side, prefixes in _TEXT.items():
+        if _messages(span, side):
+            known |= {key for key in other.attributes if key.startswith(prefixes)}
+    span.attributes = {k: v for k, v in other.attributes.items() if k not in known} | {
+        **span.attributes
     }
-
-
-def _body(span: Span, side: str) -> Any:
-    """OpenInference's whole request or reply, which may have the client's settings too."""
-    value = parsed(span.attributes.get(f"{side}.value"))
-    return body_without_credentials(value) if isinstance(value, dict) else value
-
-
-def _is_the_applications(key: str, value: Any) -> bool:
-    conventions = ("gen_ai.", "llm.", "openinference.", "input.", "output.", "embedding.", "otel.")
-    plumbing = ("span.", "internal.", "http.", "openai.", "gcp.vertex.", "error", "metadata")
-    return not key.startswith(conventions + plumbing) and len(str(value)) <= 200

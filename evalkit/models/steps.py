@@ -8,7 +8,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar, cast, get_args, overload
+from typing import Any, Literal, Protocol, Self, TypeVar, cast, get_args, overload
 
 from evalkit.core.credentials import without_credentials
 from evalkit.core.errors import InputError, suggest
@@ -17,16 +17,23 @@ from evalkit.core.files import PREFIX
 from evalkit.core.sessions import session_in
 from evalkit.core.stamps import new_id, now
 from evalkit.core.values import Row, plain
-from evalkit.models.call import write_logs
+from evalkit.models.call import LogSink, write_logs
 from evalkit.models.caller import Scope
-from evalkit.models.context import Logging, captures, check_metadata, current_context, scope_now
+from evalkit.models.context import (
+    LogContext,
+    Logging,
+    captures,
+    check_metadata,
+    current_context,
+    scope_now,
+)
 
 StepKind = Literal["agent", "chain", "tool", "retriever", "model", "other"]
 KINDS: tuple[str, ...] = get_args(StepKind)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 current_step: ContextVar["Step | None"] = ContextVar("evalkit_step", default=None)
-# How each live `ws.client` logs, oldest first.
+# How each live `ws.client` or span processor logs, oldest first.
 clients: "weakref.WeakKeyDictionary[Logging, None]" = weakref.WeakKeyDictionary()
 
 
@@ -43,9 +50,9 @@ class Trace:
     scope: Scope | None
     how: Logging | None = None
 
-    def record(self, row: Row) -> None:
+    def record(self, row: Row, how: Logging | None = None) -> None:
         """Store a step that has ended, if anything is being logged."""
-        scope, how = self.scope, self._logging()
+        scope, how = self.scope, how or self._logging()
         if how is None or (scope and (scope.table != "logs" or scope.dry)):
             return  # What an evaluator does is no part of the application.
         metadata = {**how.metadata, **(row.get("metadata") or {})}
@@ -69,6 +76,73 @@ class Trace:
         return next((how for how in newest_first if how.sink is sink), None) or Logging(sink)
 
 
+class Enclosing(Protocol):
+    """What steps and calls are made within: an `ek.step`, or a span that is being stored.
+
+    Attributes:
+        started: Its `time.perf_counter()`.
+        has_steps: Whether any step was made within it.
+    """
+
+    id: str
+    trace: Trace
+    started: float
+    has_steps: bool
+
+
+class TracedCall(Protocol):
+    """A call that is being sent, as a span processor follows it.
+
+    Attributes:
+        needs_step: False where a span describes the call, and so will be its step.
+    """
+
+    needs_step: bool
+
+    def named(self, log_id: str | None) -> None:
+        """Take the id of its log, or None if it turns out to have none."""
+
+    def holding(self, sink: LogSink) -> LogSink:
+        """Where a log with no text should go, so that it gains the text of the call's span."""
+
+    def ended(self, log: Row) -> None:
+        """Take its log."""
+
+
+class Tracing(Protocol):
+    """OpenTelemetry's spans, which `span_processor.py` offers once it is in use."""
+
+    def current(self) -> Enclosing | None:
+        """The span that the running code is within."""
+
+    def sending(self, parent: Enclosing | None, scope: Scope | None) -> TracedCall:
+        """Follow a call."""
+
+
+tracing: list[Tracing] = []
+
+
+def current_span() -> Enclosing | None:
+    """The span that the running code is within, if spans are being stored."""
+    return tracing[0].current() if tracing else None
+
+
+def innermost(span: Enclosing | None, scope: Scope | None) -> Enclosing | None:
+    """Of the current `ek.step` and a span, the one that began last and is of this result."""
+    around = [each for each in (current_step.get(), span) if each and each.trace.scope is scope]
+    return max(around, key=lambda each: each.started, default=None)
+
+
+def place(
+    span: Enclosing | None, context: LogContext, scope: Scope | None
+) -> tuple[Enclosing, Trace] | tuple[None, None]:
+    """The parent and the trace of a step that starts here, unless it starts a trace."""
+    parent = innermost(span, scope)
+    if parent and context.event_id in (None, parent.trace.id):
+        return parent, parent.trace
+    return None, None
+
+
 class Step:
     """One step of an application. `ek.step` makes it.
 
@@ -88,6 +162,7 @@ class Step:
         self.output: Any = None
         self.error: str | None = None
         self.metadata = dict(metadata or {})
+        self.has_steps = False
 
     def __enter__(self) -> Self:
         self._start()
@@ -95,7 +170,7 @@ class Step:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        current_step.set(self._parent)  # Not a reset: a generator may end in another context.
+        current_step.set(self._outer)  # Not a reset: a generator may end in another context.
         self._end(error)
 
     async def __aenter__(self) -> Self:
@@ -157,26 +232,26 @@ class Step:
     def _start(self) -> None:
         if self.name is None:
             raise InputError('A step needs a name, as in `with ek.step("search"):`.')
-        parent, context, scope = current_step.get(), current_context.get(), scope_now()
-        self._parent = parent
-        if parent and parent.trace.scope is scope and context.event_id in (None, parent.trace.id):
-            self.trace: Trace = parent.trace
-        else:
-            trace_id = context.event_id or (scope and scope.result_id) or new_id()
-            self.trace = Trace(trace_id, context.session_id, scope)
+        self._outer, context, scope = current_step.get(), current_context.get(), scope_now()
+        parent, trace = place(current_span(), context, scope)
+        if parent:
+            parent.has_steps = True
+        self.trace = trace or Trace(
+            context.event_id or (scope and scope.result_id) or new_id(), context.session_id, scope
+        )
         self.id = new_id()
         self._row = {
             "id": self.id,
-            "parent_id": parent.id if parent and parent.trace is self.trace else None,
+            "parent_id": parent and parent.id,
             "session_id": context.session_id,
             "created_at": now(),
             "input": _storable(self.input),  # Now, since the step may change what it was given.
             "metadata": context.metadata,
         }
-        self._started = time.perf_counter()
+        self.started = time.perf_counter()
 
     def _end(self, error: BaseException | None) -> None:
-        duration_ms = (time.perf_counter() - self._started) * 1000
+        duration_ms = (time.perf_counter() - self.started) * 1000
         if error is not None and not isinstance(error, GeneratorExit):
             self.error = failure_text(error)
         row = self._row | {"name": self.name, "kind": self.kind, "duration_ms": duration_ms}

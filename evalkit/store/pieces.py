@@ -33,7 +33,7 @@ def in_pieces(
     sql = f"select {select} from rows order by {IN_ORDER}"
     rows = rows.with_columns(*(columns or rows.columns()), POSITION)
     with rows.held(sql) as now:
-        for piece in _pieces(now, rows.stored_table):
+        for piece in [now] if rows.stored.is_derived else _pieces(now, rows.stored_table):
             yield from relation(now.db, *rows.compile(piece, sql)).to_arrow_reader(size)
 
 

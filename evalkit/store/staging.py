@@ -142,7 +142,7 @@ class Stage:
             restores: Whether rows that were deleted are meant to come back, as in an import.
         """
         counts = dict.fromkeys(schema.stored(), Published())
-        batch = self.folder / "batch"
+        batch, wanted = self.folder / "batch", dict[str, File]()
         with self.stored() as now:
             for draft in self._drafts:
                 duplicates = self._drop_duplicates(draft, now.stored(draft.table))
@@ -156,11 +156,13 @@ class Stage:
                 if restores and added and draft.table != "metrics":
                     self._take_back_tombstones(draft, now, batch)
                 if added or draft.replaces:
+                    if self._files:  # Those of rows that were stored already are not wanted.
+                        wanted |= files.referred_to(self.db, {draft.table: draft.scan()})
                     parts.add_to_batch(draft.path, batch, draft.table, draft.replaces)
             self._drafts = []
             raise_if_interrupted()
             if batch.exists():
-                files.write(self._store.folder, self._files)
+                files.write(self._store.folder, [f for f in self._files if f.sha256 in wanted])
                 self._store.folder.publish(batch)
                 self._store.flush()
         return counts

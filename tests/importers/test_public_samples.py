@@ -8,6 +8,7 @@ from pytest import approx
 import evalkit as ek
 
 TOKENS = "count(*), sum(tokens_in), sum(tokens_out)"
+TAVILY = ["tavily_search", "tavily_extract"]
 
 
 @pytest.fixture
@@ -134,15 +135,15 @@ def test_batches(ws, load, values, shared):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens", "durations"),
+    ("name", "tokens", "durations", "tools"),
     [
-        ("jaeger-helm", (3776, 130, 1792), [2274.8, 1797.2]),
-        ("tempo-helm", (4648, 129, 0), [1816.3, 2703.3]),
-        ("openinference-rag", (629, 19, 0), [1274.2]),
-        ("openinference-agent-cut", (None, None, None), [1938.0, 2970.9, 29764.0]),
+        ("jaeger-helm", (3776, 130, 1792), [2274.8, 1797.2], ["helm_list_releases"]),
+        ("tempo-helm", (4648, 129, 0), [1816.3, 2703.3], ["helm_list_releases"]),
+        ("openinference-rag", (629, 19, 0), [1274.2], []),
+        ("openinference-agent-cut", (None, None, None), [1938.0, 2970.9, 29764.0], TAVILY),
     ],
 )
-def test_traces_give_one_log_for_each_call(ws, load, values, name, tokens, durations):
+def test_traces_give_one_log_for_each_call(ws, load, values, name, tokens, durations, tools):
     load(f"otel/{name}.json")
     logs = ws.logs.df()
     assert sorted(logs.duration_ms.round(1)) == sorted(durations)
@@ -153,6 +154,11 @@ def test_traces_give_one_log_for_each_call(ws, load, values, name, tokens, durat
     assert logs.success.all() and logs.input.notna().all() and logs.output.notna().all()
     assert set(logs.provider.dropna()) <= {"openai"}
     assert "reported" not in set(logs.cost_source)
+    steps = ws.steps.df()
+    assert sorted(steps.log_id[steps.kind == "model"]) == sorted(logs.id)
+    assert steps.name[steps.kind == "tool"].tolist() == tools
+    assert steps.output[steps.kind == "tool"].notna().all() and steps.error.isna().all()
+    assert set(steps.parent_id.dropna()) < set(steps.id)
 
 
 def test_inspect(load, values):
@@ -218,6 +224,12 @@ def test_langfuse(load, values):
         (1, 62, 85, 0.0009275, 0, 0, None, True),
         (2, 140, 44, 0.000632, 0.8, 0, None, True),
         (2, 293, 106, 0.00028525, 0, 0.9, 1, True),
+    ]
+    assert values("select kind, count(*), count(log_id) from steps group by 1 order by 1") == [
+        ("agent", 3, 0),
+        ("chain", 1, 0),
+        ("model", 5, 5),
+        ("tool", 3, 0),
     ]
     # From the timestamps, which are to the millisecond.
     assert values("select list(duration_ms order by duration_ms) from logs") == [

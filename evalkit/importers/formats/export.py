@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from evalkit.core.errors import InputError
 from evalkit.importers.cells import SourceTable, SqlValue
 from evalkit.importers.mapping import FIRST_FIELDS
 from evalkit.store import schema
@@ -12,12 +11,10 @@ from evalkit.store.sql import literal
 FORMULA = r"'*[=+\-@\t\r]"
 
 
-def recognize(table: SourceTable, into: str | None) -> SourceTable | None:
-    """The table marked as an export, if it has every column of logs or of results."""
-    for holds in ("logs", "results"):
+def recognize(table: SourceTable) -> SourceTable | None:
+    """The table marked as an export, if it has every column of one of our tables."""
+    for holds in FIRST_FIELDS:
         if table.columns.keys() >= set(FIRST_FIELDS[holds]):
-            if into not in (None, holds):
-                raise InputError(f"{table.name} is an export of {holds}. Use import_{holds}.")
             columns = dict(table.columns)
             if table.format in ("CSV", "TSV"):
                 columns = {name: _unguarded(cell) for name, cell in columns.items()}
@@ -25,20 +22,20 @@ def recognize(table: SourceTable, into: str | None) -> SourceTable | None:
                 columns = _from_text(columns, schema.TABLES[holds].shown)
             format = f"evalkit {table.format}"
             return dataclasses.replace(
-                table, format=format, columns=columns, known={}, exported=True
+                table, format=format, columns=columns, known={}, exported=holds
             )
     return None
 
 
 def with_types(table: SourceTable) -> SourceTable:
     """A table to read as cases. If it is an export, its values have the types that they had."""
-    if (export := recognize(table, None)) is None:
+    if (export := recognize(table)) is None:
         return table
     columns = dict(export.columns)
     if marks := columns.pop("json_fields", None):
         for name in columns.keys() & set(schema.ANY_VALUE):
             columns[name] = _as_json(columns[name], f"contains({marks.text}, {_quoted(name)})")
-    return dataclasses.replace(export, columns=columns, known=None, exported=False)
+    return dataclasses.replace(export, columns=columns, known=None, exported=None)
 
 
 def _from_text(columns: dict[str, SqlValue], kinds: dict[str, str]) -> dict[str, SqlValue]:

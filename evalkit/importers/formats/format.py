@@ -15,6 +15,8 @@ from evalkit.importers.files import first_object, json_records, open_text
 from evalkit.importers.tables import ObjectTable
 from evalkit.store import schema
 
+KEY_MARK = "key:"  # How a `result_id` starts until its result has an id.
+
 
 class Format:
     """How to read the files of another tool. Subclass it, set `name` and write `read`.
@@ -137,12 +139,16 @@ class FormatReader:
         Args:
             row: Its columns.
             scores: Its metrics.
-            key: What its logs give as their `result_id`.
+            key: What its logs and steps give as their `result_id`.
             usual_execution: Its execution, unless the user names one in `defaults=`.
         """
         if self._takes_results:
-            beside = {"source_id": key, "usual_execution": usual_execution}
+            beside = {"source_id": key and f"{KEY_MARK}{key}", "usual_execution": usual_execution}
             self._add(schema.RESULTS, row | beside | {"metric_details": _details(scores)})
+
+    def add_step(self, row: Row, scores: Iterable[Row] = ()) -> None:
+        """Add what an agent, a tool or a retriever did. Its `id` must be no log's or result's."""
+        self._add(schema.STEPS, row | {"metric_details": _details(scores) or None})
 
     def add_dataset(self, name: str, filters: Sequence[Mapping[str, Any]], origin: Row) -> None:
         """Save the logs that pass some filters, each the keywords of one `where`, under a name.
@@ -153,8 +159,8 @@ class FormatReader:
 
     def _add(self, table: schema.Table, row: Row) -> None:
         values = {str(name): value for name, value in row.items() if value is not None}
-        if not self._takes_results:
-            values.pop("result_id", None)
+        if (key := values.pop("result_id", None)) is not None and self._takes_results:
+            values["result_id"] = f"{KEY_MARK}{key}"
         self._tables[table.name].add(values, str(self._record.file), self._record.place)
 
 

@@ -29,7 +29,7 @@ _WORDS = {"yes": True, "true": True, "no": False, "false": False}
 
 
 class Inspect(Format):
-    """A result for each sample and epoch, and a log for each of its calls."""
+    """A result for each sample and epoch, with logs for its calls and steps for its tools."""
 
     name = "inspect"
     title = "Inspect"
@@ -49,7 +49,12 @@ class Inspect(Format):
             for record in records:
                 with reader.reading(record):
                     spec, sample = header["eval"], _with_attachments(record.value)
-                    calls = list(_calls(reader, spec, sample))
+                    calls, steps = [], []
+                    for event, ids, judges in _events(spec, sample):
+                        if event["event"] == "model":
+                            calls.append((_log(reader, sample, event) | ids, judges))
+                        elif not judges:
+                            steps.append(_step(event, ids))
                     result = _result(spec, sample, [call for call, judges in calls if not judges])
                     started = f"{instant(spec['created']):%Y%m%d-%H%M%S}"
                     names = {
@@ -59,6 +64,8 @@ class Inspect(Format):
                     results.append((record._replace(value=result), [*_scores(sample)], names))
                     for call, judges in calls:
                         reader.add_log(call, by_evaluator=judges)
+                    for step in steps:
+                        reader.add_step(step)
         _unify_kinds([score for _, scores, _ in results for score in scores])
         for record, scores, names in results:
             with reader.reading(record):
@@ -141,22 +148,32 @@ def _result(spec: Row, sample: Row, calls: list[Row]) -> Row:
     }
 
 
-def _calls(reader: FormatReader, spec: Row, sample: Row) -> Iterator[tuple[Row, bool]]:
-    """Each call to a model, and whether it is a scorer's."""
-    scorer_spans, in_scorer_step = set(), False
+def _events(spec: Row, sample: Row) -> Iterator[tuple[Row, Row, bool]]:
+    """Each call to a model or a tool, with its ids, and whether it is a scorer's."""
+    scorer_spans, in_scorer_step, name = set(), False, _sample_id(spec, sample)
     for number, event in enumerate(sample.get("events") or ()):
         kind, is_scorer = event["event"], event.get("type") in ("scorer", "scorers")
         if kind == "span_begin" and (is_scorer or event.get("parent_id") in scorer_spans):
             scorer_spans.add(event["id"])
         elif kind == "step" and is_scorer:
             in_scorer_step = event["action"] == "begin"
-        elif kind == "model":
-            judging = in_scorer_step or event.get("span_id") in scorer_spans
-            own = {
-                "id": f"{_sample_id(spec, sample)}-{number}",
-                "result_id": _sample_id(spec, sample),
-            }
-            yield _log(reader, sample, event) | own, judging
+        elif kind in ("model", "tool"):
+            ids = {"id": f"{name}-{number}", "result_id": name}
+            yield event, ids, in_scorer_step or event.get("span_id") in scorer_spans
+
+
+def _step(event: Row, ids: Row) -> Row:
+    error = event.get("error") or {}
+    return ids | {
+        "event_id": ids["result_id"],
+        "name": event["function"],
+        "kind": "tool",
+        "created_at": instant(event["timestamp"]),
+        "duration_ms": milliseconds(event.get("working_time")),
+        "input": event.get("arguments"),
+        "output": event.get("result") or None if error else event.get("result"),
+        "error": error.get("message") or ("The tool failed." if event.get("failed") else None),
+    }
 
 
 def _log(reader: FormatReader, sample: Row, event: Row) -> Row:

@@ -17,13 +17,16 @@ from evalkit.importers.formats.values import (
     total,
 )
 from evalkit.models.prices import Usage, find_price
-from evalkit.models.providers import read_output
+from evalkit.models.providers import read_exchange, read_output
+from evalkit.models.spans import documents_in
 
 _CALLS = ("GENERATION", "EMBEDDING")
+_KINDS = {name.upper(): name for name in ("agent", "chain", "tool", "retriever")}
+_KINDS |= dict.fromkeys(_CALLS, "chain")  # Unless it is the call itself.
 
 
 class Langfuse(Format):
-    """A log for each generation that wraps no other."""
+    """A step for each observation, and a log for each generation that wraps no other."""
 
     name = "langfuse"
     title = "Langfuse"
@@ -58,15 +61,47 @@ def _camel_case(item: Row) -> Row:
 
 
 def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord]) -> None:
-    calls = _calls(members)
-    for call in calls:
-        with reader.reading(call):
+    calls = [call.value["id"] for call in _calls(members)]
+    sessions = (each.get("sessionId") for each in (trace, *(m.value for m in members.values())))
+    own = {"session_id": next(filter(None, sessions), None)}
+    for id, record in members.items():
+        with reader.reading(record):
+            step, subjects = _step(record.value) | own, set[str | None]([id])
             # A trace's scores are about its final answer, and count once.
-            subjects = {call.value["id"]}
-            if call is calls[-1]:
-                subjects |= {None, *members.keys() - {each.value["id"] for each in calls}}
+            if id in calls[-1:]:
+                subjects |= {None, *members.keys() - calls}
+            elif not calls and step["parent_id"] is None:
+                subjects.add(None)
             scores = _scores(trace.get("scores") or (), subjects)
-            reader.add_log(_log(reader, trace, call.value), scores)
+            if id in calls:
+                log = _log(reader, trace, record.value) | own
+                reader.add_log(log, scores)
+                step |= {"kind": "model", "name": log["model"] or step["name"], "log_id": id}
+                step |= {"input": None, "output": log["output"]}
+            reader.add_step(step, () if calls else scores)
+
+
+def _step(item: Row) -> Row:
+    start, end = instant(item["startTime"]), instant(item.get("endTime"))
+    kind, parent = _KINDS.get(item["type"], "other"), item.get("parentObservationId")
+    output = parsed(item.get("output"))
+    return {
+        "id": f"step-{item['id']}",
+        "parent_id": parent and f"step-{parent}",
+        "event_id": item["traceId"],
+        "name": item.get("name") or kind,
+        "kind": kind,
+        "created_at": start,
+        "duration_ms": elapsed_ms(start, end) if start and end and start <= end else None,
+        "input": parsed(item.get("input")),
+        "output": documents_in(output) if kind == "retriever" else output,
+        "error": _error(item),
+        "metadata": present(environment=item.get("environment")) | _own_metadata(item) or None,
+    }
+
+
+def _error(item: Row) -> str | None:
+    return (item.get("statusMessage") or "Error") if item.get("level") == "ERROR" else None
 
 
 def _calls(members: dict[str, FileRecord]) -> list[FileRecord]:
@@ -86,6 +121,8 @@ def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
     given = parsed(item.get("input"))
     if isinstance(given, dict):  # The call's arguments.
         given = given.get("messages", body_without_credentials(given))
+    output = parsed(item.get("output"))
+    is_reply = isinstance(output, dict)
     usage, source = _usage(item), None
     if cost is None and usage.cache_write:  # Others are priced later, where this is not known.
         price = find_price(model, None, start, prices=reader.prices)
@@ -96,13 +133,14 @@ def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
         "model": model,
         "cost": cost,
         "cost_source": source,
+        "finish_reason": read_exchange(None, output).finish_reason if is_reply else None,
         "event_id": item["traceId"],
         "request_type": "embeddings" if item["type"] == "EMBEDDING" else "chat",
-        "error": (item.get("statusMessage") or "Error") if item.get("level") == "ERROR" else None,
+        "error": _error(item),
         "duration_ms": elapsed_ms(start, instant(item.get("endTime"))),
         "ttft_ms": elapsed_ms(start, instant(item.get("completionStartTime"))),
         "input": to_input(read_messages(given)) or given or None,
-        "output": read_output(parsed(item.get("output"))),
+        "output": read_output(output),
         "metadata": present(
             name=item.get("name"),
             environment=item.get("environment"),

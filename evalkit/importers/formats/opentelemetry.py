@@ -1,6 +1,7 @@
 """Traces in OTLP JSON, in Tempo's exports and in Jaeger's."""
 
 import base64
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,11 +11,11 @@ from typing import Any
 from evalkit.core.values import Row
 from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader
-from evalkit.models.spans import Span, log_of, model_calls
+from evalkit.models.spans import Span, ancestors, exception_in, log_of, model_calls, step_of
 
 
 class OpenTelemetry(Format):
-    """A log for each call to a model."""
+    """A step for each span, and a log for each call to a model."""
 
     name = "opentelemetry"
     title = "OpenTelemetry"
@@ -40,9 +41,27 @@ class OpenTelemetry(Format):
                         traces[span.trace][span.id] = record._replace(value=span)
         for records in traces.values():
             with reader.reading(next(iter(records.values()))):
-                for call in model_calls({id: record.value for id, record in records.items()}):
-                    with reader.reading(records[call.id]):
-                        reader.add_log(log_of(call, reader.prices))
+                _add_trace(reader, records)
+
+
+def _add_trace(reader: FormatReader, records: dict[str, FileRecord]) -> None:
+    spans: dict[str, Span] = {id: record.value for id, record in records.items()}
+    calls = {call.id for call in model_calls(spans)}
+    kept: set[str] = set()
+    for span in spans.values():
+        if not (span.is_transport or span.id in kept):
+            kept |= {span.id, *(above.id for above in ancestors(span, spans))}
+    sessions = {span.session for span in spans.values()} - {None}
+    only_session = sessions.pop() if len(sessions) == 1 else None
+    for span in sorted(map(spans.__getitem__, kept), key=lambda span: (span.start, span.id)):
+        with reader.reading(records[span.id]):
+            named = (each.session for each in itertools.chain([span], ancestors(span, spans)))
+            own = {"session_id": only_session or next(filter(None, named), None)}
+            log = log_of(span, reader.prices) | own if span.id in calls else None
+            step = step_of(span, log) | own
+            if log:
+                reader.add_log(log)
+            reader.add_step(step if span.parent in spans else step | {"parent_id": None})
 
 
 def _otlp_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:
@@ -57,16 +76,20 @@ def _otlp_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:
 def _otlp(span: Row, scope: str, service: str | None) -> Span:
     status, attributes = span.get("status") or {}, _attributes(span.get("attributes"))
     failed = status.get("code") in (2, "STATUS_CODE_ERROR") or "error.type" in attributes
+    events = (_attributes(event.get("attributes")) for event in span.get("events") or ())
+    exception = None if status.get("code") in (1, "STATUS_CODE_OK") else exception_in(events)
+    why = status.get("message") or exception or attributes.get("error.type", "Error")
     return Span(
         trace=_hexadecimal(span["traceId"]),
         id=_hexadecimal(span["spanId"]),
         parent=_hexadecimal(span.get("parentSpanId") or ""),
         name=span.get("name", ""),
-        scope=scope,
+        library=scope,
         service=service,
         start=int(span["startTimeUnixNano"]),
         end=int(span["endTimeUnixNano"]),
-        error=(status.get("message") or attributes.get("error.type", "Error")) if failed else None,
+        error=why if failed else None,
+        exception=exception,
         attributes=attributes,
     )
 
@@ -101,17 +124,24 @@ def _jaeger_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:
 
 
 def _jaeger(span: Row, scope: str, service: str | None) -> Span:
-    tags = {tag["key"]: tag.get("value") for tag in span.get("tags") or ()}
+    tags = _tags(span.get("tags"))
+    events = (_tags(event.get("fields")) for event in span.get("logs") or ())
+    exception = None if tags.get("otel.status_code") == "OK" else exception_in(events)
     failed = tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR"
     return Span(
         trace=span["traceID"],
         id=span["spanID"],
         parent=next((link["spanID"] for link in span.get("references") or ()), ""),
         name=span.get("operationName", ""),
-        scope=tags.get("otel.scope.name") or tags.get("otel.library.name") or scope,
+        library=tags.get("otel.scope.name") or tags.get("otel.library.name") or scope,
         service=service,
         start=int(span["startTime"]) * 1000,
         end=(int(span["startTime"]) + int(span["duration"])) * 1000,
-        error=(tags.get("otel.status_description") or "Error") if failed else None,
+        error=(tags.get("otel.status_description") or exception or "Error") if failed else None,
+        exception=exception,
         attributes=tags,
     )
+
+
+def _tags(pairs: list[Row] | None) -> Row:
+    return {pair["key"]: pair.get("value") for pair in pairs or ()}
