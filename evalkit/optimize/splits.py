@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from unicodedata import normalize
 
 from evalkit.core.case import Case
 from evalkit.core.errors import InputError
@@ -94,12 +95,12 @@ def fit(splits: Splits, max_calls: int, whole_test: bool) -> Splits:
 
 
 def question(case: Case) -> str:
-    """What a case asks, but for letter case and spacing. Cases that share it share a set."""
+    """What a case asks, but for letter case, Unicode form and spacing. It decides the set."""
     asked = [case.input, case.goal]
     if asked == [None, None]:
         asked = [case.context, case.metadata]
     texts = (to_text(part, sort_keys=True) or "" for part in asked)
-    return "\0".join(" ".join(text.casefold().split()) for text in texts)
+    return "\0".join(" ".join(normalize("NFKC", text).casefold().split()) for text in texts)
 
 
 def _place(text: str, purpose: str) -> float:

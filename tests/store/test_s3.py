@@ -64,6 +64,18 @@ def test_the_same_notebook_works_on_a_bucket(machine, tmp_path):
     ours.check()
 
 
+def test_steps_and_files_reach_other_machines_and_are_deleted_there(machine):
+    ours, theirs = machine("a"), machine("b")
+    with ours.capture(), ek.step("read", input=ek.File(b"a scan", "image/png")):
+        pass
+    ours.flush()
+    del ours
+    assert theirs.steps.df()["input"][0].data == b"a scan"
+    theirs.check()
+    assert len(theirs._store.folder.sizes("files")) == theirs.steps.delete().files == 1
+    assert not theirs._store.folder.sizes("files")
+
+
 def test_machines_writing_importing_and_merging_at_once_lose_and_double_nothing(machine):
     machines = [machine(name) for name in "abc"]
 

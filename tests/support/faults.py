@@ -56,10 +56,12 @@ def metric(key, name, value):
 
 
 def write(ws, key, say, rng):
-    """Single results, each with two metrics. Every flush makes files that must be merged."""
+    """Single results, each with two metrics and a step. Every flush makes files to be merged."""
     metrics = [metric(key, "a", own_value(key)), metric(key, "b", 1)]
     result = {"id": key, "execution": "written", "scenario": key, "input": key, "run": key}
-    ws._store.append(results=[result], metrics=metrics)
+    file = ek.File(str(rng.randrange(30)).encode(), "text/plain")
+    step = {"id": f"{key}/step", "result_id": key, "input": file}
+    ws._store.append(results=[result], metrics=metrics, steps=[step])
     say(f"stored {key} 1")
     if rng.random() < 0.5:
         ws.flush()
@@ -129,6 +131,9 @@ def verify(ws, journals):
             promised[kind][key] = int(number)
     rows = ws._store.sql("select columns('^(id|scenario|input|output|a|b)$') from history")
     assert len(set(rows["id"].to_pylist())) == len(rows), "a row is doubled"
+    astray = """select id from history where execution = 'written'
+        and (select count(*) from steps where result_id = history.id) <> 1"""
+    assert not len(ws._store.sql(astray)), "a step is lost or doubled"
     batches = defaultdict(Counter)
     for row in rows.to_pylist():
         assert row.get("a") and row.get("b"), f"{row['id']} lacks its metrics"
