@@ -112,6 +112,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def noun_of(table: str) -> str:
+    """What one row of a stored table is called where it is counted."""
+    return "call" if table.endswith("logs") else table.removesuffix("s")
+
+
 def shorten(text: str, limit: int) -> str:
     """Text on one line of at most `limit` characters, without terminal control codes."""
     line = " ".join(text[: limit * 8].split())

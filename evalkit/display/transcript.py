@@ -47,10 +47,15 @@ def clipped(value: Any, limit: int) -> str:
 
 
 def transcript(row: Row) -> list[Message]:
-    """The turns of a decoded log or result: what was sent, then the answer."""
+    """The turns of a decoded row: what was sent, then the answer."""
+    if "parent_id" in row and row["kind"] != "model":  # A step, in which nobody speaks.
+        return [as_turn(name, row[name]) for name in ("input", "output") if row[name] is not None]
     sent, reply = _exchange(row)
     recorded = read_messages(row.get("messages"))
     turns = list(map(_thoughts_apart, recorded or sent or asked(row.get("input"))))
+    # What an application sent to its model need not hold all that the application was given.
+    if recorded and (given := asked(row.get("input"))[-1:]) and not _holds(recorded, given[0]):
+        turns.insert(0, Message("input", given[0].parts))
     *earlier, answer = answered(row.get("output"))
     turns += earlier
     # A result's `messages` may already hold its answer and its calls.
@@ -61,7 +66,10 @@ def transcript(row: Row) -> list[Message]:
     made = read_messages([{"role": "assistant", "tool_calls": row.get("tool_calls")}])
     shown = [_same_call(call) for turn in (*recorded, answer) for call in turn.tool_calls]
     calls = made[0].tool_calls or reply.tool_calls
-    parts += [call for call in calls if _same_call(call) not in shown]
+    unshown = tuple(call for call in calls if _same_call(call) not in shown)
+    if unshown and recorded and turns[-1].role == "assistant" and said:  # They led to the answer.
+        return [*turns[:-1], Message("assistant", unshown), turns[-1]]
+    parts += unshown
     return [*turns, Message("assistant", tuple(parts))] if parts else turns
 
 
@@ -174,6 +182,11 @@ def _thoughts_apart(turn: Message) -> Message:
         return turn
     others: list[Part] = [part for part in turn.parts if not isinstance(part, Text)]
     return Message(turn.role, (Thought(thoughts), Text(answer), *others))
+
+
+def _holds(turns: Sequence[Message], turn: Message) -> bool:
+    files = {file for other in turns for file in other.files}
+    return files >= {*turn.files} and any((turn.text or "") in (one.text or "") for one in turns)
 
 
 def _same_call(call: ToolCall) -> tuple[str, Any]:

@@ -277,6 +277,13 @@ SOURCES = {
     "steps": "steps",
     "sessions": "sessions",
 }
+# For each table, its column and that of `steps` which tell whose a step is.
+STEP_LINKS = {
+    "results": ("id", "result_id"),
+    "logs": ("event_id", "event_id"),
+    "steps": ("event_id", "event_id"),
+    "sessions": ("id", "session_id"),
+}
 # What any dataset may be asked about. One that has no such column does not know: it reads NULL.
 COMMON = {
     name: LOGS.columns[name]

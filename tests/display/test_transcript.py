@@ -65,6 +65,17 @@ def test_what_the_messages_already_hold_is_not_repeated():
     assert turns == [said("assistant", "", tool_calls=LOOKUP), said("assistant", "Leeds")]
 
 
+def test_an_input_that_the_model_never_saw_and_tools_that_no_model_called_are_shown_in_order():
+    messages = [{"role": "user", "content": "Summarize."}, {"role": "assistant", "content": "Done"}]
+    row = {"input": "Order 7", "messages": messages, "output": "Done", "tool_calls": [CHAT_CALL]}
+    assert transcript(row) == [
+        said("input", "Order 7"),
+        said("user", "Summarize."),
+        said("assistant", "", tool_calls=LOOKUP),
+        said("assistant", "Done"),
+    ]
+
+
 def test_a_request_that_was_cut_short_falls_back_to_the_input():
     assert transcript({"request": '{"messages": [{"ro', "input": "Hi"}) == [said("user", "Hi")]
 

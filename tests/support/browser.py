@@ -59,7 +59,8 @@ def watch(page):
 
     def note(request):
         address = urlsplit(request.url)
-        if address.scheme not in ("data", "blob") and address.hostname not in (None, "127.0.0.1"):
+        own = ("data", "blob", "chrome", "chrome-extension")  # The last two are its PDF viewer.
+        if address.scheme not in own and address.hostname not in (None, "127.0.0.1"):
             seen.outside.append(request.url)
 
     def dismiss(dialog):

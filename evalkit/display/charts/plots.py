@@ -9,7 +9,7 @@ import pandas as pd
 from evalkit.analysis.classes import confusion
 from evalkit.analysis.columns import has_cases, is_period
 from evalkit.analysis.compare import compare
-from evalkit.analysis.groups import case_sets, grouped, grouping
+from evalkit.analysis.groups import case_sets, grouped, grouping, usual_columns
 from evalkit.analysis.measures import listed
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
@@ -255,8 +255,10 @@ def lines_of(rows: Selection, by: Names = None) -> list[str]:
 def variant_columns(rows: Selection, by: Names) -> list[str]:
     """The columns that tell variants apart in a chart: `by`, or else those that vary."""
     if not has_cases(rows):
-        named = "select 1 from rows where model is not null limit 1"
-        return listed(by) if by is not None else ["model"] if rows.query(named) else []
+        if by is not None:
+            return listed(by)
+        known = "select 1 from rows where {} is not null limit 1"
+        return [name for name in usual_columns(rows) if rows.query(known.format(name))]
     columns, cells = grouping(rows, by)
     if by is None and not columns and cells:
         # A lone variant goes by its own name, and so keeps its colour.

@@ -33,7 +33,7 @@ GRID, RULE, CLEAR = "rgba(128,134,144,0.18)", "rgba(128,134,144,0.6)", "rgba(0,0
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Helvetica, Arial, sans-serif'
 HEADER, LABEL_LETTERS, LETTER_PIXELS = 60, 36, 6.4
 # A figure takes the width of its page, but text needs room. So each is laid out for one of these.
-WIDTHS = PAGE, HALF_PAGE, PHONE = 900, 500, 320
+WIDTHS = PAGE, HALF_PAGE, PHONE = 900, 600, 320
 MAX_PANELS = 12
 _HEADING, _GUTTER, _LINE, _LEGEND_LETTERS = 28, 0.06, 16, 44
 
@@ -245,7 +245,8 @@ def rows_of(names: Sequence[object], width: int, notes: Sequence[str] = ()) -> R
     if width <= PHONE:
         texts = [f"{text}<br>{note}" for text, note in zip(texts, notes, strict=False)] or texts
         pitch = _LINE * lines_in(texts) + 30
-        places, top = [place - 9 / pitch for place in places], 14 / pitch - 1
+        raised = (9 + _LINE / 2 * text.count("<br>") for text in texts)  # Plotly centres the lines.
+        places, top = [place - up / pitch for place, up in enumerate(raised)], 14 / pitch - 1
         axis |= {"ticklabelposition": "inside top", "ticklabelstandoff": 0}
         axis |= {"tickfont": {"size": 12, "color": INK}, "ticklabeloverflow": "allow"}
     ends = [len(names) + top, top]
@@ -268,13 +269,12 @@ def figure(
     margin = layout.pop("margin", {"l": 80, "r": 16, "t": HEADER + 8, "b": 64})
     if layout.get("showlegend"):
         listed = [trace["name"] for trace in traces if trace.get("showlegend", True)]
+        needed = sum(_LINE * lines_in([name]) + 3 for name in listed) + 12
         if width >= PAGE:
-            needed = sum(_LINE * lines_in([name]) + 3 for name in listed)
-            height = max(height, min(1000, HEADER + 36 + needed + margin["b"]))
+            height = max(height, min(1000, HEADER + 24 + needed + margin["b"]))
         else:
-            longest = max(len(visible(line)) for name in listed for line in name.split("<br>"))
-            abreast = max(1, int(width // (LETTER_PIXELS * longest + 50)))
-            needed = math.ceil(len(listed) / abreast) * (_LINE * lines_in(listed) + 3) + 12
+            # Room for a line each. A page that can measure the legend takes back what is spare.
+            layout["meta"] = {"legend_pixels": needed}
             below = {"orientation": "h", "xref": "container", "x": 0, "xanchor": "left"}
             below |= {"yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 1}
             layout["legend"] = layout.get("legend", {}) | below

@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
+from evalkit.analysis.columns import has_cases
 from evalkit.analysis.measures import failed
 from evalkit.core.errors import InputError
 from evalkit.core.values import Row
 from evalkit.display.charts import theme
 from evalkit.display.charts.figure import Figure
 from evalkit.display.charts.frames import caveat, known, named_sql, records
-from evalkit.display.formats import Unit, counted, quantity
+from evalkit.display.formats import Unit, counted, noun_of, quantity
 from evalkit.store.selection import Selection
 
 _OTHERS = "all others"
@@ -31,11 +32,13 @@ class Timeline:
             `variant` is missing on the rows that stand for all the smaller groups.
         step: The length of a stretch.
         undated: The rows that have no time, and are not in the table.
+        noun: What a row is called.
     """
 
     table: pd.DataFrame
     step: timedelta
     undated: int
+    noun: str
 
 
 def timeline_of(
@@ -63,7 +66,8 @@ def timeline_of(
             sum(unpriced)::bigint as unpriced
         from counted left join largest on counted.variant = largest.variant
         group by all order by largest.variant nulls last, time""")
-    return Timeline(table.to_pandas(), step, extent["undated"])
+    noun = "call" if has_cases(rows) else noun_of(rows.stored_table)
+    return Timeline(table.to_pandas(), step, extent["undated"], noun)
 
 
 def _step(span: timedelta, every: str | timedelta | None) -> timedelta:
@@ -87,10 +91,10 @@ def _step(span: timedelta, every: str | timedelta | None) -> timedelta:
 
 def traffic(timeline: Timeline, width: int = theme.PAGE) -> Figure:
     """The number of calls in each stretch of time, stacked by variant."""
-    bars = _stacked(timeline, "calls", lambda row: counted(row["calls"], "call"))
-    total = f"{counted(timeline.table['calls'].sum(), 'call')} in all."
+    bars = _stacked(timeline, "calls", lambda row: counted(row["calls"], timeline.noun))
+    total = f"{counted(timeline.table['calls'].sum(), timeline.noun)} in all."
     return _over_time(
-        timeline, bars, "Traffic", total + _failures(timeline), "number", "calls", width
+        timeline, bars, "Traffic", total + _failures(timeline), "number", f"{timeline.noun}s", width
     )
 
 
@@ -98,11 +102,13 @@ def cost(timeline: Timeline, width: int = theme.PAGE) -> Figure:
     """What was spent in each stretch of time, on failed calls too, stacked by variant."""
     table = timeline.table
     if len(table) and table["cost"].isna().all():
-        return theme.empty("Cost", "None of these calls has a known cost.")
+        return theme.empty("Cost", f"None of these {timeline.noun}s has a known cost.")
     bars = _stacked(timeline, "cost", lambda row: quantity(row["cost"], "dollars"))
     total = f"{quantity(table['cost'].sum(), 'dollars')} in all"
     unpriced = table["unpriced"].sum()
-    total += f", leaving out {counted(unpriced, 'call')} of unknown cost." if unpriced else "."
+    total += (
+        f", leaving out {counted(unpriced, timeline.noun)} of unknown cost." if unpriced else "."
+    )
     return _over_time(timeline, bars, "Cost", total + _failures(timeline), "dollars", "cost", width)
 
 
@@ -110,7 +116,7 @@ def errors(timeline: Timeline, width: int = theme.PAGE) -> Figure:
     """The share of each variant's calls that failed in each stretch of time."""
 
     def words(row: Row) -> str:
-        return f"{row['errors']:,} of {counted(row['calls'], 'call')} failed"
+        return f"{row['errors']:,} of {counted(row['calls'], timeline.noun)} failed"
 
     lines = []
     for trace, rows in _series(timeline, words):

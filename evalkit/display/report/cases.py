@@ -19,6 +19,7 @@ from evalkit.display.report.content import Report
 from evalkit.display.transcript import clipped
 from evalkit.display.views.detail import Score, Scoring
 from evalkit.display.views.scenarios import status_sql
+from evalkit.display.views.steps import step_trees
 from evalkit.display.web import script_json
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
@@ -26,6 +27,7 @@ from evalkit.store.selection import Selection
 MOST_BYTES, MOST_CASES, MOST_LETTERS = 19_000_000, 20_000, 4000
 # Each pair of a variant and a metric costs a query.
 _MOST_CONTRASTS, _MOST_SAMPLED = 120, 3
+_MOST_STEPS, _STEP_LETTERS = 60, 400
 
 # Makes the plain data that a format keeps of a row, given its scores.
 Describe = Callable[[Row, dict[str, Score]], dict[str, Any]]
@@ -73,9 +75,14 @@ def collect(report: Report, describe: Describe, room: int, most: int = MOST_CASE
     end = len(ranked)
     whole = scoring.joined(report.rows).with_columns(*columns)
     for batch in whole.batches(select, {"ids": list(ranked)}, size=500):
-        for row in (row for row in decode(batch) if places[row["id"]] < end):
+        wanted = [row for row in decode(batch) if places[row["id"]] < end]
+        steps = step_trees(report.rows, wanted, {}, most=_MOST_STEPS, letters=_STEP_LETTERS)
+        for row in wanted:
             record = describe(row, scoring.scores(row)) | {"status": ranked[row["id"]]}
+            record |= {"steps": steps[row["id"]]} if row["id"] in steps else {}
             record |= {"changes": changes[row["id"]]} if row["id"] in changes else {}
+            if places[row["id"]] >= end:  # The end has moved since this batch was read.
+                continue
             room -= (size := len(script_json(record).encode()) + 1)
             heapq.heappush(kept, (-places[row["id"]], size, record))
             while room < 0 and kept:

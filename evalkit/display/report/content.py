@@ -11,7 +11,7 @@ import pandas as pd
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.compare import Evidence, compare
 from evalkit.analysis.gate import why_nothing
-from evalkit.analysis.groups import grouped, survey, varying
+from evalkit.analysis.groups import grouped, survey, usual_columns, varying
 from evalkit.analysis.measures import listed, measures_of
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import InputError, NotFoundError, whole_number
@@ -19,7 +19,7 @@ from evalkit.core.stamps import now
 from evalkit.core.values import is_missing
 from evalkit.display.cards import Card
 from evalkit.display.executions import in_time_order, predecessors, shared_setup
-from evalkit.display.formats import counted, shown, statistic_unit, units_of
+from evalkit.display.formats import counted, noun_of, shown, statistic_unit, units_of
 from evalkit.display.totals import totals, totals_sql
 from evalkit.display.views.scenarios import Node, Outcomes, scenario_tree
 from evalkit.stats.estimate import ROUNDING
@@ -115,7 +115,7 @@ def gather(
     names = [name for name in started if name in list(started)[-last:] or name == baseline]
     if len(names) < len(started):
         rows = rows.matching({"execution": names})
-    cells = survey(rows)
+    cells = survey(rows, usual_columns(rows))
     count = sum(cell.rows for cell in cells)
     setup = [name for name in varying(rows, cells) if name != "execution"]
     newest = [cell for cell in cells if not names or cell.values["execution"] == names[-1]]
@@ -231,7 +231,7 @@ def without_blanks(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
 
 def _scope(rows: Selection, count: int, names: Sequence[str], executions: int) -> str:
     if not names:
-        return counted(count, "result" if has_cases(rows) else "log")
+        return counted(count, noun_of(rows.stored_table).replace("call", "log"))
     if executions == 1:
         return f"{counted(count, 'result')} of the execution {names[0]}"
     some = f"the last {len(names)} of " if len(names) < executions else ""
@@ -260,8 +260,10 @@ def _log_totals(rows: Selection) -> dict[Any, Any]:
     names = ("rows", "errors", "cost", "unpriced", "median_and_p95_ms", "tokens_in", "tokens_out")
     found = totals(rows, *names)
     return {
-        "calls": found["rows"],
-        "error_rate": found["errors"] / found["rows"] if found["rows"] else None,
+        f"{noun_of(rows.stored_table)}s": found["rows"],
+        "error_rate": found["errors"] / found["rows"]
+        if found["rows"] and "error" in rows.stored.columns
+        else None,
         "cost": found["cost"],
         "unpriced": found["unpriced"],
         "median_duration_ms": (found["median_and_p95_ms"] or [None])[0],

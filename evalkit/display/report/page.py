@@ -16,6 +16,7 @@ from evalkit.analysis.compare import Evidence
 from evalkit.analysis.measures import measures_of
 from evalkit.analysis.summary import summarize, tradeoffs
 from evalkit.core.errors import EvalkitError
+from evalkit.core.files import PREFIX, REFERENCE, File
 from evalkit.core.values import Row, plain
 from evalkit.display import cards, charts, verdicts, web
 from evalkit.display.charts import theme
@@ -31,9 +32,12 @@ from evalkit.display.transcript import Files, last_answered, last_asked
 from evalkit.display.views import changes, detail, payload
 from evalkit.display.views.detail import Score
 from evalkit.display.views.payload import Payload
+from evalkit.store import files as stored_files
 
 _MOST_ROWS, _MOST_REGRESSIONS, _MOST_TAGS, _PREVIEW_LETTERS = 200, 6, 500, 90
 _CONVERSATION_LETTERS = 3 * cases.MOST_LETTERS + 6000
+# So many files have not fitted that it is not worth reading more.
+_MOST_MISSES = 20
 _FACTS = ("created_at", "duration_ms", "cost", "tags", "id")
 # For what the cases add to the page besides themselves, such as the tags on offer.
 _SPARE_BYTES = 100_000
@@ -180,11 +184,9 @@ def _comparison(report: Report, comparison: Evidence, files: Files) -> Payload:
 # The cases
 
 
-def _case(report: Report, with_files: list[str], row: Row, scores: dict[str, Score]) -> Payload:
+def _case(report: Report, row: Row, scores: dict[str, Score]) -> Payload:
     """A row as the explorer's detail shows it, with what the list and its filters need."""
-    files: Files = {}
-    record = detail.reading(row, files, _CONVERSATION_LETTERS, cases.MOST_LETTERS)
-    with_files += [row["id"]] * bool(files)
+    record = detail.reading(row, {}, _CONVERSATION_LETTERS, cases.MOST_LETTERS)
     ends = (last_asked(row["input"]), row.get("error") or last_answered(row["output"]))
     extras = _group(report, row) | {name: row.get(name) for name in ("iteration", "tags")}
     return {
@@ -198,15 +200,14 @@ def _case(report: Report, with_files: list[str], row: Row, scores: dict[str, Sco
 
 def _cases_with_files(report: Report, room: int, files: Files) -> tuple[cases.Cases, Payload]:
     """The cases, and the files of the first of them. Each is sure of half the room."""
-    with_files: list[str] = []
-    describe = functools.partial(_case, report, with_files)
+    describe = functools.partial(_case, report)
     listed = cases.collect(report, describe, room)
-    if not (with_files or files):
+    text = web.script_json(listed.records)
+    if not (files or PREFIX in text):
         return listed, {}
-    left = max(room // 2, room - len(web.script_json(listed.records).encode()))
-    having, embedded, misses = set(with_files), {}, 0
-    ids = [record["id"] for record in listed.records if record["id"] in having]
-    for reference, file in itertools.chain(files.items(), _files_of(report, ids)):
+    taken, embedded, misses = len(text.encode()), {}, 0
+    left = max(room // 2, room - taken)
+    for reference, file in itertools.chain(files.items(), _files_of(report, listed.records)):
         with suppress(
             EvalkitError
         ):  # It is too large or is lost, and the page says it is not here.
@@ -214,18 +215,20 @@ def _cases_with_files(report: Report, room: int, files: Files) -> tuple[cases.Ca
                 content = detail.file_content(file)
                 if (size := len(content["base64"]) + 2 * len(reference)) <= left:
                     embedded[reference], left, room = content, left - size, room - size
-                elif (misses := misses + 1) > 20:
+                elif (misses := misses + 1) > _MOST_MISSES:
                     break
-    if len(web.script_json(listed.records).encode()) > room:
-        listed = cases.collect(report, describe, room)
-    return listed, embedded
+    return listed if taken <= room else cases.collect(report, describe, room), embedded
 
 
-def _files_of(report: Report, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """The files of some rows. They are read again, as a row's text may hold a file's bytes."""
-    for start in range(0, len(ids), 50):
-        some, files = ids[start : start + 50], dict[str, Any]()
-        rows = detail.load(report.rows, some)
-        for row_id in some:
-            detail.reading(rows[row_id], files, _CONVERSATION_LETTERS, cases.MOST_LETTERS)
-        yield from files.items()
+def _files_of(report: Report, records: Sequence[Payload]) -> Iterator[tuple[str, File]]:
+    """The files that some cases refer to, each once."""
+    seen = set[str]()
+    for record in records:
+        own: Files = {}
+        for reference in (found[0] for found in REFERENCE.finditer(web.script_json(record))):
+            if reference not in seen and (file := File.of(reference)):
+                seen.add(reference)
+                # A row that an earlier version stored holds its files' bytes in its own text.
+                if not own and not stored_files.has(report.rows.store.folder, file.sha256):
+                    detail.reading(detail.load(report.rows, [record["id"]])[record["id"]], own)
+                yield reference, own.get(reference, file)

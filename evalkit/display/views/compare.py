@@ -32,7 +32,7 @@ from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 
 _RESULT_COLUMNS = ("execution", "prompt", "model", "target")
-_LOG_COLUMNS = ("model", "provider")
+_LOG_COLUMNS = ("model", "provider", "name", "kind")
 _ALWAYS_OFFERED = ("cost", "duration_ms", "tokens_out", "thumbs_up")
 _MOST_GROUPS = 200
 _GRID = ("model", "prompt")
@@ -154,8 +154,18 @@ def _controls(scope: Scope, setup: Setup, group: str, metrics: Sequence[str]) ->
     """What each control offers, and what it has chosen."""
     whole = scope.subject()
     ways = dict.fromkeys(map(tuple, [*_groupings(scope), setup.by]))
-    offered = dict.fromkeys([*whole.definitions(), *_ALWAYS_OFFERED, *metrics])
-    columns = VARIANT if has_cases(whole) else _LOG_COLUMNS
+    offered = dict.fromkeys(
+        [
+            *whole.definitions(),
+            *(
+                x
+                for x in _ALWAYS_OFFERED
+                if x.replace("thumbs_up", "feedback") in whole.stored.columns
+            ),
+            *metrics,
+        ]
+    )
+    columns = VARIANT if has_cases(whole) else _own_columns(whole)
     others = [name for name in columns if name not in setup.by]
     return {
         "by": {
@@ -168,7 +178,9 @@ def _controls(scope: Scope, setup: Setup, group: str, metrics: Sequence[str]) ->
             "options": options(label for label in setup.sides if label != setup.baseline),
         },
         "metrics": {"chosen": list(dict.fromkeys(metrics)), "options": options(offered)},
-        "within": drop_downs(scope.cells(whole), others, setup.within),
+        "within": drop_downs(
+            scope.cells(whole, () if has_cases(whole) else others), others, setup.within
+        ),
         "groups": {
             "chosen": group,
             "options": [
@@ -193,14 +205,19 @@ def _scenario_groups(scope: Scope) -> list[str]:
 def _groupings(scope: Scope) -> list[list[str]]:
     """The ways in which the rows can be compared, the likeliest first."""
     rows = scope.subject()
-    cells = scope.cells(rows)
-    columns = _RESULT_COLUMNS if has_cases(rows) else _LOG_COLUMNS
+    columns = _RESULT_COLUMNS if has_cases(rows) else _own_columns(rows)
+    cells = scope.cells(rows, () if has_cases(rows) else columns)
     ways = [[name] for name in columns if len(grouped(cells, [name])) > 1]
     if has_cases(rows):
         ways.append(split_unlike(cells, varying(rows, cells)))
     if rows.table == "history":
         ways.insert(0, ["run"])
     return [way for way in ways if way] or [[columns[0]]]
+
+
+def _own_columns(rows: Selection) -> list[str]:
+    """What rows without cases can be compared by. Sessions have only their time."""
+    return [name for name in _LOG_COLUMNS if name in rows.stored.columns] or ["day"]
 
 
 def _default_grouping(scope: Scope) -> list[str]:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import EvalkitError
 from evalkit.display.formats import MISSING
 from evalkit.display.transcript import clipped
 from evalkit.display.views.payload import Payload
+from evalkit.display.views.rows import view_of
 from evalkit.display.views.scope import Scope
 from evalkit.store.selection import Selection
 
@@ -40,7 +40,7 @@ def delete(scope: Scope, state: State, name: str) -> None:
 
 
 def _entry(name: str, rows: Selection) -> Payload:
-    entry = {"name": name, "source": rows.table, "view": "results" if has_cases(rows) else "logs"}
+    entry = {"name": name, "source": rows.table, "view": view_of(rows)}
     try:
         count = rows.count()
     except EvalkitError as error:  # One filter that no longer works must not hide the others.

@@ -1,4 +1,4 @@
-"""One row in full: its conversation, its scores and its other columns."""
+"""One row in full: its conversation, its steps, its scores and its other columns."""
 
 import mimetypes
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,7 @@ from evalkit.display.transcript import (
 )
 from evalkit.display.views.filters import label_of
 from evalkit.display.views.payload import Payload
+from evalkit.display.views.steps import step_trees
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 from evalkit.store.views import field
@@ -189,6 +190,7 @@ def detail(rows: Selection, row_id: str, scoring: Scoring, files: Files) -> Payl
     return {
         **reading(row, files),
         **scored(row, scoring.scores(row)),
+        "steps": step_trees(rows, [row], files).get(row_id, []),
         **({"feedback": row["feedback"]} if "feedback" in row else {}),
         "facts": facts(rows, row, (name for name in rows.stored.shown if name not in elsewhere)),
         "bodies": [[f"Raw {name}", clipped(row[name], _TEXT_LETTERS)] for name in bodies],

@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.stamps import now
 from evalkit.core.values import to_text
@@ -40,6 +39,9 @@ LABELS = {
     "id": "ID",
     "event_id": "Event ID",
     "result_id": "Result ID",
+    "session_id": "Session ID",
+    "parent_id": "Parent ID",
+    "log_id": "Log ID",
     "created_at": "Time (UTC)",
     "success": "Status",
     "duration_ms": "Duration (ms)",
@@ -77,9 +79,24 @@ _NAMES: dict[str, list[tuple[Any, str]]] = {
     "cached": [(True, "yes"), (False, "no")],
     "feedback": [(1, "thumbs up"), (-1, "thumbs down"), (None, "none")],
 }
-_CHOICES = ("provider", "model", "request_type", "execution", "target", "prompt", "run", *_ENTRIES)
+_CHOICES = (
+    "kind",
+    "name",
+    "provider",
+    "model",
+    "request_type",
+    "execution",
+    "target",
+    "prompt",
+    "run",
+    *_ENTRIES,
+)
+_QUICK = {
+    "results": ("execution", "model", "prompt", "scenario", "tags"),
+    "steps": ("kind", "name", "error", "created_at"),
+    "sessions": ("turns", "errors", "feedback", "created_at"),
+}
 _QUICK_FOR_LOGS = ("success", "provider", "model", "feedback", "created_at")
-_QUICK_FOR_RESULTS = ("execution", "model", "prompt", "scenario", "tags")
 _QUICK_METRICS = 3
 _LEFT_TO_SQL = ("params", "retrieved", "tool_calls", "messages", "expected_tool_calls")
 
@@ -93,7 +110,7 @@ def label_of(rows: Selection, name: str) -> str:
 def fields(rows: Selection) -> dict[str, Field]:
     """Every filter that these rows offer, the commonest first."""
     metrics = rows.definitions()
-    usual = _QUICK_FOR_RESULTS if has_cases(rows) else _QUICK_FOR_LOGS
+    usual = _QUICK.get(rows.stored_table, _QUICK_FOR_LOGS)
     quick = [*usual, *list(metrics)[:_QUICK_METRICS]]
     types = rows.columns() | dict.fromkeys(["metadata_key", "metadata_value"], schema.TEXT)
     order = dict.fromkeys([*quick, *metrics, "metadata", "metadata_key", "metadata_value", *types])
@@ -105,7 +122,8 @@ def fields(rows: Selection) -> dict[str, Field]:
             good = int(("pass_fail", True) in ways)
             names = [(good, "pass"), (1 - good, "fail"), (None, "no value")]
         is_label = name in metrics and types[name] == schema.TEXT
-        kind = _kind(name, types[name], bool(names) or is_label)
+        is_choice = bool(names) or is_label or (name in _CHOICES and name not in metrics)
+        kind = _kind(types[name], is_choice)
         operators = _OPERATORS[kind]
         if names or name == "tags":
             operators = ("is", "is_not")
@@ -118,8 +136,8 @@ def fields(rows: Selection) -> dict[str, Field]:
     return {name: field(name) for name in order if name not in _LEFT_TO_SQL}
 
 
-def _kind(name: str, sql_type: str, few_values: bool) -> Kind:
-    if few_values or name in _CHOICES:
+def _kind(sql_type: str, is_choice: bool) -> Kind:
+    if is_choice:
         return "choice"
     kinds: dict[str, Kind] = {schema.JSON: "pair", schema.TIME: "time", schema.TEXT: "text"}
     return kinds.get(sql_type, "number")

@@ -26,6 +26,8 @@ from evalkit.store.selection import Selection
 _VIEWS: dict[str, ModuleType] = {
     "logs": rows,
     "results": rows,
+    "steps": rows,
+    "sessions": rows,
     "compare": compare,
     "history": history,
     "datasets": datasets,
@@ -73,7 +75,7 @@ class Router:
         if only is None:
             offered, usual = list(_VIEWS), list(_VIEWS)
         else:
-            usual = ["results" if has_cases(only) else "logs"]
+            usual = [rows.view_of(only)]
             offered = [*usual, "compare", *["history"] * has_cases(only), "label"]
         for view in views:
             if view not in offered:

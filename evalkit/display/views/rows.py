@@ -1,7 +1,7 @@
-"""The Logs and Results views: filter, page, read, rate and save."""
+"""The Logs, Results, Steps and Sessions views: filter, page, read, rate and save."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -17,7 +17,16 @@ from evalkit.core.values import Row
 from evalkit.display.cards import Card
 from evalkit.display.charts import theme
 from evalkit.display.charts.plots import Plots
-from evalkit.display.formats import MISSING, counted, quantity, short_names, shorten, shown, unit_of
+from evalkit.display.formats import (
+    MISSING,
+    counted,
+    noun_of,
+    quantity,
+    short_names,
+    shorten,
+    shown,
+    unit_of,
+)
 from evalkit.display.totals import totals
 from evalkit.display.transcript import last_answered, last_asked
 from evalkit.display.views import detail as details
@@ -41,21 +50,30 @@ _HEADERS = {
     "tokens_total": "Tokens",
     "feedback": "Rated",
 }
-_NAMES = ("scenario", *VARIANT)
+_NAMES = ("scenario", "name", "id", *VARIANT)
 _NEVER_SHOWN = ("request", "response", "metadata", "messages", "context", "retrieved")
 _MARKS = {1: "up", -1: "down"}
 _KEPT = (
     *("created_at", "provider", "model", "success", "error", "cached"),
-    *("duration_ms", "cost", "tokens_in", "tokens_out", "feedback"),
+    *("duration_ms", "cost", "tokens_in", "tokens_out", "feedback", "name", "kind", "errors"),
 )
-_NO_LOGS = (
-    "No logs yet",
-    'Import some with ws.import_logs("calls.jsonl"), or record calls through ws.client(OpenAI()).',
-)
-_NO_RESULTS = (
-    "No results yet",
-    'Run some cases with ws.execution("v1").run(cases, models=[...]), or use ws.import_results().',
-)
+_HOW_TO_ADD = {
+    "logs": 'Import some with ws.import_logs("calls.jsonl"), or record calls with ws.capture().',
+    "results": 'Run some cases with ws.execution("v1").run(...), or use ws.import_results().',
+    "steps": "Mark your tools with @ek.step, or import traces with ws.import_logs().",
+    "sessions": 'Give logs a session, as in: with ek.log_context(session_id="chat-81").',
+}
+_EXAMPLES = {
+    "results": "output <> expected",
+    "steps": "duration_ms > 500",
+    "sessions": "calls > turns",
+}
+_FIRST_COLUMNS = {
+    "logs": ("created_at", "success", "model"),
+    "results": ("scenario", *VARIANT),
+    "steps": ("created_at", "kind", "name"),
+    "sessions": ("created_at", "id", "turns", "calls", "errors"),
+}
 _NO_MATCH = ("No rows match", "Remove a filter, or widen it.")
 
 
@@ -64,7 +82,7 @@ class State:
     """What the view shows.
 
     Attributes:
-        source: "logs" or "results".
+        source: The table that the view is named after.
         dataset: A saved dataset that stands in for the source.
         filters: The controls in force, as `filters.apply` takes them.
         sql: The text of the SQL box.
@@ -89,6 +107,11 @@ class State:
 class _Extent(NamedTuple):
     total: int
     since: datetime | None  # The time of the oldest row on a full first page of the newest.
+
+
+def view_of(rows: Selection) -> str:
+    """The name of the view that shows some rows."""
+    return "logs" if rows.stored_table == "evaluator_logs" else rows.stored_table
 
 
 def selection(scope: Scope, state: State) -> Selection:
@@ -130,7 +153,7 @@ def controls(scope: Scope, state: State) -> Payload:
     """The filters on offer, and what an explored dataset is already filtered by."""
     # Not the saved dataset's: if it has been deleted, its chip must still be there to remove.
     rows = _source(scope, State(state.source))
-    example = "output <> expected" if has_cases(rows) else "tokens_out > 2 * tokens_in"
+    example = _EXAMPLES.get(view_of(rows), "tokens_out > 2 * tokens_in")
     return {
         "fields": list(filters.fields(rows).values()),
         "example": f"any SQL condition, such as {example}",
@@ -151,7 +174,7 @@ def overview(scope: Scope, state: State) -> Payload | None:
     """The selection's headline figures and chosen chart, and the names of its other charts."""
     rows, names = selection(scope, state), _chart_names(scope, state)
     name = _chart_name(names, state)
-    with nullcontext(rows) if has_cases(rows) else _scanned_once(rows) as scanned:
+    with _scanned_once(rows) as scanned:
         if not _extent(scope, scanned, afresh=True).total:
             return None
         figure = _chart(Plots(rows if name == "scores" else scanned, scope.width), name)
@@ -164,7 +187,7 @@ def page(scope: Scope, state: State) -> Payload:
     rows = selection(scope, state)
     total, since = _extent(scope, rows)
     if not total:
-        nothing = _NO_RESULTS if has_cases(rows) else _NO_LOGS
+        nothing = (f"No {view_of(rows)} yet", _HOW_TO_ADD[view_of(rows)])
         advice = _NO_MATCH if rows.conditions else nothing
         return {"total": 0, "page": 0, "rows": [], "advice": advice}
     number = payload.page_within(state.page, total, _PAGE_SIZE)
@@ -236,7 +259,7 @@ def _table(
     """The columns and the cells of a page, given all values of each part of a variant."""
     types = rows.columns()
     # Nearly all of a page's time goes into decompressing text, so the unused is not read.
-    unread = [name for name in _NEVER_SHOWN if name in types]
+    unread = [name for name in _NEVER_SHOWN if name in rows.stored.columns]
     more = scoring.select(reasons=False)
     found = decode(
         scoring.joined(rows).page(
@@ -248,7 +271,7 @@ def _table(
     filled = {name for row in found for name, value in row.items() if value is not None}
     filled |= {name for own in scores for name, score in own.items() if score.stored}
     filled |= {"output", "success"} if "error" in filled else set()
-    first = _NAMES if has_cases(rows) else ("created_at", "success", "model")
+    first = _FIRST_COLUMNS[view_of(rows)]
     alike = [name for name, values in variants.items() if len(values) == 1]  # They need no column.
     usage = ("duration_ms", "tokens_total", "cost", "feedback")
     names = [
@@ -262,7 +285,13 @@ def _table(
         pills = name == "feedback" or (
             name in measures and measures[name].scale.kind == "pass_fail"
         )
-        kind = "text" if pills else "name" if name in _NAMES else kinds.get(types[name], "number")
+        kind = (
+            "text"
+            if pills
+            else "name"
+            if name in _NAMES and name not in measures
+            else kinds.get(types[name], "number")
+        )
         return {
             "name": name,
             "label": _HEADERS.get(name) or filters.label_of(rows, name),
@@ -317,11 +346,20 @@ def _tiles(rows: Selection) -> list[Payload]:
     count, errors, cost, read = (found[name] for name in ("rows", "errors", "cost", "tokens_in"))
     median, p95 = found["median_and_p95_ms"] or (None, None)
     priced = f"{found['unpriced']:,} of unknown cost" if found["unpriced"] else "in all"
+    noun = noun_of(rows.stored_table)
+    failures = counted(errors, "failed step" if noun == "step" else "failed call")
+    if noun == "session":
+        errors = rows.query("select count_if(errors > 0)::bigint from rows")[0][0].as_py()
+        failures = f"{errors:,} with a failed call"
     figures = [
         ("Results", f"{count:,}", f"on {counted(found['cases'], 'case')}")
         if has_cases(rows)
-        else ("Calls", f"{count:,}", f"{found['cached']:,} cached"),
-        ("Errors", quantity(errors / count, "percent"), counted(errors, "failed call")),
+        else (
+            f"{noun.capitalize()}s",
+            f"{count:,}",
+            f"{found['cached']:,} cached" * (noun == "call"),
+        ),
+        ("Errors", quantity(errors / count, "percent"), failures),
         ("Median duration", quantity(median, "ms"), f"p95 {quantity(p95, 'ms')}"),
         ("Cost", quantity(cost, "dollars"), "not known" if cost is None else priced),
         (
@@ -331,7 +369,8 @@ def _tiles(rows: Selection) -> list[Payload]:
         ),
         ("Thumbs up", *_thumbs(rows, found["thumbs_up"], found["rated"])),
     ]
-    return [{"label": label, "value": value, "note": note} for label, value, note in figures]
+    shown_figures = figures if "cost" in rows.stored.columns else figures[:3]
+    return [{"label": label, "value": value, "note": note} for label, value, note in shown_figures]
 
 
 def _thumbs(rows: Selection, share: float | None, rated: int) -> tuple[str, str]:
@@ -375,7 +414,9 @@ def _chart_names(scope: Scope, state: State) -> list[str]:
     """The methods of `dataset.plot` that are on offer, the default first."""
     rows = selection(scope, state)
     if not has_cases(rows):
-        return [*_OVER_TIME, "latency", *(["scores"] if rows.definitions() else [])]
+        needs = {"errors": "error", "cost": "cost"}
+        over_time = (x for x in _OVER_TIME if needs.get(x, "id") in rows.stored.columns)
+        return [*over_time, "latency", *(["scores"] if rows.definitions() else [])]
     # A bar for each variant of each of many executions would push the table off the screen.
     several = len(values_of(scope.cells(rows), "execution")) > 2
     return [*(["trend"] if several else []), "scores", "latency", "frontier"]
@@ -387,7 +428,7 @@ def _chart_name(names: Sequence[str], state: State) -> str:
 
 @dataclass(frozen=True)
 class _Scanned(Selection):
-    """Logs whose queries read a copy in memory. They may name only the columns that it keeps."""
+    """Rows whose queries read a copy in memory. They may name only the columns that it keeps."""
 
     db: Connection = field(kw_only=True)
 
@@ -396,19 +437,23 @@ class _Scanned(Selection):
 
 
 @contextmanager
-def _scanned_once(logs: Selection) -> Iterator[Selection]:
-    """The same logs, for queries on their time, model, status, duration, cost and feedback.
+def _scanned_once(rows: Selection) -> Iterator[Selection]:
+    """The same rows, for queries on their time, model, status, duration, cost and feedback.
 
-    A filter on text, metadata or anything joined takes longer than such a query itself, so then
-    the matching rows are copied out first. With a cheap filter, the copy would be the slower way.
+    A filter on text, metadata or anything joined takes longer than such a query itself, as does
+    working out sessions, so then the matching rows are copied out first. With a cheap filter, the
+    copy would be the slower way.
     """
-    cheap = set(_KEPT) - {"feedback"}
-    if all(isinstance(one, Match) and one.column in cheap for one in logs.conditions):
-        yield logs
+    kept = [name for name in _KEPT if name in rows.stored.columns or name in schema.COMMON]
+    cheap = all(
+        isinstance(x, Match) and x.column in {*kept} - {"feedback"} for x in rows.conditions
+    )
+    if has_cases(rows) or (cheap and not rows.stored.is_derived):
+        yield rows
         return
-    with logs.with_columns(*_KEPT).scratch(f"select {', '.join(_KEPT)} from rows") as db:
+    with rows.with_columns(*kept).scratch(f"select {', '.join(kept)} from rows") as db:
         db.execute("create temp view rows as from scratch")
-        yield _Scanned(logs.store, logs.table, logs.conditions, db=db)
+        yield _Scanned(rows.store, rows.table, rows.conditions, db=db)
 
 
 ACTIONS = (controls, values, overview, page, detail, feedback, save)

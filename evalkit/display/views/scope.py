@@ -20,6 +20,7 @@ from evalkit.store.store import Store
 T = TypeVar("T")
 # For each column, the values to keep, or None for all.
 Within = Mapping[str, Sequence[Any] | None]
+_TABLES = ("logs", "results", "steps", "sessions")
 _MOST_REMEMBERED, _MOST_FILES = 48, 100
 
 
@@ -109,7 +110,7 @@ class Scope:
         if self.only:
             return {self.only.table: ("This dataset", self.only)}
         saved = {f"saved:{name}": (name, self.saved(name)) for name in self.workspace.datasets}
-        return {name: (f"All {name}", self.rows(name)) for name in ("logs", "results")} | saved
+        return {name: (f"All {name}", self.rows(name)) for name in _TABLES} | saved
 
     def executions(self, rows: Selection) -> list[str]:
         """The executions that some results hold, oldest first."""
@@ -154,7 +155,7 @@ class Scope:
     ) -> T:
         """What `compute` last gave for this key, unless `table`, or else any, has changed."""
         files = self.store.flush()
-        text = repr((key, files[table] if table else files))
+        text = repr((key, files.get(table or "", files)))
         known = self._remembered.pop(text, None)
         value: T = compute() if known is None or afresh else known
         self._remembered[text] = value

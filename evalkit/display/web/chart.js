@@ -67,6 +67,15 @@ export function chart(view, { onClick, onZoom, hint, toolbar } = {}) {
         margin: { ...layout.margin },
       };
       await plotly.react(plot, data, { ...layout, ...look }, settings);
+      const legend = plot.querySelector(".legend")?.getBoundingClientRect().height ?? 0;
+      const spare = layout.meta ? layout.meta.legend_pixels - legend - 8 : 0;
+      plot.style.height = `${layout.height - Math.max(0, spare)}px`;
+      if (spare > 0) {
+        await plotly.relayout(plot, {
+          height: layout.height - spare,
+          "margin.b": layout.margin.b - spare,
+        });
+      }
       // The figures beside bars were planned for one width and font, and may need more room.
       const ends = [...plot.querySelectorAll(".textpoint")].map(rightEdge);
       const excess = Math.max(...ends) - rightEdge(plot);

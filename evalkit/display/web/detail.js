@@ -1,6 +1,6 @@
 // One row in full: its conversation, files, steps and scores. See views/detail.py for the data.
 
-import { fill, h } from "./dom.js";
+import { count, fill, h } from "./dom.js";
 import { folded, pill } from "./controls.js";
 
 const bytesOf = (base64) => Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
@@ -75,6 +75,31 @@ export function revealAnswer(box) {
 const score = ({ name, text, tone, reason }) =>
   h(".ex-score", h("span.ex-text", name), pill(text, tone), reason && h(".ex-reason", reason));
 
+/** A step as a line of the tree, which opens to what went in and came out. */
+function step(view, one) {
+  if (one.left_out) return h("p.ex-note", `${count(one.left_out)} more steps are in ws.steps.`);
+  const [start, length] = one.bar ?? [];
+  const summary = h(
+    "summary",
+    { style: `--depth: ${Math.min(one.depth, 12)}` },
+    h(
+      "span.ex-text",
+      h("strong", one.name),
+      " ",
+      h("small", one.kind),
+      one.error && [" ", pill("failed", "bad")],
+    ),
+    h("small", [one.cost, one.duration].filter(Boolean).join(" · ")),
+    h(".ex-span", one.bar && h("i", { style: `left: ${100 * start}%; width: ${100 * length}%` })),
+  );
+  const attributes = { "data-tone": one.error ? "bad" : "busy", "aria-current": one.is_this };
+  const details = h("details.ex-step", { ...attributes, open: one.is_cause }, summary);
+  const turns = [...one.turns, ...(one.error ? [{ role: "error", text: one.error }] : [])];
+  const open = () => details.append(conversation(view, turns));
+  details.addEventListener("toggle", open, { once: true });
+  return details;
+}
+
 const facts = (pairs) =>
   h(
     ".ex-facts",
@@ -86,6 +111,12 @@ const section = (title, items, draw) => items?.length > 0 && [h("h4", title), dr
 export const rowDetail = (view, row) => [
   reading(view, row),
   section("Metrics", row.scores, (scores) => scores.map(score)),
+  section("Steps", row.steps, (steps) =>
+    h(
+      "div",
+      steps.map((one) => step(view, one)),
+    ),
+  ),
   section("Metadata", row.metadata, facts),
   section("Details", row.facts, facts),
   row.bodies?.map(([name, text]) => folded(name, h("pre", text))),

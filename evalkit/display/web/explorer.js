@@ -13,6 +13,8 @@ import { rowsView } from "./rows.js";
 const VIEWS = {
   logs: rowsView,
   results: rowsView,
+  steps: rowsView,
+  sessions: rowsView,
   compare: compareView,
   history: historyView,
   datasets: datasetsView,

@@ -7,7 +7,7 @@ import { fill, h } from "./dom.js";
 import { iconButton } from "./controls.js";
 
 // The widths that figures are laid out for, as in charts/theme.py.
-const layoutFor = (pixels) => (pixels < 520 ? 320 : pixels < 860 ? 500 : 900);
+const layoutFor = (pixels) => (pixels < 520 ? 320 : pixels < 860 ? 600 : 900);
 // Back undoes the first change to these, but does not step through each one after it.
 const PASSING = ["row", "position", "search", "name", "judge", "budget_usd", "expanded", "listed"];
 

@@ -1,4 +1,4 @@
-// Logs or results: filters, headline figures, charts, a page of rows, and one row in full.
+// Logs, results, steps or sessions: filters, headline figures, charts, a page of rows, and one row in full.
 
 import { fill, h, icon, latest } from "./dom.js";
 import { chart } from "./chart.js";

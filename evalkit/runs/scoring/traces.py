@@ -17,31 +17,26 @@ from evalkit.store.encoding import decode, decode_columns
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
-# For each table, its column and that of `steps` which tell whose a step is.
-_LINKS = {
-    "results": ("id", "result_id"),
-    "logs": ("event_id", "event_id"),
-    "steps": ("event_id", "event_id"),
-    "sessions": ("id", "session_id"),
-}
 _STEPS = pa.field("steps", pa.string(), metadata={"is": "traced"})  # And not a metric of that name.
 
 
 def traced_inputs(table: str) -> set[str]:
     """The names that evaluators of a table can ask for, and that come from its rows' steps."""
     return (
-        {"steps", "retrieved"} - schema.TABLES[table].columns.keys() if table in _LINKS else set()
+        {"steps", "retrieved"} - schema.TABLES[table].columns.keys()
+        if table in schema.STEP_LINKS
+        else set()
     )
 
 
 def link_columns(table: str) -> list[str]:
     """The columns that `with_traces` needs."""
-    return [_LINKS[table][0], "created_at"]
+    return [schema.STEP_LINKS[table][0], "created_at"]
 
 
 def any_traced(rows: Selection, name: str) -> bool:
     """Whether any of some rows has steps that give one of the `traced_inputs`."""
-    ours, theirs = _LINKS[rows.stored_table]
+    ours, theirs = schema.STEP_LINKS[rows.stored_table]
     kind = "kind = 'retriever'" if name == "retrieved" else "true"
     traced = rows.where(f"{ours} in (select {theirs} from steps where {kind})")
     return bool(len(traced.query("select 1 from rows limit 1")))
@@ -51,7 +46,7 @@ def with_traces(
     store: Store, table: str, batch: pa.RecordBatch, names: Collection[str]
 ) -> pa.RecordBatch:
     """A batch with a column of JSON for each of some `traced_inputs`."""
-    ours, theirs = _LINKS[table]
+    ours, theirs = schema.STEP_LINKS[table]
     keys = batch[ours].to_pylist()
     wanted = Selection(store, "steps").matching({theirs: [key for key in set(keys) if key]})
     if "steps" not in names:
