@@ -7,18 +7,24 @@ table, the headline figures and the chart. The floor is one DuckDB query for the
 """
 
 import argparse
+import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+
+import psutil
 
 import evalkit as ek
 from benchmarks.generated import write_logs
 from benchmarks.timing import bare_duckdb, verdict
 from tests.support.explorer import Page, where
 
-MOST_SECONDS, MOST_BYTES = 0.5, 200_000
+MOST_SECONDS, MOST_BYTES, MOST_START_SECONDS = 0.5, 200_000, 3
 ROUNDS = 5
 FILTER, TURN = ("overview", "page"), ("page",)
 NEWEST = "order by created_at desc limit 15"
@@ -77,11 +83,32 @@ def answer(ws: ek.Workspace, changes: dict, actions: tuple[str, ...]) -> tuple[f
     return wall, cpu, page.received
 
 
+def time_view(path: str) -> None:
+    """From the start of `evalkit view` to its address, and to all that its first view asks for."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "evalkit", "view", path, "--no-open"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        address = [server.stdout.readline() for _ in range(2)][1].strip()
+        printed = time.perf_counter() - started
+        for action in ("controls", *FILTER):
+            request = {"view": "logs", "action": action, "state": {"source": "logs"}}
+            urllib.request.urlopen(
+                address.replace("/?", "/ask?"), json.dumps(request).encode()
+            ).read()
+        wall, cpu = time.perf_counter() - started, sum(psutil.Process(server.pid).cpu_times()[:2])
+        server.terminate()
+    print(
+        f"evalkit view: its address after {printed:.1f} s, its first view after {wall:.1f} s "
+        f"({cpu:.1f} s CPU): {verdict(wall, MOST_START_SECONDS)}"
+    )
+
+
 def measure(folder: Path, rows: int) -> None:
     ws = ek.open(folder / "evals")
     ws.import_logs(write_logs(folder / "logs.parquet", rows))
     # A thumb given in the explorer makes later queries join the feedback table.
     ws.feedback(ws.logs.head(1)["id"][0], 1)
+    time_view(ws.path)
     db = bare_duckdb(folder / "evals")
     print(f"{rows:,} logs, median of {ROUNDS}. Target: {MOST_SECONDS} s, {MOST_BYTES // 1000} kB.")
     for name, (changes, actions, clauses) in STEPS.items():

@@ -87,6 +87,10 @@ def test_label_a_sample_by_keyboard(ws, notebook, explore):
             root.page.keyboard.press(pressed)
         root.page.keyboard.press(key)
     expect(root).to_contain_text("Agreement with your labels")
+    root.get_by_role("button", name="Back").focus()
+    root.page.keyboard.type("bdd")  # In a notebook these add a cell and delete one.
+    expect(root.get_by_role("button", name="Back")).to_be_focused()
+    expect(root.page.locator(".jp-Cell")).to_have_count(1)
     stored = ws.results.df()
     assert dict(zip(stored["output"], stored["human_ok"], strict=True)) == given
 

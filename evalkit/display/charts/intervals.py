@@ -133,7 +133,7 @@ def _fit(panels: int, down: theme.Rows, width: int, *, most: int) -> tuple[int, 
     lines = (line for text in down.axis["ticktext"] for line in text.split("<br>"))
     names = theme.LETTER_PIXELS * max(len(theme.visible(line)) for line in lines)
     room = width - (names if width > theme.PHONE else 0)
-    columns = max(1, min(panels, most, int(room // (_LEAST_PANEL + _GUTTER))))
+    columns = 1 if width < theme.PAGE else min(panels, most, int(room // (_LEAST_PANEL + _GUTTER)))
     return columns, room / columns - _GUTTER
 
 

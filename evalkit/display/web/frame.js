@@ -11,6 +11,9 @@ const layoutFor = (pixels) => (pixels < 520 ? 320 : pixels < 860 ? 600 : 900);
 // Back undoes the first change to these, but does not step through each one after it.
 const PASSING = ["row", "position", "search", "name", "judge", "budget_usd", "expanded", "listed"];
 
+/** Jupyter takes keys such as Y, D and ↓ as commands for the cell, unless the focus itself says no. */
+const keepKeys = ({ target }) => target.setAttribute("data-lm-suppress-shortcuts", true);
+
 /** What Enter does in any other page. Inside a cell, JupyterLab cancels it. */
 function submitOnEnter(event) {
   const input = event.target;
@@ -53,13 +56,13 @@ export function frame(el, views, host) {
   const body = h(".ex-body");
   const root = h(
     ".ex-root",
-    // Without this, JupyterLab would take keys such as 1 and Y as commands for the cell.
-    { "data-lm-suppress-shortcuts": true, onkeydown: submitOnEnter },
+    { onkeydown: submitOnEnter },
     h("header.ex-header", tabs, tools),
     notice,
     banner,
     body,
   );
+  root.addEventListener("focusin", keepKeys);
   el.append(root);
 
   let defaults, states, current, width;
