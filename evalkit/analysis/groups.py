@@ -55,7 +55,7 @@ class Cell:
 
 def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:
     """The cells of a selection, from one query that joins no metrics unless `by` names one."""
-    of_logs = [name for name in ("provider", "model") if name in rows.stored.columns]
+    of_logs = ["provider"] * ("provider" in rows.stored.columns) + usual_columns(rows)
     names = listed([*by, *(IDENTITY if has_cases(rows) else of_logs)])
     keys = key_columns(rows, names)
     form = "if(case_version is null, 1, if(contains(case_version, '-'), 4, 2))"
