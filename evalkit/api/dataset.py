@@ -26,7 +26,6 @@ from evalkit.core.stamps import now
 from evalkit.core.values import several
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.overview import dataset_card
-from evalkit.display.views.scope import Host
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import Evaluator, as_evaluator
 from evalkit.importers.export import export, frame_columns, with_definitions
@@ -48,6 +47,7 @@ from evalkit.store.store import Store
 
 if TYPE_CHECKING:
     from evalkit.display.charts.plots import Plots
+    from evalkit.display.views.scope import Host
     from evalkit.display.widget import Explorer
 
 Names = str | Sequence[str] | None
@@ -65,7 +65,7 @@ class Dataset(Displayable):
         name: The name under which it was saved, or None.
     """
 
-    def __init__(self, workspace: Host, rows: Selection, name: str | None = None) -> None:
+    def __init__(self, workspace: "Host", rows: Selection, name: str | None = None) -> None:
         self._workspace = workspace
         self._rows = rows
         self.name = name
@@ -641,7 +641,7 @@ class SavedDatasets(Named[Dataset]):
     _columns = ("table", "filter", "rows")
     _how_to_add = 'Save one with ws.logs.where(...).save("name").'
 
-    def __init__(self, store: Store, workspace: Host) -> None:
+    def __init__(self, store: Store, workspace: "Host") -> None:
         super().__init__(store)
         self._workspace = workspace
 
@@ -656,7 +656,9 @@ class SavedDatasets(Named[Dataset]):
         return item._rows.table, item.filter, count
 
 
-def explorer_of(workspace: Host, views: Sequence[str] = (), **options: Any) -> "Explorer[Dataset]":
+def explorer_of(
+    workspace: "Host", views: Sequence[str] = (), **options: Any
+) -> "Explorer[Dataset]":
     """The widget, with the options of `Router.of`."""
     from evalkit.display.views.router import Router
     from evalkit.display.widget import Explorer

@@ -11,7 +11,6 @@ from evalkit.core.errors import EvalkitError, InputError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import units_of
-from evalkit.display.views.scope import Host
 from evalkit.runs import evaluation as records
 from evalkit.store import frozen
 from evalkit.store.store import Store
@@ -19,12 +18,14 @@ from evalkit.store.store import Store
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+    from evalkit.display.views.scope import Host
+
 
 @interruptible
 class Evaluation(Displayable):
     """A measurement of datasets that later logs, feedback and scores never change."""
 
-    def __init__(self, store: Store, workspace: Host, name: str) -> None:
+    def __init__(self, store: Store, workspace: "Host", name: str) -> None:
         self._store = store
         self._workspace = workspace
         self.name = name
@@ -118,7 +119,7 @@ class Evaluations(Named[Evaluation]):
     _columns = ("status", "created_at", "datasets", "error")
     _how_to_add = 'Make one with ws.evaluation("name", [ws.logs]).'
 
-    def __init__(self, store: Store, workspace: Host) -> None:
+    def __init__(self, store: Store, workspace: "Host") -> None:
         super().__init__(store)
         self._workspace = workspace
 

@@ -1,7 +1,7 @@
 """A named set of results, and the two ways to add to it: `run` and `scenario`."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from evalkit.api.dataset import Dataset
 from evalkit.api.outcomes import DryRun
@@ -11,7 +11,6 @@ from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import new_run_id
 from evalkit.core.values import several
 from evalkit.display.cards import Card, Displayable
-from evalkit.display.views.scope import Host
 from evalkit.importers.cases import CaseSource, read_cases
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
@@ -25,12 +24,15 @@ from evalkit.runs.run import Kept, Plan, Run
 from evalkit.runs.variants import Models, Prompts, Variant, variants
 from evalkit.store.selection import Selection
 
+if TYPE_CHECKING:
+    from evalkit.display.views.scope import Host
+
 
 @interruptible
 class Execution(Displayable):
     """A named set of results, such as a CI build. `Workspace.execution` makes one."""
 
-    def __init__(self, workspace: Host, settings: Settings) -> None:
+    def __init__(self, workspace: "Host", settings: Settings) -> None:
         # Made once here, so that a wrong evaluator or cache setting is refused at once.
         settings.scorer()
         settings.caller()
