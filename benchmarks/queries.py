@@ -50,6 +50,39 @@ def compare_summaries(folder: Path, rows: int) -> None:
         )
 
 
+def compare_sessions(folder: Path, rows: int) -> None:
+    ws = ek.open(folder / "sessions")
+    ws.import_logs(write_logs(folder / "logs.parquet", rows, sessions=True))
+    db = bare_duckdb(folder / "sessions")
+    values = {name: f"if(success, {name}, null)" for name in ("cost", "duration_ms")}
+    # What the interval of a mean takes, both by session and, for its skew, by row.
+    inner = ", ".join(
+        f"count({v}) as n_{x}, sum({v}) as s_{x}, sum({v} * {v}) as q_{x}, "
+        f"sum({v} * {v} * {v}) as c_{x}"
+        for x, v in values.items()
+    )
+    outer = ", ".join(
+        f"sum(s_{x}) / sum(n_{x}), count(s_{x}), sum(q_{x}), sum(c_{x}), sum(s_{x} * s_{x}), "
+        f"sum(s_{x} * n_{x}), sum(n_{x} * n_{x})"
+        for x in values
+    )
+
+    def ours():
+        return ws.logs.summary(by="model", metrics=list(values))
+
+    def by_hand():
+        return db.sql(f"""select model, {outer}, sum(errors) from (
+            select model, {inner}, count_if(not success) as errors from logs
+            group by model, session_id) group by model order by model""").df()
+
+    costs = ours().query("metric == 'cost'")[["mean", "clusters"]]
+    np.testing.assert_allclose(costs, by_hand().iloc[:, 1:3])
+    mine, floor = best_of(ours, by_hand)
+    print("The same in sessions. Target: 1.25 times DuckDB, plus 50 ms.")
+    times = f"evalkit {mine * 1000:.0f} ms, DuckDB {floor * 1000:.0f} ms"
+    print(f"  {times}: {verdict(mine, 1.25 * floor + 0.05)}")
+
+
 def compare_imports() -> None:
     # As pip does on installing, and as it did for pandas.
     compileall.compile_dir(Path(ek.__file__).parent, quiet=1)
@@ -65,6 +98,7 @@ print(time.perf_counter() - started)"""
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    with tempfile.TemporaryDirectory() as temporary:
-        compare_summaries(Path(temporary), parser.parse_args().rows)
+    for part in (compare_summaries, compare_sessions):
+        with tempfile.TemporaryDirectory() as temporary:
+            part(Path(temporary), parser.parse_args().rows)
     compare_imports()

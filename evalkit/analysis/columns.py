@@ -1,20 +1,51 @@
 """The names that users group by, as SQL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, time
 from textwrap import shorten
+from typing import TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from evalkit.core.errors import InputError, suggest
-from evalkit.store.schema import COMMON
+from evalkit.store.schema import COMMON, Table
 from evalkit.store.selection import Selection
+from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier, literal
+from evalkit.store.store import Store
 
 PERIODS = ("hour", "day", "week", "month")
+
+Found = TypeVar("Found")
+_found: WeakKeyDictionary[Store, dict[object, tuple[list[str], object]]] = WeakKeyDictionary()
 
 
 def has_cases(rows: Selection) -> bool:
     """Whether the rows are results, whose unit is the case. A log is its own unit."""
     return rows.stored.unit == "case"
+
+
+def of_files(rows: Selection, find: Callable[[Snapshot, Table], Found]) -> Found:
+    """What a function finds in the stored table behind some rows, kept until its files change.
+
+    It lets a query leave out the work for what no row has.
+    """
+    known, table = _found.setdefault(rows.store, {}), rows.stored
+
+    def read(now: Snapshot) -> Found:
+        files, key = list(now.files.get(table.name, ())), (table.name, find)
+        if key not in known or known[key][0] != files:
+            known[key] = files, find(now, table)
+        return cast(Found, known[key][1])
+
+    return rows.store.read(read)
+
+
+def has_any(now: Snapshot, table: Table, column: str, test: str = "is not null") -> bool:
+    """Whether a table has a column of its own by this name, and a value there that meets a test."""
+    if column not in table.columns or column in now.catalog[table.name]:
+        return False
+    sql = f"select 1 from {now.stored(table.name)} where {column} {test} limit 1"
+    return bool(now.db.execute(sql).fetchall())
 
 
 def require_name(name: object) -> None:

@@ -266,8 +266,6 @@ def compare(
     """The work behind `Dataset.compare`, which describes the arguments."""
     given, cells = rows, survey(rows, listed(by or ()))
     columns = listed(by) if by else _default_columns(rows, cells, baseline)
-    if cells and not cells[0].values.keys() >= set(columns):
-        cells = survey(rows, columns)
     notes: list[str] = []
     asked_for = [baseline, *(candidates if isinstance(candidates, list) else [candidates])]
     if UNNAMED not in asked_for and (strays := _strays(rows, cells, columns)):
@@ -422,7 +420,12 @@ def _default_columns(rows: Selection, cells: Sequence[Cell], baseline: Any) -> l
     by = varying(rows, cells)
     if not has_cases(rows):
         providers = {cell.values.get("provider") for cell in cells}
-        return by or (["provider"] if len(providers) > 1 else usual_columns(rows) or ["day"])
+        if by := by or (["provider"] if len(providers) > 1 else usual_columns(rows)):
+            return by
+        raise InputError(
+            f'Say what to compare these {rows.table} by, as in compare(by="week") or a key of '
+            "their metadata."
+        )
     if baseline == PREVIOUS and not any(PREVIOUS in cell.key(VARIANT) for cell in cells):
         return ["run" if rows.table == "history" else "execution"]
     # In a grid of models and prompts, a prompt's name as the baseline asks about the prompts.

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from evalkit.analysis.columns import has_cases, require_name, trimmed
+from evalkit.analysis.columns import has_any, has_cases, of_files, require_name, trimmed
 from evalkit.analysis.evaluator_records import scoring_again
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
 from evalkit.stats.estimate import PASS_FAIL, Scale
 from evalkit.store import schema
 from evalkit.store.selection import Selection
+from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
 
@@ -20,6 +21,7 @@ HUMAN = "human"
 NEVER = "false"
 OTHER_LABELS = "(other)"
 MOST_LABELS = 100
+_CUT_OFF = "in ('length', 'content_filter')"
 _SPENT = ("cost", "duration_ms", "ttft_ms")
 _DEFINING = ("kind", "scale_low", "scale_high", "higher_is_better", "evaluator")
 
@@ -146,9 +148,13 @@ def failed(rows: Selection) -> str:
 
 def cut_off(rows: Selection) -> str:
     """SQL for whether the token limit or a filter ended a row's answer, which still counts."""
-    if "finish_reason" not in rows.stored.columns:
+    if not of_files(rows, _any_cut_off):
         return NEVER
-    return f"({rows.own('finish_reason')} in ('length', 'content_filter') and not {failed(rows)})"
+    return f"if(finish_reason {_CUT_OFF}, not {failed(rows)}, false)"
+
+
+def _any_cut_off(now: Snapshot, table: schema.Table) -> bool:
+    return has_any(now, table, "finish_reason", _CUT_OFF)
 
 
 def choices(
@@ -339,7 +345,7 @@ def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
         )
         up = "(feedback > 0)"
         return thumb if name == "feedback" else replace(thumb.as_pass_fail(up), passed=up)
-    columns = rows.stored.shown
+    columns = schema.COMMON | rows.stored.shown
     usable = [
         c for c, kind in columns.items() if kind in (schema.NUMBER, schema.COUNT, schema.FLAG)
     ]

@@ -293,7 +293,7 @@ class Pairs:
                 "large_rises": f"count(nullif({change} > 0.5, false))",
                 "large_falls": f"count(nullif({change} < -0.5, false))",
                 "uneven": f"count(nullif(uneven_{i} > 0, false)) > count({change}) / 20",
-                "changes": struct(_signs(change)),
+                **_signs(change),
             }
 
         found = self._by_candidate({i: of_cases(i) for i in values}, cases)
@@ -315,8 +315,9 @@ class Pairs:
             each |= {name: f"avg({name})" for name in (f"before_{i}", f"after_{i}")}
             # Changes that cancel leave a rounding error, which is no rise or fall.
             total = f"if(abs({change}_total) <= {ROUNDING} * size_{i}, 0, {change}_total)"
-            signs = _signs(f"{total} / {change}_n" if units.named else total)
-            wanted[i] = units.sums(change, alone="false") | {"changes": struct(signs)}
+            each[f"net_{i}"] = f"{total} / {change}_n" if units.named else total
+            wanted[i] = units.sums(change, alone="false")
+            wanted[i] |= {f"cluster_{name}": sql for name, sql in _signs(f"net_{i}").items()}
             wanted[i] |= _means(i) if units.named else {}
         clusters = f"""select candidate, {select_list(each)} from ({cases})
             group by candidate, {units.independent_id}"""
@@ -334,32 +335,35 @@ class Pairs:
 
 
 def _means(index: int) -> dict[str, str]:
-    """SQL for what is reported of the things that `n` counts."""
-    change = change_sql(f"before_{index}", f"after_{index}")
-    return {
-        "baseline_mean": f"avg(before_{index})",
-        "candidate_mean": f"avg(after_{index})",
-        "rises": f"count(nullif({change} > 0, false))",
-        "falls": f"count(nullif({change} < 0, false))",
-    }
+    return {"baseline_mean": f"avg(before_{index})", "candidate_mean": f"avg(after_{index})"}
 
 
 def _signs(change: str) -> dict[str, str]:
-    """SQL for the fields of `Changes`."""
     return {
         "rises": f"count(nullif({change} > 0, false))",
         "falls": f"count(nullif({change} < 0, false))",
-        "total": f"coalesce(sum({change}), 0)",
-        "squares": f"coalesce(sum({change} * {change}), 0)",
         "listed": f"min(nullif({change}, 0), {MOST_LISTED})",
     }
 
 
 def _differences(parts: Mapping[str, Any], units: Units) -> Differences:
     sample = replace(units.sample(parts, Scale("unbounded")), averaged=bool(parts["partial"]))
-    names = ("baseline_mean", "rises", "falls", "large_rises", "large_falls", "uneven")
-    changes, counts = Changes(**parts["changes"]), {name: parts[name] for name in names}
-    return Differences(sample, mean=parts["candidate_mean"], changes=changes, **counts)
+    of_independent = "cluster_" if units.cluster else ""
+    rises, falls, listed = (parts[of_independent + name] for name in ("rises", "falls", "listed"))
+    total, squares = sample.n * sample.mean, sample.n * (sample.variance + sample.mean**2)
+    if units.cluster:
+        total, squares = parts["b"] or 0.0, parts["bb"] or 0.0
+    return Differences(
+        sample,
+        parts["baseline_mean"],
+        parts["candidate_mean"],
+        rises=rises if units.named else parts["rises"],
+        falls=falls if units.named else parts["falls"],
+        large_rises=parts["large_rises"],
+        large_falls=parts["large_falls"],
+        uneven=parts["uneven"],
+        changes=Changes(rises, falls, total, squares, listed or ()),
+    )
 
 
 # A "new_error" took the place of a pass, or of a score. Any other is just an "error".

@@ -116,7 +116,7 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Search:
+class SliceSearch:
     """The slices that were found, worst first, out of so many that were tested."""
 
     found: Sequence[Slice]
@@ -137,15 +137,27 @@ class Search:
 
 @dataclass(frozen=True)
 class _Split:
-    """The units that have one value of a facet, and the others."""
+    """The cases that have one value of a facet, and the others.
+
+    Attributes:
+        tested: The same two with each cluster weighing the same, so that a few long sessions do
+            not drown out the rest.
+    """
 
     facet: Facet
     value: str | None
     part: Sample
     rest: Sample
+    tested: tuple[Sample, Sample]
+
+    def p(self, scale: Scale, higher_is_better: bool) -> float:
+        """The p-value of the claim that the part is worse."""
+        if (self.part.mean < self.rest.mean) != (self.tested[0].mean < self.tested[1].mean):
+            return 1.0
+        return worse_than_rest(*self.tested, scale, higher_is_better)
 
 
-def find_slices(rows: Selection, metric: str | None = None) -> Search:
+def find_slices(rows: Selection, metric: str | None = None) -> SliceSearch:
     """Where a metric is worse than elsewhere. For a pass/fail metric, an error is a failure."""
     measure = measure_of(rows, main_metric(rows, metric, "pass_fail", "bounded", "unbounded"))
     if measure.scale.kind == "label":
@@ -169,9 +181,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
         units,
     )
 
-    p_values = [
-        worse_than_rest(s.part, s.rest, measure.scale, measure.higher_is_better) for s in splits
-    ]
+    p_values = [s.p(measure.scale, measure.higher_is_better) for s in splits]
     found = []
     for split, q in zip(splits, false_discovery_rates(p_values), strict=True):
         if q < ALPHA:
@@ -183,12 +193,12 @@ def find_slices(rows: Selection, metric: str | None = None) -> Search:
     columns = ["slice", "metric", "n", "mean", "low", "high", "rest", "q"]
     errors_fail = measure.scale.kind == "pass_fail" and measure.error != NEVER
     described = describe_measures([(measure.name, measure)])
-    return Search(found, len(splits), columns, described, errors_fail)
+    return SliceSearch(found, len(splits), columns, described, errors_fail)
 
 
 def find_regressed_slices(
     comparison: Evidence, metric: str | None = None, variant: Any = None
-) -> Search:
+) -> SliceSearch:
     """Where a candidate lost ground, and did worse than it did on the other cases."""
     contrasts = [c for c in comparison.select(variant, metric) if c.measure.label is None]
     if not any(contrast.paired for contrast in contrasts):
@@ -204,10 +214,7 @@ def find_regressed_slices(
         for split in _changes(comparison, contrast, facets)
     ]
     p_values = [
-        worse_than_rest(
-            split.part, split.rest, change_scale(c.measure.scale), c.measure.higher_is_better
-        )
-        for c, split in tests
+        split.p(change_scale(c.measure.scale), c.measure.higher_is_better) for c, split in tests
     ]
     found = []
     for (contrast, split), q in zip(tests, false_discovery_rates(p_values), strict=True):
@@ -221,7 +228,7 @@ def find_regressed_slices(
             )
     found.sort(key=lambda one: (one.numbers["q"], -abs(one.numbers["diff"])))
     columns = ["slice", "variant", "metric", "n", "diff", "low", "high", "rest", "q"]
-    return Search(found, len(tests), columns, describe_measures(comparison.measures.items()))
+    return SliceSearch(found, len(tests), columns, describe_measures(comparison.measures.items()))
 
 
 def _require_even_mix(rows: Selection, measure: Measure) -> None:
@@ -282,22 +289,29 @@ def _splits(
     units: Units,
 ) -> list[_Split]:
     """Each trait's cases against the others, from SQL for a unit, cluster, score and traits."""
-    # A slice is tested on its cases, whatever its clusters weigh in a mean.
-    units = replace(units, named=False, certain=True)
+    ways = {"shown": replace(units, named=False, certain=True)}
+    if units.cluster:
+        ways["tested"] = replace(units, named=True, certain=True)
     members, wanted = "members join units using (unit)", "count(*) as size, bit_xor(unit) as mark"
-    parts = {"part": moments("own"), "taken": moments("overall")}
-    whole = f"select {struct(moments('overall'))} from units"
+    parts = {"part": struct(moments("own")), "taken": struct(moments("overall"))}
+    parts = {
+        "shown": struct(parts | {"whole": f"(select {struct(moments('overall'))} from units)"})
+    }
     if units.cluster:
         clusters = f"select cluster, {select_list(totals('overall', 'all'))} from units group by 1"
         inside = select_list(totals("own", "own") | totals("overall", "in"))
-        outside = ", ".join(f"all_{n} - in_{n} as out_{n}" for n in ("n", "total", "squares"))
+        outside = ", ".join(
+            f"if(all_n > in_n, all_{name} - in_{name}, null) as out_{name}"
+            for name in ("n", "total", "squares")
+        )
         members = f"""(select *, {outside} from (
             select facet, trait, cluster, bit_xor(unit) as marks, {inside} from {members}
             group by all) join ({clusters}) using (cluster))"""
         wanted = "sum(own_n) as size, bit_xor(marks) as mark"
         names = {"part": "own", "taken": "all", "returned": "out"}
-        parts = {part: units.sums(name, alone="false") for part, name in names.items()}
-        whole = f"select {struct(units.sums('all', alone='false'))} from ({clusters})"
+        for way, weighing in ways.items():
+            sums = {part: struct(weighing.sums(name, "false")) for part, name in names.items()}
+            parts[way] = struct(sums | {"whole": f"(select {sums['taken']} from ({clusters}))"})
     found = rows.query(
         f"""with scored as materialized (
             select unit, cluster, score, traits from ({scored}) where score is not null
@@ -308,8 +322,7 @@ def _splits(
             select t.facet, t.trait, unit, avg(score) as own
             from (select unit, score, unnest(traits) as t from scored) group by all
         )
-        select facet, trait, {wanted}, ({whole}) as whole,
-            {select_list({name: struct(each) for name, each in parts.items()})}
+        select facet, trait, {wanted}, {select_list(parts)}
         from {members} group by facet, trait
         having size between {SMALLEST} and (select count(*) from units) - 2
         order by size desc, facet, trait limit {MOST_SLICES}""",
@@ -318,18 +331,21 @@ def _splits(
     splits: dict[tuple[int, float], _Split] = {}
     # Keyed so as to drop those that only give the same cases another name.
     for row in found.to_pylist():
-        part = units.sample(row["part"], scale)
-        split = _Split(facets[row["facet"]], row["trait"], part, _rest(row, scale, units))
-        splits.setdefault((row["mark"], round(part.mean, 9)), split)
+        both = [_part_and_rest(row[way], scale, weighing) for way, weighing in ways.items()]
+        split = _Split(facets[row["facet"]], row["trait"], *both[0], tested=both[-1])
+        splits.setdefault((row["mark"], round(split.part.mean, 9)), split)
     return list(splits.values())
 
 
-def _rest(row: Mapping[str, Any], scale: Scale, units: Units) -> Sample:
-    """The whole, less the slice's cases or, with clusters, less what it takes of each."""
+def _part_and_rest(sums: Mapping[str, Any], scale: Scale, units: Units) -> tuple[Sample, Sample]:
+    """The rest is the whole less the slice or, with clusters, less what it takes of each."""
+    part, taken, whole = (sums[name] for name in ("part", "taken", "whole"))
     if not units.cluster:
-        return units.sample(row["whole"], scale).minus(units.sample(row["taken"], scale))
-    sums = {n: row["whole"][n] - row["taken"][n] + row["returned"][n] for n in Sums._fields}
-    return units.sample(sums, scale)
+        rest = units.sample(whole, scale).minus(units.sample(taken, scale))
+    else:
+        left = {n: whole[n] - taken[n] + (sums["returned"][n] or 0) for n in Sums._fields}
+        rest = units.sample(left, scale)
+    return units.sample(part, scale), rest
 
 
 def _slice(rows: Selection, split: _Split, numbers: Mapping[str, Any]) -> Slice:

@@ -25,6 +25,7 @@ from evalkit.analysis.repeats import observed
 from evalkit.analysis.tallies import PERCENTILES, Tally, tally
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
+from evalkit.core.values import Row
 from evalkit.stats.estimate import ALPHA, Estimate
 from evalkit.stats.means import mean_estimate
 from evalkit.store.conditions import Match
@@ -42,8 +43,6 @@ _TYPES = {
     "labelled": "Int64",
 }
 _IF_ANY = ("cut_off", "replays", "retries")  # Counts that get a column only if one is not 0.
-
-Record = dict[str, Any]
 
 
 def summarize(
@@ -85,7 +84,7 @@ def summarize(
     measures: list[Measure] = []
     tallies: dict[Key, list[Tally]] = {}
     for names in choices(rows, metrics, columns, reported):
-        measures = _expand(rows, listed([*names, *humans]), include_errors)
+        measures = _expand(rows, listed([*names, *humans]), include_errors, cells)
         if errors_fail:
             measures = [measure.with_errors_as_failures() for measure in measures]
         tallies = tally(rows, columns, measures, units, percentiles=percentiles)
@@ -94,7 +93,7 @@ def summarize(
 
     groups = grouped(cells, columns)
     alpha = ALPHA / max(1, len(tallies)) if simultaneous else ALPHA
-    records: dict[Key, list[Record]] = {key: [] for key in tallies}
+    records: dict[Key, list[Row]] = {key: [] for key in tallies}
     shown: list[tuple[str, Measure]] = []
     for index, measure in enumerate(measures):
         column = {key: group[index] for key, group in tallies.items()}
@@ -123,10 +122,14 @@ def summarize(
     )
 
 
-def _expand(rows: Selection, names: Sequence[str], include_errors: bool) -> list[Measure]:
+def _expand(
+    rows: Selection, names: Sequence[str], include_errors: bool, cells: Sequence[Cell]
+) -> list[Measure]:
     measures = []
+    # Where no result failed, there is none to set apart, and each metric is spared a query.
+    none_failed = not any(cell.failures for cell in cells)
     for name in names:
-        for measure in measures_of(rows, name, include_errors):
+        for measure in measures_of(rows, name, include_errors, every_failure=none_failed):
             measures += label_shares(rows, measure) if measure.scale.kind == "label" else [measure]
     return measures
 
@@ -157,7 +160,7 @@ def _records(
     runs: Provenance,
     units: Units,
     alpha: float,
-) -> dict[Key, Record]:
+) -> dict[Key, Row]:
     """One measure's row for each group."""
     plain_rate = measure.scale.kind == "pass_fail" and measure.label is None
     has_rate = plain_rate or any(one.judged for one in tallies.values())
@@ -189,7 +192,7 @@ def _records(
     return records
 
 
-def _calibrated(one: Tally, corrected: Calibrated, human: Measure, alpha: float) -> Record:
+def _calibrated(one: Tally, corrected: Calibrated, human: Measure, alpha: float) -> Row:
     # The judge's own pass rate has the very bias that was corrected.
     mean, pass_rate = corrected.estimate.value, None
     if mean is not None and human.scale.kind == "pass_fail":
@@ -202,13 +205,13 @@ def _calibrated(one: Tally, corrected: Calibrated, human: Measure, alpha: float)
     }
 
 
-def _with_interval(estimate: Estimate, alpha: float) -> Record:
+def _with_interval(estimate: Estimate, alpha: float) -> Row:
     low, high = estimate.interval(alpha)
     return {"mean": estimate.value, "low": low, "high": high}
 
 
 def _frame(
-    by: Sequence[str], records: Mapping[Key, Sequence[Record]], measures: Mapping[str, Record]
+    by: Sequence[str], records: Mapping[Key, Sequence[Row]], measures: Mapping[str, Row]
 ) -> pd.DataFrame:
     flat = [record for group in records.values() for record in group]
     used = {*_ALWAYS, *(name for record in flat for name in record)}

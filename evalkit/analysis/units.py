@@ -7,18 +7,24 @@ form a cluster, which widens an interval and changes nothing else.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
-from evalkit.analysis.columns import column_sql, has_cases, metadata_sql, select_list
+from evalkit.analysis.columns import (
+    column_sql,
+    has_any,
+    has_cases,
+    metadata_sql,
+    of_files,
+    select_list,
+)
 from evalkit.analysis.groups import Cell
 from evalkit.core.case import REPLAYED_SESSION
 from evalkit.core.errors import InputError
 from evalkit.core.sessions import session_keys
 from evalkit.stats.clusters import Sums
 from evalkit.stats.estimate import ROUNDING, Sample, Scale
+from evalkit.store.schema import Table
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
-from evalkit.store.store import Store
 
 # Fewer contexts than this are the conditions of a test, and not a sample of documents.
 FEWEST_CONTEXTS = 6
@@ -148,7 +154,7 @@ class Units:
             return sums | {"weights": f"sum(1 / nullif({n}, 0))"}
         size = f"if({alone}, 1, {n})::double"
         terms = {
-            "clusters": f"if({alone}, {n}, least({n}, 1))::double",
+            "clusters": f"if({alone}, {n}, sign({n}))::double",
             "a": f"{n}::double",
             "b": total,
             "aa": f"{n} * {size}",
@@ -199,17 +205,12 @@ class _Link:
     noun: str
 
 
-# For each table, its files when they were last searched, and the links that they have values of.
-_stored: WeakKeyDictionary[Store, dict[str, tuple[list[str], list[_Link]]]] = WeakKeyDictionary()
-
-
 def _links(rows: Selection, by: Sequence[str]) -> list[_Link]:
     """What ties these rows together, the widest first. What they are grouped by does not."""
     if rows.table == "sessions":
         return []
     grouping = {*by, *(f"metadata.{name}" for name in by)}
-    links = rows.store.read(lambda now: _stored_links(rows, now))
-    links = [link for link in links if link.name not in grouping]
+    links = [link for link in of_files(rows, _stored_links) if link.name not in grouping]
     if not (unsure := [link for link in links if link.name not in _ID_COLUMNS]):
         return links
     most = 100 * FEWEST_CONTEXTS  # Enough to tell documents from the conversations about them.
@@ -224,17 +225,10 @@ def _links(rows: Selection, by: Sequence[str]) -> list[_Link]:
     return sorted(kept, key=lambda link: (link.noun == "event", distinct.get(link, 0)))
 
 
-def _stored_links(rows: Selection, now: Snapshot) -> list[_Link]:
-    table, known = rows.stored, _stored.setdefault(rows.store, {})
-    files = list(now.files[table.name])
-    if table.name in known and known[table.name][0] == files:
-        return known[table.name][1]
-    links, source = [], now.stored(table.name)
-    for name, noun in (_ID_COLUMNS | {"context": "context"}).items():
-        has_one = f"select 1 from {source} where {name} is not null limit 1"
-        is_ours = name in table.columns and name not in now.catalog[table.name]
-        if is_ours and now.db.execute(has_one).fetchall():
-            links.append(_Link(name, name, noun))
+def _stored_links(now: Snapshot, table: Table) -> list[_Link]:
+    """The links that a table has values of."""
+    columns, source = _ID_COLUMNS | {"context": "context"}, now.stored(table.name)
+    links = [_Link(name, name, noun) for name, noun in columns.items() if has_any(now, table, name)]
     # Results have no column for a session, and nor had the logs of earlier releases.
     lacking = "session_id is null" if "session_id" in table.columns else "true"
     keys = now.db.execute(f"""select distinct unnest(json_keys(metadata)) from {source}
@@ -244,5 +238,4 @@ def _stored_links(rows: Selection, now: Snapshot) -> list[_Link]:
     nouns = dict.fromkeys([*session_keys(names), *{REPLAYED_SESSION} & {*names}], "session")
     nouns |= {"event_id": "event"} if "event_id" in names else {}
     links += [_Link(f"metadata.{key}", metadata_sql(key), noun) for key, noun in nouns.items()]
-    known[table.name] = files, links
     return links

@@ -10,7 +10,7 @@ from evalkit.analysis.agreement import RaterStatistics
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.gate import ByMetric, Gate
 from evalkit.analysis.pairing import REGRESSIONS, Change
-from evalkit.analysis.slices import Search, find_regressed_slices
+from evalkit.analysis.slices import SliceSearch, find_regressed_slices
 from evalkit.core.errors import CheckError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display import verdicts
@@ -210,7 +210,7 @@ class Comparison(Displayable, Generic[Opened]):
 class Slices(Displayable, Generic[Opened]):
     """The slices that do worse than the rest. Index it by place or name for a dataset of one."""
 
-    def __init__(self, search: Search, opener: Callable[[Selection], Opened]) -> None:
+    def __init__(self, search: SliceSearch, opener: Callable[[Selection], Opened]) -> None:
         self._search = search
         self._open = opener
 
@@ -245,6 +245,7 @@ class Slices(Displayable, Generic[Opened]):
         return verdicts.slices_card(self._search)
 
 
+@interruptible
 class Agreement(Displayable):
     """A judge's metric against people's. A statistic that does not apply is None.
 

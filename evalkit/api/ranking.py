@@ -15,7 +15,7 @@ from evalkit.evaluators.pairwise import FIRST_WINS
 from evalkit.runs.scoring.pairs import PairVerdict
 from evalkit.stats.estimate import Sample, Scale
 from evalkit.stats.means import mean_estimate
-from evalkit.stats.ranking import Match, bradley_terry, head_to_head
+from evalkit.stats.ranking import Preference, bradley_terry, head_to_head
 
 if TYPE_CHECKING:
     from evalkit.display.charts.figure import Figure
@@ -155,10 +155,12 @@ class Ranking(Displayable):
         return Card("Ranking", self.df(), facts=facts, sentences=sentences, notes=notes)
 
 
-def _match(verdict: PairVerdict) -> Match:
+def _match(verdict: PairVerdict) -> Preference:
     first, second = verdict.first, verdict.second
     score = _first_wins(verdict)
-    return Match(first["scenario"], first["variant"], second["variant"], score, first["cluster"])
+    return Preference(
+        first["scenario"], first["variant"], second["variant"], score, first["cluster"]
+    )
 
 
 def _first_wins(verdict: PairVerdict) -> float:

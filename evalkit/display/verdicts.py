@@ -12,7 +12,7 @@ from evalkit.analysis.contrasts import Contrast, outlook
 from evalkit.analysis.gate import corrections, not_ruled_out, why_nothing, why_stale
 from evalkit.analysis.groups import grouped
 from evalkit.analysis.measures import MacroF1
-from evalkit.analysis.slices import SMALLEST, Search
+from evalkit.analysis.slices import SMALLEST, SliceSearch
 from evalkit.display.cards import Card, escape_markdown
 from evalkit.display.formats import Unit, counted, interval, quantity, unit_of, units_of
 from evalkit.stats.verdicts import Decision
@@ -275,7 +275,7 @@ _MEANINGS = {
 }
 
 
-def slices_card(search: Search) -> Card:
+def slices_card(search: SliceSearch) -> Card:
     """The slices that were found, or that none was."""
     table, tested = search.df(), counted(search.tested, "slice")
     what = "did worse than the rest"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from evalkit.stats.estimate import ALPHA, Limits
+from evalkit.stats.estimate import ALPHA, Bounds
 
 Critical = Callable[[float], float]
 
@@ -32,7 +32,7 @@ def critical(n: int, df: float, anytime: bool) -> Critical:
     return partial(student, df)
 
 
-def around(centre: float, se: float, reach: Critical, low: float, high: float) -> Limits:
+def around(centre: float, se: float, reach: Critical, low: float, high: float) -> Bounds:
     """A symmetric interval, clipped to what is possible."""
 
     def limits(alpha: float) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from functools import partial
 
 from evalkit.stats.clusters import widened
 from evalkit.stats.critical import around, critical
-from evalkit.stats.estimate import ROUNDING, Estimate, Limits, Sample, Scale
+from evalkit.stats.estimate import ROUNDING, Bounds, Estimate, Sample, Scale
 from evalkit.stats.means import cluster_padding, padded, padded_at_ends, wilson
 
 _FEWEST_STEADY = 6  # With fewer, a sign test cannot reach 5%.
@@ -44,7 +44,8 @@ def _paired(differences: Sample, scale: Scale, anytime: bool) -> Estimate:
         centre, se, df = differences.mean, math.sqrt(differences.variance / (n - 1)), n - 1
     else:
         return _steady(differences.mean, n, anytime)
-    reach = critical(n, min(df, differences.df), anytime)
+    # Few clusters are left to the cluster-robust t. Paying for them here too would cost power.
+    reach = critical(n, df, anytime)
     limits = around(centre, se, reach, -scale.span, scale.span)
     if scale.kind == "pass_fail" and not differences.averaged:
         changed = round(n * (differences.variance + differences.mean**2))
@@ -96,7 +97,7 @@ def change_of_raters(first: Sample, second: Sample) -> float:
     return min((gap.interval()[1] or 0.0) / more.mean, 1.0)
 
 
-def _no_surer_than_signs(limits: Limits, changed: int) -> Limits:
+def _no_surer_than_signs(limits: Bounds, changed: int) -> Bounds:
     """Reach zero at error rates below the chance that all the changed cases go one way."""
     least = min(2.0 ** (1 - changed), _FAR_TAIL)
 

@@ -16,7 +16,7 @@ ROUNDING = 1e-12  # Values that differ by less than this share of their size are
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-Limits = Callable[[float], tuple[float, float]]
+Bounds = Callable[[float], tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Estimate:
     """
 
     value: float | None = None
-    limits: Limits | None = None
+    limits: Bounds | None = None
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float] | tuple[None, None]:
         """The interval that misses the truth with probability `alpha`."""

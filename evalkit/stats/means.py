@@ -5,7 +5,7 @@ from functools import partial
 
 from evalkit.stats.clusters import widened
 from evalkit.stats.critical import Critical, around, critical
-from evalkit.stats.estimate import Estimate, Limits, Sample, Scale
+from evalkit.stats.estimate import Bounds, Estimate, Sample, Scale
 
 
 def mean_estimate(sample: Sample, scale: Scale, anytime: bool = False) -> Estimate:
@@ -40,7 +40,7 @@ def _independent_mean(sample: Sample, scale: Scale, anytime: bool) -> Estimate:
     return Estimate(sample.mean, _hall(sample, scale, critical(n, n - 1, anytime)))
 
 
-def wilson(sample: Sample, reach: Critical) -> Limits:
+def wilson(sample: Sample, reach: Critical) -> Bounds:
     """Wilson's score interval for a rate."""
     n, rate = sample.n, sample.mean
 
@@ -73,7 +73,7 @@ def padded_at_ends(sample: Sample, scale: Scale) -> tuple[float, float]:
     return padded(sample, (scale.low + scale.high) / 2, scale.span**2 / 2)
 
 
-def _hall(sample: Sample, scale: Scale, reach: Critical) -> Limits:
+def _hall(sample: Sample, scale: Scale, reach: Critical) -> Bounds:
     """Hall's skew-corrected t, since costs and latencies have a long right tail."""
     n, skew = sample.n, sample.skewness
     sd = math.sqrt(sample.variance * n / (n - 1))

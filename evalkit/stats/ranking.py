@@ -15,7 +15,7 @@ from evalkit.stats.estimate import ALPHA, PASS_FAIL, Floats
 from evalkit.stats.verdicts import Verdict, decide_together
 
 
-class Match(NamedTuple):
+class Preference(NamedTuple):
     """A verdict on one case. `score` is 1 if `first` won, 0 if `second` did, 0.5 for a tie.
 
     Cases that belong together share a `cluster`.
@@ -49,7 +49,7 @@ class HeadToHead(NamedTuple):
     verdict: Verdict
 
 
-def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
+def bradley_terry(matches: Iterable[Preference]) -> list[Standing]:
     """Log strengths centred on zero, with 95% intervals, strongest first.
 
     Verdicts on one case and pair, such as both orders of presentation, are averaged first.
@@ -110,7 +110,7 @@ def bradley_terry(matches: Iterable[Match]) -> list[Standing]:
     return sorted(standings, key=lambda standing: -standing.strength)
 
 
-def head_to_head(matches: Iterable[Match]) -> dict[tuple[str, str], HeadToHead]:
+def head_to_head(matches: Iterable[Preference]) -> dict[tuple[str, str], HeadToHead]:
     """Each pair that met, in both orders, with verdicts that allow for how many pairs there are."""
     scores, cluster_of = _by_case(matches)
     numbers = {cluster: number for number, cluster in enumerate(dict.fromkeys(cluster_of.values()))}
@@ -132,7 +132,7 @@ def head_to_head(matches: Iterable[Match]) -> dict[tuple[str, str], HeadToHead]:
 
 
 def _by_case(
-    matches: Iterable[Match],
+    matches: Iterable[Preference],
 ) -> tuple[dict[tuple[Hashable, str, str], list[float]], dict[Hashable, Hashable]]:
     """The scores of each case and pair of names in order, and each case's cluster."""
     scores: dict[tuple[Hashable, str, str], list[float]] = defaultdict(list)

@@ -294,3 +294,17 @@ def test_labels_on_the_lowest_scores_do_not_sink_a_calibrated_mean(ws):
     assert row["low"] < truth.mean() < row["high"] < row["low"] + 0.12
     shown = ws.results.agreement("judged", "human").df()["statistic"].tolist()
     assert shown == ["alpha", "pearson", "spearman", "kendall"]
+
+
+def test_steps_are_clustered_by_session_and_sessions_stand_alone(ws):
+    with ws.capture():
+        for i in range(30):
+            with ek.log_context(session_id=f"s{i // 3}"), ek.step("ab"[i % 2], kind="tool") as step:
+                step.output = "y" * i
+    add_logs(ws, [{"session_id": f"s{i // 3}", "feedback": 1} for i in range(30)])
+    steps = ws.steps.evaluate([ek.MaxLength(15)])
+    assert steps.compare().df()[["variant", "n", "clusters"]].values.tolist() == [["b", 15, 10]]
+    assert steps.tradeoffs()["cost"].isna().all()
+    assert "clusters" not in ws.sessions.summary(metrics="thumbs_up")
+    with pytest.raises(ek.InputError, match="what to compare these sessions by"):
+        ws.sessions.compare()

@@ -11,7 +11,7 @@ from evalkit.core.errors import InputError
 from evalkit.stats.agreement import cohens_kappa, correlation, krippendorffs_alpha
 from evalkit.stats.calibration import calibrated_mean
 from evalkit.stats.estimate import Sample, Scale
-from evalkit.stats.ranking import Match, bradley_terry, head_to_head
+from evalkit.stats.ranking import Preference, bradley_terry, head_to_head
 from evalkit.stats.reliability import pass_at_k, pass_hat_k
 
 _ = np.nan
@@ -88,7 +88,7 @@ def test_reliability_agrees_with_counting_subsets(passes, k):
 def test_bradley_terry_agrees_with_a_binomial_regression():
     records = {"ab": (14, 6), "bc": (12, 9), "ac": (10, 0)}
     matches = [
-        Match((pair, case), *pair, float(case < won))
+        Preference((pair, case), *pair, float(case < won))
         for pair, (won, lost) in records.items()
         for case in range(won + lost)
     ]
@@ -102,8 +102,8 @@ def test_bradley_terry_agrees_with_a_binomial_regression():
 
 
 def test_showing_a_pair_in_both_orders_does_not_narrow_its_interval():
-    once = [Match(case, "a", "b", float(case % 3 > 0)) for case in range(30)]
-    swapped = [Match(match.case, "b", "a", 1 - match.score) for match in once]
+    once = [Preference(case, "a", "b", float(case % 3 > 0)) for case in range(30)]
+    swapped = [Preference(match.case, "b", "a", 1 - match.score) for match in once]
     assert bradley_terry(once + swapped) == bradley_terry(once)
 
 
@@ -112,7 +112,7 @@ def test_ranking_intervals_hold_when_one_case_feeds_every_pair():
     covered = []
     for qualities in random.normal(size=(60, 30, 5)):
         matches = [
-            Match(case, str(a), str(b), float(quality[a] > quality[b]))
+            Preference(case, str(a), str(b), float(quality[a] > quality[b]))
             for case, quality in enumerate(qualities)
             for a, b in itertools.combinations(range(5), 2)
         ]
@@ -122,13 +122,13 @@ def test_ranking_intervals_hold_when_one_case_feeds_every_pair():
 
 def test_variants_that_never_met_cannot_be_ranked():
     with pytest.raises(InputError, match="never met"):
-        bradley_terry([Match(1, "a", "b", 1), Match(1, "c", "d", 0)])
+        bradley_terry([Preference(1, "a", "b", 1), Preference(1, "c", "d", 0)])
 
 
 def test_ties_narrow_a_ranking_as_they_do_a_sign_test():
     def ranked(wins, losses):
         scores = [1] * wins + [0] * losses + [0.5] * (100 - wins - losses)
-        matches = [Match(case, "new", "old", score) for case, score in enumerate(scores)]
+        matches = [Preference(case, "new", "old", score) for case, score in enumerate(scores)]
         first, second = bradley_terry(matches)
         return first.low > second.high, head_to_head(matches)["new", "old"].verdict
 
