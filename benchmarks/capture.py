@@ -20,6 +20,7 @@ from runner import server
 from timing import best_of, verdict
 
 import evalkit as ek
+from evalkit.store.staging import staging
 
 ROUNDS, CALLS, STEPS = 7, 300, 5000
 QUESTION = [{"role": "user", "content": "Where is my order? " * 20 + "7"}]
@@ -81,7 +82,7 @@ def steps(folder):
 
 def one_trace(folder, count):
     ws = ek.open(folder / "traces")
-    with ws._store.staging() as stage:
+    with staging(ws._store) as stage:
         generated = f"""select md5(i::text) as id, md5((i // 10)::text) as event_id,
             if(i % 10 = 0, null, md5((i - i % 10)::text)) as parent_id, 'tool' as kind,
             'step-' || i % 10 as name, to_timestamp(1.8e9 + i) as created_at, 5.0 as duration_ms,

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import evalkit as ek
+from evalkit.store.staging import staging
 
 GENERATED = """
     select printf('%014x%012x', 1800000000000000 + i, hash(i) >> 16) as id,
@@ -56,7 +57,7 @@ JOBS = {
 
 
 def generate(path: Path, rows: int) -> None:
-    with ek.open(path)._store.staging() as stage:
+    with staging(ek.open(path)._store) as stage:
         stage.write("results", GENERATED, {"rows": rows})
         stage.publish()
 

@@ -53,7 +53,7 @@ from evalkit.analysis.tallies import tally
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.stats.verdicts import Decision, decide_together
-from evalkit.store.conditions import Expression
+from evalkit.store.filters import Expression
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 

@@ -23,8 +23,7 @@ from evalkit.stats.means import mean_estimate
 from evalkit.stats.reliability import pass_at_k, pass_hat_k
 from evalkit.stats.slicing import worse_than_rest
 from evalkit.store import views
-from evalkit.store.conditions import Match
-from evalkit.store.filters import ne
+from evalkit.store.filters import Match, ne
 from evalkit.store.selection import Selection
 
 _CHANCES = {"pass_at_k": pass_at_k, "pass_hat_k": pass_hat_k}

@@ -28,7 +28,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import Row
 from evalkit.stats.estimate import ALPHA, Estimate
 from evalkit.stats.means import mean_estimate
-from evalkit.store.conditions import Match
+from evalkit.store.filters import Match
 from evalkit.store.selection import Selection
 
 _ALWAYS = ("metric", "n", "mean", "low", "high", "pass_rate", "missing", "errors")

@@ -20,11 +20,11 @@ from evalkit.optimize.spending import calls_of
 from evalkit.runs import evaluation
 from evalkit.runs.evaluation import KIND as EVALUATIONS
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import deletion, schema, sought, tombstones
-from evalkit.store.combining import Document
-from evalkit.store.conditions import Condition, Match, dump
-from evalkit.store.doomed import CALLS, CLEANED_SCENARIO, Deletion, is_doomed
+from evalkit.store import deletion, schema, text_search, tombstones
+from evalkit.store.deletion_plan import CALLS, CLEANED_SCENARIO, Deletion, is_marked
 from evalkit.store.engine import Params, execute
+from evalkit.store.filters import Condition, Match, dump
+from evalkit.store.merge import Document
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 from evalkit.store.store import Store
@@ -66,7 +66,9 @@ def find_copies(plan: Deletion, rows: Selection) -> list[Copy]:
 
 def find_texts(rows: Selection) -> list[Copy]:
     """What holds the texts of a selection's filter, once its rows have been deleted."""
-    if not sought.searched_texts(rows.conditions) and not sought.quoted_texts(rows.conditions):
+    if not text_search.searched_texts(rows.conditions) and not text_search.quoted_texts(
+        rows.conditions
+    ):
         return []
     with deletion.planning(rows.store, dry_run=True) as plan:
         search = _Search(rows.store, plan)
@@ -86,9 +88,9 @@ class _Search:
         plan.run("create temp table listed (id varchar, row_table varchar)")
         # A log's id is the name of the case made from it. A case that other results have stays.
         plan.run(f"""create temp table gone_cases as
-            select id as scenario from doomed where row_table = 'logs' union all
+            select id as scenario from marked where row_table = 'logs' union all
             select scenario from {self._stored("results")} group by scenario, case_version
-            having bool_and({is_doomed("results")})""")
+            having bool_and({is_marked("results")})""")
         # The rows for which calls were made, and that were cleaned away or never stored.
         owners = " union ".join(f"select result_id from {self._stored(t)}" for t in _OWNED)
         stored = "".join(f" except select id from {self._stored(t)}" for t in schema.with_ids())
@@ -103,7 +105,7 @@ class _Search:
         matching, params = replace(rows, table="history").compile(
             self._plan.now, "select id from rows"
         )
-        is_replaced, goes = f"id in (from {replaced})", is_doomed("results")
+        is_replaced, goes = f"id in (from {replaced})", is_marked("results")
         of_gone_case = f"""select id from {self._stored("results")} window w as (
             partition by execution, scenario
         ) qualify bool_or({goes}) over w and bool_and({goes} or {is_replaced}) over w"""
@@ -114,8 +116,8 @@ class _Search:
     def traced_rows(self, rows: Selection) -> Iterator[Copy]:
         """The results and calls that ids and names of cases lead to."""
         self._add_named_cases(rows)
-        made = f"""{is_doomed("logs", "scenario")}
-            or id in (select result_id from {self._stored("logs")} where {is_doomed("logs")})"""
+        made = f"""{is_marked("logs", "scenario")}
+            or id in (select result_id from {self._stored("logs")} where {is_marked("logs")})"""
         yield from self._rows(
             "results", made, "result", "that these logs produced or were replayed as"
         )
@@ -127,12 +129,12 @@ class _Search:
         # `new_result_id` says how an id ends. Older ones are told by a call that was made again.
         self._plan.run(f"""create temp table unfinished as
             select result_id from {self._stored("logs")} where {is_left} and {cleaned} is null
-            and input in (select input from {self._stored("logs")} where {is_doomed("logs")})
+            and input in (select input from {self._stored("logs")} where {is_marked("logs")})
             union from absent
             where result_id[27:] in (select '-' || left(md5(scenario), 8) from gone_cases)""")
         for table in CALLS:
             self._plan.run(f"""insert into unfinished select result_id from {self._stored(table)}
-                where {is_left} and {is_doomed(table)}""")
+                where {is_left} and {is_marked(table)}""")
         for table in _OWNED:
             noun = "step" if table == "steps" else "call"
             of_gone_case = f"result_id is not null and {cleaned} in (from gone_cases)"
@@ -145,9 +147,9 @@ class _Search:
 
     def texts_of(self, rows: Selection) -> list[str]:
         """The texts that a filter searches for, or else those that only its rows had."""
-        if searched := sought.searched_texts(rows.conditions):
+        if searched := text_search.searched_texts(rows.conditions):
             return searched
-        quoted = sought.quoted_texts(rows.conditions)
+        quoted = text_search.quoted_texts(rows.conditions)
         return [
             text for text in quoted if len(quoted) <= _MOST_QUOTES and not self._others_have(text)
         ]
@@ -166,7 +168,7 @@ class _Search:
 
     def _rest_of_traces(self) -> Iterator[Copy]:
         """What one step of a trace was given or found, the others pass on."""
-        steps, goes = self._stored("steps"), is_doomed("steps")
+        steps, goes = self._stored("steps"), is_marked("steps")
         if self._plan.count(steps, goes):
             same = f"event_id in (select event_id from {steps} where {goes})"
             yield from self._rows("steps", same, "other step", "of the same traces")
@@ -186,10 +188,10 @@ class _Search:
 
     def _rows_with(self, texts: Sequence[str]) -> Iterator[Copy]:
         if texts:
-            found = sought.in_row("steps", texts)
+            found = text_search.in_row("steps", texts)
             yield from self._rows("steps", found, "other step", "with the filter's text")
         for table in ("results", *CALLS) if texts else ():
-            found = sought.in_row(table, texts)
+            found = text_search.in_row(table, texts)
             if table in CALLS:  # A case's other calls may have the text in other words.
                 left = f"from {self._stored(table)} where result_id in (from absent) and {found}"
                 found += f" or result_id in (select result_id {left})"
@@ -197,7 +199,9 @@ class _Search:
             yield from self._rows(table, found, f"other {noun}", f"{where}with the filter's text")
 
     def _scores(self, texts: Sequence[str]) -> Iterator[Copy]:
-        found = f"{sought.in_row('metrics', texts)} and (row_id, row_table) not in (from listed)"
+        found = (
+            f"{text_search.in_row('metrics', texts)} and (row_id, row_table) not in (from listed)"
+        )
         if texts and (count := self._plan.count(self._plan.staying("metrics"), found)):
             words = f"{counted(count, 'score')} of other rows, with the filter's text"
             yield Copy(words, discard=partial(_discard_scores, self._store, texts))
@@ -214,7 +218,7 @@ class _Search:
         store, calls = self._store, "evaluator_logs"
         of_gone_case = "result_id is not null and (metadata ->> 'scenario') in (from gone_cases)"
         telling = f"""from {self._stored(calls)} where {_JOB} is not null
-            and ({of_gone_case} and not {is_doomed(calls)} or {sought.in_row(calls, texts)})"""
+            and ({of_gone_case} and not {is_marked(calls)} or {text_search.in_row(calls, texts)})"""
         jobs = f"select distinct {_JOB}, metadata ->> 'optimization' {telling}"
         names = dict(self._plan.now.db.execute(jobs).fetchall())
         for name, record in store.documents.all(OPTIMIZATIONS).items():
@@ -244,7 +248,7 @@ class _Search:
             conditions = Selection.load(self._store, saved).conditions
             listed = [each for each in conditions if _is_list_of_ids(each)]
             rest = [each for each in conditions if not _is_list_of_ids(each)]
-            quotes = sought.quoted_texts(rest)
+            quotes = text_search.quoted_texts(rest)
             words, document = f"the filter of the saved dataset {name!r}", ("datasets", name)
             if _holds([name, list(map(dump, rest))], texts) or any(map(self._is_theirs, quotes)):
                 discard = partial(self._store.documents.delete, *document)
@@ -258,7 +262,7 @@ class _Search:
     def _evaluations(self, texts: Sequence[str]) -> Iterator[Copy]:
         for name, record in self._store.documents.all(EVALUATIONS).items():
             filters = " ".join(entry["filter"] for entry in record.get("datasets", ()))
-            quotes, document = list(sought.quotes_in(filters)), (EVALUATIONS, name)
+            quotes, document = list(text_search.quotes_in(filters)), (EVALUATIONS, name)
             labels = evaluation.labels_of(record)
             unlabelled = record | {"summary": record.get("summary", {}) | {"label": None}}
             if (
@@ -294,7 +298,7 @@ class _Search:
     def _rows(
         self, table: str, condition: str, noun: str, words: str, params: Params | None = None
     ) -> Iterator[Copy]:
-        """A copy of the rows that meet a condition, if any are neither doomed nor listed yet."""
+        """A copy of the rows that meet a condition, if any are neither marked nor listed yet."""
         if ids := self._list(table, condition, params):
             rows = Selection(self._store, table).everything().matching({"id": ids})
             yield Copy(f"{counted(len(ids), noun)} {words}", rows)
@@ -315,39 +319,40 @@ class _Search:
         for table in ("results", "logs"):
             is_left = "result_id in (from absent)" if table == "logs" else "false"
             others = f"from {self._unlisted(table)} where ({is_left}) is not true"
-            if self._column(f"select 1 {others} and {sought.in_row(table, [text])} limit 1"):
+            if self._column(f"select 1 {others} and {text_search.in_row(table, [text])} limit 1"):
                 return True
         return False
 
     def _is_theirs(self, text: str) -> bool:
-        """Whether only the doomed rows and their copies have a text."""
+        """Whether only the marked rows and their copies have a text."""
         queries = (
-            f"select 1 from {self._stored(t)} where {is_doomed(t)} and {sought.in_row(t, [text])}"
+            f"select 1 from {self._stored(t)} "
+            f"where {is_marked(t)} and {text_search.in_row(t, [text])}"
             for t in ("results", "logs")
         )
-        is_in_doomed = any(self._column(f"{query} limit 1") for query in queries)
-        return is_in_doomed and not self._others_have(text)
+        is_in_marked = any(self._column(f"{query} limit 1") for query in queries)
+        return is_in_marked and not self._others_have(text)
 
     def _quotes_an_input(self, message: str | None) -> bool:
         quoting = (
-            f"""select 1 from {self._stored(table)} where {is_doomed(table)}
-            and length(input) >= {sought.SHORTEST} and contains($message, input) limit 1"""
+            f"""select 1 from {self._stored(table)} where {is_marked(table)}
+            and length(input) >= {text_search.SHORTEST} and contains($message, input) limit 1"""
             for table in ("results", "logs")
         )
         return bool(message) and any(self._column(sql, message=message) for sql in quoting)
 
     def _own_ids(self, ids: list[str], texts: Sequence[str]) -> list[str]:
-        """Those of some ids that users chose, and that are of doomed rows or hold a text."""
+        """Those of some ids that users chose, and that are of marked rows or hold a text."""
         return self._column(
             f"""select id from unnest($ids::varchar[]) as t(id)
             where not {tombstones.is_generated("id")}
-            and (id in (select id from doomed) or {sought.in_values(["id"], texts)})""",
+            and (id in (select id from marked) or {text_search.in_values(["id"], texts)})""",
             ids=ids,
         )
 
     def _gone_labels(self, labels: Iterable[str], texts: Sequence[str]) -> list[str]:
         in_use = f"""select label from {self._plan.staying("metrics")}
-            where label is not null and not {sought.in_values(["label"], texts)}"""
+            where label is not null and not {text_search.in_values(["label"], texts)}"""
         return self._column(f"select unnest($all::varchar[]) except {in_use}", all=list(labels))
 
     def _column(self, sql: str, /, **params: Any) -> list[Any]:
@@ -356,7 +361,7 @@ class _Search:
 
 def _holds(data: Any, texts: Sequence[str]) -> bool:
     """Whether the strings within some JSON data hold any of some texts."""
-    return bool(texts) and any(sought.which_hold(texts, list(_strings(data))))
+    return bool(texts) and any(text_search.which_hold(texts, list(_strings(data))))
 
 
 def _strings(data: Any) -> Iterator[str]:
@@ -406,7 +411,7 @@ def _discard_scores(store: Store, texts: Sequence[str]) -> None:
     """With the earlier values of each, which would otherwise count again."""
     with deletion.planning(store) as plan:
         score, stored = "row_id, row_table, metric", plan.now.stored("metrics")
-        telling = f"select {score} from {stored} where {sought.in_row('metrics', texts)}"
+        telling = f"select {score} from {stored} where {text_search.in_row('metrics', texts)}"
         plan.add_exactly("metrics", f"from {stored} where ({score}) in ({telling})")
         deletion.carry_out(store, plan)
 

@@ -23,7 +23,7 @@ from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError, whole_number
 from evalkit.core.interrupts import interruptible
 from evalkit.core.stamps import now
-from evalkit.core.values import several
+from evalkit.core.values import Names, several
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.overview import dataset_card
 from evalkit.evaluators.pairwise import Pairwise
@@ -40,9 +40,8 @@ from evalkit.runs.scoring import pairs
 from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import model_of
 from evalkit.store import frames, frozen
-from evalkit.store.pieces import in_pieces
-from evalkit.store.rescored import rescored
-from evalkit.store.selection import Selection
+from evalkit.store.frames import in_pieces
+from evalkit.store.selection import Selection, rescored
 from evalkit.store.store import Store
 
 if TYPE_CHECKING:
@@ -50,7 +49,6 @@ if TYPE_CHECKING:
     from evalkit.display.views.scope import Host
     from evalkit.display.widget import Explorer
 
-Names = str | Sequence[str] | None
 Measured = str | Evaluator | MacroF1 | Percentile
 Metrics = Measured | Sequence[Measured] | None
 

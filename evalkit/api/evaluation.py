@@ -83,12 +83,12 @@ class Evaluation(Displayable):
 
         return charts.scores(self.summary())
 
-    def _record(self) -> records.Record:
+    def _record(self) -> records.EvaluationRecord:
         if (record := records.load(self._store, self.name)) is None:
             raise NotFoundError(f"The evaluation {self.name!r} has been deleted.")
         return record
 
-    def _completed(self) -> records.Record:
+    def _completed(self) -> records.EvaluationRecord:
         record = self._record()
         if record["status"] != "completed":
             cause = record.get("error") or "It is still in progress; ask again later."
@@ -137,7 +137,7 @@ class Evaluations(Named[Evaluation]):
         super()._delete(name)
 
 
-def _coverage(entry: records.Record) -> str:
+def _coverage(entry: records.EvaluationRecord) -> str:
     source = source_in_words(entry["table"], entry["filter"])
     covered = f"{entry['rows']:,} {source}"
     return covered if entry["label"] == source else f"{entry['label']}: {covered}"

@@ -12,7 +12,7 @@ from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
 from evalkit.runs.retention import outdated
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import deletion, manifest, sought
+from evalkit.store import deletion, manifest, text_search
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -122,8 +122,10 @@ def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) 
         # These first: once the rows are gone, nothing leads to them.
         cache = SqliteCache(store.state_dir)
         replies = cache.forget(plan.ids())
-        if texts := sought.searched_texts(rows.conditions):  # Their rows may be on a git branch.
-            replies += cache.forget_replies(partial(sought.which_hold, texts))
+        if texts := text_search.searched_texts(
+            rows.conditions
+        ):  # Their rows may be on a git branch.
+            replies += cache.forget_replies(partial(text_search.which_hold, texts))
         for version in plan.prompt_versions():
             store.documents.delete(PROMPT_VERSIONS, version)
         deletion.carry_out(store, plan)

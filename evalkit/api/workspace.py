@@ -44,9 +44,9 @@ from evalkit.runs.execution import Settings, list_executions
 from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import Scorer
 from evalkit.store.annotations import give_feedback, give_label
-from evalkit.store.checking import find_problems
-from evalkit.store.combining import combine
+from evalkit.store.check import find_problems
 from evalkit.store.engine import new_database
+from evalkit.store.merge import combine
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 

@@ -17,6 +17,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.files import File, file_of_image, is_image
 
 Row = dict[str, Any]  # Of any table, by the names of its columns.
+Names = str | Sequence[str] | None  # Of columns or metrics: one, several, or the usual ones.
 _ALREADY_PLAIN = {str, int, bool, type(None)}
 _TEXT_LIKE = (bytes, bytearray, UserString)  # Sequences that are one value.
 _ENCODERS = {

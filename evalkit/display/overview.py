@@ -11,8 +11,8 @@ from evalkit.display.formats import counted, shorten, unit_of
 from evalkit.display.totals import totals
 from evalkit.display.transcript import last_asked
 from evalkit.store import frames, schema
-from evalkit.store.conditions import Match
 from evalkit.store.encoding import decode_columns
+from evalkit.store.filters import Match
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 

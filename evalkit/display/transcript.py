@@ -25,7 +25,7 @@ from evalkit.display.formats import counted
 from evalkit.models.providers import read_exchange
 
 # The files that a page has been told of, by their reference, for when it asks for one's bytes.
-Files = MutableMapping[str, File]
+ShownFiles = MutableMapping[str, File]
 
 _NAME_LETTERS, _LEAST_TURN_LETTERS, _MOST_FILES = 200, 300, 20
 
@@ -123,7 +123,7 @@ def last_answered(value: Any) -> str:
 
 
 def turn_records(
-    turns: Sequence[Message], budget: int, files: Files, longest: int = 40_000
+    turns: Sequence[Message], budget: int, files: ShownFiles, longest: int = 40_000
 ) -> list[dict[str, Any]]:
     """A conversation as plain data of about `budget` characters. A long one loses its middle."""
     if (half := budget // _LEAST_TURN_LETTERS // 2) < len(turns) / 2:
@@ -133,7 +133,7 @@ def turn_records(
     return [turn_record(turn, min(limit, longest), files) for turn in turns]
 
 
-def turn_record(turn: Message, limit: int, files: Files) -> dict[str, Any]:
+def turn_record(turn: Message, limit: int, files: ShownFiles) -> dict[str, Any]:
     """A turn as plain data, with each text clipped to `limit`, and without what it lacks."""
     words, thoughts, *arguments = (clipped(text, limit) for text in _texts(turn))
     names = (clipped(call.name, _NAME_LETTERS) for call in turn.tool_calls)
@@ -149,7 +149,7 @@ def turn_record(turn: Message, limit: int, files: Files) -> dict[str, Any]:
     return record | {name: value for name, value in extras.items() if value}
 
 
-def file_records(found: Iterable[File | Link], files: Files) -> list[dict[str, str]]:
+def file_records(found: Iterable[File | Link], files: ShownFiles) -> list[dict[str, str]]:
     """Files as plain data, which names their bytes but does not hold them."""
     records = []
     for file in list(dict.fromkeys(found))[:_MOST_FILES]:

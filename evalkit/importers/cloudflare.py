@@ -22,6 +22,7 @@ from evalkit.importers.formats.format import FormatReader
 from evalkit.importers.pipeline import ImportOutcome, Pipeline
 from evalkit.store import filters
 from evalkit.store.selection import Selection
+from evalkit.store.staging import staging
 from evalkit.store.store import Store
 
 # Requests to one gateway's API, within its rate limit
@@ -263,7 +264,7 @@ class _Pulled(Cloudflare):
 def _import(store: Store, gateway: Gateway, items: list[Row], outcome: ImportOutcome) -> None:
     if not items:
         return
-    with store.staging() as stage:
+    with staging(store) as stage:
         pipeline = Pipeline(store, stage, "logs", ImportOptions(skip_bad_rows=True))
         pipeline.add_format(_Pulled(gateway, items), [Path(gateway.key)])
         with pipeline.ctx.naming(gateway.key):

@@ -25,8 +25,7 @@ from evalkit.importers.results import run_details_column
 from evalkit.importers.tables import DEFINITIONS
 from evalkit.store import files
 from evalkit.store.encoding import decode
-from evalkit.store.frames import select_list
-from evalkit.store.pieces import in_pieces
+from evalkit.store.frames import in_pieces, select_list
 from evalkit.store.schema import METRIC_FIELDS, TEXT
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal

@@ -34,7 +34,7 @@ from evalkit.importers.parts import Converted, ScratchFiles
 from evalkit.importers.tables import Reading, read_table, use_placed_table, use_table
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
-from evalkit.store.staging import Stage
+from evalkit.store.staging import Stage, staging
 from evalkit.store.store import Store
 from evalkit.store.views import POSITION
 
@@ -298,7 +298,7 @@ def import_source(
 ) -> ImportOutcome:
     """Import into "logs" or "results", or with None, into whichever the source holds."""
     metrics, items = scores.declared(options.metrics), _items(source, options)
-    with store.staging() as stage:
+    with staging(store) as stage:
         table = table or _table_for(stage, options, *items[0])
         if table == "steps" and items[1:]:  # They come along with any other table.
             table = _table_for(stage, options, *items[-1])

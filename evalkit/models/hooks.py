@@ -36,7 +36,7 @@ from evalkit.models.providers import is_stream, provider_at
 from evalkit.models.steps import clients, current_step
 
 Client = TypeVar("Client")
-Function = Callable[..., Any]
+Method = Callable[..., Any]
 # What a thread or a pool is given along with its work.
 CARRIED: list[ContextVar[Any]] = [current_scope, current_step]
 
@@ -45,10 +45,10 @@ CARRIED: list[ContextVar[Any]] = [current_scope, current_step]
 
 _lock = threading.RLock()
 _users = _modules_seen = 0
-_installed: dict[tuple[type, str], tuple[Function | None, Function]] = {}
+_installed: dict[tuple[type, str], tuple[Method | None, Method]] = {}
 
 
-def _wrappers() -> Iterator[tuple[type, str, Callable[[Function], Function]]]:
+def _wrappers() -> Iterator[tuple[type, str, Callable[[Method], Method]]]:
     """Each method to wrap, of the libraries that have been imported."""
     for module, names, method, wrap in _TARGETS:
         for name in names if module in sys.modules else ():
@@ -73,7 +73,7 @@ def watching() -> Iterator[None]:
         for owner, method, wrap in () if is_current else _wrappers():
             if (owner, method) not in _installed:
                 original = getattr(owner, method)
-                wrapper: Function = functools.wraps(original)(wrap(original))
+                wrapper: Method = functools.wraps(original)(wrap(original))
                 _installed[owner, method] = vars(owner).get(method), wrapper
                 setattr(owner, method, wrapper)
     try:
@@ -154,7 +154,7 @@ class _SdkCall:
 _sdk_call: ContextVar[_SdkCall | None] = ContextVar("evalkit_sdk_call", default=None)
 
 
-def _around_call(request: Function, how: Logging | None = None) -> Function:
+def _around_call(request: Method, how: Logging | None = None) -> Method:
     in_place = watching if how else contextlib.nullcontext
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -241,7 +241,7 @@ def _content_type(text: str) -> str:
     return "text/event-stream" if is_stream(text) else "application/json"
 
 
-def _around_httpx(send: Function) -> Function:
+def _around_httpx(send: Method) -> Method:
     def watch_for(request: Any) -> Watch | None:
         return _watch_for(
             request.method, str(request.url), request.headers, lambda: request.content
@@ -332,7 +332,7 @@ def _tapped(response: Any, body: Body) -> Any:
                 body.feed(chunk)
                 yield chunk
 
-    def closing(close: Function) -> Any:
+    def closing(close: Method) -> Any:
         if not is_reading:
             dropped.detach()
             body.end()
@@ -354,7 +354,7 @@ def _end_dropped(body: Body) -> None:
         body.end()
 
 
-def _around_aiohttp(send: Function) -> Function:
+def _around_aiohttp(send: Method) -> Method:
     def wrapper(session: Any, method: str, url: Any, **options: Any) -> Any:
         if not accounted.get() and (provider_at(str(url)) or "/responses/" in str(url)):
             given = options.get("middlewares")
@@ -365,7 +365,7 @@ def _around_aiohttp(send: Function) -> Function:
     return wrapper
 
 
-async def _aiohttp_middleware(request: Any, send: Function) -> Any:
+async def _aiohttp_middleware(request: Any, send: Method) -> Any:
     content = await request.body.as_bytes() if request.body else b""
     watch = _watch_for(request.method, str(request.url), request.headers, lambda: content)
     if watch is None:
@@ -409,7 +409,7 @@ async def _pass_on(source: Any, reader: Any, body: Body) -> None:
 # Threads and pools
 
 
-def _carrying(function: Function) -> Function:
+def _carrying(function: Method) -> Method:
     """A function that runs, on any thread, with the values that `CARRIED` has now."""
     values = [(variable, variable.get()) for variable in CARRIED]
 
@@ -424,7 +424,7 @@ def _carrying(function: Function) -> Function:
     return carried
 
 
-def _around_start(start: Function) -> Function:
+def _around_start(start: Method) -> Method:
     def wrapper(thread: Any) -> Any:
         if any(variable.get() for variable in CARRIED):
             thread.run = _carrying(thread.run)
@@ -433,7 +433,7 @@ def _around_start(start: Function) -> Function:
     return wrapper
 
 
-def _around_submit(submit: Function) -> Function:
+def _around_submit(submit: Method) -> Method:
     def wrapper(pool: Any, *args: Any, **kwargs: Any) -> Any:
         return submit(pool, *map(_carrying, args[:1]), *args[1:], **kwargs)
 
@@ -441,7 +441,7 @@ def _around_submit(submit: Function) -> Function:
 
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap")
-_TARGETS: list[tuple[str, tuple[str, ...], str, Callable[[Function], Function]]] = [
+_TARGETS: list[tuple[str, tuple[str, ...], str, Callable[[Method], Method]]] = [
     ("httpx2", ("Client", "AsyncClient"), "send", _around_httpx),
     ("httpx", ("Client", "AsyncClient"), "send", _around_httpx),
     ("aiohttp", ("ClientSession",), internals.AIOHTTP_SEND, _around_aiohttp),

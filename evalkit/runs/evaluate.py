@@ -28,6 +28,7 @@ from evalkit.runs.scoring.traces import any_traced, with_traces
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
+from evalkit.store.staging import staging
 from evalkit.store.store import Store
 from evalkit.store.views import field
 
@@ -293,6 +294,6 @@ class _Publisher:
             self._publishing.result()
 
     def _publish(self, tables: list[pa.Table]) -> None:
-        with self._store.staging() as stage:
+        with staging(self._store) as stage:
             stage.write("metrics", pa.concat_tables(tables))
             stage.publish()

@@ -17,16 +17,16 @@ from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.failures import failure_text
 from evalkit.core.stamps import now
 from evalkit.store import frozen
-from evalkit.store.conditions import Expression
 from evalkit.store.documents import file_stem
+from evalkit.store.filters import Expression
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 from evalkit.store.views import field
 
 KIND = "evaluations"
-Record = dict[str, Any]
+EvaluationRecord = dict[str, Any]
 # Scores a dataset's rows, and returns the names of the metrics that it stored.
-Score = Callable[[Selection], list[str]]
+ScoreRows = Callable[[Selection], list[str]]
 
 _BLANK = re.compile(r"\(deleted \d+\)")
 _DIED = "Its process ended before it was done. Run it again under the same name."
@@ -37,7 +37,7 @@ def run(
     name: str,
     datasets: Mapping[str, Selection],
     reported: list[str],
-    score: Score | None,
+    score: ScoreRows | None,
 ) -> None:
     """Freeze datasets, measure them, and record the outcome, whatever it is.
 
@@ -48,7 +48,11 @@ def run(
         reported: Metrics that the rows have already.
         score: Adds further metrics.
     """
-    record: Record = {"status": "in_progress", "created_at": now(), "job": os.urandom(8).hex()}
+    record: EvaluationRecord = {
+        "status": "in_progress",
+        "created_at": now(),
+        "job": os.urandom(8).hex(),
+    }
     with store.alive(record["job"]):
         _claim(store, name, record)
         try:
@@ -71,7 +75,7 @@ def run(
         store.documents.put(KIND, name, record)
 
 
-def load(store: Store, name: str) -> Record | None:
+def load(store: Store, name: str) -> EvaluationRecord | None:
     """An evaluation's record, or None. One whose process has died reads as an error."""
     record = store.documents.get(KIND, name)
     if record is None or record["status"] != "in_progress" or store.is_alive(record["job"]):
@@ -83,14 +87,14 @@ def load(store: Store, name: str) -> Record | None:
     return record
 
 
-def summary_of(record: Record) -> pd.DataFrame:
+def summary_of(record: EvaluationRecord) -> pd.DataFrame:
     """The summary that a completed evaluation stored."""
     summary = pd.DataFrame(record["summary"]).astype(record["dtypes"])
     summary.attrs = record["attrs"]
     return summary
 
 
-def labels_of(record: Record) -> set[str]:
+def labels_of(record: EvaluationRecord) -> set[str]:
     """The labels whose shares a record's summary gives. An evaluator may have copied any text."""
     labels = filter(None, record.get("summary", {}).get("label", ()))
     return {label for label in labels if label != OTHER_LABELS and not _BLANK.fullmatch(label)}
@@ -108,7 +112,7 @@ def blank_labels(store: Store, name: str, labels: Collection[str]) -> None:
             store.documents.put(KIND, name, record)
 
 
-def _claim(store: Store, name: str, record: Record) -> None:
+def _claim(store: Store, name: str, record: EvaluationRecord) -> None:
     with store.writing(exclusive=True):
         if (earlier := load(store, name)) is not None:
             if earlier["status"] != "error":
@@ -121,7 +125,7 @@ def _claim(store: Store, name: str, record: Record) -> None:
 
 
 def _measure(
-    rows: Selection, path: str, reported: list[str], score: Score | None
+    rows: Selection, path: str, reported: list[str], score: ScoreRows | None
 ) -> tuple[int, pd.DataFrame]:
     def measure(rows: Selection, metrics: list[str]) -> pd.DataFrame:
         # Results of unlike variants or runs are split, as in any summary.
@@ -160,7 +164,7 @@ def _problems(rows: Selection, metric: str) -> list[str]:
     return [text] * bool(found["n"])
 
 
-def _combine(summaries: list[pd.DataFrame]) -> Record:
+def _combine(summaries: list[pd.DataFrame]) -> EvaluationRecord:
     summary = pd.concat(summaries, ignore_index=True)
     by = list(dict.fromkeys(["dataset", *(key for each in summaries for key in each.attrs["by"])]))
     measures = {key: value for each in summaries for key, value in each.attrs["measures"].items()}

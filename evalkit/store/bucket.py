@@ -5,24 +5,26 @@ holds a lease, and publishes through `batch.json`, which hides a batch until all
 """
 
 import contextlib
+import functools
+import io
 import json
 import os
 import random
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from filelock import FileLock
+from fsspec import AbstractFileSystem
 from pyarrow import fs
 
 from evalkit.core.errors import InputError
-from evalkit.core.stamps import now
+from evalkit.core.stamps import EPOCH, now
 from evalkit.store import schema
-from evalkit.store.bucket_reader import BucketReader
 from evalkit.store.engine import Connection
 from evalkit.store.folder import Folder, Sizes, batch_path, without
 
@@ -45,7 +47,7 @@ def s3_settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 class _Client(NamedTuple):
     filesystem: fs.S3FileSystem
-    reader: BucketReader
+    reader: "BucketReader"
 
 
 class Bucket(Folder):
@@ -244,3 +246,63 @@ class Bucket(Folder):
 
 def _hidden(batch: bytes | None) -> list[str]:
     return list(json.loads(batch)["hidden"]) if batch else []
+
+
+# A file this small costs less to fetch once, whole, than to ask for in parts.
+_WHOLE_BYTES = 512 << 10
+
+
+class BucketReader(AbstractFileSystem):  # type: ignore[misc]
+    """Files that never change, so that nothing need be asked twice.
+
+    fsspec's own wrapper makes ten requests before each file's first byte, in every query.
+    """
+
+    cachable = False
+
+    def __init__(self, scheme: str, open_file: Callable[[str], pa.NativeFile]) -> None:
+        super().__init__()
+        self.protocol = scheme
+
+        @functools.lru_cache(maxsize=256)
+        def fetch(address: str) -> pa.NativeFile:
+            file = open_file(address.removeprefix(f"{scheme}://"))
+            return file if file.size() > _WHOLE_BYTES else pa.BufferReader(file.read_buffer())
+
+        self._fetch = fetch
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        return path
+
+    def glob(self, path: str, **_: Any) -> list[str]:
+        return [path]
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return {"name": path, "type": "file", "size": self._fetch(path).size()}
+
+    def modified(self, path: str) -> datetime:
+        return EPOCH
+
+    def _open(self, path: str, *_: Any, **__: Any) -> io.RawIOBase:
+        return _Handle(self._fetch(path))
+
+
+class _Handle(io.RawIOBase):
+    """DuckDB's threads share a handle and seek before each read, so each has its own place."""
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self._file = file
+        self._place = threading.local()
+
+    def tell(self) -> int:
+        return getattr(self._place, "offset", 0)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._place.offset = offset + (0, self.tell(), self._file.size())[whence]
+        return self.tell()
+
+    def read(self, size: int = -1, /) -> bytes:
+        data: bytes = self._file.read_at(size if size >= 0 else self._file.size(), self.tell())
+        self.seek(len(data), io.SEEK_CUR)
+        return data

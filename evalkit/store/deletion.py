@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import duckdb
 
-from evalkit.store import current, schema, tombstones
-from evalkit.store.doomed import Deletion, is_doomed
+from evalkit.store import schema, tombstones, views
+from evalkit.store.deletion_plan import Deletion, is_marked
 from evalkit.store.selection import Selection
 from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.snapshot import Snapshot
@@ -22,7 +22,7 @@ def planning(store: Store, *, dry_run: bool = False) -> Iterator[Deletion]:
     """An empty deletion, during which no file changes. A dry run needs no right to write."""
     if not dry_run:
         store.refuse_read_only()
-    with store.workbench() as (db, scratch), store.fixed(db) as now:
+    with store.bulk_database() as (db, scratch), store.pinned_snapshot(db) as now:
         try:
             yield Deletion(now, store.listings, scratch)
         except duckdb.Error as error:
@@ -36,7 +36,7 @@ def carry_out(store: Store, plan: Deletion, *, calls_stay: bool = False) -> None
     """Remove the rows with their metrics and feedback, and record that they are deleted."""
     plan.write_tombstones(tombstones.ROW if calls_stay else tombstones.ROW_AND_CALLS)
     if calls_stay:
-        plan.mark_calls()
+        plan.tag_calls()
     store.screen.trust(plan.publish())
 
 
@@ -46,10 +46,10 @@ def add_rows(plan: Deletion, rows: Selection, *, with_replaced: bool = False) ->
     With `with_replaced`, so do results from history, if an earlier one would become current.
     """
     sql, params = rows.compile(plan.now, f"select id, '{rows.stored_table}' from rows")
-    plan.run(f"insert into doomed {sql}", params)
+    plan.run(f"insert into marked {sql}", params)
     if rows.table == "sessions":
-        plan.run(f"""insert into doomed select id, 'logs' from {plan.now.stored("logs")}
-            where {is_doomed("sessions", SESSION_OF_LOG)}""")
+        plan.run(f"""insert into marked select id, 'logs' from {plan.now.stored("logs")}
+            where {is_marked("sessions", SESSION_OF_LOG)}""")
     if rows.table == "results":
         _add_earlier_tries(plan)
     if rows.table == "results" or with_replaced:
@@ -86,7 +86,7 @@ def orphans(store: Store, now: Snapshot) -> str:
 
 
 def _add_runs(plan: Deletion, store: Store) -> None:
-    now, results, goes = plan.now, plan.now.stored("results"), is_doomed("results")
+    now, results, goes = plan.now, plan.now.stored("results"), is_marked("results")
     # Also runs that ended with no result, whose executions have no other results left either.
     fruitless = now.db.execute(f"""select distinct run from {now.stored("runs")} where execution
         not in (select execution from {results} where not {goes} and execution is not null)""")
@@ -99,9 +99,9 @@ def _add_runs(plan: Deletion, store: Store) -> None:
 
 
 def _add_earlier_tries(plan: Deletion) -> None:
-    goes = is_doomed("results")
+    goes = is_marked("results")
     if plan.now.replaced():
-        plan.run(f"""insert into doomed select id, 'results' from {plan.now.stored("results")}
+        plan.run(f"""insert into marked select id, 'results' from {plan.now.stored("results")}
             qualify bool_or({goes}) over (partition by {_RESULT_KEY}) and not {goes}""")
 
 
@@ -109,8 +109,8 @@ def _add_resurfacing(plan: Deletion) -> None:
     """The replaced results that would become current again."""
     if (replaced := plan.now.replaced()) is None:
         return
-    still_replaced = current.replaced(plan.staying("results"), plan.now.stored("runs"))
-    resurfacing = f"""insert into doomed select id, 'results' from {replaced}
-        where not {is_doomed("results")} and id not in ({still_replaced})"""
+    still_replaced = views.replaced(plan.staying("results"), plan.now.stored("runs"))
+    resurfacing = f"""insert into marked select id, 'results' from {replaced}
+        where not {is_marked("results")} and id not in ({still_replaced})"""
     while plan.run(resurfacing):
         pass

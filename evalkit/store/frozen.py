@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from evalkit.core.stamps import new_id
 from evalkit.store import parts
-from evalkit.store.conditions import Listed
 from evalkit.store.documents import file_stem
+from evalkit.store.filters import Listed
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.store import Store

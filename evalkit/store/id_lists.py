@@ -11,7 +11,7 @@ import duckdb
 
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.store import parts, schema, tombstones
-from evalkit.store.doomed import Deletion
+from evalkit.store.deletion_plan import Deletion
 from evalkit.store.folder import Folder
 
 _KINDS = ("datasets", "evaluations")

@@ -12,7 +12,7 @@ from evalkit.store.documents import file_stem
 from evalkit.store.engine import Connection
 
 # Lends a DuckDB for bulk work, and a scratch folder.
-Workbench = Callable[[], AbstractContextManager[tuple[Connection, Path]]]
+BulkDatabase = Callable[[], AbstractContextManager[tuple[Connection, Path]]]
 
 
 class Jobs:

@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError, WorkspaceError
-from evalkit.store import parts, schema, script
+from evalkit.store import parts, schema, views
 from evalkit.store.documents import file_stem
 from evalkit.store.folder import STATE, Folder
 
 MARKER = "evalkit.json"
-_OPENING = script.OPENING.encode()
+_OPENING = views.OPENING.encode()
 
 
 def locate(path: str | os.PathLike[str], read_only: bool, options: Mapping[str, Any]) -> Folder:

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalkit.store import layout
-from evalkit.store.conditions import Match
 from evalkit.store.engine import connect, relation
+from evalkit.store.filters import Match
 from evalkit.store.folder import Folder
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import ROW_BITS

@@ -16,7 +16,7 @@ from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.store import id_lists, parts, schema, tombstones
 from evalkit.store.buffer import Buffer
 from evalkit.store.cache import SqliteCache
-from evalkit.store.doomed import CALLS, Deletion
+from evalkit.store.deletion_plan import CALLS, Deletion
 from evalkit.store.engine import connect
 from evalkit.store.folder import Folder
 from evalkit.store.listing import Files
@@ -78,7 +78,7 @@ class Screen:
                     "remove them."
                 )
             return []
-        has_rows = bool(returned or (plan.count("doomed") and any(plan.counts().values())))
+        has_rows = bool(returned or (plan.count("marked") and any(plan.counts().values())))
         # The leftovers first: after a kill, it is the rows that show that there is work to do.
         if has_rows or self._changed_tombstones(files):
             self._forget_replies(plan, gone_with_calls)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import duckdb
@@ -11,17 +12,14 @@ import pyarrow as pa
 
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.metric import Definition
-from evalkit.store import conditions as conditions_
-from evalkit.store import id_lists, schema
+from evalkit.store import filters, id_lists, schema
 from evalkit.store.catalog import Catalog
-from evalkit.store.conditions import Condition, Expression, Listed, Match
 from evalkit.store.engine import Connection, Params, connect, execute, relation
-from evalkit.store.predicates import ENTRIES, predicate
+from evalkit.store.filters import ENTRIES, Bind, Condition, Expression, Listed, Match, predicate
 from evalkit.store.snapshot import Snapshot
-from evalkit.store.sql import constant, identifier
+from evalkit.store.sql import constant, identifier, literal
 from evalkit.store.store import Store
-from evalkit.store.substrings import Bind
-from evalkit.store.views import POSITION, Needs, columns_mentioned, own_columns, wide
+from evalkit.store.views import POSITION, Needs, columns_mentioned, mentions, own_columns, wide
 
 # The order in which rows are shown: by time, and without one, as they were added.
 IN_ORDER = f"created_at nulls last, {POSITION}"
@@ -69,14 +67,14 @@ class Selection:
 
     def where(self, /, *sql: str, **matches: Any) -> "Selection":
         """Narrow by SQL conditions and by `column=value`."""
-        narrowed = self.narrow(*map(conditions_.expression, sql))
+        narrowed = self.narrow(*map(filters.expression, sql))
         if sql:
             narrowed.query("select 1 from rows limit 0")  # So that a mistake is reported now.
         return narrowed.matching(matches)
 
     def matching(self, matches: Mapping[str, Any]) -> "Selection":
         """Narrow by the values of columns or metadata keys, whatever their names."""
-        added = [Match(name, conditions_.normalize(wanted)) for name, wanted in matches.items()]
+        added = [Match(name, filters.normalize(wanted)) for name, wanted in matches.items()]
         columns = self.stored.shown
         if not matches.keys() <= columns.keys() - set(self.stored.added):
             columns = self.columns()
@@ -148,7 +146,7 @@ class Selection:
         # First without the lock, since bringing the cache of metrics up to date can take seconds.
         self.store.read(lambda now: self.compile(now, sql))
         with self.store.scratch() as scratch, ExitStack() as stack:
-            with self.store.still():
+            with self.store.exclusive():
                 now = stack.enter_context(self.store.snapshot())
                 self.compile(now, sql)
                 now.keep_cache(scratch)  # First: a metric that cannot be kept is joined instead.
@@ -250,21 +248,21 @@ class Selection:
 
     def describe(self) -> str:
         """The filter in words; empty if there is none."""
-        return " and ".join(map(conditions_.in_words, self.conditions))
+        return " and ".join(map(filters.in_words, self.conditions))
 
     def code(self) -> str:
         """Python that makes this selection from a workspace called `ws`."""
-        calls = (f".where({conditions_.in_code(condition)})" for condition in self.conditions)
+        calls = (f".where({filters.in_code(condition)})" for condition in self.conditions)
         return f"ws.{self.table}{''.join(calls)}"
 
     def dump(self) -> dict[str, Any]:
         """The selection as JSON data."""
-        return {"table": self.table, "conditions": list(map(conditions_.dump, self.conditions))}
+        return {"table": self.table, "conditions": list(map(filters.dump, self.conditions))}
 
     @classmethod
     def load(cls, store: Store, data: Mapping[str, Any]) -> "Selection":
         """The selection that `dump` wrote."""
-        return cls(store, data["table"], tuple(map(conditions_.load, data["conditions"])))
+        return cls(store, data["table"], tuple(map(filters.load, data["conditions"])))
 
     def _columns(self, catalog: Catalog) -> dict[str, str]:
         metrics = catalog[self.stored_table].values()
@@ -299,3 +297,24 @@ class Selection:
         cached = now.with_metrics(self.stored_table, needs).metrics
         joined = {"metrics": set(needs.named) - set(cached), "feedback": needs.feedback}
         return [self.stored_table, *(table for table, needed in joined.items() if needed)]
+
+
+def rescored(rows: Selection, metrics: Sequence[str], since: datetime) -> Selection:
+    """The rows that have just been given these metrics, even if they were chosen by the old values.
+
+    A condition on one of the metrics gives way to one on the time, since ids could be millions.
+    """
+
+    def is_outdated(condition: Condition) -> bool:
+        if isinstance(condition, Expression):
+            return any(mentions(condition.sql, name) for name in metrics)
+        return isinstance(condition, Match) and condition.column.lower() in map(str.lower, metrics)
+
+    kept = tuple(condition for condition in rows.conditions if not is_outdated(condition))
+    if len(kept) == len(rows.conditions):
+        return rows
+    scored = (
+        f"id in (select row_id from metrics where metric in ({', '.join(map(literal, metrics))}) "
+        f"and created_at >= '{since.isoformat()}')"
+    )
+    return replace(rows, conditions=(*kept, Expression(scored)))

@@ -10,9 +10,8 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from evalkit.store import current, parts, schema, script, views
-from evalkit.store.aligned import AlignedMetrics
-from evalkit.store.aligning import FIELDS
+from evalkit.store import parts, schema, views
+from evalkit.store.aligned import FIELDS, AlignedMetrics
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.folder import Folder
@@ -103,7 +102,7 @@ class Snapshot:
         key = (*self.files["results"], *self.files["runs"])
         ids = self.replaced_cache.get(key)
         if ids is None:
-            sql = current.replaced(self.stored("results"), self.stored("runs"))
+            sql = views.replaced(self.stored("results"), self.stored("runs"))
             ids = self.db.sql(sql).to_arrow_table()
             self.replaced_cache.clear()
             self.replaced_cache[key] = ids
@@ -121,10 +120,10 @@ class Snapshot:
             return self.with_metrics(table, needs)
 
         lists_tables = any(mentions(sql, word) for word in ("show", "information_schema"))
-        for name in script.VIEWS:
+        for name in views.VIEWS:
             if lists_tables or mentions(sql, name):
                 replaced = self.replaced() if name == "results" else None
-                query = script.view(name, self.stored, rows, replaced, self.catalog)
+                query = views.view(name, self.stored, rows, replaced, self.catalog)
                 self.db.execute(f"create or replace temp view {name} as {query}")
 
     def sql(self, sql: str, params: Params | None = None) -> duckdb.DuckDBPyRelation:

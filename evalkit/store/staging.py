@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import duckdb
 import pyarrow as pa
 
 from evalkit.core.files import File
@@ -15,9 +16,7 @@ from evalkit.core.stamps import now
 from evalkit.store import files, parts, schema, tombstones
 from evalkit.store.engine import Connection, Params, execute
 from evalkit.store.snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from evalkit.store.store import Store
+from evalkit.store.store import Store
 
 
 class Published(NamedTuple):
@@ -47,7 +46,7 @@ class Stage:
         folder: A scratch folder.
     """
 
-    def __init__(self, store: "Store", db: Connection, folder: Path) -> None:
+    def __init__(self, store: Store, db: Connection, folder: Path) -> None:
         self.db = db
         self.folder = folder
         self._store = store
@@ -132,7 +131,7 @@ class Stage:
     @contextmanager
     def stored(self) -> Iterator[Snapshot]:
         """The workspace's rows, for queries on `db`. Nothing else is published meanwhile."""
-        with self._store.fixed(self.db) as snapshot:
+        with self._store.pinned_snapshot(self.db) as snapshot:
             yield snapshot
 
     def publish(self, *, restores: bool = True) -> dict[str, Published]:
@@ -196,6 +195,19 @@ class Stage:
         by_table = f"select row_table, list(distinct metric) from {draft.scan()} group by 1"
         for table, names in self.db.execute(by_table).fetchall():
             self._store.check_metric_names(names, table)
+
+
+@contextmanager
+def staging(store: Store) -> Iterator[Stage]:
+    """A stage for a bulk write. What is not published is thrown away."""
+    store.refuse_read_only()
+    with store.bulk_database() as (db, scratch):
+        try:
+            yield Stage(store, db, scratch)
+        except duckdb.IOException as error:
+            # Failing to read the user's own file is not the workspace's fault.
+            with store.disk_errors() if str(scratch) in str(error) else nullcontext():
+                raise
 
 
 def _conform(table: str, name: str, is_given: bool) -> str:

@@ -5,6 +5,7 @@ One lock covers flushing, merging and listing. Appends and queries run without i
 
 import functools
 import os
+import re
 import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,24 +17,23 @@ import duckdb
 import pyarrow as pa
 from filelock import FileLock
 
-from evalkit.core.errors import InputError, WorkspaceError
+from evalkit.core.errors import InputError, WorkspaceError, suggest
 from evalkit.core.files import sources as file_sources
 from evalkit.core.interrupts import interruptible, raise_if_interrupted
-from evalkit.store import catalog, files, layout, schema, staging
+from evalkit.store import catalog, files, layout, schema
 from evalkit.store.aligned import AlignedMetrics
-from evalkit.store.buffer import Buffer
+from evalkit.store.buffer import Buffer, flush_soon
+from evalkit.store.catalog import Catalog
+from evalkit.store.deletion_plan import Deletion
 from evalkit.store.documents import Documents, file_stem
-from evalkit.store.doomed import Deletion
 from evalkit.store.encoding import encode
 from evalkit.store.engine import Connection, Params, bounded_database, connect
-from evalkit.store.explain import explain
-from evalkit.store.flusher import flush_soon
 from evalkit.store.inventory import Inventory
 from evalkit.store.jobs import Jobs
 from evalkit.store.listing import Files
 from evalkit.store.screening import Screen
 from evalkit.store.snapshot import ReplacedCache, Snapshot
-from evalkit.store.views import Needs
+from evalkit.store.views import VIEWS, Needs
 
 T = TypeVar("T")
 
@@ -59,16 +59,16 @@ class Store:
         self.path = self.folder.root
         self.state_dir = self.folder.state_dir
         self.read_only = self.folder.read_only
-        self.documents = Documents(self.folder, self._disk_errors, self.writing)
+        self.documents = Documents(self.folder, self.disk_errors, self.writing)
         self.buffer = Buffer(self.state_dir / "buffer.sqlite", self.lock)
         self.jobs = Jobs(self.state_dir / "jobs")
-        self._inventory = Inventory(self.folder, self.buffer, self.workbench)
+        self._inventory = Inventory(self.folder, self.buffer, self.bulk_database)
         self.listings = self._inventory.listings
         self._replaced: ReplacedCache = {}
-        self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.workbench)
+        self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.bulk_database)
         self.screen = Screen(self.folder, self.buffer, self._unscreened_deletion, self.scrub)
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
-        with self._disk_errors():
+        with self.disk_errors():
             self._open(create)
         file_sources.add(self)
 
@@ -94,16 +94,16 @@ class Store:
         return _lock(self.state_dir / "lock", os.getpid())
 
     @contextmanager
-    def still(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Hold the lock and keep out other machines, so that nobody else replaces a file."""
-        with self._disk_errors(), self.lock(), self.folder.exclusive():
+        with self.disk_errors(), self.lock(), self.folder.exclusive():
             yield
 
     @contextmanager
     def writing(self, *, exclusive: bool = False) -> Iterator[None]:
         """Hold the lock in order to write, with a full disk or the like as our own error."""
         self.refuse_read_only()
-        with self._disk_errors(), self.still() if exclusive else self.lock():
+        with self.disk_errors(), self.exclusive() if exclusive else self.lock():
             yield
 
     def refuse_read_only(self) -> None:
@@ -121,7 +121,7 @@ class Store:
         for row in rows.get("metrics", ()):
             if row["metric"] not in self._checked_names[row["row_table"]]:
                 self.check_metric_names([row["metric"]], row["row_table"])
-        with self._disk_errors():
+        with self.disk_errors():
             self.buffer.append(rows)
         flush_soon(self._flush_if_still_there)
 
@@ -147,19 +147,7 @@ class Store:
             self._checked_names[table].update(names)
 
     @contextmanager
-    def staging(self) -> Iterator[staging.Stage]:
-        """A stage for a bulk write. What is not published is thrown away."""
-        self.refuse_read_only()
-        with self.workbench() as (db, scratch):
-            try:
-                yield staging.Stage(self, db, scratch)
-            except duckdb.IOException as error:
-                # Failing to read the user's own file is not the workspace's fault.
-                with self._disk_errors() if str(scratch) in str(error) else nullcontext():
-                    raise
-
-    @contextmanager
-    def workbench(self) -> Iterator[tuple[Connection, Path]]:
+    def bulk_database(self) -> Iterator[tuple[Connection, Path]]:
         """A DuckDB for bulk work on the workspace's files, and a scratch folder."""
         with self.scratch() as scratch, bounded_database(scratch) as db:
             self.folder.attach(db)
@@ -185,7 +173,7 @@ class Store:
         if not self.folder.is_shared:  # On S3 it would cost every query a request.
             self._refuse_removed()
         # A reader's lock is its own, and no writer may flush between these listings.
-        with self.still() if self.read_only else self.writing():
+        with self.exclusive() if self.read_only else self.writing():
             live = self._inventory.refresh()
             while not self._inventory.is_pinned and self.screen.apply(live):
                 live = self._inventory.refresh(drain=False)
@@ -207,9 +195,9 @@ class Store:
             yield Snapshot(self.folder, live, metrics, db, self._replaced, self._aligned)
 
     @contextmanager
-    def fixed(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
+    def pinned_snapshot(self, cursor: Connection | None = None) -> Iterator[Snapshot]:
         """A snapshot whose files stay live throughout, even if rows arrive and are flushed."""
-        with self.still(), self.snapshot(cursor) as now, self._inventory.pinned():
+        with self.exclusive(), self.snapshot(cursor) as now, self._inventory.pinned():
             try:
                 yield now
             except duckdb.Error:
@@ -226,7 +214,7 @@ class Store:
                 if not snapshot.has_lost_files(self.flush()):
                     raise self.diagnose(error, snapshot) from None
         # Holding the lock this time: a slow reader could lose every race against a busy writer.
-        with self.still():
+        with self.exclusive():
             return self.read(query, cursor)
 
     def prepare(self, table: str, metrics: Iterable[str]) -> None:
@@ -249,14 +237,18 @@ class Store:
     def verify(self, live: Mapping[str, Files]) -> None:
         """Raise an error that names the first damaged one of these files."""
         raise_if_interrupted()
-        with self._disk_errors():
+        with self.disk_errors():
             for table, names in live.items():
                 for name in names:
                     self.listings[table].verify(name)
 
     @contextmanager
     def _unscreened_deletion(self) -> Iterator[Deletion]:
-        with self._inventory.pinned(), self.workbench() as (db, scratch), self.fixed(db) as now:
+        with (
+            self._inventory.pinned(),
+            self.bulk_database() as (db, scratch),
+            self.pinned_snapshot(db) as now,
+        ):
             yield Deletion(now, self.listings, scratch)
 
     def scrub(self) -> None:
@@ -269,7 +261,7 @@ class Store:
             shutil.rmtree(self.state_dir / leftovers, ignore_errors=True)
 
     def _refuse_removed(self) -> None:
-        with self._disk_errors():
+        with self.disk_errors():
             if not layout.exists(self.folder):
                 raise WorkspaceError(f"{self.path} has been moved or removed. Open it again.")
 
@@ -279,7 +271,7 @@ class Store:
             self.flush()
 
     @contextmanager
-    def _disk_errors(self) -> Iterator[None]:
+    def disk_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error, duckdb.IOException) as error:
@@ -292,3 +284,28 @@ class Store:
                 f"Cannot use the workspace at {self.path}. {self.folder.advice} Nothing stored "
                 f"is lost, and buffered rows are kept. The cause: {error}"
             ) from error
+
+
+def explain(error: duckdb.Error, catalog: Catalog) -> InputError:
+    """A failed query as our own error, with the nearest names for a misspelt one."""
+    # DuckDB quotes the failing line, which is mostly SQL that the user never wrote.
+    message = str(error).split("\n\nLINE ")[0]
+    if column := re.search(r'Referenced column "?(.+?)"? (?:was )?not found', message):
+        known = {
+            name: None
+            for table, metrics in catalog.items()
+            for name in (*schema.TABLES[table].shown, *metrics)
+            if name != column[1]
+        }
+        hint = f"{suggest(column[1], known)} " if known else ""
+        return InputError(
+            f"There is no column {column[1]!r} here. {hint}In SQL, text goes in single quotes."
+        )
+    if table := re.search(r'Table with name "?(.+?)"? does not exist', message):
+        return InputError(f"There is no table {table[1]!r}. {suggest(table[1], VIEWS)}")
+    if re.search("Can only (delete from|update) base table|is not an? table", message):
+        return InputError(
+            "SQL only reads a workspace. To change it, use dataset.delete(), ws.label(), "
+            "ws.feedback() or ws.import_logs()."
+        )
+    return InputError(f"The query failed. {message}")

@@ -1,12 +1,17 @@
-"""The SQL that shows a table wide: its own columns, its feedback, and a column for each metric."""
+"""The SQL behind the tables that users see, in queries and in `views.sql`.
+
+A table is shown wide: its own columns, its feedback, and a column for each metric. Which results
+are current is worked out at query time, so it stays right when workspaces are merged.
+"""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from evalkit.store import schema
-from evalkit.store.catalog import Column
+from evalkit.store.catalog import Catalog, Column
+from evalkit.store.sessions import sessions
 from evalkit.store.sql import identifier, literal
 
 # A row's place in the files: the order in which rows were added.
@@ -165,3 +170,119 @@ from {rows.sql} as r left join (
     from ({" union all by name ".join(sources)})
     group by row_id
 ) as m on m.row_id = r.id"""
+
+
+_VARIANT = "execution, target, model, prompt"
+
+
+def latest_runs(runs: str) -> str:
+    """SQL for the last that is known of each variant of each run."""
+    return f"""select * from {runs}
+qualify row_number() over (partition by run, {_VARIANT} order by created_at desc) = 1"""
+
+
+def replaced(results: str, runs: str) -> str:
+    """SQL for the ids of the results that are not current.
+
+    Results are ranked: those of finished runs above those of unfinished ones, then the later above
+    the earlier. A whole run hides each lower-ranked run of its variant with which it shares a
+    case. Of what is left, the top result of each case and iteration is current.
+    """
+    return f"""with contested as (
+    -- Most variants are run once, and need no ranking.
+    select {_VARIANT} from {results} group by all
+    having min(run) <> max(run) or min(stored_at) <> max(stored_at)
+        and count(distinct hash(scenario, iteration)) < count(*)
+), ranked as (
+    select r.id, r.run, r.execution, r.target, r.model, r.prompt, r.scenario, r.iteration,
+        r.stored_at, coalesce(s.whole, false) as whole,
+        epoch_us(coalesce(if(s.whole, s.started_at, null), r.stored_at))
+            + if(coalesce(s.finished, true), 1::bigint << 60, 0) as rank
+    from {results} as r
+    semi join contested as c on {_same_variant("r", "c")}
+    left join ({latest_runs(runs)}) as s on s.run = r.run and {_same_variant("r", "s")}
+), hidden as (
+    -- Scenarios by hand go on arriving under one run, so only those before `top` are hidden.
+    select run, {_VARIANT}, max(top) as top from (
+        select *, max(if(whole, rank, null)) over (partition by {_VARIANT}, scenario) as top
+        from ranked
+    ) where rank < top group by all
+), flagged as (
+    select r.*, coalesce(r.rank < h.top, false) as hidden
+    from ranked as r left join hidden as h on h.run = r.run and {_same_variant("r", "h")}
+)
+select id from flagged
+qualify hidden or row_number() over (
+    partition by {_VARIANT}, scenario, iteration order by hidden, rank desc, stored_at desc, id
+) > 1"""
+
+
+def _same_variant(left: str, right: str) -> str:
+    names = _VARIANT.split(", ")
+    return " and ".join(f"{left}.{name} is not distinct from {right}.{name}" for name in names)
+
+
+VIEWS = (*schema.SOURCES, "metrics", "runs")
+OPENING = "-- This workspace's tables, for plain DuckDB."
+
+
+def view(
+    name: str,
+    stored: Callable[[str], str],
+    rows: Callable[[str], Stored],
+    replaced: str | None,
+    catalog: Catalog,
+) -> str:
+    """The query behind a view.
+
+    Args:
+        name: One of VIEWS.
+        stored: Gives SQL for a stored table's rows.
+        rows: Gives the rows of logs or results, with any metrics that need no join.
+        replaced: The name of a table of replaced results' ids, or None if there are none.
+        catalog: The metrics to show as columns.
+    """
+    if name == "runs":
+        return latest_runs(stored("runs"))
+    if name == "metrics":
+        return f"""select {", ".join(schema.METRICS.shown)} from {stored("metrics")}
+qualify row_number() over (partition by row_table, row_id, metric order by created_at desc) = 1"""
+    table = schema.SOURCES[name]
+    return wide(
+        table,
+        rows(table).without(replaced if name == "results" else None),
+        Needs(tuple(catalog[table]), feedback=True),
+        catalog[table],
+        metrics=stored("metrics"),
+        feedback=stored("feedback"),
+        narrow=False,
+    )
+
+
+def script(catalog: Catalog) -> str:
+    """The text of `views.sql`."""
+    views = {f"stored_{table}": _live_files(table) for table in schema.stored()}
+    views["replaced_results"] = replaced("stored_results", "stored_runs")
+    views["stored_sessions"] = sessions("stored_logs", "stored_feedback", "row_number() over ()")
+    stored = "stored_{}".format
+    for name in VIEWS:
+        views[name] = view(name, stored, lambda t: Stored(stored(t)), "replaced_results", catalog)
+    header = f"""{OPENING} In this folder: duckdb -init views.sql
+-- From another folder, first: SET file_search_path = '<this folder>';
+-- evalkit rewrites this file when a metric is added.
+
+set TimeZone = 'UTC';
+"""
+    return header + "".join(
+        f"\ncreate or replace view {name} as\n{sql};\n" for name, sql in views.items()
+    )
+
+
+def _live_files(table: str) -> str:
+    files = f"'{table}/part-*.parquet'"
+    return f"""select * from read_parquet({files}, hive_partitioning = false, union_by_name = true)
+-- A merged file lists those that it replaces, which a crash may have left behind.
+where parse_filename(filename) not in (
+    select unnest(decode(value)::json::varchar[]) from parquet_kv_metadata({files})
+    where key = 'replaces'
+)"""

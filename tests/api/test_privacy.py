@@ -45,11 +45,11 @@ def test_deleted_results_leave_no_text_anywhere(ws, model):
     for _ in range(2):
         ws.execution(evaluators=[echo, ek.Relevance()], judge=model).run(CASES, models=[model])
     ws.feedback(ids(ws.results), 1)
-    doomed = ws.results.where(scenario="SECRET")
-    plan = doomed.delete(dry_run=True)
-    assert (plan.results, plan.logs, plan.feedback, len(doomed)) == (2, 2, 1, 1)
+    marked = ws.results.where(scenario="SECRET")
+    plan = marked.delete(dry_run=True)
+    assert (plan.results, plan.logs, plan.feedback, len(marked)) == (2, 2, 1, 1)
     assert holders(ws) == {".state", "results", "logs", "evaluator_logs", "metrics"}
-    removed = doomed.delete()
+    removed = marked.delete()
     assert (removed.results, removed.copies, holders(ws)) == (2, [], set())
     assert ws.results.df()[["scenario", "echo", "feedback"]].values.tolist() == [["b", 1, 1]]
     assert plain_duckdb(ws.path).sql("select count(*) from history").fetchall() == [(2,)]
@@ -57,10 +57,10 @@ def test_deleted_results_leave_no_text_anywhere(ws, model):
 
 
 def test_deleted_logs_take_their_judgements_and_nothing_else(ws, model):
-    doomed = add_calls(ws)
+    marked = add_calls(ws)
     ws.evaluation("march", ws.logs, [ek.Relevance()], judge=model)
     ws.label("log-0", "ok", False, reason="It says SECRET.")
-    removed = doomed.delete()
+    removed = marked.delete()
     assert (removed.logs, removed.metrics, removed.copies, holders(ws)) == (1, 2, [], set())
     assert ids(ws.logs) == ["log-1"]
     assert set(ws.evaluator_logs.df()["result_id"]) == {"log-1"}
@@ -76,10 +76,10 @@ def test_a_result_takes_its_prompt_and_the_verdicts_on_its_pairs(ws, model):
 
 
 def test_rows_that_are_deleted_while_they_are_judged_stay_deleted(ws, model):
-    doomed, removals = add_calls(ws), []
+    marked, removals = add_calls(ws), []
 
     def deleting(input):
-        removals.append(doomed.delete())
+        removals.append(marked.delete())
         return ek.Metric(True, reason=input)
 
     ws.logs.evaluate([deleting, ek.Relevance()], judge=model)
@@ -89,21 +89,21 @@ def test_rows_that_are_deleted_while_they_are_judged_stay_deleted(ws, model):
 
 
 def test_a_stream_that_holds_a_copy_is_named(ws):
-    doomed, stream = add_calls(ws), ws.logs.batches(1)
+    marked, stream = add_calls(ws), ws.logs.batches(1)
     next(stream)
-    assert "batches()" in str(doomed.delete())
+    assert "batches()" in str(marked.delete())
     stream.close()
     assert holders(ws) == set()
 
 
 def test_what_was_made_from_logs_is_named_and_can_be_deleted(ws, model):
-    doomed, cases = add_calls(ws), ws.logs.to_cases()
+    marked, cases = add_calls(ws), ws.logs.to_cases()
     for execution in ("cleaned", "kept"):
         ws.execution(execution).run(cases, models=[model])
     ws.clean(keep_executions=1)
     ws.logs.where(input=ek.contains("jane")).save("others too")
     ws.evaluation("hers", ws.logs.where("input like '%SECRET%'", result_id=None).save("hers"))
-    removed = doomed.delete()
+    removed = marked.delete()
     assert removed.copies == [
         "1 result that these logs produced or were replayed as",
         "1 call in logs, for results that clean() removed",
@@ -123,7 +123,7 @@ def test_a_log_leads_to_the_result_that_it_produced(ws, model):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("fate", ["promoted", "deleted"])
 def test_an_optimization_that_used_the_rows_is_named_and_can_be_deleted(ws, model, fate):
-    doomed = add_calls(ws)
+    marked = add_calls(ws)
     others = [{"scenario": name, "input": name} for name in "uvwxyz"]
 
     def proposer(prompt, failures):
@@ -141,7 +141,7 @@ def test_an_optimization_that_used_the_rows_is_named_and_can_be_deleted(ws, mode
         ws.prompts.save(found.prompt(1), optimization="v2")
     else:
         del ws.optimizations["v2"]
-    removed = doomed.delete()
+    removed = marked.delete()
     assert "the optimization 'v2'" in removed.copies[0]
     left = removed.delete_copies().copies
     assert (len(left), holders(ws)) == ((1, {"prompts"}) if fate == "promoted" else (0, set()))

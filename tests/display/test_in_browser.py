@@ -13,6 +13,7 @@ import nbformat
 import pytest
 
 import evalkit as ek
+from evalkit.store.staging import staging
 from tests.support.browser import (
     LAPTOP,
     chromium_path,
@@ -183,7 +184,7 @@ def test_a_report_of_logs(page, ws, tmp_path, expect):
 
 
 def test_a_hundred_thousand_results_fit_in_twenty_megabytes(page, ws, tmp_path, expect):
-    with ws._store.staging() as stage:
+    with staging(ws._store) as stage:
         stage.write(
             "results",
             """select i::varchar as id, 'build-' || i // 50000 as execution, 'r' as run,

@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.store import aligned, aligning, pieces, schema
+from evalkit.store import aligned, frames, schema
+from evalkit.store.staging import staging
 from evalkit.store.views import field
 from tests.support.rows import add_logs, files, ids, score
 
@@ -18,7 +19,7 @@ from tests.support.rows import add_logs, files, ids, score
 @pytest.fixture(autouse=True)
 def every_metric_is_large(monkeypatch):
     monkeypatch.setattr(aligned, "LEAST_VALUES", 1)
-    monkeypatch.setattr(aligning, "_CHUNK_ROWS", 7)
+    monkeypatch.setattr(aligned, "_CHUNK_ROWS", 7)
 
 
 def cached(ws):
@@ -30,7 +31,7 @@ def grades(frame):
 
 
 def test_any_history_of_writes_reads_as_a_dict_does(ws, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_ROWS", 20)
+    monkeypatch.setattr(frames, "_PIECE_ROWS", 20)
     rng, logs, truth = random.Random(0), [], {}
     for step in range(20):
         new = [f"{step}-{i}" for i in range(rng.randrange(1, 12))]
@@ -55,8 +56,8 @@ def test_any_history_of_writes_reads_as_a_dict_does(ws, monkeypatch):
 
 
 def test_rows_stay_aligned_across_row_groups_and_files(ws, monkeypatch):
-    monkeypatch.setattr(aligning, "_CHUNK_ROWS", 100_000)
-    with ws._store.staging() as stage:
+    monkeypatch.setattr(aligned, "_CHUNK_ROWS", 100_000)
+    with staging(ws._store) as stage:
         for numbers in ("range(250000)", "range(250000, 260000)"):
             stage.write("logs", f"select range as id, range as tokens_in from {numbers}")
         values = """select range as row_id, 'logs' as row_table, 'grade' as metric, range as value
@@ -156,7 +157,7 @@ def test_a_query_goes_on_without_room_for_the_cache(ws):
 
 
 def test_a_stream_outlives_an_update_of_the_cache(ws, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_ROWS", 1)
+    monkeypatch.setattr(frames, "_PIECE_ROWS", 1)
     for row in "ab":
         ws._store.append(logs=[{"id": row}], metrics=[score(row, "grade", 1)])
         ws.flush()

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.store import doubles
+from evalkit.store import inventory
 from tests.support.leaks import combine
 from tests.support.rows import add_logs, files, ids, plain_duckdb, score
 
@@ -109,7 +109,7 @@ def test_unlike_rows_under_one_id_both_stay_and_are_reported(ws, tmp_path):
 
 def test_only_files_from_elsewhere_are_searched_and_only_once(ws, tmp_path, monkeypatch):
     searches = []
-    monkeypatch.setattr(doubles, "_find_copies", lambda db, table, rows: searches.append(table))
+    monkeypatch.setattr(inventory, "_find_copies", lambda db, table, rows: searches.append(table))
     for _ in range(20):
         add_logs(ws, {})
         ek.open(ws.path).flush()

@@ -104,8 +104,8 @@ from evalkit.store.bucket import Bucket
 ws, put = evalkit.open({survivor.path!r}), Bucket.put
 Bucket.put = lambda self, file, path: (put(self, file, path), "logs/" in path and os._exit(9))
 ws.import_logs(pandas.DataFrame({{"model": ["lost"]}}))"""
-    doomed = os.environ | {"EVALKIT_STATE_DIR": str(tmp_path / "doomed")}
-    assert subprocess.run([sys.executable, "-c", program], env=doomed).returncode == 9
+    marked = os.environ | {"EVALKIT_STATE_DIR": str(tmp_path / "marked")}
+    assert subprocess.run([sys.executable, "-c", program], env=marked).returncode == 9
     assert len(survivor.logs) == 0
     monkeypatch.setattr(bucket, "EXPIRY", timedelta(seconds=2))  # Its lease is still there.
     assert survivor.import_logs(CALLS).added == len(survivor.logs) == 20

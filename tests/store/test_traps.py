@@ -12,6 +12,7 @@ import pytest
 
 import evalkit as ek
 from evalkit.store.engine import connect
+from evalkit.store.staging import staging
 from tests.support.rows import add_logs, files, ids, plain_duckdb, score
 
 
@@ -72,7 +73,7 @@ def test_lone_surrogates_are_replaced_and_nul_survives(ws):
 
 def test_numbers_that_are_not_finite_are_unknown(ws):
     add_logs(ws, *({"cost": cost} for cost in (0.1, 0.2, math.nan, math.inf)))
-    with ws._store.staging() as stage:
+    with staging(ws._store) as stage:
         stage.write("logs", "select 'staged' as id, 'nan'::double as cost")
         stage.publish()
     assert ws.sql("select avg(cost) from logs").iloc[0, 0] == pytest.approx(0.15)

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import evalkit as ek
-from evalkit.store import frames, parts, pieces
+from evalkit.store import frames, parts
 from evalkit.store.folder import Folder
+from evalkit.store.staging import staging
 from tests.support.rows import add_logs, files, ids, plain_duckdb, score
 
 
@@ -236,14 +237,14 @@ def test_rows_read_in_pieces_equal_those_read_at_once(ws, monkeypatch):
             results=results, metrics=[score(i, "grade", int(i[2:]), "results") for i in ids_]
         )
         ws.feedback(ids_[0], 1)
-    monkeypatch.setattr(pieces, "_PIECE_ROWS", 10)
+    monkeypatch.setattr(frames, "_PIECE_ROWS", 10)
     rows = ws.results.where("grade < (select max(grade) from results)")
     assert len(rows) == 7
     pd.testing.assert_frame_equal(pd.concat(rows.batches(), ignore_index=True), rows.df())
 
 
 def test_df_says_first_when_the_rows_would_not_fit(ws, monkeypatch):
-    with ws._store.staging() as stage:
+    with staging(ws._store) as stage:
         stage.write("logs", "select range as id, repeat('x', 1000) as input from range(30000)")
         stage.publish()
     monkeypatch.setattr(frames, "free_memory", lambda: 50_000_000)
@@ -272,7 +273,7 @@ ws = ek.open({ws.path!r})
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 try:
-    with ws._store.staging() as stage:
+    with staging(ws._store) as stage:
         stage.write("results", "select 'small' as id")
         stage.write("logs", "select uuid() as id from range(100000)")
         stage.publish()
@@ -318,7 +319,7 @@ def test_a_reader_sees_none_of_a_batch_whose_writer_died(ws, monkeypatch):
         put(self, finished, path)
         raise SystemExit
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit), ws._store.staging() as stage:
+    with monkeypatch.context() as patch, pytest.raises(SystemExit), staging(ws._store) as stage:
         patch.setattr(Folder, "put", dying)
         for row in "ab":
             stage.write("logs", f"select '{row}' as id")

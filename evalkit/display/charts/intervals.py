@@ -128,7 +128,7 @@ def differences(comparison: pd.DataFrame, baseline: str | None, width: int = the
     )
 
 
-def _fit(panels: int, down: theme.Rows, width: int, *, most: int) -> tuple[int, float]:
+def _fit(panels: int, down: theme.NameAxis, width: int, *, most: int) -> tuple[int, float]:
     """How many panels go side by side, and about how many pixels wide each is."""
     lines = (line for text in down.axis["ticktext"] for line in text.split("<br>"))
     names = theme.LETTER_PIXELS * max(len(theme.visible(line)) for line in lines)
@@ -155,7 +155,7 @@ def _compared(row: Row, unit: Unit) -> list[str]:
     ]
 
 
-def _traces(bars: Sequence[_Bar], names: Sequence[str], pitch: int) -> list[theme.Trace]:
+def _traces(bars: Sequence[_Bar], names: Sequence[str], pitch: int) -> list[theme.PlotTrace]:
     places = [names.index(bar.name) for bar in bars]
     tooltips = [theme.hover(bar.name, *bar.hover) for bar in bars]
     # A trace each, because plotly gives all the error bars of a trace one colour.

@@ -1,6 +1,6 @@
 """The charts of a dataset: each asks DuckDB for an aggregate, and draws that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ from evalkit.analysis.measures import listed
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
 from evalkit.core.errors import InputError
+from evalkit.core.values import Names
 from evalkit.display import charts
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.charts import frames, theme
@@ -24,8 +25,7 @@ from evalkit.display.executions import in_time_order
 from evalkit.store.selection import Selection
 from evalkit.store.views import field
 
-Names = str | Sequence[str] | None
-Step = str | timedelta | None
+TimeStep = str | timedelta | None
 
 
 class Plots(Displayable):
@@ -151,7 +151,7 @@ class Plots(Displayable):
         """
         return self.distribution("duration_ms", by, include_errors=include_errors)
 
-    def traffic(self, by: Names = None, every: Step = None) -> Figure:
+    def traffic(self, by: Names = None, every: TimeStep = None) -> Figure:
         """Calls over time. `every` is a step such as "1h"; by default one that suits the span.
 
         >>> ws.logs.plot.traffic(every="1h")
@@ -160,7 +160,7 @@ class Plots(Displayable):
             timeline_of(self._rows, variant_columns(self._rows, by), every), self._width
         )
 
-    def cost(self, by: Names = None, every: Step = None) -> Figure:
+    def cost(self, by: Names = None, every: TimeStep = None) -> Figure:
         """Spending over time.
 
         >>> ws.logs.plot.cost(by="metadata.app", every="1D")
@@ -169,7 +169,7 @@ class Plots(Displayable):
             timeline_of(self._rows, variant_columns(self._rows, by), every), self._width
         )
 
-    def errors(self, by: Names = None, every: Step = None) -> Figure:
+    def errors(self, by: Names = None, every: TimeStep = None) -> Figure:
         """The share of calls that failed, over time.
 
         >>> ws.logs.plot.errors(by="provider")

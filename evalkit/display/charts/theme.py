@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from evalkit.display.charts.figure import Figure
 from evalkit.display.formats import Unit, counted, short_names, shorten
 
-Trace = dict[str, Any]
+PlotTrace = dict[str, Any]
 
 # Okabe and Ito's palette for colour-blind readers, less its black and yellow, each of which
 # vanishes on one of the two backgrounds. The blue is a little lighter, for dark pages.
@@ -93,7 +93,7 @@ def colours(names: Iterable[str]) -> dict[str, str]:
     return {name: _assigned[name] for name in wanted}
 
 
-def strokes(variants: Mapping[str, Sequence[str]]) -> tuple[dict[str, Trace], list[Trace]]:
+def strokes(variants: Mapping[str, Sequence[str]]) -> tuple[dict[str, PlotTrace], list[PlotTrace]]:
     """Each variant's part of a trace, and the further traces that make up the legend.
 
     Args:
@@ -111,7 +111,7 @@ def strokes(variants: Mapping[str, Sequence[str]]) -> tuple[dict[str, Trace], li
             shapes[name] = parts[shaped]
     palette, shape_names = colours(hues.values()), sorted(set(shapes.values()))
 
-    def stroke(colour: str, turn: int) -> Trace:
+    def stroke(colour: str, turn: int) -> PlotTrace:
         return {
             "line": {"color": colour, "width": 2, "dash": DASHES[turn % len(DASHES)]},
             "marker": {"color": colour, "size": 7, "symbol": SYMBOLS[turn % len(SYMBOLS)]},
@@ -140,7 +140,7 @@ def strokes(variants: Mapping[str, Sequence[str]]) -> tuple[dict[str, Trace], li
     return styles, [*by_shape, *by_colour]
 
 
-def rings(points: Sequence[tuple[Any, Any, int]]) -> list[Trace]:
+def rings(points: Sequence[tuple[Any, Any, int]]) -> list[PlotTrace]:
     """A trace that rings each point, given with its count of errors, that has any."""
     marked = [point for point in points if point[2] and point[1] is not None]
     if not marked:
@@ -229,14 +229,14 @@ def logarithmic(least: float, most: float) -> dict[str, Any]:
     return {"type": "log", "tickvals": ticks}
 
 
-class Rows(NamedTuple):
+class NameAxis(NamedTuple):
     """A vertical axis with names from top to bottom at 0, 1, 2..., and the pixels of each row."""
 
     axis: dict[str, Any]
     pitch: int
 
 
-def rows_of(names: Sequence[object], width: int, notes: Sequence[str] = ()) -> Rows:
+def rows_of(names: Sequence[object], width: int, notes: Sequence[str] = ()) -> NameAxis:
     """The rows of a chart. On a phone a name stands above its row, with its note, if it has one."""
     texts = labels(names, 48 if width <= PHONE else LABEL_LETTERS)
     places, top = [float(place) for place in range(len(names))], -0.5
@@ -250,11 +250,11 @@ def rows_of(names: Sequence[object], width: int, notes: Sequence[str] = ()) -> R
         axis |= {"ticklabelposition": "inside top", "ticklabelstandoff": 0}
         axis |= {"tickfont": {"size": 12, "color": INK}, "ticklabeloverflow": "allow"}
     ends = [len(names) + top, top]
-    return Rows(axis | {"tickvals": places, "ticktext": texts, "range": ends}, pitch)
+    return NameAxis(axis | {"tickvals": places, "ticktext": texts, "range": ends}, pitch)
 
 
 def figure(
-    traces: Sequence[Trace],
+    traces: Sequence[PlotTrace],
     title: str,
     subtitle: str = "",
     *,
@@ -331,7 +331,7 @@ class Panel:
 
     heading: str
     aside: str
-    traces: Sequence[Trace]
+    traces: Sequence[PlotTrace]
     x: Mapping[str, Any]
     y: Mapping[str, Any]
 

@@ -157,7 +157,7 @@ def _is_label_of_step(summary: pd.DataFrame, column: str, over: str) -> bool:
     return len(pairs) > 2 and pairs[over].is_unique and pairs[column].is_unique
 
 
-def _thread(traces: Sequence[theme.Trace]) -> list[theme.Trace]:
+def _thread(traces: Sequence[theme.PlotTrace]) -> list[theme.PlotTrace]:
     """A line through every point, if these variants follow one another, as after a renaming."""
     points = [point for trace in traces for point in zip(trace["x"], trace["y"], strict=True)]
     if len(traces) == 1 or len({round(x) for x, _ in points}) < len(points):

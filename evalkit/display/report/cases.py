@@ -17,7 +17,7 @@ from evalkit.display.charts.frames import records
 from evalkit.display.formats import counted, quantity, unit_of
 from evalkit.display.report.content import Report
 from evalkit.display.transcript import clipped
-from evalkit.display.views.detail import Score, Scoring
+from evalkit.display.views.detail import Scoring, ShownScore
 from evalkit.display.views.scenarios import status_sql
 from evalkit.display.views.steps import step_trees
 from evalkit.display.web import script_json
@@ -30,7 +30,7 @@ _MOST_CONTRASTS, _MOST_SAMPLED = 120, 3
 _MOST_STEPS, _STEP_LETTERS = 60, 400
 
 # Makes the plain data that a format keeps of a row, given its scores.
-Describe = Callable[[Row, dict[str, Score]], dict[str, Any]]
+Describe = Callable[[Row, dict[str, ShownScore]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def movement(contrast: Contrast, case: Row) -> str:
     """How a case's value moved, such as `pass → fail`, `4 → 2` or `pass → error`."""
     measure, ends = contrast.measure, (case["baseline_value"], case["value"])
     if all(is_missing(end) or end in (0, 1) for end in ends):
-        old, new = (Score.of(measure, None if is_missing(end) else end).text for end in ends)
+        old, new = (ShownScore.of(measure, None if is_missing(end) else end).text for end in ends)
     else:  # They may be means of repeats.
         old, new = (quantity(end, unit_of(measure.name, measure.scale.kind)) for end in ends)
     return f"{old} → {'error' if case['change'] == 'new_error' else new}"

@@ -16,7 +16,7 @@ from evalkit.analysis.measures import listed, measures_of
 from evalkit.analysis.summary import summarize
 from evalkit.core.errors import InputError, NotFoundError, whole_number
 from evalkit.core.stamps import now
-from evalkit.core.values import is_missing
+from evalkit.core.values import Names, is_missing
 from evalkit.display.cards import Card
 from evalkit.display.executions import in_time_order, predecessors, shared_setup
 from evalkit.display.formats import counted, noun_of, shown, statistic_unit, units_of
@@ -24,8 +24,6 @@ from evalkit.display.totals import totals, totals_sql
 from evalkit.display.views.scenarios import Node, Outcomes, scenario_tree
 from evalkit.stats.estimate import ROUNDING
 from evalkit.store.selection import Selection
-
-Names = str | Sequence[str] | None
 
 # The tree holds a count for each node and variant, so more variants leave room for fewer nodes.
 _MOST_NODES, _MOST_COUNTS = 3000, 30_000

@@ -29,7 +29,7 @@ from evalkit.display.transcript import (
     transcript,
     turn_records,
 )
-from evalkit.display.views.detail import Score
+from evalkit.display.views.detail import ShownScore
 
 JSON_VERSION = 1
 # GitHub refuses a comment of more than 65,536 characters.
@@ -86,7 +86,7 @@ def to_markdown(report: Report) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def _record(report: Report, row: Row, scores: dict[str, Score]) -> dict[str, Any]:
+def _record(report: Report, row: Row, scores: dict[str, ShownScore]) -> dict[str, Any]:
     """A row with its long texts cut, and without the fields in which it has nothing."""
     record = {name: row.get(name) for name in _AS_STORED}
     record |= {x: clipped(row[x], MOST_LETTERS) for x in _TEXTS if row.get(x) not in (None, {})}
@@ -110,7 +110,7 @@ def _record(report: Report, row: Row, scores: dict[str, Score]) -> dict[str, Any
     return {name: value for name, value in record.items() if value not in (None, [])}
 
 
-def _metric(name: str, score: Score) -> dict[str, Any]:
+def _metric(name: str, score: ShownScore) -> dict[str, Any]:
     reason = score.reason and clipped(score.reason, MOST_LETTERS)
     fields = {
         "value": score.value,

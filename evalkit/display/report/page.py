@@ -28,9 +28,9 @@ from evalkit.display.charts.usage import timeline_of
 from evalkit.display.formats import shorten
 from evalkit.display.report import cases
 from evalkit.display.report.content import Report, heading
-from evalkit.display.transcript import Files, last_answered, last_asked
+from evalkit.display.transcript import ShownFiles, last_answered, last_asked
 from evalkit.display.views import changes, detail, payload
-from evalkit.display.views.detail import Score
+from evalkit.display.views.detail import ShownScore
 from evalkit.display.views.payload import Payload
 from evalkit.store import files as stored_files
 
@@ -45,7 +45,7 @@ _SPARE_BYTES = 100_000
 
 def to_html(report: Report) -> str:
     """The whole page. The cases and their files get the room that everything else leaves."""
-    files: Files = {}
+    files: ShownFiles = {}
     keys = list(report.tree.outcomes) if report.tree else []
     groups = [
         _group(report, dict(zip(["execution", *report.setup], key, strict=True))) for key in keys
@@ -150,7 +150,7 @@ def _history(report: Report) -> list[dict[int, Payload]]:
     return [_layouts(draw, timeline) for draw in (charts.traffic, charts.cost, charts.errors)]
 
 
-def _comparison(report: Report, comparison: Evidence, files: Files) -> Payload:
+def _comparison(report: Report, comparison: Evidence, files: ShownFiles) -> Payload:
     ranked = verdicts.ranked(comparison)
     tally = Counter(verdict for verdict, _ in ranked)
     card = verdicts.comparison_card(comparison)
@@ -184,7 +184,7 @@ def _comparison(report: Report, comparison: Evidence, files: Files) -> Payload:
 # The cases
 
 
-def _case(report: Report, row: Row, scores: dict[str, Score]) -> Payload:
+def _case(report: Report, row: Row, scores: dict[str, ShownScore]) -> Payload:
     """A row as the explorer's detail shows it, with what the list and its filters need."""
     record = detail.reading(row, {}, _CONVERSATION_LETTERS, cases.MOST_LETTERS)
     ends = (last_asked(row["input"]), row.get("error") or last_answered(row["output"]))
@@ -198,7 +198,7 @@ def _case(report: Report, row: Row, scores: dict[str, Score]) -> Payload:
     }
 
 
-def _cases_with_files(report: Report, room: int, files: Files) -> tuple[cases.Cases, Payload]:
+def _cases_with_files(report: Report, room: int, files: ShownFiles) -> tuple[cases.Cases, Payload]:
     """The cases, and the files of the first of them. Each is sure of half the room."""
     describe = functools.partial(_case, report)
     listed = cases.collect(report, describe, room)
@@ -224,7 +224,7 @@ def _files_of(report: Report, records: Sequence[Payload]) -> Iterator[tuple[str,
     """The files that some cases refer to, each once."""
     seen = set[str]()
     for record in records:
-        own: Files = {}
+        own: ShownFiles = {}
         for reference in (found[0] for found in REFERENCE.finditer(web.script_json(record))):
             if reference not in seen and (file := File.of(reference)):
                 seen.add(reference)

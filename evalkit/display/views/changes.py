@@ -20,7 +20,7 @@ from evalkit.display.diff import Piece, shared_start, word_diff
 from evalkit.display.executions import counterparts
 from evalkit.display.formats import counted, quantity, unit_of
 from evalkit.display.transcript import (
-    Files,
+    ShownFiles,
     as_asked,
     as_text,
     as_turn,
@@ -166,7 +166,7 @@ def losses(comparison: Evidence, contrast: Contrast, group: str) -> Payload | No
 
 
 def paired(
-    comparison: Evidence, contrast: Contrast, change: Change | None, page: int, files: Files
+    comparison: Evidence, contrast: Contrast, change: Change | None, page: int, files: ShownFiles
 ) -> Payload:
     """A page of the cases that a candidate shares with the baseline, regressions first."""
     variant, metric = contrast.side.label, contrast.metric
@@ -193,7 +193,7 @@ def paired(
 
 
 def side_by_side(
-    comparison: Evidence, contrast: Contrast, cases: Sequence[Row], files: Files
+    comparison: Evidence, contrast: Contrast, cases: Sequence[Row], files: ShownFiles
 ) -> list[Payload]:
     """Rows of `Evidence.cases`, each with both outputs, the words that differ, and the reasons."""
     measure = contrast.measure
@@ -219,7 +219,7 @@ def side_by_side(
     return list(map(pair, cases))
 
 
-def alone(rows: Selection, label: str, measure: Measure, page: int, files: Files) -> Payload:
+def alone(rows: Selection, label: str, measure: Measure, page: int, files: ShownFiles) -> Payload:
     """A page of one variant's rows, the worst first, where there is nothing to pair them with."""
     measured = f"from rows where {measure.value} is not null or {measure.error}"
     rows = with_measures(rows, measure)
@@ -255,7 +255,7 @@ def _load(rows: Selection, ids: Sequence[str], measure: Measure) -> dict[str, Ro
     return detail.load(with_measures(rows, measure), ids, more)
 
 
-def _question(row: Row, files: Files) -> Payload:
+def _question(row: Row, files: ShownFiles) -> Payload:
     return {
         "scenario": clipped(row.get("scenario") or row["id"], 300),
         "input": clipped(as_asked(row["input"]), _OTHER_LETTERS),
@@ -268,12 +268,12 @@ def _output(row: Row) -> str:
     return clipped(last_answered(row["output"]), _OUTPUT_LETTERS)
 
 
-def _side(row: Row, measure: Measure, mixed: Sequence[str], files: Files) -> Payload:
+def _side(row: Row, measure: Measure, mixed: Sequence[str], files: ShownFiles) -> Payload:
     turns = transcript(row)
     replies = [turn for turn in turns if turn.role == "assistant"]
     more_to_see = len(replies) > 1 or any(t.tool_calls or t.thoughts or t.files for t in replies)
     return {
-        "score": detail.Score.of(measure, row[":value"], row[":passed"]).pill(),
+        "score": detail.ShownScore.of(measure, row[":value"], row[":passed"]).pill(),
         "from": " · ".join(str(row[name]) for name in mixed if row[name] is not None),
         "reason": clipped(row[":reason"], _OTHER_LETTERS),
         "failed": row[":value"] is None,

@@ -25,9 +25,9 @@ from evalkit.display.executions import predecessors, shared_setup
 from evalkit.display.views import changes, payload
 from evalkit.display.views.payload import Payload, options
 from evalkit.display.views.scenarios import group_condition, group_sql
-from evalkit.display.views.scope import Scope, Within, drop_downs, narrowed, values_of
+from evalkit.display.views.scope import View, ViewScope, Within, drop_downs, narrowed, values_of
 from evalkit.stats.verdicts import Decision
-from evalkit.store.conditions import Expression
+from evalkit.store.filters import Expression
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 
@@ -41,7 +41,7 @@ _FEW_VARIANTS, _SHORT_NAME = 8, 26
 
 
 @dataclass(frozen=True)
-class State:
+class CompareState:
     """What is compared, and which of its cases are shown. What is left empty has a default.
 
     Attributes:
@@ -94,7 +94,7 @@ class Setup:
         """The rows that `compare` is given."""
         return narrowed(self.rows, self.shared)
 
-    def arguments(self, state: State) -> dict[str, Any]:
+    def arguments(self, state: CompareState) -> dict[str, Any]:
         """The arguments of `compare`."""
         everyone = len(self.candidates) == len(self.sides) - 1
         return {
@@ -106,10 +106,10 @@ class Setup:
         }
 
 
-def state_of(comparison: Evidence) -> State:
+def state_of(comparison: Evidence) -> CompareState:
     """The state that shows a comparison that was made in Python."""
     names = dict.fromkeys(measure.name for measure in comparison.measures.values())
-    return State(
+    return CompareState(
         by=comparison.by,
         baseline=comparison.baseline,
         candidates=comparison.variants,
@@ -119,7 +119,7 @@ def state_of(comparison: Evidence) -> State:
     )
 
 
-def _setup(scope: Scope, state: State) -> Setup:
+def _setup(scope: ViewScope, state: CompareState) -> Setup:
     """Fill in what a state leaves open."""
     by = list(state.by or _default_grouping(scope))
     within = {**_default_within(scope, by), **state.within}
@@ -150,7 +150,7 @@ def _setup(scope: Scope, state: State) -> Setup:
     return dataclasses.replace(setup, shared=shared, notes=notes)
 
 
-def _controls(scope: Scope, setup: Setup, group: str, metrics: Sequence[str]) -> Payload:
+def _controls(scope: ViewScope, setup: Setup, group: str, metrics: Sequence[str]) -> Payload:
     """What each control offers, and what it has chosen."""
     whole = scope.subject()
     ways = dict.fromkeys(map(tuple, [*_groupings(scope), setup.by]))
@@ -191,7 +191,7 @@ def _controls(scope: Scope, setup: Setup, group: str, metrics: Sequence[str]) ->
     }
 
 
-def _scenario_groups(scope: Scope) -> list[str]:
+def _scenario_groups(scope: ViewScope) -> list[str]:
     """The largest groups in the first two levels of the scenarios' names."""
     if not has_cases(rows := scope.subject()):
         return []
@@ -202,7 +202,7 @@ def _scenario_groups(scope: Scope) -> list[str]:
     return scope.remember("groups", lambda: list(rows.query(sql)["path"].to_pylist()))
 
 
-def _groupings(scope: Scope) -> list[list[str]]:
+def _groupings(scope: ViewScope) -> list[list[str]]:
     """The ways in which the rows can be compared, the likeliest first."""
     rows = scope.subject()
     columns = _RESULT_COLUMNS if has_cases(rows) else _own_columns(rows)
@@ -220,7 +220,7 @@ def _own_columns(rows: Selection) -> list[str]:
     return [name for name in _LOG_COLUMNS if name in rows.stored.columns] or ["day"]
 
 
-def _default_grouping(scope: Scope) -> list[str]:
+def _default_grouping(scope: ViewScope) -> list[str]:
     """The likeliest way to compare the rows that does not set unlike things side by side."""
 
     def is_kept(cell: Cell, setup: Setup) -> bool:
@@ -229,7 +229,7 @@ def _default_grouping(scope: Scope) -> list[str]:
     ways = _groupings(scope)
     for by in ways:
         with suppress(InputError):
-            setup = _setup(scope, State(by))
+            setup = _setup(scope, CompareState(by))
             sides = {
                 label: dataclasses.replace(side, cells=[c for c in side.cells if is_kept(c, setup)])
                 for label, side in setup.sides.items()
@@ -241,7 +241,7 @@ def _default_grouping(scope: Scope) -> list[str]:
     return ways[0]
 
 
-def _default_within(scope: Scope, by: Sequence[str]) -> Within:
+def _default_within(scope: ViewScope, by: Sequence[str]) -> Within:
     """Models and prompts are compared in the newest execution that has several, not across all."""
     rows = scope.subject()
     if not has_cases(rows) or not set(by) <= set(SETUP):
@@ -257,12 +257,12 @@ def _default_within(scope: Scope, by: Sequence[str]) -> Within:
 # What the page asks for
 
 
-def selection(scope: Scope, state: State) -> Selection:
+def selection(scope: ViewScope, state: CompareState) -> Selection:
     """The rows that are compared."""
     return _comparison(scope, state).rows
 
 
-def code(scope: Scope, state: State) -> str:
+def code(scope: ViewScope, state: CompareState) -> str:
     """Python for the comparison, its chart and the cases on screen."""
     setup, comparison = _setup(scope, state), _comparison(scope, state)
     arguments, rows = setup.arguments(state), scope.code(setup.compared)
@@ -280,7 +280,7 @@ def code(scope: Scope, state: State) -> str:
     return "\n".join(lines)
 
 
-def card(scope: Scope, state: State) -> Card:
+def card(scope: ViewScope, state: CompareState) -> Card:
     """The comparison in words, with the verdict that is on screen first."""
     comparison = _comparison(scope, state)
     made = verdicts.comparison_card(comparison)
@@ -292,7 +292,7 @@ def card(scope: Scope, state: State) -> Card:
     return dataclasses.replace(made, title=made.title + where, sentences=sentences)
 
 
-def overview(scope: Scope, state: State) -> Payload:
+def overview(scope: ViewScope, state: CompareState) -> Payload:
     """The controls, the verdict and the charts; or, with the controls, why there are none."""
     setup = _setup(scope, state)
     if len(setup.sides) < 2 and not (state.group or any(setup.within.values())):
@@ -327,7 +327,7 @@ def overview(scope: Scope, state: State) -> Payload:
     }
 
 
-def pooled(scope: Scope, state: State) -> Payload | None:
+def pooled(scope: ViewScope, state: CompareState) -> Payload | None:
     """The difference in focus for each of the models or prompts that it pools."""
     setup, comparison = _setup(scope, state), _compared(scope, state)
     # Executions that cannot be compared whole may still match variant by variant.
@@ -355,7 +355,7 @@ def pooled(scope: Scope, state: State) -> Payload | None:
     return found
 
 
-def losses(scope: Scope, state: State) -> Payload | None:
+def losses(scope: ViewScope, state: CompareState) -> Payload | None:
     """Where the cases that got worse are, on the difference in focus."""
     if not (comparison := _compared(scope, state)):
         return None
@@ -371,7 +371,7 @@ def losses(scope: Scope, state: State) -> Payload | None:
     return scope.remember(key, lambda: changes.losses(comparison, contrast, state.group))
 
 
-def cases(scope: Scope, state: State) -> Payload | None:
+def cases(scope: ViewScope, state: CompareState) -> Payload | None:
     """A page of the cases behind the difference in focus, regressions first."""
     if not (comparison := _compared(scope, state)):
         return None
@@ -393,7 +393,7 @@ def cases(scope: Scope, state: State) -> Payload | None:
     }
 
 
-def pick(scope: Scope, state: State, model: Any, prompt: Any) -> Payload:
+def pick(scope: ViewScope, state: CompareState, model: Any, prompt: Any) -> Payload:
     """The changes of state that show the cases of one cell of the grid."""
     setup, cell = _setup(scope, state), {"model": model, "prompt": prompt}
     contrast = _focus(_comparison(scope, state), state)
@@ -406,14 +406,14 @@ def pick(scope: Scope, state: State, model: Any, prompt: Any) -> Payload:
     return chosen | {"variant": label, "change": None, "page": 0}
 
 
-def _comparison(scope: Scope, state: State) -> Evidence:
+def _comparison(scope: ViewScope, state: CompareState) -> Evidence:
     setup = _setup(scope, state)
     arguments = setup.arguments(state)
     key = ("comparison", setup.compared.dump(), arguments)
     return scope.remember(key, lambda: compare(setup.compared, **arguments))
 
 
-def _compared(scope: Scope, state: State) -> Evidence | None:
+def _compared(scope: ViewScope, state: CompareState) -> Evidence | None:
     """The comparison, if it has any rows. Where it has none, the overview says why."""
     with suppress(EvalkitError):
         if (comparison := _comparison(scope, state)).contrasts:
@@ -436,7 +436,7 @@ def _rows_with(rows: Selection, values: Mapping[str, Any]) -> Selection:
     return rows
 
 
-def _focus(comparison: Evidence, state: State) -> Contrast:
+def _focus(comparison: Evidence, state: CompareState) -> Contrast:
     """The difference that was clicked or, failing that, the one that matters most."""
 
     def rank(finding: tuple[Contrast, Decision]) -> tuple[bool, bool, int, float]:
@@ -451,12 +451,14 @@ def _focus(comparison: Evidence, state: State) -> Contrast:
     return min(comparison.findings, key=rank)[0]
 
 
-def _has_grid(scope: Scope, rows: Selection) -> bool:
+def _has_grid(scope: ViewScope, rows: Selection) -> bool:
     cells = scope.cells(rows)
     return has_cases(rows) and all(len(values_of(cells, name)) > 1 for name in _GRID)
 
 
-def _means(scope: Scope, state: State, contrast: Contrast, narrow: bool, width: int) -> Payload:
+def _means(
+    scope: ViewScope, state: CompareState, contrast: Contrast, narrow: bool, width: int
+) -> Payload:
     """The model by prompt grid of the metric in focus or, where there is no grid, its scores."""
     setup, comparison = _setup(scope, state), _comparison(scope, state)
     metrics, errors, cluster = (
@@ -487,4 +489,4 @@ def _means(scope: Scope, state: State, contrast: Contrast, narrow: bool, width: 
     return {"grid": grid, "cell": [fixed[name] for name in _GRID if name in fixed]}
 
 
-ACTIONS = (overview, pooled, losses, cases, pick)
+VIEW = View(CompareState, (overview, pooled, losses, cases, pick), code, selection, card)

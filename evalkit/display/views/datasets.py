@@ -7,34 +7,34 @@ from evalkit.display.formats import MISSING
 from evalkit.display.transcript import clipped
 from evalkit.display.views.payload import Payload
 from evalkit.display.views.rows import view_of
-from evalkit.display.views.scope import Scope
+from evalkit.display.views.scope import View, ViewScope
 from evalkit.store.selection import Selection
 
 
 @dataclass(frozen=True)
-class State:
+class DatasetsState:
     """The view has nothing to choose."""
 
 
-def code(scope: Scope, state: State) -> str:
+def code(scope: ViewScope, state: DatasetsState) -> str:
     """Python that saves each dataset again, and lists them."""
     made = {name: scope.code(scope.saved(name)) for name in scope.workspace.datasets}
     return "\n".join([*(f"{rows}.save({name!r})" for name, rows in made.items()), "ws.datasets"])
 
 
-def listing(scope: Scope, state: State) -> list[Payload]:
+def listing(scope: ViewScope, state: DatasetsState) -> list[Payload]:
     """Each saved dataset, with its filter and the rows that it has now."""
     return [_entry(name, scope.saved(name)) for name in scope.workspace.datasets]
 
 
-def rename(scope: Scope, state: State, name: str, to: str) -> None:
+def rename(scope: ViewScope, state: DatasetsState, name: str, to: str) -> None:
     """Give a dataset a name that no other has."""
     if (to := to.strip()) != name:
         scope.as_dataset(scope.saved(name)).save(to, replace=False)
         delete(scope, state, name)
 
 
-def delete(scope: Scope, state: State, name: str) -> None:
+def delete(scope: ViewScope, state: DatasetsState, name: str) -> None:
     """Forget a dataset's filter. Its rows stay."""
     del scope.workspace.datasets[name]
 
@@ -48,4 +48,4 @@ def _entry(name: str, rows: Selection) -> Payload:
     return entry | {"filter": clipped(rows.describe(), 1000) or "every row", "rows": f"{count:,}"}
 
 
-ACTIONS = (listing, rename, delete)
+VIEW = View(DatasetsState, (listing, rename, delete), code)

@@ -13,7 +13,7 @@ from evalkit.core.message import Message
 from evalkit.core.values import Row
 from evalkit.display.formats import MISSING, quantity, shown, unit_of
 from evalkit.display.transcript import (
-    Files,
+    ShownFiles,
     as_turn,
     clipped,
     transcript,
@@ -34,7 +34,7 @@ _BODIES = ("request", "response")
 _SHOWN_ELSEWHERE = ("input", "output", "messages", "tool_calls", "metadata", "feedback")
 
 
-class Score(NamedTuple):
+class ShownScore(NamedTuple):
     """One row's value of a metric.
 
     Attributes:
@@ -54,7 +54,7 @@ class Score(NamedTuple):
     stored: bool = True
 
     @classmethod
-    def of(cls, measure: Measure, value: Any, passed: bool | None = None) -> "Score":
+    def of(cls, measure: Measure, value: Any, passed: bool | None = None) -> "ShownScore":
         """A value in words. None is an error."""
         if value is None:
             return cls("error", error=True)
@@ -100,15 +100,15 @@ class Scoring:
             for index, m in enumerate(self.measures)
         ]
 
-    def scores(self, row: Row) -> dict[str, Score]:
+    def scores(self, row: Row) -> dict[str, ShownScore]:
         """A row's score on each metric."""
-        found: dict[str, Score] = {}
+        found: dict[str, ShownScore] = {}
         for index, measure in enumerate(self.measures):
             part = row[f"score {index}:"]
             if part["error"] or part["value"] is not None:
-                score = Score.of(measure, part["value"], part["passed"])
+                score = ShownScore.of(measure, part["value"], part["passed"])
             elif measure.name not in found:  # Another evaluator of this name may have scored it.
-                score = Score()
+                score = ShownScore()
             else:
                 continue
             reason = part["reason"] or ("The call failed." if part["error"] else None)
@@ -125,7 +125,7 @@ def load(rows: Selection, ids: Sequence[str], more: Sequence[str] = ()) -> dict[
     return found
 
 
-def reading(row: Row, files: Files, letters: int = 40_000, longest: int = 40_000) -> Payload:
+def reading(row: Row, files: ShownFiles, letters: int = 40_000, longest: int = 40_000) -> Payload:
     """What was said, and what is known of the right answer. Nothing here tells how it scored.
 
     The conversation has about `letters` characters, and no one text has more than `longest`.
@@ -146,7 +146,7 @@ def reading(row: Row, files: Files, letters: int = 40_000, longest: int = 40_000
     }
 
 
-def scored(row: Row, scores: dict[str, Score]) -> Payload:
+def scored(row: Row, scores: dict[str, ShownScore]) -> Payload:
     """A row's title, scores and metadata."""
     metadata = row["metadata"] or {}
     entries = metadata.items() if isinstance(metadata, dict) else [("metadata", metadata)]
@@ -182,7 +182,7 @@ def facts(rows: Selection, row: Row, names: Iterable[str]) -> list[list[str]]:
     ]
 
 
-def detail(rows: Selection, row_id: str, scoring: Scoring, files: Files) -> Payload:
+def detail(rows: Selection, row_id: str, scoring: Scoring, files: ShownFiles) -> Payload:
     """All that is known of a row."""
     row = load(scoring.joined(rows), [row_id], scoring.select())[row_id]
     elsewhere = (*_SHOWN_ELSEWHERE, *_REFERENCES, *_BODIES)

@@ -22,7 +22,7 @@ from evalkit.display.charts import frames, theme
 from evalkit.display.formats import MISSING, Unit, counted, interval, quantity, shown
 from evalkit.display.views import payload
 from evalkit.display.views.payload import Payload
-from evalkit.display.views.scope import Scope
+from evalkit.display.views.scope import View, ViewScope
 from evalkit.evaluators import Evaluator
 from evalkit.evaluators.identity import as_code, identify, same_name
 from evalkit.models.model import Model, as_model
@@ -43,12 +43,12 @@ _STOPPED = "It was stopped. Its scores so far are kept, and judges' replies are 
 
 
 @dataclass(frozen=True)
-class State:
+class EvaluationsState:
     """The form, and the evaluation whose results are shown.
 
     Attributes:
         name: The name of the next evaluation.
-        datasets: The ticked keys of `Scope.sources`.
+        datasets: The ticked keys of `ViewScope.sources`.
         evaluators: The names of the ticked evaluators.
         judge: The judge's name, if one was typed.
         budget_usd: The most that judges may cost, so that one click cannot spend a fortune.
@@ -63,7 +63,7 @@ class State:
     shown: str | None = None
 
 
-def code(scope: Scope, state: State) -> str:
+def code(scope: ViewScope, state: EvaluationsState) -> str:
     """Python that runs what the form describes, and that reads the evaluation on screen."""
     lines = []
     if (datasets := _datasets(scope, state)) and (chosen := _chosen(scope, state)):
@@ -79,7 +79,7 @@ def code(scope: Scope, state: State) -> str:
     return "\n".join([*lines, "ws.evaluations" + ("" if name is None else f"[{name!r}]")])
 
 
-def choices(scope: Scope, state: State) -> Payload:
+def choices(scope: ViewScope, state: EvaluationsState) -> Payload:
     """The datasets and the evaluators that can be ticked."""
     return {
         "datasets": [
@@ -91,7 +91,7 @@ def choices(scope: Scope, state: State) -> Payload:
     }
 
 
-def start(scope: Scope, state: State) -> str:
+def start(scope: ViewScope, state: EvaluationsState) -> str:
     """Start an evaluation in the background, and give its name once it has been recorded."""
     datasets = {label: scope.as_dataset(rows) for label, rows in _datasets(scope, state).items()}
     evaluators, name, watching = _chosen(scope, state), state.name.strip(), Watcher()
@@ -120,13 +120,13 @@ def start(scope: Scope, state: State) -> str:
     return name
 
 
-def stop(scope: Scope, state: State, name: str) -> None:
+def stop(scope: ViewScope, state: EvaluationsState, name: str) -> None:
     """Interrupt an evaluation that this explorer started."""
     if (watching := scope.running.get(name)) and not watching.stop.done():
         watching.stop.set_result(_STOPPED)
 
 
-def listing(scope: Scope, state: State) -> Payload:
+def listing(scope: ViewScope, state: EvaluationsState) -> Payload:
     """The evaluations, newest first."""
     return {
         "shown": _shown(scope, state),
@@ -144,7 +144,7 @@ def listing(scope: Scope, state: State) -> Payload:
     }
 
 
-def outcome(scope: Scope, state: State) -> Payload | None:
+def outcome(scope: ViewScope, state: EvaluationsState) -> Payload | None:
     """The evaluation on screen: a column for each dataset, and a row for each metric."""
     if (name := _shown(scope, state)) is None or not (record := records.load(scope.store, name)):
         return None
@@ -200,23 +200,23 @@ def _cell(row: Mapping[Any, Any], unit: Unit) -> Payload:
     return {"value": quantity(row["mean"], unit), "notes": notes}
 
 
-def _newest_first(scope: Scope) -> dict[str, records.Record]:
+def _newest_first(scope: ViewScope) -> dict[str, records.EvaluationRecord]:
     names = scope.store.documents.all(records.KIND)
     found = [(name, record) for name in names if (record := records.load(scope.store, name))]
     return dict(sorted(found, key=lambda pair: pair[1]["created_at"], reverse=True))
 
 
-def _shown(scope: Scope, state: State) -> str | None:
+def _shown(scope: ViewScope, state: EvaluationsState) -> str | None:
     names = _newest_first(scope)
     return state.shown if state.shown in names else next(iter(names), None)
 
 
-def _recorded_since(scope: Scope, name: str, moment: datetime) -> bool:
+def _recorded_since(scope: ViewScope, name: str, moment: datetime) -> bool:
     record = records.load(scope.store, name)
     return record is not None and datetime.fromisoformat(record["created_at"]) >= moment
 
 
-def _datasets(scope: Scope, state: State) -> dict[str, Selection]:
+def _datasets(scope: ViewScope, state: EvaluationsState) -> dict[str, Selection]:
     picked = [source for key, source in scope.sources().items() if key in state.datasets]
     labels = [label for label, _ in picked]
     if len(set(labels)) < len(labels):
@@ -224,7 +224,7 @@ def _datasets(scope: Scope, state: State) -> dict[str, Selection]:
     return dict(picked)
 
 
-def _offered(scope: Scope, state: State) -> dict[str, Evaluator | str]:
+def _offered(scope: ViewScope, state: EvaluationsState) -> dict[str, Evaluator | str]:
     """Evaluators, and the names of the metrics that rows have already."""
     stored: dict[str, list[str | None]] = {}  # The evaluators behind each metric.
     for _, rows in scope.sources().values():
@@ -261,11 +261,11 @@ def _numbered(name: str) -> Iterator[str]:
     return itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
 
 
-def _chosen(scope: Scope, state: State) -> list[Evaluator | str]:
+def _chosen(scope: ViewScope, state: EvaluationsState) -> list[Evaluator | str]:
     return [one for key, one in _offered(scope, state).items() if key in state.evaluators]
 
 
-def _judge(scope: Scope, state: State) -> Model | str | None:
+def _judge(scope: ViewScope, state: EvaluationsState) -> Model | str | None:
     return state.judge.strip() or scope.judge
 
 
@@ -297,4 +297,4 @@ def _in_code(value: Evaluator | Model | str | float) -> str:
     return f"ek.{value!r}" if isinstance(value, Model) else as_code(value, None, None)[0]
 
 
-ACTIONS = (choices, start, stop, listing, outcome)
+VIEW = View(EvaluationsState, (choices, start, stop, listing, outcome), code)

@@ -19,11 +19,11 @@ from evalkit.store import filters, schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 
-Kind = Literal["choice", "number", "time", "text", "pair"]
+ControlKind = Literal["choice", "number", "time", "text", "pair"]
 
 _MOST_VALUES, _SAMPLED, _SUGGESTED_LETTERS, _MOST_DOTS = 50, 5000, 200, 4
 _PRESENCE = ("missing", "present")
-_OPERATORS: dict[Kind, tuple[str, ...]] = {
+_OPERATORS: dict[ControlKind, tuple[str, ...]] = {
     "choice": ("is", "is_not", "contains"),
     "number": ("gt", "ge", "lt", "le", "between", "is", "is_not", *_PRESENCE),
     "time": ("ge", "lt", "between", "is", "is_not"),
@@ -52,7 +52,7 @@ LABELS = {
 
 
 @dataclass(frozen=True)
-class Field:
+class FilterField:
     """Something to filter on.
 
     Attributes:
@@ -67,7 +67,7 @@ class Field:
 
     name: str
     label: str
-    kind: Kind
+    kind: ControlKind
     operators: Sequence[str]
     names: Sequence[tuple[Any, str]] = ()
     quick: bool = False
@@ -107,7 +107,7 @@ def label_of(rows: Selection, name: str) -> str:
     return LABELS.get(name, name.replace("_", " ").capitalize()) if ours else name
 
 
-def fields(rows: Selection) -> dict[str, Field]:
+def fields(rows: Selection) -> dict[str, FilterField]:
     """Every filter that these rows offer, the commonest first."""
     metrics = rows.definitions()
     usual = _QUICK.get(rows.stored_table, _QUICK_FOR_LOGS)
@@ -115,7 +115,7 @@ def fields(rows: Selection) -> dict[str, Field]:
     types = rows.columns() | dict.fromkeys(["metadata_key", "metadata_value"], schema.TEXT)
     order = dict.fromkeys([*quick, *metrics, "metadata", "metadata_key", "metadata_value", *types])
 
-    def field(name: str) -> Field:
+    def field(name: str) -> FilterField:
         names = _NAMES.get(name, [])
         ways = {(way.kind, way.higher_is_better) for way in metrics.get(name, [])}
         if ways in ({("pass_fail", True)}, {("pass_fail", False)}):
@@ -131,15 +131,17 @@ def fields(rows: Selection) -> dict[str, Field]:
             operators = ("is", "is_not", "contains", *_PRESENCE)
         long = name in (*schema.ANY_VALUE, "request", "response", "id")
         suggests = kind in ("pair", "text", "choice") and not long
-        return Field(name, label_of(rows, name), kind, operators, names, name in quick, suggests)
+        return FilterField(
+            name, label_of(rows, name), kind, operators, names, name in quick, suggests
+        )
 
     return {name: field(name) for name in order if name not in _LEFT_TO_SQL}
 
 
-def _kind(sql_type: str, is_choice: bool) -> Kind:
+def _kind(sql_type: str, is_choice: bool) -> ControlKind:
     if is_choice:
         return "choice"
-    kinds: dict[str, Kind] = {schema.JSON: "pair", schema.TIME: "time", schema.TEXT: "text"}
+    kinds: dict[str, ControlKind] = {schema.JSON: "pair", schema.TIME: "time", schema.TEXT: "text"}
     return kinds.get(sql_type, "number")
 
 
@@ -197,13 +199,13 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]
         yield from _leaves(inner, (*path, key))
 
 
-def _find(known: Mapping[str, Field], name: str) -> Field:
+def _find(known: Mapping[str, FilterField], name: str) -> FilterField:
     if name not in known:
         raise InputError(f"There is no column {name!r} to filter on. {suggest(name, known)}")
     return known[name]
 
 
-def _wanted(rows: Selection, field: Field, operator: str, values: Sequence[Any]) -> Any:
+def _wanted(rows: Selection, field: FilterField, operator: str, values: Sequence[Any]) -> Any:
     """What `where` must be given. What was typed is taken as it was surely meant."""
     if operator not in field.operators:
         raise InputError(f"{field.label} has no test {operator!r}.")
@@ -279,7 +281,7 @@ def _period(rows: Selection, typed: str) -> tuple[str, str]:
     )
 
 
-def _number(field: Field, text: str) -> float:
+def _number(field: FilterField, text: str) -> float:
     try:
         number = float(text)
     except ValueError:

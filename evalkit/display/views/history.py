@@ -12,7 +12,7 @@ from evalkit.display.formats import short_names
 from evalkit.display.views import payload
 from evalkit.display.views.payload import Payload
 from evalkit.display.views.scenarios import group_condition, scenario_tree
-from evalkit.display.views.scope import Scope, Within, drop_downs, narrowed
+from evalkit.display.views.scope import View, ViewScope, Within, drop_downs, narrowed
 from evalkit.store.selection import Selection
 
 _SPANS = (10, 30, 100)
@@ -24,7 +24,7 @@ _NO_RESULTS = (
 
 
 @dataclass(frozen=True)
-class State:
+class HistoryState:
     """What the view shows.
 
     Attributes:
@@ -42,7 +42,7 @@ class State:
     listed: Mapping[str, int] = field(default_factory=dict)
 
 
-def selection(scope: Scope, state: State) -> Selection:
+def selection(scope: ViewScope, state: HistoryState) -> Selection:
     """The results of the executions on screen."""
     rows = narrowed(scope.results, state.within)
     executions = scope.executions(rows)
@@ -51,13 +51,13 @@ def selection(scope: Scope, state: State) -> Selection:
     return rows.matching({"execution": executions[-state.last :]})
 
 
-def code(scope: Scope, state: State) -> str:
+def code(scope: ViewScope, state: HistoryState) -> str:
     """Python for the trend."""
     trend = payload.call("rows.plot.trend", metrics=state.metric, over="execution")
     return f"rows = {scope.code(selection(scope, state))}\n{trend}"
 
 
-def trend(scope: Scope, state: State) -> Payload:
+def trend(scope: ViewScope, state: HistoryState) -> Payload:
     """The controls, and each metric over the executions."""
     if not (cells := scope.cells(scope.results)):
         return {"advice": _NO_RESULTS}
@@ -73,7 +73,7 @@ def trend(scope: Scope, state: State) -> Payload:
     }
 
 
-def tree(scope: Scope, state: State) -> Payload | None:
+def tree(scope: ViewScope, state: HistoryState) -> Payload | None:
     """The open part of the scenario tree, with a column for each execution."""
     rows = selection(scope, state)
     if not (executions := scope.executions(rows)):
@@ -111,8 +111,8 @@ def tree(scope: Scope, state: State) -> Payload | None:
 
 
 def step(
-    scope: Scope,
-    state: State,
+    scope: ViewScope,
+    state: HistoryState,
     execution: str | None = None,
     metric: str | None = None,
     line: str | None = None,
@@ -164,7 +164,9 @@ def step(
     }
 
 
-def _variant_of(scope: Scope, state: State, execution: str, line: str | None) -> dict[str, Any]:
+def _variant_of(
+    scope: ViewScope, state: HistoryState, execution: str, line: str | None
+) -> dict[str, Any]:
     """The target, model and prompt behind a point of the trend."""
     rows = selection(scope, state)
     by = lines_of(rows) if line else []
@@ -178,4 +180,4 @@ def _variant_of(scope: Scope, state: State, execution: str, line: str | None) ->
     return {}
 
 
-ACTIONS = (trend, tree, step)
+VIEW = View(HistoryState, (trend, tree, step), code, selection)

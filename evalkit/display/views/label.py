@@ -14,7 +14,7 @@ from evalkit.core.values import to_json
 from evalkit.display.formats import MISSING, Unit, interval, quantity
 from evalkit.display.views import detail
 from evalkit.display.views.payload import Payload
-from evalkit.display.views.scope import Scope
+from evalkit.display.views.scope import View, ViewScope
 from evalkit.store.annotations import give_label
 from evalkit.store.selection import Selection
 from evalkit.store.views import field
@@ -38,11 +38,11 @@ _ANSWERS = {
 
 
 @dataclass(frozen=True)
-class State:
+class LabelState:
     """What is labelled, and how.
 
     Attributes:
-        dataset: A key of `Scope.sources`; None for the results or, without any, the logs.
+        dataset: A key of `ViewScope.sources`; None for the results or, without any, the logs.
         size: The rows in the sample; None for as many as it had before.
         name: The metric that holds the labels.
         scale: "pass_fail", or "bounded" for 1 to 5.
@@ -56,12 +56,12 @@ class State:
     position: int | None = None
 
 
-def selection(scope: Scope, state: State) -> Selection:
+def selection(scope: ViewScope, state: LabelState) -> Selection:
     """The sample."""
     return _population(scope, state).everything().matching({"id": _ids(scope, state)})
 
 
-def code(scope: Scope, state: State) -> str:
+def code(scope: ViewScope, state: LabelState) -> str:
     """Python for the sample, and for what its labels are good for."""
     rows, sample, human = _population(scope, state), selection(scope, state), state.name
     lines = [f"rows = {scope.code(rows)}", f"sample = {sample.code()}"]
@@ -73,7 +73,7 @@ def code(scope: Scope, state: State) -> str:
     return "\n".join(lines)
 
 
-def choices(scope: Scope, state: State) -> Payload:
+def choices(scope: ViewScope, state: LabelState) -> Payload:
     """The datasets and scales on offer."""
     return {
         "dataset": _source(scope, state),
@@ -83,7 +83,7 @@ def choices(scope: Scope, state: State) -> Payload:
     }
 
 
-def current(scope: Scope, state: State, position: int | None = None) -> Payload:
+def current(scope: ViewScope, state: LabelState, position: int | None = None) -> Payload:
     """The row to label and the next few, or the outcome once the sample has been gone through."""
     sample, ids = selection(scope, state), _ids(scope, state)
     if not ids:
@@ -108,7 +108,7 @@ def current(scope: Scope, state: State, position: int | None = None) -> Payload:
     }
 
 
-def label(scope: Scope, state: State, row_id: str, value: bool | int) -> None:
+def label(scope: ViewScope, state: LabelState, row_id: str, value: bool | int) -> None:
     """Store one label. The first fixes the sample, whatever rows come later."""
     _check_name(_population(scope, state), state)
     name, sample = _name(scope, state), _sample(scope, state)
@@ -118,29 +118,29 @@ def label(scope: Scope, state: State, row_id: str, value: bool | int) -> None:
     give_label(scope.store, row_id, state.name, value, scale=scale)
 
 
-def _source(scope: Scope, state: State) -> str:
+def _source(scope: ViewScope, state: LabelState) -> str:
     return state.dataset if state.dataset in scope.sources() else scope.subject().table
 
 
-def _population(scope: Scope, state: State) -> Selection:
+def _population(scope: ViewScope, state: LabelState) -> Selection:
     _, rows = scope.sources()[_source(scope, state)]
     return rows.where(f"not {rows.stored.failed}")  # A failed call has no answer to judge.
 
 
-def _name(scope: Scope, state: State) -> str:
+def _name(scope: ViewScope, state: LabelState) -> str:
     """The name of the sample's document."""
     rows = to_json(_population(scope, state).dump())
     return f"{state.name} {hashlib.sha256(rows.encode()).hexdigest()[:16]}"
 
 
-def _kept(scope: Scope, state: State) -> dict[str, Any]:
+def _kept(scope: ViewScope, state: LabelState) -> dict[str, Any]:
     """The larger of the samples that were begun and that this explorer drew, if there is one."""
     name = _name(scope, state)
     found = [scope.store.documents.get(_KIND, name) or {}, scope.samples.get(name, {})]
     return max(found, key=lambda sample: sample.get("size", 0))
 
 
-def _sample(scope: Scope, state: State) -> dict[str, Any]:
+def _sample(scope: ViewScope, state: LabelState) -> dict[str, Any]:
     """The `size` that was asked for, and the `digests` of the rows' ids. It only ever grows."""
     kept, name = _kept(scope, state), _name(scope, state)
     size = kept.get("size", _FIRST_SIZE) if state.size is None else state.size
@@ -158,7 +158,7 @@ def _sample(scope: Scope, state: State) -> dict[str, Any]:
     return kept
 
 
-def _ids(scope: Scope, state: State) -> list[str]:
+def _ids(scope: ViewScope, state: LabelState) -> list[str]:
     """The ids of the sample's rows in their order, less any that have been deleted."""
     digests = _sample(scope, state)["digests"][: state.size]
     rows = _population(scope, state).everything()
@@ -171,7 +171,7 @@ def _ids(scope: Scope, state: State) -> list[str]:
     return scope.remember(("sample", rows.table, digests), find, rows.stored_table)
 
 
-def _check_name(rows: Selection, state: State) -> None:
+def _check_name(rows: Selection, state: LabelState) -> None:
     rows.store.check_metric_names([state.name], rows.stored_table)
     for way in rows.definitions().get(state.name, []):
         if way.evaluator != HUMAN:
@@ -215,4 +215,4 @@ def _estimate(row: Mapping[Any, Any]) -> str:
     return quantity(row["value"], unit) + ("" if ends == MISSING else f" ({ends})")
 
 
-ACTIONS = (choices, current, label)
+VIEW = View(LabelState, (choices, current, label), code, selection)

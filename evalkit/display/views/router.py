@@ -4,7 +4,6 @@ import dataclasses
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from types import ModuleType
 from typing import Any, Self
 
 from evalkit.analysis.columns import has_cases
@@ -16,23 +15,18 @@ from evalkit.display.cards import Card
 from evalkit.display.charts import theme
 from evalkit.display.views import compare, datasets, detail, evaluations, history, label, rows
 from evalkit.display.views.payload import Payload
-from evalkit.display.views.scope import Host, HostDataset, Scope
+from evalkit.display.views.scope import Host, HostDataset, ViewScope
 from evalkit.evaluators.protocol import as_evaluator
 from evalkit.models.model import Model
 from evalkit.store.selection import Selection
 
-# Each module has a `State`, `code`, and the `ACTIONS` that the page may ask for. Those that show
-# rows have `selection`, and those that can be summed up in words have `card`.
-_VIEWS: dict[str, ModuleType] = {
-    "logs": rows,
-    "results": rows,
-    "steps": rows,
-    "sessions": rows,
-    "compare": compare,
-    "history": history,
-    "datasets": datasets,
-    "evaluations": evaluations,
-    "label": label,
+_VIEWS = {
+    **dict.fromkeys(("logs", "results", "steps", "sessions"), rows.VIEW),
+    "compare": compare.VIEW,
+    "history": history.VIEW,
+    "datasets": datasets.VIEW,
+    "evaluations": evaluations.VIEW,
+    "label": label.VIEW,
 }
 
 
@@ -49,7 +43,7 @@ class Router:
         view: The view on screen.
     """
 
-    def __init__(self, scope: Scope, defaults: Mapping[str, Any], view: str) -> None:
+    def __init__(self, scope: ViewScope, defaults: Mapping[str, Any], view: str) -> None:
         self.scope = scope
         self.defaults, self.states = dict(defaults), dict(defaults)
         self.view = self._selecting = view
@@ -68,10 +62,10 @@ class Router:
         """The views of a workspace, or `only` of a dataset or a comparison. See `ws.explore`."""
         if isinstance(only, Evidence):
             whole = only.given[0] if len(only.given) == 1 else only.rows
-            scope = Scope(workspace, as_dataset, whole, comparison=only)
+            scope = ViewScope(workspace, as_dataset, whole, comparison=only)
             return cls(scope, {"compare": compare.state_of(only)}, "compare")
         own = [as_evaluator(one) for one in several(evaluators)]
-        scope = Scope(workspace, as_dataset, only, own, judge)
+        scope = ViewScope(workspace, as_dataset, only, own, judge)
         if only is None:
             offered, usual = list(_VIEWS), list(_VIEWS)
         else:
@@ -81,7 +75,7 @@ class Router:
             if view not in offered:
                 raise InputError(f"There is no view {view!r} here. {suggest(str(view), offered)}")
         states = {
-            view: rows.State(view) if _VIEWS[view] is rows else _VIEWS[view].State()
+            view: rows.RowsState(view) if _VIEWS[view] is rows.VIEW else _VIEWS[view].state()
             for view in views or usual
         }
         first = next(iter(states))
@@ -91,21 +85,19 @@ class Router:
 
     def selection(self) -> Selection:
         """The rows on screen or, in a view without any, those of the view before."""
-        if not hasattr(module := _VIEWS[self._selecting], "selection"):
-            return self.scope.subject()
-        found: Selection = module.selection(self.scope, self.states[self._selecting])
-        return found
+        if selection := _VIEWS[self._selecting].selection:
+            return selection(self.scope, self.states[self._selecting])
+        return self.scope.subject()
 
     def code(self) -> str:
         """Python that reproduces the view on screen, given `ek` and a workspace called `ws`."""
-        return str(_VIEWS[self.view].code(self.scope, self.states[self.view]))
+        return _VIEWS[self.view].code(self.scope, self.states[self.view])
 
     def card(self) -> Card:
         """The view on screen in words, as far as it can be put in them."""
-        if hasattr(module := _VIEWS[self.view], "card"):
+        if card := _VIEWS[self.view].card:
             with suppress(EvalkitError):  # The view itself says what is wrong.
-                card: Card = module.card(self.scope, self.states[self.view])
-                return card
+                return card(self.scope, self.states[self.view])
         return Card(self.view.capitalize())
 
     def answer(self, request: Mapping[str, Any]) -> Payload:
@@ -131,15 +123,15 @@ class Router:
             return detail.file_content(file)
         if view not in self.states:
             raise InputError(f"This explorer has no view {view!r}.")
-        module = _VIEWS[view]
-        state = module.State(**request["state"])
+        shown = _VIEWS[view]
+        state = shown.state(**request["state"])
         # Kept even if the action fails: `.dataset` must then raise, not give an older selection.
         if not request.get("background"):
             self.view, self.states[view] = view, state
-            self._selecting = view if hasattr(module, "selection") else self._selecting
+            self._selecting = view if shown.selection else self._selecting
         if action == "keep":
             return None
-        actions = {function.__name__: function for function in (*module.ACTIONS, module.code)}
+        actions = {function.__name__: function for function in (*shown.actions, shown.code)}
         if action not in actions:
             raise InputError(f"The {view} view has no action {action!r}.")
         width = request["width"] if request.get("width") in theme.WIDTHS else theme.PAGE

@@ -31,15 +31,14 @@ from evalkit.display.totals import totals
 from evalkit.display.transcript import last_answered, last_asked
 from evalkit.display.views import detail as details
 from evalkit.display.views import filters, payload
-from evalkit.display.views.detail import Score, Scoring
+from evalkit.display.views.detail import Scoring, ShownScore
 from evalkit.display.views.payload import Payload
-from evalkit.display.views.scope import Scope, values_of
+from evalkit.display.views.scope import View, ViewScope, values_of
 from evalkit.store import schema
 from evalkit.store.annotations import give_feedback
-from evalkit.store.conditions import Match
 from evalkit.store.encoding import decode
 from evalkit.store.engine import Connection, Params, relation
-from evalkit.store.filters import ge
+from evalkit.store.filters import Match, ge
 from evalkit.store.selection import Selection
 
 _PAGE_SIZE, _MOST_METRICS, _CELL_LETTERS, _NAME_LETTERS, _CHART_HEIGHT = 15, 20, 160, 26, 170
@@ -78,7 +77,7 @@ _NO_MATCH = ("No rows match", "Remove a filter, or widen it.")
 
 
 @dataclass(frozen=True)
-class State:
+class RowsState:
     """What the view shows.
 
     Attributes:
@@ -114,13 +113,13 @@ def view_of(rows: Selection) -> str:
     return "logs" if rows.stored_table == "evaluator_logs" else rows.stored_table
 
 
-def selection(scope: Scope, state: State) -> Selection:
+def selection(scope: ViewScope, state: RowsState) -> Selection:
     """The rows that pass every filter."""
     rows = filters.apply(_source(scope, state), state.filters)
     return rows.where(state.sql.strip()) if state.sql.strip() else rows
 
 
-def code(scope: Scope, state: State) -> str:
+def code(scope: ViewScope, state: RowsState) -> str:
     """Python for the selection, its chart and its table."""
     rows = selection(scope, state)
     order = f".sort_values({state.sort!r}, ascending={not state.descending}, kind='stable')"
@@ -140,7 +139,7 @@ def code(scope: Scope, state: State) -> str:
     )
 
 
-def card(scope: Scope, state: State) -> Card:
+def card(scope: ViewScope, state: RowsState) -> Card:
     """The filter and the headline figures."""
     rows = selection(scope, state)
     found = _extent(scope, rows).total
@@ -149,10 +148,10 @@ def card(scope: Scope, state: State) -> Card:
     return Card(title, facts={tile["label"]: tile["value"] for tile in tiles})
 
 
-def controls(scope: Scope, state: State) -> Payload:
+def controls(scope: ViewScope, state: RowsState) -> Payload:
     """The filters on offer, and what an explored dataset is already filtered by."""
     # Not the saved dataset's: if it has been deleted, its chip must still be there to remove.
-    rows = _source(scope, State(state.source))
+    rows = _source(scope, RowsState(state.source))
     example = _EXAMPLES.get(view_of(rows), "tokens_out > 2 * tokens_in")
     return {
         "fields": list(filters.fields(rows).values()),
@@ -162,15 +161,15 @@ def controls(scope: Scope, state: State) -> Payload:
 
 
 def values(
-    scope: Scope, state: State, field: str, search: str, key: str | None = None
+    scope: ViewScope, state: RowsState, field: str, search: str, key: str | None = None
 ) -> list[tuple[Any, int]]:
     """A field's commonest values among the rows that pass the other filters."""
     others = [one for one in state.filters if one["field"] != field]
-    rows = selection(scope, State(state.source, state.dataset, others, state.sql))
+    rows = selection(scope, RowsState(state.source, state.dataset, others, state.sql))
     return filters.commonest(rows, field, search, key)
 
 
-def overview(scope: Scope, state: State) -> Payload | None:
+def overview(scope: ViewScope, state: RowsState) -> Payload | None:
     """The selection's headline figures and chosen chart, and the names of its other charts."""
     rows, names = selection(scope, state), _chart_names(scope, state)
     name = _chart_name(names, state)
@@ -182,7 +181,7 @@ def overview(scope: Scope, state: State) -> Payload | None:
         return {"tiles": tiles, "chart": name, "charts": names, "figure": figure}
 
 
-def page(scope: Scope, state: State) -> Payload:
+def page(scope: ViewScope, state: RowsState) -> Payload:
     """A page of the table, or advice if there are no rows."""
     rows = selection(scope, state)
     total, since = _extent(scope, rows)
@@ -199,7 +198,7 @@ def page(scope: Scope, state: State) -> Payload:
     return cells | {"total": total, "page": number, "size": _PAGE_SIZE}
 
 
-def detail(scope: Scope, state: State) -> Payload | None:
+def detail(scope: ViewScope, state: RowsState) -> Payload | None:
     """The chosen row in full, unless it has been deleted."""
     if state.row is None:
         return None
@@ -210,12 +209,12 @@ def detail(scope: Scope, state: State) -> Payload | None:
         return None
 
 
-def feedback(scope: Scope, state: State, row_id: str, value: int | None) -> None:
+def feedback(scope: ViewScope, state: RowsState, row_id: str, value: int | None) -> None:
     """Give a row a thumb, or clear it."""
     give_feedback(scope.store, row_id, value)
 
 
-def save(scope: Scope, state: State, name: str, replace: bool) -> bool:
+def save(scope: ViewScope, state: RowsState, name: str, replace: bool) -> bool:
     """Save the selection. False if the name is taken and `replace` is not given."""
     rows, name = selection(scope, state), name.strip()
     rows.count()  # Some filters fail only on a row's values, and such a one must not be saved.
@@ -225,7 +224,7 @@ def save(scope: Scope, state: State, name: str, replace: bool) -> bool:
     return True
 
 
-def _source(scope: Scope, state: State) -> Selection:
+def _source(scope: ViewScope, state: RowsState) -> Selection:
     if state.dataset is not None:
         return scope.saved(state.dataset)
     if state.source not in schema.SOURCES:
@@ -233,14 +232,14 @@ def _source(scope: Scope, state: State) -> Selection:
     return scope.rows(state.source)
 
 
-def _scoring(scope: Scope, rows: Selection, most: int | None = None) -> Scoring:
+def _scoring(scope: ViewScope, rows: Selection, most: int | None = None) -> Scoring:
     metrics = list(rows.definitions())[:most]
     return scope.remember(
         ("scoring", rows.table, metrics), lambda: Scoring.of(rows.everything(), metrics)
     )
 
 
-def _extent(scope: Scope, rows: Selection, *, afresh: bool = False) -> _Extent:
+def _extent(scope: ViewScope, rows: Selection, *, afresh: bool = False) -> _Extent:
     def measure() -> _Extent:
         size = _PAGE_SIZE
         found = rows.query(f"select count(*), max(created_at, {size})[{size}] from rows")
@@ -254,7 +253,11 @@ def _extent(scope: Scope, rows: Selection, *, afresh: bool = False) -> _Extent:
 
 
 def _table(
-    rows: Selection, scoring: Scoring, state: State, page: int, variants: Mapping[str, list[Any]]
+    rows: Selection,
+    scoring: Scoring,
+    state: RowsState,
+    page: int,
+    variants: Mapping[str, list[Any]],
 ) -> Payload:
     """The columns and the cells of a page, given all values of each part of a variant."""
     types = rows.columns()
@@ -300,7 +303,7 @@ def _table(
 
     def column(name: str) -> list[Payload]:
         if name in measures:
-            return [own.get(name, Score()).pill() for own in scores]
+            return [own.get(name, ShownScore()).pill() for own in scores]
         if name not in _NAMES:
             return [_cell(rows, row, name) for row in found]
         wholes = [shown(row[name]) for row in found]
@@ -410,7 +413,7 @@ def _chart(plots: Plots, name: str) -> Payload:
     return drawn
 
 
-def _chart_names(scope: Scope, state: State) -> list[str]:
+def _chart_names(scope: ViewScope, state: RowsState) -> list[str]:
     """The methods of `dataset.plot` that are on offer, the default first."""
     rows = selection(scope, state)
     if not has_cases(rows):
@@ -422,7 +425,7 @@ def _chart_names(scope: Scope, state: State) -> list[str]:
     return [*(["trend"] if several else []), "scores", "latency", "frontier"]
 
 
-def _chart_name(names: Sequence[str], state: State) -> str:
+def _chart_name(names: Sequence[str], state: RowsState) -> str:
     return state.chart if state.chart and state.chart in names else names[0]
 
 
@@ -456,4 +459,6 @@ def _scanned_once(rows: Selection) -> Iterator[Selection]:
         yield _Scanned(rows.store, rows.table, rows.conditions, db=db)
 
 
-ACTIONS = (controls, values, overview, page, detail, feedback, save)
+VIEW = View(
+    RowsState, (controls, values, overview, page, detail, feedback, save), code, selection, card
+)

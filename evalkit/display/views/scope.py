@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.groups import Cell, grouped, survey
 from evalkit.core.files import File
 from evalkit.core.progress import Watcher
+from evalkit.display.cards import Card
 from evalkit.display.charts import theme
 from evalkit.display.executions import in_time_order
 from evalkit.display.views.payload import Payload, options
 from evalkit.evaluators import Evaluator
 from evalkit.models.model import Model
-from evalkit.store.conditions import Condition, Listed, in_code
+from evalkit.store.filters import Condition, Listed, in_code
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -53,7 +54,7 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True)
-class Scope:
+class ViewScope:
     """The rows and the tools of one explorer.
 
     Attributes:
@@ -190,3 +191,21 @@ def drop_downs(cells: Sequence[Cell], columns: Iterable[str], within: Within) ->
                 {"column": column, "chosen": chosen or None, "options": [everything, *offered]}
             )
     return found
+
+
+class View(NamedTuple):
+    """One tab of the explorer, as functions of a `ViewScope` and the view's state.
+
+    Attributes:
+        state: The dataclass of what is chosen on the page.
+        actions: What the page may ask for, by each function's name.
+        code: Gives Python that reproduces the view.
+        selection: Gives the rows on screen, if the view shows rows.
+        card: Sums the view up in words, if that can be done.
+    """
+
+    state: type[Any]
+    actions: Sequence[Callable[..., Any]]
+    code: Callable[[ViewScope, Any], str]
+    selection: Callable[[ViewScope, Any], Selection] | None = None
+    card: Callable[[ViewScope, Any], Card] | None = None

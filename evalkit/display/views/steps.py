@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.core.values import Row
 from evalkit.display.formats import quantity
-from evalkit.display.transcript import Files, answered, as_turn, clipped, turn_record
+from evalkit.display.transcript import ShownFiles, answered, as_turn, clipped, turn_record
 from evalkit.display.views.payload import Payload
 from evalkit.store import schema
 from evalkit.store.selection import IN_ORDER, Selection
@@ -17,7 +17,7 @@ _NAME_LETTERS = 200
 
 
 def step_trees(
-    of: Selection, rows: Sequence[Row], files: Files, *, most: int = 300, letters: int = 1000
+    of: Selection, rows: Sequence[Row], files: ShownFiles, *, most: int = 300, letters: int = 1000
 ) -> dict[str, list[Payload]]:
     """For the id of each row that has steps, those from the top of the tree down.
 
@@ -57,7 +57,7 @@ def step_trees(
     return {row["id"]: _marked(trees[row[ours]], row["id"]) for row in rows if row[ours] in trees}
 
 
-def _tree(trace: list[Row], files: Files, most: int, letters: int) -> list[Payload]:
+def _tree(trace: list[Row], files: ShownFiles, most: int, letters: int) -> list[Payload]:
     ordered = _depth_first(trace)
     for step in ordered:
         step["unpriced"] = step["kind"] == "model" and step["cost"] is None and not step["error"]

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from evalkit.core.errors import EvalkitError
 from evalkit.store import files, id_lists, manifest, parts, schema
-from evalkit.store.combining import DOCUMENT_KINDS
 from evalkit.store.deletion import orphans
 from evalkit.store.listing import damaged
+from evalkit.store.merge import DOCUMENT_KINDS
 from evalkit.store.store import Store
 
 
@@ -19,7 +19,7 @@ def find_problems(store: Store) -> list[str]:
     """What is wrong, a sentence for each; empty if the workspace is sound."""
     with suppress(EvalkitError):  # It finishes what a kill left half done. Faults are listed below.
         store.flush()
-    with store.still():
+    with store.exclusive():
         problems = list(_file_problems(store))
         if not problems:
             problems += _caught(partial(_check_manifest, store))
@@ -63,7 +63,7 @@ def _check_manifest(store: Store) -> None:
 
 
 def _check_rows(store: Store) -> None:
-    with store.fixed() as now:
+    with store.pinned_snapshot() as now:
         for table in schema.with_ids():
             query = f"select id from {now.stored(table)} group by id having count(*) > 1 limit 1"
             for (row_id,) in now.db.execute(query).fetchall():
@@ -81,7 +81,7 @@ def _check_rows(store: Store) -> None:
 
 
 def _missing_files(store: Store) -> Iterator[str]:
-    with store.fixed() as now:
+    with store.pinned_snapshot() as now:
         wanted = files.referred_to(now.db, {table: now.stored(table) for table in schema.stored()})
     for sha256 in sorted(wanted):
         if files.read(store.folder, sha256) is None:

@@ -12,12 +12,9 @@ from typing import Any
 import pyarrow as pa
 
 from evalkit.store import schema, tombstones
-from evalkit.store.conditions import Condition, Expression, Match
 from evalkit.store.engine import connect
-from evalkit.store.filters import Filter
-from evalkit.store.predicates import ENTRIES
+from evalkit.store.filters import ENTRIES, Condition, Expression, Filter, Match, holds
 from evalkit.store.sql import literal
-from evalkit.store.substrings import holds
 from evalkit.store.views import mentions
 
 # A shorter text turns up by chance.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from evalkit.core.errors import InputError
 from evalkit.store import files, id_lists, parts, schema, tombstones
 from evalkit.store.deletion import planning
-from evalkit.store.doomed import Deletion
+from evalkit.store.deletion_plan import Deletion
 from evalkit.store.screening import named_ids
-from evalkit.store.staging import Published, Stage
+from evalkit.store.staging import Published, Stage, staging
 from evalkit.store.store import Store
 
 # The columns that make a row the same row in both workspaces.
@@ -66,13 +66,13 @@ def combine(store: Store, other: Store, holders: Callable[[Deletion], set[Docume
         other: The one that is only read.
         holders: Finds the documents of `other` that hold the text of a deletion's rows.
     """
-    with store.staging() as stage:
+    with staging(store) as stage:
         with stage.stored() as ours:  # Not while we hold their lock: they may be merging us.
             if has_deleted := bool(ours.files[schema.TOMBSTONES]):
                 stage.db.execute(
                     f"create temp table {_OURS} as from {ours.stored(schema.TOMBSTONES)}"
                 )
-        with other.fixed(stage.db) as theirs:
+        with other.pinned_snapshot(stage.db) as theirs:
             other.verify(theirs.files)
             plan = Deletion(theirs, other.listings, stage.folder)
             unwanted = _leave_out_deleted(plan, holders) if has_deleted else set()

@@ -1,6 +1,6 @@
 """Choosing what a deletion takes along, and writing the files that lack it.
 
-The choice is kept in tables on a snapshot's cursor: `doomed`, with the `id` and `row_table` of
+The choice is kept in tables on a snapshot's cursor: `marked`, with the `id` and `row_table` of
 rows, and `emptied`, with each `run` that has no results left.
 """
 
@@ -21,9 +21,9 @@ CLEANED_SCENARIO = "cleaned_scenario"
 CALLS = ("logs", "evaluator_logs")
 
 
-def is_doomed(table: str, row_id: str = "id") -> str:
+def is_marked(table: str, row_id: str = "id") -> str:
     """SQL for whether an id is that of a row of this table which is to go."""
-    return f"({row_id} in (select id from doomed where row_table = '{table}'))"
+    return f"({row_id} in (select id from marked where row_table = '{table}'))"
 
 
 class Deletion:
@@ -40,14 +40,14 @@ class Deletion:
         self._listings = listings
         self._batch, self._draft = scratch / "deletion", scratch / "deletion-draft"
         self._numbers = itertools.count()
-        of_doomed_row = "(row_id, row_table) in (select id, row_table from doomed)"
+        of_marked_row = "(row_id, row_table) in (select id, row_table from marked)"
         self.conditions = dict.fromkeys(schema.stored(), "false") | {
-            **{table: is_doomed(table) for table in schema.with_ids()},
-            "metrics": of_doomed_row,
-            "feedback": of_doomed_row,
+            **{table: is_marked(table) for table in schema.with_ids()},
+            "metrics": of_marked_row,
+            "feedback": of_marked_row,
             "runs": "run in (select run from emptied where run is not null)",
         }
-        self.run("create temp table doomed (id varchar, row_table varchar)")
+        self.run("create temp table marked (id varchar, row_table varchar)")
         self.run("create temp table emptied (run varchar)")
 
     def run(self, sql: str, params: Params | None = None) -> int:
@@ -71,37 +71,37 @@ class Deletion:
         return count
 
     def add_calls(self) -> None:
-        """The calls that produced or judged the doomed rows, which hold their text."""
-        self.run(f"""insert into doomed select id, 'logs' from {self.now.stored("logs")}
-            where {is_doomed("results", "result_id")}""")
+        """The calls that produced or judged the marked rows, which hold their text."""
+        self.run(f"""insert into marked select id, 'logs' from {self.now.stored("logs")}
+            where {is_marked("results", "result_id")}""")
         self.add_steps()
         self.add_judges_calls()
 
     def add_steps(self) -> None:
-        """Those of doomed results and logs, and of events and sessions that keep no log."""
-        logs, goes = self.now.stored("logs"), is_doomed("logs")
+        """Those of marked results and logs, and of events and sessions that keep no log."""
+        logs, goes = self.now.stored("logs"), is_marked("logs")
         emptied = "select {} as key from {} where key is not null group by key having bool_and({})"
-        self.run(f"""insert into doomed select key, 'sessions'
+        self.run(f"""insert into marked select key, 'sessions'
             from ({emptied.format(SESSION_OF_LOG, logs, goes)})""")
-        self.run(f"""insert into doomed select id, 'steps' from {self.now.stored("steps")}
-            where not {is_doomed("steps")} and ({is_doomed("results", "result_id")}
-                or {is_doomed("logs", "log_id")} or result_id is null and (
-                    {is_doomed("sessions", "session_id")}
+        self.run(f"""insert into marked select id, 'steps' from {self.now.stored("steps")}
+            where not {is_marked("steps")} and ({is_marked("results", "result_id")}
+                or {is_marked("logs", "log_id")} or result_id is null and (
+                    {is_marked("sessions", "session_id")}
                     or event_id in ({emptied.format("event_id", logs, goes)})))""")
 
     def add_judges_calls(self) -> None:
         """Each names the row that it judged, and any that it was compared with."""
-        calls = f"""insert into doomed select id, 'evaluator_logs'
-            from {self.now.stored("evaluator_logs")} where not {is_doomed("evaluator_logs")} and (
-                result_id in (select id from doomed)
-                or {is_doomed("results", "(metadata ->> 'other_result_id')")})"""
+        calls = f"""insert into marked select id, 'evaluator_logs'
+            from {self.now.stored("evaluator_logs")} where not {is_marked("evaluator_logs")} and (
+                result_id in (select id from marked)
+                or {is_marked("results", "(metadata ->> 'other_result_id')")})"""
         while self.run(calls):  # A judge's call may have been judged in turn.
             pass
 
     def add_gone(self, rows: str) -> None:
         """Those of a query's `id` and `row_table` that no row will have, for what they leave."""
         for table in schema.with_ids():
-            self.run(f"""insert into doomed select distinct id, row_table from ({rows})
+            self.run(f"""insert into marked select distinct id, row_table from ({rows})
                 anti join {self.staying(table)} using (id) where row_table = '{table}'""")
 
     def add_deleted(self, stored_tombstones: str, ids: str, reach: int) -> int:
@@ -135,7 +135,7 @@ class Deletion:
 
     def ids(self) -> Iterator[str]:
         """The ids of the logs and results that would go."""
-        for batch in self.now.db.sql("select id from doomed").to_arrow_reader(100_000):
+        for batch in self.now.db.sql("select id from marked").to_arrow_reader(100_000):
             yield from batch["id"].to_pylist()
 
     def files(self) -> set[str]:
@@ -153,7 +153,7 @@ class Deletion:
     def prompt_versions(self) -> list[str]:
         """The versions of prompts that only results which are to go were run with."""
         found = self.now.db.execute(f"""select prompt_version from {self.now.stored("results")}
-            where prompt_version is not null group by 1 having bool_and({is_doomed("results")})""")
+            where prompt_version is not null group by 1 having bool_and({is_marked("results")})""")
         return [version for (version,) in found.fetchall()]
 
     def write(self, table: str, rows: str, replaces: frozenset[str] = frozenset()) -> None:
@@ -171,11 +171,11 @@ class Deletion:
         if rows := " union all ".join(going):
             self.write(schema.TOMBSTONES, rows)
 
-    def mark_calls(self) -> None:
-        """Add the name of their case to the calls of doomed results, for calls that are to stay."""
+    def tag_calls(self) -> None:
+        """Add the name of their case to the calls of marked results, for calls that are to stay."""
         self.run(f"""create temp table marks as select id as result_id,
                 json_object('{CLEANED_SCENARIO}', any_value(scenario)) as mark
-            from {self.now.stored("results")} where {is_doomed("results")} group by id""")
+            from {self.now.stored("results")} where {is_marked("results")} group by id""")
         marked = "if(mark is null, metadata, json_merge_patch(coalesce(metadata, '{}'), mark))"
         is_orphaned = "result_id in (select result_id from marks)"
         for table in (*CALLS, "steps"):
