@@ -13,6 +13,7 @@ import pandas as pd
 from evalkit.analysis.columns import has_cases, key_columns, select_list
 from evalkit.analysis.groups import SETUP, Key
 from evalkit.analysis.measures import Measure, listed, measure_of, with_measures
+from evalkit.analysis.tuning_labels import tuned_on
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.stats.agreement import Correlation, cohens_kappa, correlation, krippendorffs_alpha
@@ -21,6 +22,7 @@ from evalkit.stats.clusters import Sums, effective
 from evalkit.stats.estimate import PASS_FAIL, Estimate, Floats, Sample
 from evalkit.stats.means import cluster_padding, mean_estimate
 from evalkit.store import frames
+from evalkit.store.labels import ROW_DIGEST
 from evalkit.store.selection import Selection
 
 RATES = ("caught", "wrongly_failed", "accuracy")
@@ -43,6 +45,7 @@ class RaterStatistics:
         estimates: Each statistic that can be worked out.
         confusion: Counts, with the person's answer down and the judge's across.
         strata: Where the labelled rows fall among the judge's verdicts.
+        used_in_tuning: The labelled rows that are left out because the judge was tuned on them.
     """
 
     rows: Selection
@@ -52,6 +55,7 @@ class RaterStatistics:
     estimates: dict[str, Estimate]
     confusion: pd.DataFrame | None
     strata: Strata
+    used_in_tuning: int
 
     @property
     def judge(self) -> str:
@@ -121,10 +125,18 @@ def agreement(
     columns |= {f"passed_{i}": f"{m.passed or 'null'}::double" for i, m in enumerate(raters)}
     columns |= {"item": item, "cluster": f"coalesce({units.cluster or 'null'}, {item})"}
     found = rows.query(f"""
-        select {select_list(columns)}, {judge.error} as broken, {_verdict(judge)} as verdict
+        select {select_list(columns)}, {judge.error} as broken, {_verdict(judge)} as verdict,
+            {ROW_DIGEST} as digest
         from rows where coalesce({", ".join(human.value for human in humans)}) is not null""")
     labelled = found.to_pandas()
+    is_tuned = labelled["digest"].isin({r for n in names for r in tuned_on(rows, judge, n)})
+    labelled = labelled[~is_tuned]
     both = labelled[labelled["rater_0"].notna()]
+    if both.empty and is_tuned.any():
+        raise InputError(
+            f"{judge_metric!r} was tuned on all of these labels, so they cannot check it. Label "
+            "some other rows."
+        )
     if both.empty:
         raise InputError(
             f"No row has both {judge_metric!r} and {' or '.join(map(repr, names))}. Label some of "
@@ -157,7 +169,8 @@ def agreement(
         people, ones = ratings.iloc[:, 1:], np.ones(len(ratings))
         estimates["human_alpha"] = _alpha(people, levels, kind == "label", ones, share)
     errors = int(labelled["broken"].sum())
-    return RaterStatistics(rows, raters, len(both), errors, estimates, table, strata)
+    tuned = int(is_tuned.sum())
+    return RaterStatistics(rows, raters, len(both), errors, estimates, table, strata, tuned)
 
 
 def _for_all_rows(
@@ -325,6 +338,7 @@ class Calibrated(NamedTuple):
 
     estimate: Estimate
     labelled: int
+    used_in_tuning: int = 0
 
 
 def calibrated_means(
@@ -346,13 +360,20 @@ def calibrated_means(
     keys = key_columns(rows, by)
     rows = with_measures(rows, judge, human).with_columns(*by, *units.columns)
     values = {"human": human.value, "judged": judge.value, "verdict": _verdict(judge)}
+    values["digest"] = ROW_DIGEST
+    tuned = tuned_on(rows, judge, human.name)
     found = rows.query(f"""
         select {", ".join([*keys, *values])}, {units.independent_id} as wide,
             {"cluster" if units.named else units.own_id} as unit
         from ({units.select(keys, values)}) where human is not null and judged is not null""")
     verdicts = _verdict_counts(rows, by, units, judge)
     calibrated = dict.fromkeys(judged, Calibrated(Estimate(), 0))
-    for key, labels in _by_key(found, list(keys)).items():
+    for key, given_labels in _by_key(found, list(keys)).items():
+        labels = given_labels[~given_labels["digest"].isin(tuned)]
+        used_in_tuning = len(given_labels) - len(labels)
+        if labels.empty:
+            calibrated[key] = Calibrated(Estimate(), 0, used_in_tuning)
+            continue
         strata = _strata(verdicts[key], labels["verdict"])
         everywhere = units.averages(judged[key])
         if strata.looks_random and not (judge.scale.kind == "pass_fail" and strata.unlabelled):
@@ -365,7 +386,7 @@ def calibrated_means(
             given, clusters = labels["human"].to_numpy(), labels["wide"].to_numpy()
             n = effective(everywhere, cluster_padding(judge.scale)).n
             estimate = stratified_mean(given, clusters, strata, human.scale, guesses, n)
-        calibrated[key] = Calibrated(estimate, labels["unit"].nunique())
+        calibrated[key] = Calibrated(estimate, labels["unit"].nunique(), used_in_tuning)
     return calibrated
 
 

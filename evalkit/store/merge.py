@@ -7,6 +7,7 @@ from evalkit.core.errors import InputError
 from evalkit.store import files, id_lists, parts, schema, tombstones
 from evalkit.store.deletion import planning
 from evalkit.store.deletion_plan import Deletion
+from evalkit.store.labels import TUNING_LABELS
 from evalkit.store.screening import named_ids
 from evalkit.store.staging import Published, Stage, staging
 from evalkit.store.store import Store
@@ -33,6 +34,7 @@ DOCUMENT_KINDS = (
     "optimizations",
     "prompts",
     "prompt_versions",
+    TUNING_LABELS,
 )
 
 

@@ -1,0 +1,43 @@
+"""The labels that a judge was tuned on, which would flatter it if they also checked it."""
+
+import hashlib
+from collections.abc import Iterable
+
+from evalkit.analysis.measures import Measure, with_measures
+from evalkit.store.labels import TUNING_LABELS, row_digest
+from evalkit.store.selection import Selection
+from evalkit.store.store import Store
+from evalkit.store.views import field
+
+
+def record(store: Store, evaluator_identity: str, label: str, row_ids: Iterable[str]) -> None:
+    """Note that an evaluator was tuned on some rows' labels. Records add up.
+
+    Args:
+        store: The workspace.
+        evaluator_identity: The evaluator's text in `metrics.evaluator`.
+        label: The metric that holds the labels.
+        row_ids: The rows.
+    """
+    # Digests, so that no text stays behind when a row or an evaluator's record is deleted.
+    content = {
+        "evaluator": row_digest(evaluator_identity),
+        "label": label,
+        "rows": sorted(set(map(row_digest, row_ids))),
+    }
+    # Named by its content, so that records from any two workspaces can be put together.
+    store.documents.put(TUNING_LABELS, hashlib.sha256(repr(content).encode()).hexdigest(), content)
+
+
+def tuned_on(rows: Selection, judge: Measure, label: str) -> set[int]:
+    """The digests of the rows whose labels tuned the evaluator that gave these rows a measure."""
+    records = [r for r in rows.store.documents.all(TUNING_LABELS).values() if r["label"] == label]
+    if not records or judge.name not in rows.definitions():
+        return set()
+    evaluator = field(judge.name, "evaluator")
+    scored = f"{evaluator} is not null and ({judge.value} is not null or {judge.error})"
+    found = with_measures(rows.with_columns(evaluator), judge).query(
+        f"select distinct {evaluator} from rows where {scored}"
+    )
+    used = set(map(row_digest, found[0].to_pylist()))
+    return {row for one in records if one["evaluator"] in used for row in one["rows"]}
