@@ -18,7 +18,7 @@ from evalkit.store.views import POSITION
 
 # pandas' own types for these have no missing value: counts would turn into floats.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
-_ALWAYS_FITS = 20_000
+_ALWAYS_FITS = 2000
 # Peak bytes of memory for each byte of text: it is sorted and copied, and JSON becomes dicts.
 _GROWTH = {schema.TEXT: 3, schema.JSON: 12}
 
@@ -41,7 +41,8 @@ def load(rows: Selection, columns: list[str] | None = None, *added: str) -> pa.T
 
 
 def _refuse_too_many(rows: Selection, columns: list[str] | None) -> None:
-    if (count := rows.count()) < _ALWAYS_FITS:
+    most = rows.store.read(lambda now: now.most_rows(rows.stored_table))
+    if most < _ALWAYS_FITS or (count := rows.count()) < _ALWAYS_FITS:
         return
     stored = rows.stored.shown
     sizes = [

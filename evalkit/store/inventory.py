@@ -111,7 +111,7 @@ class Inventory:
             table, path = schema.TABLES[name], f"{name}/{parts.EMPTY}"
             stored = self._folder.read(path)
             if not stored or pq.read_schema(pa.BufferReader(stored)).names != table.arrow.names:
-                self._folder.write(path, self._folder.no_rows(name).read_bytes())
+                self._folder.write(path, parts.no_rows(name))
 
     def _has_whole_file(self, table: str, stem: str) -> bool:
         """Whether an earlier try wrote this file of a batch. What is not whole is removed."""

@@ -4,6 +4,7 @@ A name is `part-<time>-<random>[-merged]-<crc32>.parquet`. The footer of a merge
 `replaces` every file whose rows it took over. The live files are those that no footer names.
 """
 
+import functools
 import glob
 import json
 import os
@@ -65,7 +66,11 @@ def is_intact(name: str, file: BinaryIO) -> bool:
 
 
 def scan(patterns: Iterable[str], table: str | None = None) -> str:
-    """SQL that reads files. Those of a `table` have all its columns, however old they are."""
+    """SQL that reads files. With a `table` they have all its columns, however old they are.
+
+    Naming the columns takes longer than a small query does, so a snapshot does it only if a file
+    may lack some.
+    """
     # Without this, a folder `model=x` would overwrite that column.
     options = "hive_partitioning = false"
     if table in schema.TABLES and schema.TABLES[table].added:
@@ -87,6 +92,14 @@ def write_rows(table: str, rows: list[dict[str, object]], draft: Path) -> None:
     """Write encoded rows."""
     arrow = pa.Table.from_pylist(rows, schema.TABLES[table].arrow)
     pq.write_table(arrow, draft, compression="zstd", store_schema=False)
+
+
+@functools.cache
+def no_rows(table: str) -> bytes:
+    """A file with all of a table's columns and no rows."""
+    file = pa.BufferOutputStream()
+    pq.write_table(schema.TABLES[table].arrow.empty_table(), file, store_schema=False)
+    return bytes(file.getvalue())
 
 
 def write_metrics(metrics: pa.Table, draft: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from evalkit.store import parts, schema, views
+from evalkit.store import footers, parts, schema, views
 from evalkit.store.aligned import FIELDS, AlignedMetrics
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, relation
@@ -50,7 +50,12 @@ class Snapshot:
         """SQL for every stored row of a table."""
         if table == "sessions":
             return f"({sessions(self.with_positions('logs'), self.stored('feedback'), POSITION)})"
-        return parts.scan(self.patterns(table), table)
+        return self._scan(self.patterns(table), table)
+
+    def most_rows(self, table: str) -> float:
+        """A number that a table's rows do not exceed, found without a query."""
+        table = "logs" if table == "sessions" else table
+        return footers.most_rows(self.folder, table, self.files[table])
 
     def with_positions(self, table: str) -> str:
         """Like `stored`, with each row's position."""
@@ -99,11 +104,12 @@ class Snapshot:
 
     def replaced(self) -> str | None:
         """The name of a table of replaced results' ids, or None if there are none."""
+        if not self.files["results"]:
+            return None
         key = (*self.files["results"], *self.files["runs"])
         ids = self.replaced_cache.get(key)
         if ids is None:
-            sql = views.replaced(self.stored("results"), self.stored("runs"))
-            ids = self.db.sql(sql).to_arrow_table()
+            ids = self._find_replaced()
             self.replaced_cache.clear()
             self.replaced_cache[key] = ids
         if not len(ids):
@@ -154,6 +160,16 @@ class Snapshot:
         is_replaced = any(self.files[table].keys() - live[table].keys() for table in live)
         return is_replaced or not all(path.exists() for path in cached)
 
+    def _find_replaced(self) -> pa.Table:
+        # In two steps, since the first nearly always settles it and the second is slow to plan.
+        results = self.stored("results")
+        contested = self.db.sql(views.contested(results)).to_arrow_table()
+        if not len(contested):
+            return contested
+        self.db.register("_contested", contested)
+        sql = views.replaced(results, self.stored("runs"), "from _contested")
+        return self.db.sql(sql).to_arrow_table()
+
     def _aligned(self, table: str, metric: str) -> list[str]:
         if (column := self.catalog[table].get(metric)) is None or table not in self.files:
             return []
@@ -169,9 +185,14 @@ class Snapshot:
         # thread and filters last, so it would unpack the text of every row.
         return not needs.text
 
+    def _scan(self, patterns: list[str], table: str | None) -> str:
+        if table in schema.TABLES and schema.TABLES[table].added:
+            table = None if footers.are_current(self.folder, table, self.files[table]) else table
+        return parts.scan(patterns, table)
+
     def _positioned(self, patterns: list[str], table: str | None = None) -> str:
         position = f"(file_index::bigint << {ROW_BITS}) + file_row_number"
-        return f"(select *, {position} as {POSITION} from {parts.scan(patterns, table)})"
+        return f"(select *, {position} as {POSITION} from {self._scan(patterns, table)})"
 
 
 @dataclass(kw_only=True)
@@ -200,7 +221,7 @@ class _Part(Snapshot):
     def _positioned(self, patterns: list[str], table: str | None = None) -> str:
         selects = (
             f"""select *, {index << ROW_BITS} + file_row_number as {POSITION}
-            from {parts.scan([patterns[index]], table)} where {condition}"""
+            from {self._scan([patterns[index]], table)} where {condition}"""
             for index, condition in (self.rows or {0: "false"}).items()
         )
         return f"({' union all '.join(selects)})"

@@ -181,18 +181,24 @@ def latest_runs(runs: str) -> str:
 qualify row_number() over (partition by run, {_VARIANT} order by created_at desc) = 1"""
 
 
-def replaced(results: str, runs: str) -> str:
+def contested(results: str) -> str:
+    """SQL for the variants that may have replaced results. Most are run once, and have none."""
+    return f"""select {_VARIANT} from {results} group by all
+    having min(run) <> max(run) or min(stored_at) <> max(stored_at)
+        and count(distinct hash(scenario, iteration)) < count(*)"""
+
+
+def replaced(results: str, runs: str, variants: str | None = None) -> str:
     """SQL for the ids of the results that are not current.
 
     Results are ranked: those of finished runs above those of unfinished ones, then the later above
     the earlier. A whole run hides each lower-ranked run of its variant with which it shares a
     case. Of what is left, the top result of each case and iteration is current.
+
+    `variants` is SQL for the rows of `contested`, if those are known already.
     """
     return f"""with contested as (
-    -- Most variants are run once, and need no ranking.
-    select {_VARIANT} from {results} group by all
-    having min(run) <> max(run) or min(stored_at) <> max(stored_at)
-        and count(distinct hash(scenario, iteration)) < count(*)
+    {variants or contested(results)}
 ), ranked as (
     select r.id, r.run, r.execution, r.target, r.model, r.prompt, r.scenario, r.iteration,
         r.stored_at, coalesce(s.whole, false) as whole,
