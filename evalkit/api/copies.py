@@ -3,15 +3,18 @@
 They are traced by ids and names of cases, and searched for by the texts of the deletion's filter.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, TypeGuard
+
+import pyarrow as pa
 
 from evalkit.analysis.evaluator_records import EVALUATORS
 from evalkit.api.optimization import Optimizations
-from evalkit.core.values import plain
+from evalkit.core.values import plain, to_text
 from evalkit.display.formats import counted
 from evalkit.optimize import ledger
 from evalkit.optimize.ledger import Journal
@@ -20,12 +23,14 @@ from evalkit.optimize.spending import calls_of
 from evalkit.runs import evaluation
 from evalkit.runs.evaluation import KIND as EVALUATIONS
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import deletion, schema, text_search, tombstones
+from evalkit.store import case_sets, deletion, schema, text_search, tombstones
+from evalkit.store.case_sets import CASE_SETS, CaseLog
 from evalkit.store.deletion_plan import CALLS, CLEANED_SCENARIO, Deletion, is_marked
 from evalkit.store.engine import Params, execute
 from evalkit.store.filters import Condition, Match, dump
 from evalkit.store.merge import Document
 from evalkit.store.selection import Selection
+from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.sql import literal
 from evalkit.store.store import Store
 
@@ -161,6 +166,7 @@ class _Search:
             *self._rows_with(texts),
             *self._scores(texts),
             *self._messages(texts),
+            *self._case_sets(texts),
             *self._datasets(texts),
             *self._evaluations(texts),
             *self._prompts_and_evaluators(texts),
@@ -242,6 +248,45 @@ class _Search:
                         f"perhaps the prompt {prompt!r}, promoted from it, and the results and "
                         "calls made with that prompt, which are for you to read and delete"
                     )
+
+    def _case_sets(self, texts: Sequence[str]) -> Iterator[Copy]:
+        for name in self._store.documents.all(CASE_SETS):
+            entries = case_sets.everything_of(CaseLog.read(self._store, name))
+            keys = self._cases_of_marked_rows(entries)
+            if texts:
+                joined = ["\n".join(_strings(said, skip=())) for said in entries.values()]
+                keys.update(compress(entries, text_search.which_hold(texts, joined)))
+            if keys:
+                words = f"{counted(len(keys), 'case')} of the case set {name!r}"
+                discard = partial(case_sets.erase, self._store, name, keys)
+                yield Copy(words, discard=discard, document=(CASE_SETS, name))
+
+    def _cases_of_marked_rows(self, entries: dict[str, list[Any]]) -> set[str]:
+        """The keys of the cases that came from the rows, or that ask what one of them does."""
+        clues = []
+        for key, said in entries.items():
+            for entry in said:
+                clues += [(key, table, row_id) for table, row_id in entry.get("sources", ())]
+                fields = entry.get("add") or entry.get("edit") or {}
+                if "scenario" in fields:
+                    kind = "logs" if fields["input"] is not None else "scenario"
+                    clues.append((key, kind, fields["scenario"]))
+                if fields.get("input") is not None:
+                    clues.append((key, "input", to_text(fields["input"])))
+        if not clues:
+            return set()
+        table = pa.table(list(zip(*clues, strict=True)), names=["key", "kind", "clue"])
+        self._plan.now.db.register("case_clues", table)
+        logs, results = (f"{self._stored(t)} where {is_marked(t)}" for t in ("logs", "results"))
+        theirs = f"""select row_table, id from marked
+            union all select 'sessions', {SESSION_OF_LOG} from {logs}
+            union all select 'input', input from {logs}
+            union all select 'input', input from {results}
+            union all select 'scenario', scenario from {results} and input is null"""
+        found = (
+            f"select key from case_clues semi join ({theirs}) as t(kind, clue) using (kind, clue)"
+        )
+        return set(self._column(found))
 
     def _datasets(self, texts: Sequence[str]) -> Iterator[Copy]:
         for name, saved in self._store.documents.all("datasets").items():
@@ -364,14 +409,14 @@ def _holds(data: Any, texts: Sequence[str]) -> bool:
     return bool(texts) and any(text_search.which_hold(texts, list(_strings(data))))
 
 
-def _strings(data: Any) -> Iterator[str]:
+def _strings(data: Any, skip: Collection[str] = _GENERATED) -> Iterator[str]:
     if isinstance(data, str):
         yield data
     elif isinstance(data, dict):
-        yield from _strings([value for key, value in data.items() if key not in _GENERATED])
+        yield from _strings([value for key, value in data.items() if key not in skip], skip)
     elif isinstance(data, list | tuple):
         for item in data:
-            yield from _strings(item)
+            yield from _strings(item, skip)
 
 
 def _values(match: Match) -> list[str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 import pandas as pd
 
+from evalkit.api.case_sets import CaseSets
 from evalkit.api.collections import SavedPrompts
 from evalkit.api.copies import documents_holding
 from evalkit.api.dataset import Dataset, SavedDatasets, explorer_of
@@ -120,6 +121,11 @@ class Workspace(Displayable):
         return rows
 
     # Named things
+
+    @property
+    def cases(self) -> CaseSets:
+        """The case sets, by name."""
+        return CaseSets(self._store, self)
 
     @property
     def datasets(self) -> SavedDatasets:
@@ -341,10 +347,14 @@ class Workspace(Displayable):
         scale: tuple[float, float] | None = None,
         higher_is_better: bool | None = None,
         reason: str | None = None,
+        by: str | None = None,
+        expected: str | None = None,
     ) -> None:
         """Store a person's score of logs or results as a metric.
 
-        >>> ws.label(ws.results.head(1)["id"], "human_ok", True)
+        The column holds the mean of each person's newest label or, for classes, the commonest.
+
+        >>> ws.label(ws.results.head(1)["id"], "human_ok", True, by="ann")
 
         Args:
             row_id: One id or several.
@@ -353,6 +363,8 @@ class Workspace(Displayable):
             scale: The lowest and highest score. Later labels of this metric keep it.
             higher_is_better: True unless it, or an earlier label, says otherwise.
             reason: Why, in words.
+            by: Who gives it. Labels without a name count as one person's.
+            expected: The right answer, which comes along when the row is added to `ws.cases`.
         """
         give_label(
             self._store,
@@ -362,6 +374,8 @@ class Workspace(Displayable):
             scale=scale,
             higher_is_better=higher_is_better,
             reason=reason,
+            by=by,
+            expected=expected,
         )
 
     # Measuring and improving

@@ -12,6 +12,9 @@ from evalkit.core.values import is_missing, several, to_json, to_text
 CONTENT_FIELDS = ("input", "expected", "context", "expected_tool_calls", "goal")
 # What `to_cases` says of the traffic behind a case. More traffic does not make it another case.
 TIMES_ASKED, REPLAYED_SESSION = "times_asked", "previous_session_id"
+# What a case set says of where a case is kept, which does not make it another case either.
+CASE_SET, CASE_SET_VERSION = "case_set", "case_set_version"
+SOURCE_FIELDS = ("source_table", "source_id")
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,7 @@ class Case:
         if not isinstance(metadata, Mapping):
             raise InputError(f"A case's metadata must be a dict, not {metadata!r}.")
         metadata = {**metadata, **given}
-        lasting = {k: v for k, v in metadata.items() if k not in (TIMES_ASKED, REPLAYED_SESSION)}
-        version = case_version(content, lasting)
+        version = case_version(content, lasting_metadata(metadata))
         return cls(
             scenario=to_text(name) or case_name(version),
             version=version,
@@ -48,6 +50,14 @@ class Case:
             metadata=metadata,
             **content,
         )
+
+
+def lasting_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a case's metadata that tells it from other cases."""
+    passing = [TIMES_ASKED, REPLAYED_SESSION]
+    if CASE_SET_VERSION in metadata:
+        passing += [CASE_SET, CASE_SET_VERSION, *SOURCE_FIELDS]
+    return {key: value for key, value in metadata.items() if key not in passing}
 
 
 def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:

@@ -71,6 +71,15 @@ def read_cases(
     Raises:
         InputError: If there are none, one is not a dict, or a name is used twice.
     """
+    cases = cases_in(source, columns=columns, **spelling)
+    _refuse_repeated_names(cases)
+    return cases
+
+
+def cases_in(
+    source: CaseSource, *, columns: Columns | None = None, **spelling: Unpack[Spelling]
+) -> list[Case]:
+    """What `read_cases` gives, even if names repeat."""
     options = ImportOptions(columns=columns or {}, **checked(spelling))
     records: Iterable[Any]
     if isinstance(source, str | os.PathLike):
@@ -88,11 +97,15 @@ def read_cases(
         records = _records(source)
     else:
         records = source
+    if not (cases := as_cases(records)):
+        raise InputError("There are no cases. Give at least one, such as {'input': 'Hello'}.")
+    return cases
+
+
+def as_cases(records: Iterable[Any]) -> list[Case]:
+    """A case for each dict."""
     overruled: list[str] = []
     cases = [_case(record, number, overruled) for number, record in enumerate(records, 1)]
-    if not cases:
-        raise InputError("There are no cases. Give at least one, such as {'input': 'Hello'}.")
-    _refuse_repeated_names(cases)
     if overruled:
         warn(
             f"The conversation of {len(overruled):,} of the cases, such as {overruled[0]!r}, ends "

@@ -6,7 +6,7 @@ import gzip
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
@@ -40,9 +40,14 @@ _ESCAPED_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]
 
 def export(rows: Selection, path: PathLike) -> Path:
     """Write the rows in the format that the path's ending names, whole or not at all."""
+    return write_whole(path, lambda draft: _WRITERS[suffix(draft)](rows, draft))
+
+
+def write_whole(path: PathLike, write: Callable[[Path], None]) -> Path:
+    """Have a function write a draft with the same ending, and then put that in a file's place."""
     target = Path(path).expanduser()
-    write = _WRITERS.get(suffix(target))
-    if write is None or (is_gzip(target) and write in (_parquet, _excel)):
+    writer = _WRITERS.get(suffix(target))
+    if writer is None or (is_gzip(target) and writer in (_parquet, _excel)):
         raise InputError(
             f"Cannot export to {target.name!r}. End the name in {', '.join(_WRITERS)}; "
             "text formats may also end in .gz."
@@ -51,7 +56,7 @@ def export(rows: Selection, path: PathLike) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            write(rows, draft)
+            write(draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -159,7 +164,7 @@ def _parquet(rows: Selection, path: Path) -> None:
 
 
 def _json_lines(rows: Selection, path: Path) -> None:
-    with _open(path, "utf-8") as file:
+    with open_text(path, "utf-8") as file:
         extra = [*_details(rows), "json_fields"]
         for batch in _batches(rows, *extra):
             for row in decode(batch):
@@ -174,25 +179,35 @@ def _in_json(value: datetime | File) -> str:
 
 
 def _csv(rows: Selection, path: Path) -> None:
+    write_csv(_grid(rows, [*_details(rows), *_types(rows, empty_texts=True)]), path)
+
+
+def write_csv(grid: Iterable[Sequence[Any]], path: Path) -> None:
+    """Write rows of cells, of which none runs as a formula."""
+
     def guarded(value: Any) -> Any:
         runs = isinstance(value, str) and re.match(FORMULA, value) and not _NUMBER.fullmatch(value)
         return f"'{value}" if runs else value
 
-    extra = [*_details(rows), *_types(rows, empty_texts=True)]
     # Without the byte-order mark, Excel reads the text in a legacy encoding.
-    with _open(path, "utf-8-sig") as file:
+    with open_text(path, "utf-8-sig") as file:
         writer = csv.writer(file, delimiter="\t" if suffix(path) == ".tsv" else ",")
-        writer.writerows(map(guarded, row) for row in _grid(rows, extra))
+        writer.writerows(map(guarded, row) for row in grid)
 
 
 def _excel(rows: Selection, path: Path) -> None:
+    extra = [*_details(rows), *_types(rows, empty_texts=True)]
+    _refuse_too_much_for_excel(rows, extra)
+    write_sheet(rows.table, _grid(rows, extra), path)
+
+
+def write_sheet(name: str, grid: Iterable[Sequence[Any]], path: Path) -> None:
+    """Write a header and rows of cells as an Excel file."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
-    extra = [*_details(rows), *_types(rows, empty_texts=True)]
-    _refuse_too_much_for_excel(rows, extra)
     book = Workbook(write_only=True)
-    sheet = book.create_sheet(rows.table)
+    sheet = book.create_sheet(name)
     sheet.freeze_panes = "A2"
 
     def cell(value: Any) -> Any:
@@ -200,9 +215,9 @@ def _excel(rows: Selection, path: Path) -> None:
             return value.replace(tzinfo=None)  # Excel has no zones. These are in UTC.
         if not isinstance(value, str):
             return value
-        if len(value) > _CELL_CHARACTERS:  # Only a file can have made it so long.
+        if len(value) > _CELL_CHARACTERS:
             raise InputError(
-                f"A cell in Excel holds {_CELL_CHARACTERS:,} characters, and a file in these rows "
+                f"A cell in Excel holds {_CELL_CHARACTERS:,} characters, and a value in these rows "
                 f"takes {len(value):,}. Export to .csv, .jsonl or .parquet."
             )
         text = WriteOnlyCell(sheet, "")
@@ -210,7 +225,7 @@ def _excel(rows: Selection, path: Path) -> None:
         text._value = _ESCAPED_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)  # type: ignore[attr-defined]
         return text
 
-    for row in _grid(rows, extra):
+    for row in grid:
         sheet.append([cell(value) for value in row])
     book.save(path)
 
@@ -248,7 +263,8 @@ def _grid(rows: Selection, extra: list[str]) -> Iterator[list[Any]]:
             yield [to_json(value) if isinstance(value, list) else value for value in row]
 
 
-def _open(path: Path, encoding: str) -> IO[str]:
+def open_text(path: Path, encoding: str) -> IO[str]:
+    """A text file to write, gzipped if its name says so."""
     if is_gzip(path):
         return gzip.open(path, "wt", encoding=encoding, newline="", compresslevel=6)
     return path.open("w", encoding=encoding, newline="")

@@ -1,6 +1,7 @@
 """Logs and results as cases, to run them again."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -18,12 +19,39 @@ from evalkit.store.selection import Selection
 
 def to_cases(rows: Selection) -> pd.DataFrame:
     """A row for each case. A log's answer becomes `previous_output`: it may well be wrong."""
+    found = cases_of_rows(rows).values()
     if rows.stored_table == "results":
-        cases, always = _from_results(rows), ["scenario", "input"]
+        cases, always = (
+            list({case["scenario"]: case for case in found}.values()),
+            ["scenario", "input"],
+        )
     else:
-        cases, always = _from_logs(rows), ["scenario", "input", "previous_output"]
+        cases, always = _distinct(found), ["scenario", "input", "previous_output"]
     frame = pd.DataFrame(cases, dtype=object).dropna(axis=1, how="all")
     return frame.reindex(columns=list(dict.fromkeys([*always, *frame.columns])))
+
+
+def cases_of_rows(rows: Selection) -> dict[str, dict[str, Any]]:
+    """Each row that can be asked again as a case, by the row's id and in order of time."""
+    if rows.stored_table == "results":
+        results = frames.load(rows, ["id", "scenario", *CONTENT_FIELDS, "tags", "metadata"])
+        return {result.pop("id"): result for result in decode(results)}
+    cases = _from_logs(rows) if "request" in rows.stored.columns else _from_steps_or_sessions(rows)
+    return {case["scenario"]: case for case in cases}
+
+
+def _from_steps_or_sessions(rows: Selection) -> list[dict[str, Any]]:
+    asked = "messages" if rows.table == "sessions" else "input"
+    cases = []
+    for row in decode(frames.load(rows, ["id", asked, "output", "metadata"])):
+        if row[asked] is not None:
+            found = find_conversation(row[asked])
+            fields = {"input": found.split()[0] if found else row[asked]}
+            fields |= {"previous_output": row["output"], "metadata": row["metadata"]}
+            cases.append({"scenario": row["id"], **fields})
+    if not cases and rows.count():
+        raise InputError(f"These {rows.table} were stored without their input. Choose others.")
+    return cases
 
 
 def _from_logs(rows: Selection) -> list[dict[str, Any]]:
@@ -46,7 +74,11 @@ def _from_logs(rows: Selection) -> list[dict[str, Any]]:
         raise InputError(f"These logs {cause}. Choose logs that have an `input`.")
     if len(cases) < len(logs):
         warn(f"{len(logs) - len(cases):,} of {len(logs):,} logs {cause}.")
-    # A popular question is one case, or its one answer would count as many.
+    return cases
+
+
+def _distinct(cases: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A popular question is one case, or its one answer would count as many."""
     distinct: dict[str, dict[str, Any]] = {}
     for case in cases:
         asked = to_json([case["input"], case.get("prefill")], sort_keys=True)
@@ -75,9 +107,3 @@ def _question_and_answer(log: dict[str, Any], conversation: Any) -> dict[str, An
     elif calls is None and (reply[-1].text or "").strip() != str(log["output"]).strip():
         return fields | {"prefill": True}
     return fields | {"input": found._replace(turns=asked).with_system(found.beside).turns}
-
-
-def _from_results(rows: Selection) -> list[dict[str, Any]]:
-    columns = ["scenario", *CONTENT_FIELDS, "tags", "metadata"]
-    newest = {result["scenario"]: result for result in decode(frames.load(rows, columns))}
-    return list(newest.values())

@@ -43,6 +43,14 @@ class Buffer:
         """Whether no row is waiting."""
         return self._newest() == 0
 
+    def newest_with(self, text: str) -> Rows:
+        """The rows of those of the last few appends that are still waiting and have this value."""
+        newest = "select rows from pending order by seq desc limit 16"
+        with self.database.connection() as db:
+            query = f"select rows from ({newest}) where instr(rows, ?)"
+            found = db.execute(query, (json.dumps(text).encode(),)).fetchall()
+        return by_table(payload for (payload,) in found)
+
     def drain(self, write: Callable[[str, Rows], None]) -> None:
         """Hand all that is pending to `write(stem, rows)`.
 

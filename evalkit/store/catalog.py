@@ -25,7 +25,7 @@ _RESERVED: tuple[str, ...] = (
 )
 _RESERVED += ("error", "feedback", "cost", "model")
 _LONGEST_NAME = 200
-_SPARSE_FIELDS = ("value", "label", "passed", "rating", "error")
+_SPARSE_FIELDS = ("value", "label", "passed", "rating", "error", "labeller")
 _REMEMBER_FROM_BYTES = 1 << 20
 
 
@@ -38,6 +38,11 @@ class Column:
     absent: set[str] = field(default_factory=lambda: set(_SPARSE_FIELDS))  # NULL in every row.
     files: list[str] = field(default_factory=list)  # The metrics files that hold it, by name.
     size: int = 0  # How many values and errors they hold, replaced ones too.
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether people have given it under their names, so that a row may have several."""
+        return "labeller" not in self.absent
 
     @property
     def is_label(self) -> bool:
@@ -95,7 +100,7 @@ def _combine(files: Mapping[str, list[dict[str, Any]]]) -> Catalog:
     for file, entry in sorted(entries, key=lambda pair: -pair[1]["newest"]):
         name = entry["metric"]
         column = catalog[entry["row_table"]].setdefault(name, Column(name))
-        column.absent -= {sparse for sparse in _SPARSE_FIELDS if entry[sparse]}
+        column.absent -= {sparse for sparse in _SPARSE_FIELDS if entry.get(sparse)}
         column.files = sorted({*column.files, file})
         column.size += entry["value"] + entry["label"] + entry["error"]
         if entry["value"] or entry["label"]:

@@ -1,8 +1,18 @@
-"""Each person's labels, and the digests by which records of labelling name their rows."""
+"""Reading each person's labels, and the digests by which records of labelling name their rows."""
 
 import hashlib
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
 
 from evalkit.store import tombstones
+from evalkit.store.engine import Params, relation
+from evalkit.store.label_pooling import newest_by_person
+from evalkit.store.selection import Selection
+from evalkit.store.snapshot import Snapshot
+from evalkit.store.sql import literal
+from evalkit.store.views import field
 
 TUNING_LABELS = "tuning_labels"
 ROW_DIGEST = tombstones.digest("id")
@@ -12,3 +22,44 @@ def row_digest(row_id: str) -> int:
     """What `ROW_DIGEST` is in SQL. Even an id may be someone's name, and a digest is not."""
     text = str(row_id).encode(errors="replace")
     return int(hashlib.md5(text, usedforsecurity=False).hexdigest()[:15], 16)
+
+
+def people_labels(
+    rows: Selection, metric: str | None = None, where: str = "true", params: Params | None = None
+) -> pa.Table:
+    """Each person's newest label of some rows, oldest first: rows of `metrics`, with their `id`."""
+
+    def read(now: Snapshot) -> pa.Table:
+        ours = f"row_table = '{rows.stored_table}'"
+        ours += "" if metric is None else f" and metric = {literal(metric)}"
+        sql = f"""select * from (
+                select row_id as id, * from ({newest_by_person(now.stored("metrics"), ours)}))
+            where ({where}) and id in (select id from rows) order by created_at, id"""
+        return relation(now.db, *rows.compile(now, sql, params)).to_arrow_table()
+
+    return rows.store.read(read)
+
+
+def corrected_answers(rows: Selection) -> dict[str, tuple[Any, datetime]]:
+    """For each row that has one, the newest answer that a person gave, and when.
+
+    That is the `expected=` of any label, or a label that is itself called `expected`.
+    """
+    given = people_labels(rows, where="corrected is not null").to_pylist()
+    found = [(row["created_at"], row["id"], row["corrected"]) for row in given]
+    if "expected" in rows.definitions():
+        parts = [field("expected", name) for name in ("created_at", "label", "value", "kind")]
+        labelled = rows.with_columns(*parts).query(f"""select id, {", ".join(parts)} from rows
+            where {parts[1]} is not null or {parts[2]} is not null""")
+        for row_id, when, label, value, kind in zip(*labelled.to_pydict().values(), strict=True):
+            if label is None:
+                label = (
+                    bool(value)
+                    if kind == "pass_fail"
+                    else int(value)
+                    if value.is_integer()
+                    else value
+                )
+            found.append((when, row_id, label))
+    found.sort(key=lambda entry: entry[0])
+    return {row_id: (answer, when) for when, row_id, answer in found}

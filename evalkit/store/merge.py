@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from evalkit.core.errors import InputError
 from evalkit.store import files, id_lists, parts, schema, tombstones
+from evalkit.store.case_sets import CASE_SETS, merge_changes
 from evalkit.store.deletion import planning
 from evalkit.store.deletion_plan import Deletion
 from evalkit.store.labels import TUNING_LABELS
@@ -14,7 +15,7 @@ from evalkit.store.store import Store
 
 # The columns that make a row the same row in both workspaces.
 _IDENTITY = {
-    "metrics": ("row_id", "row_table", "metric", "created_at"),
+    "metrics": ("row_id", "row_table", "metric", "created_at", "labeller"),
     "feedback": ("row_id", "row_table", "created_at"),
     "runs": ("run", "created_at", "execution", "target", "model", "prompt"),
     "logs": ("id",),
@@ -27,6 +28,7 @@ _IDENTITY = {
 _IMPORTED = ("row_id", "row_table", "metric", "value", "label", "error")
 _OURS = "our_tombstones"
 DOCUMENT_KINDS = (
+    CASE_SETS,
     "datasets",
     "evaluations",
     "evaluators",
@@ -134,7 +136,11 @@ def _copy_documents(
     conflicts, left_out = [], []
     for kind in DOCUMENT_KINDS:
         for name, content in other.documents.all(kind).items():
-            if (ours := store.documents.get(kind, name)) is not None:
+            if kind == CASE_SETS and (kind, name) in unwanted:
+                left_out.append(f"{kind}[{name!r}]")
+            elif kind == CASE_SETS:
+                merge_changes(store, other, name)
+            elif (ours := store.documents.get(kind, name)) is not None:
                 conflicts += [f"{kind}[{name!r}]"] * (ours != content)
             elif (kind, name) in unwanted:
                 left_out.append(f"{kind}[{name!r}]")

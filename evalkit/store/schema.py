@@ -16,7 +16,7 @@ TIME, FLAG, COUNT, NUMBER = "TIMESTAMPTZ", "BOOLEAN", "BIGINT", "DOUBLE"
 
 # These hold text as it is and any other value as JSON; `json_fields` lists which were not text.
 ANY_VALUE = ("input", "output", "expected", "context", "goal")
-HIDDEN = ("json_fields", "stored_at", "row_table")
+HIDDEN = ("json_fields", "stored_at", "row_table", "labeller", "corrected")
 
 _ARROW_TYPES = {
     TEXT: pa.string(),
@@ -100,7 +100,10 @@ METRICS = Table(
         "evaluator": TEXT,
         "created_at": TIME,
         "row_table": TEXT,
+        "labeller": TEXT,  # Who gave a label.
+        "corrected": TEXT,  # The answer that they would have wanted.
     },
+    added=("labeller", "corrected"),
     required=("row_id", "metric", "row_table"),
 )
 FEEDBACK = Table(
@@ -265,7 +268,7 @@ TABLES = {
 }
 # What is known of one value of a metric.
 METRIC_FIELDS = tuple(
-    name for name in METRICS.columns if name not in ("row_id", "row_table", "metric", "created_at")
+    name for name in METRICS.shown if name not in ("row_id", "metric", "created_at")
 )
 
 # The tables that a dataset can filter, and the stored table behind each.

@@ -173,6 +173,8 @@ class Snapshot:
     def _aligned(self, table: str, metric: str) -> list[str]:
         if (column := self.catalog[table].get(metric)) is None or table not in self.files:
             return []
+        if column.is_pooled:  # The cache knows only each row's newest value.
+            return []
         if (table, metric) not in self.aligned_files:
             names = list(self.files[table])
             self.aligned_files[table, metric] = self.aligned_cache.files(

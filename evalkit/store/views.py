@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from evalkit.store import schema
 from evalkit.store.catalog import Catalog, Column
+from evalkit.store.label_pooling import pooled
 from evalkit.store.sessions import sessions
 from evalkit.store.sql import identifier, literal
 
@@ -146,6 +147,7 @@ def wide(
 
     sources = []
     if pivot:
+        metrics = pooled(metrics, (m for m in needs.named if m in columns and columns[m].is_pooled))
         joined = (literal(metric) for metric in needs.named if metric not in rows.metrics)
         only = f"{ours} and metric in ({', '.join(joined)})"
         sources.append(f"select * from {metrics}" + (f" where {only}" if narrow else ""))
@@ -251,7 +253,8 @@ def view(
     if name == "runs":
         return latest_runs(stored("runs"))
     if name == "metrics":
-        return f"""select {", ".join(schema.METRICS.shown)} from {stored("metrics")}
+        shared = (m for table in catalog.values() for m in table if table[m].is_pooled)
+        return f"""select {", ".join(schema.METRICS.shown)} from {pooled(stored("metrics"), shared)}
 qualify row_number() over (partition by row_table, row_id, metric order by created_at desc) = 1"""
     table = schema.SOURCES[name]
     return wide(

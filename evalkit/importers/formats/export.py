@@ -1,6 +1,7 @@
 """evalkit's own exports, and the DataFrames that datasets give."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 
 from evalkit.importers.cells import SourceTable, SqlValue
 from evalkit.importers.mapping import FIRST_FIELDS
@@ -9,12 +10,16 @@ from evalkit.store.sql import literal
 
 # What a spreadsheet would run as a formula. CSV exports put an apostrophe before it.
 FORMULA = r"'*[=+\-@\t\r]"
+# An exported case set has these of the columns of results.
+_OF_CASES = {"results": ("scenario", "input", "expected", "metadata", "json_fields")}
 
 
-def recognize(table: SourceTable) -> SourceTable | None:
+def recognize(
+    table: SourceTable, known: Mapping[str, Collection[str]] = FIRST_FIELDS
+) -> SourceTable | None:
     """The table marked as an export, if it has every column of one of our tables."""
-    for holds in FIRST_FIELDS:
-        if table.columns.keys() >= set(FIRST_FIELDS[holds]):
+    for holds in known:
+        if table.columns.keys() >= set(known[holds]):
             columns = dict(table.columns)
             if table.format in ("CSV", "TSV"):
                 columns = {name: _unguarded(cell) for name, cell in columns.items()}
@@ -29,7 +34,7 @@ def recognize(table: SourceTable) -> SourceTable | None:
 
 def with_types(table: SourceTable) -> SourceTable:
     """A table to read as cases. If it is an export, its values have the types that they had."""
-    if (export := recognize(table)) is None:
+    if (export := recognize(table) or recognize(table, _OF_CASES)) is None:
         return table
     columns = dict(export.columns)
     if marks := columns.pop("json_fields", None):
