@@ -17,7 +17,7 @@ EXAMPLE = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```python\n(.*?)^```", re.
 
 def examples(page):
     """Each example, after enough blank lines that a traceback points into the page."""
-    text = page.read_text()
+    text = page.read_text("utf-8")
     found = (match for match in EXAMPLE.finditer(text) if not match[1])
     return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
 
@@ -44,18 +44,18 @@ def test_the_readme_needs_no_key_and_quotes_what_its_example_says(tmp_path, monk
     setup, last_line = example.rstrip().rsplit("\n", 1)
     namespace = {}
     exec(setup, namespace)
-    [quoted] = re.findall(r"^> (.+)$", README.read_text(), re.M)
+    [quoted] = re.findall(r"^> (.+)$", README.read_text("utf-8"), re.M)
     assert quoted in " ".join(str(eval(last_line, namespace)).split())
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.+)$", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def markdown(page):
     if page.suffix == ".md":
-        return page.read_text()
+        return page.read_text("utf-8")
     cells = json.loads(page.read_bytes())["cells"]
     return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
 
@@ -70,5 +70,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_notebook():
-    readme = README.read_text()
+    readme = README.read_text("utf-8")
     assert [name for name in map(name_of, MANUAL + NOTEBOOKS) if name not in readme] == []

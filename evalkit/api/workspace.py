@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 import pandas as pd
 
@@ -44,6 +44,7 @@ from evalkit.runs.evaluate import evaluate, scorer_for
 from evalkit.runs.execution import Settings, list_executions
 from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import Scorer
+from evalkit.store import sqlite
 from evalkit.store.annotations import give_feedback, give_label
 from evalkit.store.check import find_problems
 from evalkit.store.engine import new_database
@@ -666,6 +667,22 @@ class Workspace(Displayable):
         >>> ws.flush()
         """
         self._store.flush()
+
+    def close(self) -> None:
+        """Write buffered rows and let go of the folder's files, as leaving a `with` block does.
+
+        Windows moves or removes a folder only after this. Any later use opens the files again.
+
+        >>> ws.close()
+        """
+        self.flush()
+        sqlite.close_all(self._store.state_dir)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _logging(
         self,

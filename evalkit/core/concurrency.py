@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextvars import ContextVar
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from evalkit.core.errors import BudgetError, EvalkitError
@@ -25,6 +25,8 @@ T = TypeVar("T")
 _starting = threading.Lock()
 _THREAD = "evalkit-loop"
 _WIND_DOWN_SECONDS = 10
+# On Windows an interrupt wakes no waiting thread, so the main thread waits in steps this long.
+_STEP_SECONDS = 0.1
 Errands = SimpleQueue[Callable[[], None] | None]
 _main_errands: ContextVar[Errands | None] = ContextVar("main_errands", default=None)
 
@@ -105,7 +107,7 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     if watching := watcher.get():
         watching.stop.add_done_callback(lambda _: errands.put(watching.interrupt_if_stopped))
     try:
-        for errand in iter(errands.get, None):
+        for errand in iter(lambda: _next_errand(errands), None):
             errand()
         return outcome.result()
     except EvalkitError as error:
@@ -115,6 +117,19 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
             task.cancel()
             with contextlib.suppress(KeyboardInterrupt):
                 wait([outcome], timeout=_WIND_DOWN_SECONDS)
+
+
+def _next_errand(errands: Errands) -> Callable[[], None] | None:
+    while True:
+        with contextlib.suppress(Empty):
+            return errands.get(timeout=_STEP_SECONDS)
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait for a future in a way that can be interrupted on every system."""
+    while not future.done():
+        wait([future], timeout=_STEP_SECONDS)
+    return future.result()
 
 
 def main_thread_errands() -> Errands | None:

@@ -178,7 +178,7 @@ class _Verifier:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            text=True,
+            encoding="utf-8",
         )
         if self._exchange(list(map(str, sys.path))) != "ready":
             raise EvalkitError("math-verify did not start. `import math_verify` will show why.")

@@ -25,7 +25,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from evalkit.core import internals
-from evalkit.core.concurrency import running_loop
+from evalkit.core.concurrency import result_of, running_loop
 from evalkit.core.errors import InputError, StopError
 from evalkit.models.caller import current_scope
 from evalkit.models.capture import Body, Watch, polled
@@ -253,7 +253,7 @@ def _around_httpx(send: Method) -> Method:
         with _attempt(watch):
             # Blocking an event loop would also stop the calls that are waited for.
             for pending in watch.admission(may_wait=running_loop() is None):
-                pending.result()
+                result_of(pending)
             if watch.call.hit:
                 return _cached_response(request, watch.call.hit.text)
             watch.sending()

@@ -118,6 +118,9 @@ class Bucket(Folder):
         with contextlib.suppress(FileNotFoundError):
             self._client().filesystem.delete_file(f"{self._prefix}/{path}")
 
+    def discard(self, path: str) -> None:
+        self.remove(path)
+
     def pattern(self, path: str) -> str:
         return f"{self._scheme}://{path}"
 
@@ -213,9 +216,9 @@ class Bucket(Folder):
         # Not the host's name: containers repeat those, and two users of one host share no lock.
         marker = self.state_dir / _MACHINE
         with FileLock(marker.with_suffix(".lock")):
-            if not marker.exists() or not marker.read_text():
-                marker.write_text(os.urandom(8).hex())
-            return marker.read_text()
+            if not marker.exists() or not marker.read_text("utf-8"):
+                marker.write_text(os.urandom(8).hex(), "utf-8")
+            return marker.read_text("utf-8")
 
     def _sign(self, path: str) -> None:
         """Write this machine's name to a file, which needs no lock."""

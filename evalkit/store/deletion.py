@@ -30,6 +30,8 @@ def planning(store: Store, *, dry_run: bool = False) -> Iterator[Deletion]:
                 raise
             raise store.diagnose(error, now) from None
     store.flush()  # It removes the old files, and whatever else new tombstones call for.
+    if not dry_run:
+        store.folder.finish_discarding()
 
 
 def carry_out(store: Store, plan: Deletion, *, calls_stay: bool = False) -> None:

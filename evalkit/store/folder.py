@@ -4,13 +4,15 @@ import glob
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from evalkit.core.errors import WorkspaceError
 from evalkit.core.stamps import new_id
 from evalkit.store import parts, schema
 from evalkit.store.engine import Connection
@@ -18,6 +20,9 @@ from evalkit.store.engine import Connection
 Sizes = dict[str, int]  # Of files, in bytes, by name.
 STATE = ".state"
 _MANIFEST = "paths.json"
+# Windows refuses to replace or remove a file that a reader or a virus scanner has open.
+_IN_USE = (5, 32)  # Its codes for "access denied" and "sharing violation".
+_IN_USE_SECONDS = 5
 
 
 class Folder:
@@ -37,6 +42,7 @@ class Folder:
         # For a reader: local files that stand in for those which the writers have yet to write.
         self.overlay: dict[str, Path] = {}
         self._exclusive_pid: int | None = None  # Not a flag, which a fork would inherit.
+        self._in_use: set[str] = set()  # What `discard` has yet to remove.
 
     def sizes(self, directory: str) -> Sizes:
         """The files directly in a directory."""
@@ -50,6 +56,8 @@ class Folder:
 
     def survey(self) -> dict[str, Sizes]:
         """Every table's files, with all of a batch or none. The caller holds the lock."""
+        for path in list(self._in_use):
+            self.discard(path)
         outbox, hidden = Path(self.root, STATE, "outbox"), []
         if self.read_only:
             # A reader cannot finish the batch of a writer that died.
@@ -60,7 +68,7 @@ class Folder:
             for table in schema.folders():
                 for file in outbox.glob(f"{table}.*"):
                     self.put(file, batch_path(file))
-            shutil.rmtree(outbox)
+            _when_free(lambda: shutil.rmtree(outbox))
         tables = without({table: self.sizes(table) for table in schema.folders()}, hidden)
         for path, file in self.overlay.items():
             table, name = path.split("/")
@@ -74,10 +82,10 @@ class Folder:
         The rename is the commit: whoever surveys next moves the files in before listing any.
         """
         paths = list(map(batch_path, batch.iterdir()))
-        (batch / _MANIFEST).write_text(json.dumps(paths))
+        (batch / _MANIFEST).write_text(json.dumps(paths), "utf-8")
         for path in (*batch.iterdir(), batch):
             _sync(path)
-        batch.rename(self.state_dir / "outbox")
+        _when_free(lambda: batch.rename(self.state_dir / "outbox"))
         _sync(self.state_dir)
 
     def open(self, path: str) -> pa.NativeFile:
@@ -89,7 +97,7 @@ class Folder:
         target = Path(self.root, path)
         target.parent.mkdir(parents=True, exist_ok=True)
         _sync(finished)
-        finished.replace(target)
+        _when_free(lambda: finished.replace(target))
         self.written.add(path)
         self.puts += 1
         _sync(target.parent)
@@ -101,7 +109,28 @@ class Folder:
 
     def remove(self, path: str) -> None:
         """Remove a file, if it is still there."""
-        Path(self.root, path).unlink(missing_ok=True)
+        _when_free(lambda: Path(self.root, path).unlink(missing_ok=True))
+
+    def discard(self, path: str) -> None:
+        """Remove a file that another has replaced or, if it is in use, do so at a later survey."""
+        try:
+            Path(self.root, path).unlink(missing_ok=True)
+            self._in_use.discard(path)
+        except PermissionError as error:
+            if not _is_in_use(error):
+                raise
+            self._in_use.add(path)
+
+    def finish_discarding(self) -> None:
+        """Remove those files now, since they hold rows that have been deleted."""
+        for path in list(self._in_use):
+            try:
+                self.remove(path)
+            except PermissionError:
+                raise WorkspaceError(
+                    f"The rows are gone from every table, but {self.root}/{path} still holds them "
+                    "and is open in some program. Close that, and the next query removes the file."
+                ) from None
 
     def pattern(self, path: str) -> str:
         """What DuckDB must be given to read just this file: it globs even a list of names."""
@@ -200,6 +229,23 @@ def without(tables: dict[str, Sizes], paths: list[str]) -> dict[str, Sizes]:
 def batch_path(file: Path) -> str:
     """Where a file of a batch belongs."""
     return file.name.replace(".", "/", 1)
+
+
+def _is_in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
+
+
+def _when_free(change: Callable[[], object]) -> None:
+    """Replace or remove a file, waiting a little for whoever has it open."""
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if not _is_in_use(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)
 
 
 def _sync(path: Path) -> None:

@@ -93,7 +93,7 @@ class Listing:
         ]
         if not self._folder.read_only:
             for name in replaced:
-                self._folder.remove(f"{self._table}/{name}")
+                self._folder.discard(f"{self._table}/{name}")
         self._seen = sizes
 
     def replaces(self, name: str) -> frozenset[str]:

@@ -82,6 +82,13 @@ class Database:
         return db
 
 
+def close_all(folder: Path) -> None:
+    """Close this process's connections to the databases in a folder."""
+    for database in list(_databases):
+        if database.path.parent == folder:
+            database.close()
+
+
 def _close_before_fork() -> None:
     # A child would inherit SQLite's belief that it holds the parent's file locks, and the parent,
     # on closing, could then remove a write-ahead log that the child is still writing.

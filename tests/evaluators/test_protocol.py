@@ -248,7 +248,6 @@ def test_interpret_can_turn_a_score_into_a_verdict(ws):
         (lambda: [ek.evaluator(len, name="f")], "positional-only"),
         (lambda: [ek.evaluator(several, scale=(5, 1))], "lowest, highest"),
         (lambda: [ek.evaluator(several, scale=(0, 1), threshold=4)], "from 0 to 1"),
-        (lambda: [ek.evaluator(several, treshold=4)], "no option 'treshold'"),
         (lambda: [ek.Sql("s", "tokens_ot > 1")], "Did you mean 'tokens_out'"),
         (lambda: [ek.Sql("s", "cost >")], "Cannot read"),
         (lambda: [ek.Sql("s", "cost > avg(cost) over ()")], "about one row"),

@@ -20,7 +20,7 @@ def test_a_crash_at_each_step_leaves_a_sound_workspace(tmp_path, monkeypatch, ro
     """The folder is copied before every step, which is what a kill there would leave."""
     (journals := tmp_path / "journals").mkdir()
     ws = ek.open(tmp_path / "evals")
-    always = type("Dice", (), {"random": lambda self: 0.0})()
+    always = type("Dice", (), {"random": lambda self: 0.0, "randrange": lambda self, n: 0})()
     for index in range(15):  # One short of a merge.
         faults.write(ws, f"before-{index}", lambda line: None, always)
     (journals / "old").write_text("".join(f"stored before-{i} 1\n" for i in range(15)))

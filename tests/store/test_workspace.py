@@ -269,6 +269,7 @@ def test_a_full_disk_loses_nothing(ws, monkeypatch):
 
 def test_a_limit_on_file_size_fails_a_bulk_write_whole(ws):
     program = f"""import resource, signal, evalkit as ek
+from evalkit.store.staging import staging
 ws = ek.open({ws.path!r})
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
