@@ -29,7 +29,7 @@ follow_imports_for_stubs = True
 
 def page_as_code(page: Path) -> str:
     """A page's examples, each on the lines where it stands."""
-    text, code = page.read_text(), ""
+    text, code = page.read_text("utf-8"), ""
     for found in EXAMPLE.finditer(text):
         code += "\n" * (text.count("\n", 0, found.start(1)) - code.count("\n")) + found[1]
     return code
@@ -38,7 +38,7 @@ def page_as_code(page: Path) -> str:
 def docstrings_as_code(module: Path) -> str:
     """A module's examples, as a function for each docstring."""
     code = GIVEN
-    for node in ast.walk(ast.parse(module.read_text())):
+    for node in ast.walk(ast.parse(module.read_text("utf-8"))):
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
             examples = doctest.DocTestParser().get_examples(ast.get_docstring(node) or "")
             if lines := "".join(example.source for example in examples).splitlines():
@@ -54,7 +54,7 @@ def main() -> int:
         for path, code in files.items():
             if code:
                 name = re.sub(r"\W", "_", str(path.relative_to(ROOT)))
-                Path(folder, f"{name}.py").write_text(code)
+                Path(folder, f"{name}.py").write_text(code, "utf-8")
         (config := Path(folder, "mypy.ini")).write_text(CONFIG)
         options = [f"--config-file={config}", "--cache-dir=.mypy_cache/examples"]
         return subprocess.call([sys.executable, "-m", "mypy", *options, folder], cwd=ROOT)

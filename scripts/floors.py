@@ -4,9 +4,8 @@ import re
 import tomllib
 from pathlib import Path
 
-project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))[
-    "project"
-]
+settings = Path(__file__).parents[1] / "pyproject.toml"
+project = tomllib.loads(settings.read_text("utf-8"))["project"]
 extras = project["optional-dependencies"].values()
 for requirement in (*project["dependencies"], *(one for extra in extras for one in extra)):
     if floor := re.match(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", requirement):

@@ -6,11 +6,16 @@ from pathlib import Path
 
 import pytest
 
+import evalkit as ek
 from tests.support.openai_server import OpenAIServer
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-MANUAL = [*sorted(ROOT.glob("docs/*.md")), *ROOT.glob("data/*.md")]
+# Less the pages that only include another in the site.
+PAGES = [
+    p for p in sorted(ROOT.glob("docs/*.md")) if not p.read_bytes().startswith(b"```{include}")
+]
+MANUAL = [*PAGES, ROOT / "data/README.md", ROOT / "CONTRIBUTING.md"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 EXAMPLE = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```python\n(.*?)^```", re.M | re.S)
 
@@ -23,11 +28,18 @@ def examples(page):
 
 
 def name_of(page):
-    return str(page.relative_to(ROOT))
+    return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", list(filter(examples, MANUAL)), ids=name_of)
-def test_examples_run(page, tmp_path, monkeypatch):
+def with_marks(page):
+    uses_framework = "from agents import" in page.read_text("utf-8")
+    return pytest.param(page, id=name_of(page), marks=[pytest.mark.framework] * uses_framework)
+
+
+@pytest.mark.parametrize("page", list(map(with_marks, filter(examples, MANUAL))))
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    if request.node.get_closest_marker("framework"):
+        pytest.importorskip("agents").set_tracing_disabled(True)
     monkeypatch.chdir(tmp_path)
     with OpenAIServer() as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
@@ -72,3 +84,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page_and_notebook():
     readme = README.read_text("utf-8")
     assert [name for name in map(name_of, MANUAL + NOTEBOOKS) if name not in readme] == []
+
+
+def test_the_reference_lists_every_public_name_once():
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    listed = " ".join(re.findall(r"documented::\n(.*?)```", page, re.S)).split()
+    assert sorted(listed) == sorted({*dir(ek), "Figure", "Plots", "Explorer"})

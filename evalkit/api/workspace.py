@@ -401,7 +401,7 @@ class Workspace(Displayable):
             evaluators: What scores each result.
             judge: The model for evaluators that need one, and for a simulated user.
             cache: Whether to reuse model replies. Executions and processes share the cache.
-            cache_ttl: Logging long a reply may be reused; None for ever.
+            cache_ttl: How long a reply may be reused; None for ever.
             caching_keys: Values that a cached reply must also match, such as an index's version.
             interpret: Maps each `Metric` to another, or to None to leave it.
             tags: Tags for every result.
