@@ -1,24 +1,30 @@
-"""Import Cloudflare-shaped JSON lines, against DuckDB's bare copy of the same file to Parquet.
+"""Import files of several shapes, against DuckDB's bare copy of the same files to Parquet.
 
-    python benchmarks/imports.py [--rows 1000000] [--repeats 3] [--more]
+    python benchmarks/imports.py [SHAPE ...] [--scale 1] [--repeats 1]
 
-The logs are generated. Each timing runs in a process of its own, so that its peak memory is known.
+All data is generated. Each timing runs in a process of its own, so that its peak memory is known.
+Ratios are of CPU time, without that of loading evalkit and its price list.
 """
 
 import argparse
+import json
+import random
 import resource
 import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import duckdb
+from timing import verdict
 
 import evalkit as ek
+from evalkit.models.prices import price_list
 
-LOGS = """
+CLOUDFLARE = """
 select upper(md5(i::varchar))[:26] as id,
     strftime(timestamp '2026-03-01' + to_milliseconds(i * 977), '%Y-%m-%dT%H:%M:%S.%gZ')
         as created_at,
@@ -49,15 +55,89 @@ select 'What is ' || i // 4 || ' doubled?' as question, (i // 4 * 2)::varchar as
     output = expected as correct
 from range({rows}) as numbers(i)
 """
+RANDOM = random.Random(0)
+# With the words that make a text look as if it might hold a credential.
+WORDS = ["".join(RANDOM.choices("etaoinshrdlucmfw", k=RANDOM.randint(2, 9))) for _ in range(5000)]
+PROSE = " ".join(RANDOM.choices([*WORDS, "key", "design", "author.\n"], k=400_000))
 
 
-def generate(query, rows, path):
-    duckdb.sql(f"copy ({query.format(rows=rows)}) to '{path}'")
+def text(length):
+    starts = (RANDOM.randrange(len(PROSE) - 500) for _ in range(length // 500 + 1))
+    return "".join(PROSE[start : start + 500] for start in starts)[:length]
+
+
+def pair(number, messages):
+    answer = {"role": "assistant", "content": text(300)}
+    reply = {
+        "id": f"chatcmpl-{number}",
+        "object": "chat.completion",
+        "created": 1780000000 + number,
+        "model": "gpt-4o-mini",
+        "choices": [{"index": 0, "finish_reason": "stop", "message": answer}],
+        "usage": {"prompt_tokens": 2000, "completion_tokens": 60},
+    }
+    return {"request": {"model": "gpt-4o-mini", "messages": messages}, "response": reply}
+
+
+def prompts(length, rows):
+    for number in range(rows):
+        turns = [{"role": role, "content": text(length // 2)} for role in ("system", "user")]
+        yield pair(number, turns)
+
+
+def histories(rows):
+    for number in range(rows):
+        if number % 40 == 0:
+            turns = [{"role": "system", "content": text(4000)}]
+        yield pair(number, [*turns, {"role": "user", "content": text(1000)}])
+        turns += [{"role": role, "content": text(1000)} for role in ("user", "assistant")]
+
+
+def many_keys(rows):
+    for number in range(rows):
+        keys = {f"field_{key}": RANDOM.choice(WORDS) for key in range(300)}
+        yield {"model": "m", "input": f"Question {number}", "output": text(100), **keys}
+
+
+def write_lines(make, rows, folder):
+    with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in make(rows))
+    return folder / "rows.jsonl"
+
+
+def write_query(query, name, rows, folder):
+    duckdb.sql(f"copy ({query.format(rows=rows)}) to '{folder / name}'")
+    return folder / name
+
+
+def write_export(rows, folder):
+    ws = ek.open(folder / "exported")
+    ws.import_logs(write_lines(partial(prompts, 100_000), rows, folder))
+    return ws.logs.export(folder / "export.parquet")
+
+
+def write_days(rows, folder):
+    duckdb.sql(f"""copy (
+            select timestamp '2026-01-01' + to_seconds(i * 31536000 // {rows}) as "timestamp",
+                dayofyear("timestamp") as day, 'gpt-4o-mini' as model, 'Question ' || i as prompt,
+                md5(i::varchar) as completion, hash(i, 1) % 4000 as latency_ms,
+                hash(i, 2) % 3000 as prompt_tokens, hash(i, 3) % 500 as completion_tokens
+            from range({rows}) as numbers(i)
+        ) to '{folder}/days' (format csv, partition_by day)""")
+    return folder / "days" / "*" / "*.csv"
+
+
+def write_wide_cases(columns, folder):
+    fields = ", ".join(f"'v' || i + {n} as field_{n}" for n in range(columns - 1))
+    query = f"select 'Question ' || i as question, {fields} from range(100) as numbers(i)"
+    return write_query(query, "cases.csv", 0, folder)
 
 
 def bare_copy(source, target):
     target.mkdir()
-    duckdb.sql(f"copy (from '{source}') to '{target}/copy.parquet'")
+    whole = f"read_json('{source}', maximum_object_size = {64 << 20})"
+    is_huge = source.suffix == ".jsonl" and len(source.open("rb").readline()) > 16 << 20
+    duckdb.sql(f"copy (from {whole if is_huge else repr(str(source))}) to '{target}/copy.parquet'")
 
 
 def import_logs(source, target):
@@ -68,13 +148,39 @@ def import_results(source, target):
     return ek.open(target).import_results(source, metrics=["correct"]).added
 
 
+def read_cases(source, target):
+    ek.read_cases(source)
+
+
+def export_again(source, target):
+    ek.open(source.parent / "exported").logs.export(target / "again.parquet")
+
+
+# For each shape: how it is written, its size, what is timed, and the ratio to stay within.
+SHAPES = {
+    "cloudflare": (partial(write_query, CLOUDFLARE, "logs.jsonl"), 1_000_000, import_logs, 3),
+    "bare-logs": (partial(write_query, BARE_ROWS, "logs.csv"), 1_000_000, import_logs, None),
+    "results": (partial(write_query, RESULTS, "results.csv"), 1_000_000, import_results, 10),
+    "365-files": (write_days, 36_500, import_logs, 3),
+    "pairs-8kB": (partial(write_lines, partial(prompts, 8000)), 25_000, import_logs, 3),
+    "pairs-100kB": (partial(write_lines, partial(prompts, 100_000)), 2000, import_logs, 3),
+    "pair-40MB": (partial(write_lines, partial(prompts, 40_000_000)), 1, import_logs, None),
+    "histories": (partial(write_lines, histories), 4000, import_logs, None),
+    "300-keys": (partial(write_lines, many_keys), 20_000, import_logs, None),
+    "own-export": (write_export, 2000, import_logs, 3),
+    "exporting": (write_export, 2000, export_again, None),
+    "190-columns": (write_wide_cases, 190, read_cases, None),
+    "1900-columns": (write_wide_cases, 1900, read_cases, None),
+}
+
+
 def timed(function, *arguments):
-    ek.Workspace  # noqa: B018  Loads the package before the clock starts.
+    ek.Workspace, price_list()  # noqa: B018  Loads them before the clock starts.
     duckdb.sql("set enable_progress_bar = false")
-    wall, cpu = time.perf_counter(), time.process_time()
-    added = function(*arguments)
+    started = time.process_time()
+    returned = function(*arguments)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return time.perf_counter() - wall, time.process_time() - cpu, peak, added
+    return time.process_time() - started, peak, returned
 
 
 def alone(function, *arguments):
@@ -82,33 +188,28 @@ def alone(function, *arguments):
         return process.submit(timed, function, *arguments).result()
 
 
-def compare(title, query, name, importer, rows, repeats):
+def compare(shape, scale, repeats):
+    write, size, ours, limit = SHAPES[shape]
+    size = max(1, round(size * scale))
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, name), Path(folder, "out")
-        alone(generate, query, rows, source)
-        print(f"{title}: {rows:,} rows, {source.stat().st_size / 1e6:,.0f} MB")
-        runs = {bare_copy: [], importer: []}
+        *_, source = alone(write, size, Path(folder))
+        runs, target = {bare_copy: [], ours: []}, Path(folder, "out")
         for _ in range(repeats):
             for function, timings in runs.items():
                 shutil.rmtree(target, ignore_errors=True)
                 timings.append(alone(function, source, target))
-        floor, ours, again = *map(min, runs.values()), alone(importer, source, target)
-    assert (ours[3], again[3]) == (rows, 0)
-    for label, (wall, cpu, peak, _) in (("bare copy", floor), ("import", ours), ("again", again)):
-        print(
-            f"  {label:<10}{wall:7.2f} s ({wall / floor[0]:4.1f}x)"
-            f"{cpu:8.2f} s of CPU ({cpu / floor[1]:4.1f}x){peak:7.2f} GB"
-        )
+    (floor, *_), (cpu, peak, added) = map(min, runs.values())
+    assert added in (size, None)
+    goal = f"  within {limit}x: {verdict(cpu / floor, limit)}" if limit else ""
+    print(f"{shape:<13}{size:>10,}{floor:8.2f} s{cpu:8.2f} s{cpu / floor:6.1f}x{peak:6.2f} GB{goal}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--more", action="store_true", help="also logs with no ids, and results")
+    parser.add_argument("shapes", nargs="*", help=f"of {', '.join(SHAPES)}; by default all")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each size")
+    parser.add_argument("--repeats", type=int, default=1)
     given = parser.parse_args()
-    size = given.rows, given.repeats
-    compare("Cloudflare logs", LOGS, "logs.jsonl", import_logs, *size)
-    if given.more:
-        compare("Logs with no id or cost", BARE_ROWS, "logs.csv", import_logs, *size)
-        compare("Scored results", RESULTS, "results.csv", import_results, *size)
+    print(f"{'shape':<13}{'size':>10}{'the copy':>10}{'evalkit':>10}{'ratio':>7}{'memory':>9}")
+    for shape in given.shapes or SHAPES:
+        compare(shape, given.scale, given.repeats)
