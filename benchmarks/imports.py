@@ -175,7 +175,7 @@ SHAPES = {
 
 
 def timed(function, *arguments):
-    ek.Workspace, price_list()  # noqa: B018  Loads them before the clock starts.
+    ek.Workspace, price_list()
     duckdb.sql("set enable_progress_bar = false")
     started = time.process_time()
     returned = function(*arguments)
@@ -201,7 +201,9 @@ def compare(shape, scale, repeats):
     (floor, *_), (cpu, peak, added) = map(min, runs.values())
     assert added in (size, None)
     goal = f"  within {limit}x: {verdict(cpu / floor, limit)}" if limit else ""
-    print(f"{shape:<13}{size:>10,}{floor:8.2f} s{cpu:8.2f} s{cpu / floor:6.1f}x{peak:6.2f} GB{goal}")
+    print(
+        f"{shape:<13}{size:>10,}{floor:8.2f} s{cpu:8.2f} s{cpu / floor:6.1f}x{peak:6.2f} GB{goal}"
+    )
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from evalkit.display.overview import workspace_card
 from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.importers.context import Columns, ImportOptions, MetricOptions, Spelling, checked
 from evalkit.importers.formats.format import Format
+from evalkit.importers.frames import with_frames
 from evalkit.importers.pipeline import ImportSource, import_source
 from evalkit.models.caller import new_caller
 from evalkit.models.context import Logging, check_metadata
@@ -107,17 +108,22 @@ class Workspace(Displayable):
         """The calls of judges, simulated users and the optimizer."""
         return Dataset(self, Selection(self._store, "evaluator_logs"))
 
-    def sql(self, query: str, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    def sql(
+        self, query: str, params: Mapping[str, Any] | None = None, **frames: Any
+    ) -> pd.DataFrame:
         """Run DuckDB SQL over the tables that are datasets, `metrics` and `runs`.
 
         >>> ws.sql("select model, avg(cost) from logs where cost > $least group by 1", {"least": 0})
+        >>> ws.sql("select * from logs join owners using (model)", owners=owners)
 
         Args:
             query: The SQL.
-            params: Values for the `$name` placeholders in it.
+            params: Values for the `$name` placeholders in it. One that is a frame is a table.
+            **frames: More tables, by name: DataFrames of pandas, polars, Arrow or DuckDB.
         """
         # A database of its own, so that no table or setting reaches another query or workspace.
         with new_database() as db:
+            params = with_frames(db, params, frames)
             rows: pd.DataFrame = self._store.read(lambda now: now.sql(query, params).df(), db)
         return rows
 

@@ -38,13 +38,14 @@ from evalkit.importers.context import (
 from evalkit.importers.convert import convert
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import export
+from evalkit.importers.frames import ArrowFrame, as_dataframe, with_named_index
 from evalkit.importers.mapping import ASSERTION_NOTE, FIELDS, map_columns, without_padding
-from evalkit.importers.tables import Reading, read_table, use_placed_table, with_named_index
+from evalkit.importers.tables import Reading, read_table, use_placed_table
 from evalkit.store.encoding import decode
 from evalkit.store.engine import connect
 from evalkit.store.schema import JSON
 
-CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | PathLike
+CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | ArrowFrame | PathLike
 
 _PART_KEYS = ("image_url", "file", "file_data")
 _API_KEY = re.compile("key|token|authorization|cookie|client.?secret|credentials", re.IGNORECASE)
@@ -64,7 +65,8 @@ def read_cases(
     >>> cases = ek.read_cases("questions.csv", columns={"expected": "gold"})
 
     Args:
-        source: A list of dicts, a DataFrame, or a path, glob or folder.
+        source: A list of dicts, a DataFrame of pandas, polars, Arrow or DuckDB, or a path, glob
+            or folder.
         columns: For a field of a case, the source's column or SQL over its columns.
         **spelling: `encoding`, `delimiter` or `sheet`, where a file leaves it open.
 
@@ -81,6 +83,7 @@ def cases_in(
 ) -> list[Case]:
     """What `read_cases` gives, even if names repeat."""
     options = ImportOptions(columns=columns or {}, **checked(spelling))
+    source = as_dataframe(source)
     records: Iterable[Any]
     if isinstance(source, str | os.PathLike):
         records = [
@@ -138,7 +141,7 @@ def _mapped(source: Path | pd.DataFrame, options: ImportOptions) -> list[dict[st
     with tempfile.TemporaryDirectory() as folder, connect() as db:
         ctx = ImportContext(db, Path(folder), options, Problems(skip=None))
         with ctx.naming(name):
-            table = export.with_types(read_table(ctx, source, Reading.PLACED))
+            table = export.with_types(read_table(ctx, [source], Reading.PLACED))
             records = use_placed_table(ctx, table, functools.partial(_converted, ctx))
     if ASSERTION_NOTE in ctx.problems.notes:
         warn(f"{name}: {ASSERTION_NOTE}")

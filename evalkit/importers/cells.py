@@ -64,7 +64,9 @@ class SourceTable:
         reports: Whether each bad row is to be reported. Otherwise the first fails the query.
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
         sampled: Whether its columns were taken from the first rows alone.
+        files: How many files it joins. If several, the column __origin tells them apart.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
+        meant: What `columns=` would say of a tool's table. The other names are matched as usual.
         exported: Our table, if evalkit wrote it from one. Its rows are then kept as they are.
         definitions: How its metrics were defined in the dataset that it came from.
     """
@@ -77,7 +79,9 @@ class SourceTable:
     reports: bool = False
     semicolons: bool = False
     sampled: bool = False
+    files: int = 1
     known: dict[str, str] | None = None
+    meant: dict[str, str] = field(default_factory=dict)
     exported: str | None = None
     definitions: dict[str, Definition] = field(default_factory=dict)
 

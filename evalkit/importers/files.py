@@ -34,6 +34,7 @@ _KINDS = {
     **dict.fromkeys((".xlsx", ".xlsm"), "excel"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
+HTML = (".html", ".htm")
 _SAVE_AS = "Save it as CSV, TSV, JSON, JSON Lines, Parquet or .xlsx."
 
 
@@ -101,7 +102,10 @@ def kind_of(path: Path, encoding: str | None) -> str:
     if suffix(path) in _KINDS:
         return _KINDS[suffix(path)]
     with open_text(path, encoding) as text:
-        return "json" if text.read(1024).lstrip().startswith(("{", "[")) else "text"
+        start = text.read(1024).lstrip().lower()
+    if suffix(path) in HTML or start.startswith(("<!doctype", "<html", "<?xml")):
+        return "HTML or XML"
+    return "json" if start.startswith(("{", "[")) else "text"
 
 
 @contextmanager

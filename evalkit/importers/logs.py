@@ -21,6 +21,7 @@ from evalkit.importers.parts import (
     is_made,
     may_repeat,
     metadata_entries,
+    source_file,
 )
 from evalkit.models.providers import read_exchange
 from evalkit.models.steps import KINDS
@@ -48,8 +49,7 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     spare = {folded(name): cell for name, cell in mapping.extras.items()}
     status = SqlValue("NULL", TEXT)
     if mapping.table.known is None:
-        find_usage(ctx, mapping)
-        _find_in_response(ctx, mapping)
+        find_usage(ctx, mapping, _find_in_response(ctx, mapping))
         status = spare.get("status", status)
     said = cells.word(status)
     code = f"""coalesce(status_code, try_cast({status.text} AS BIGINT),
@@ -70,7 +70,7 @@ def log_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
     }
     if mapping.table.exported:
         filled = {"id": filled["id"]}
-    names = [*FIELDS["logs"], "json_fields", "scores"]
+    names = [*FIELDS["logs"], "json_fields", "scores", *mapping.origin]
     columns = ", ".join(f"{filled.get(name, name)} AS {name}" for name in names)
     return f"SELECT {columns} FROM ({convert(ctx, mapping)})"
 
@@ -97,30 +97,34 @@ def settle_steps(ctx: ImportContext, parts: Sequence[Converted]) -> str:
     return amended(ctx, paths, changes, {"id": "id"})
 
 
-def _find_in_response(ctx: ImportContext, mapping: ColumnMapping) -> None:
-    """Look for the output and the finish reason inside `response`."""
+def _find_in_response(ctx: ImportContext, mapping: ColumnMapping) -> Origin | None:
+    """Look for the output and the finish reason inside `response`, and return its `usage`."""
     taken = {*mapping.fields, *ctx.options.columns}
-    if "response" not in mapping.fields or taken >= {"output", "finish_reason"}:
-        return
+    if "response" not in mapping.fields or taken >= {"output", "finish_reason", "tokens_in"}:
+        return None
     response = mapping.fields["response"]
     text = response.cell.text
-    # Python takes ten times as long, so SQL takes the two values of OpenAI's chat replies itself.
-    chat = "['$.choices[0].message.content', '$.choices[0].finish_reason']"
+    # Python takes ten times as long, so SQL takes the values of OpenAI's chat replies itself.
+    chat = "['$.choices[0].message.content', '$.choices[0].finish_reason', '$.usage']"
     found = mapping.add(
         ctx,
         f"""CASE WHEN NOT (starts_with({text}, '{{') AND json_valid({text})) THEN [{text}]
             WHEN contains({text}, '"choices"') THEN ({text}) ->> {chat}
-            ELSE {ctx.function(_output_and_finish_reason, text, gives=TAGS)} END""",
+            ELSE {ctx.function(_read_reply, text, gives=TAGS)} END""",
     )
     output = f"{found}[1]" if "request" in taken else f"coalesce({found}[1], {text})"
     for name, sql in (("output", output), ("finish_reason", f"{found}[2]")):
         if name not in taken:
             mapping.fields[name] = Origin(SqlValue(sql, TEXT), response.name)
+    has_usage = f"SELECT 1 FROM ({mapping.table.sql}) WHERE {found}[3] NOT NULL LIMIT 1"
+    is_wanted = "tokens_in" not in taken and ctx.row(has_usage)
+    return Origin(SqlValue(f"{found}[3]", TEXT), response.name) if is_wanted else None
 
 
-def _output_and_finish_reason(response: str) -> list[str | None]:
+def _read_reply(response: str) -> list[str | None]:
     call = read_exchange(None, response)
-    return [to_text(call.output), call.finish_reason]
+    usage = call.body.get("usage") or call.body.get("usageMetadata")
+    return [to_text(call.output), call.finish_reason, to_text(usage)]
 
 
 def _session(ctx: ImportContext, mapping: ColumnMapping) -> str:
@@ -168,7 +172,7 @@ def settle_logs(ctx: ImportContext, parts: Sequence[Converted], stored: str | No
     rows = f"SELECT *, file_index, file_row_number, id AS new_id FROM {files}"
     if repeats:
         _refuse_clashes_within(ctx, parts)
-        nth = "row_number() OVER (PARTITION BY id, file_index ORDER BY file_row_number)"
+        nth = f"row_number() OVER (PARTITION BY id, {source_file(parts)} ORDER BY file_row_number)"
         numbered = f"""SELECT file_index, file_row_number, id || '-' || {nth} AS same_id
             FROM {files} WHERE {is_made("id")} AND length(id) = {len(MADE) + 24}
             QUALIFY {nth} > 1"""

@@ -89,6 +89,11 @@ class ColumnMapping:
         """Whether the rows may have metrics."""
         return bool(self.scores) or "metric_details" in self.side
 
+    @property
+    def origin(self) -> list[str]:
+        """The column that tells the table's files apart, if it has several."""
+        return ["__origin"] * (self.table.files > 1)
+
     def add(self, ctx: ImportContext, sql: str) -> str:
         """Give the table a value that is computed once for each row, and return SQL for it."""
         name = f"__{ctx.new_name()}"
@@ -104,14 +109,15 @@ def map_columns(ctx: ImportContext, table: SourceTable, kind: str) -> ColumnMapp
     mapping = ColumnMapping(table, kind, extras=dict(table.columns))
     if table.known is not None:
         mapping.side = {n: mapping.extras.pop(n) for n in SIDE_COLUMNS if n in table.columns}
-    for name, theirs in options.columns.items():
+    given = {**table.meant, **options.columns}
+    for name, theirs in given.items():
         if theirs is not None:
             sources = mapping.fields if name in ours else mapping.scores
             sources[name] = _follow(ctx, mapping, name, theirs)
     for metric in options.metrics:
         if metric not in mapping.scores:
             _find_metric(mapping, metric)
-    unset = [name for name in ours if name not in options.columns]
+    unset = [name for name in ours if name not in given]
     for name, (theirs, factor) in _match(ctx, mapping, unset).items():
         mapping.fields[name] = Origin(mapping.extras.pop(theirs), theirs, factor)
     if "expected" in mapping.fields and "expected" in unset and table.known is None:
@@ -437,14 +443,20 @@ _CACHE = {
 }
 
 
-def find_usage(ctx: ImportContext, mapping: ColumnMapping) -> None:
-    """Add to a mapping the counts in a column `usage`, and those of a prompt cache."""
+def find_usage(ctx: ImportContext, mapping: ColumnMapping, in_reply: Origin | None = None) -> None:
+    """Add to a mapping the counts in a column `usage`, else in a stored reply's, and a cache's."""
     columns = {folded(name): Origin(cell, name) for name, cell in mapping.table.columns.items()}
     taken, within = {*mapping.fields, *ctx.options.columns}, {}
-    if usage := columns.get("usage"):
+    usage = columns.get("usage")
+    objects = f"FROM ({mapping.table.sql}) WHERE contains({usage.cell.text}, '{{')" if usage else ""
+    if not (usage and ctx.row(f"SELECT 1 {objects} LIMIT 1")):
+        usage = None if "tokens_in" in taken else in_reply
+    if usage:
         counts = mapping.add(ctx, ctx.function(_counts, usage.cell.text, gives=schema.TAGS))
+        # A reply is kept as it came, so an odd count in it makes no row bad.
+        kind = schema.COUNT if usage is in_reply else TEXT
         within = {
-            name: Origin(SqlValue(f"{counts}[{number}]", TEXT), usage.name)
+            name: Origin(SqlValue(f"try_cast({counts}[{number}] AS {kind})", kind), usage.name)
             for number, name in enumerate(_COUNTS, 1)
         }
     for name in within:

@@ -1,8 +1,9 @@
 """Which of a source's columns is which of ours."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from evalkit.core.errors import InputError
 
@@ -69,9 +70,18 @@ _MILLISECONDS_IN = {
 }
 
 
+@functools.lru_cache(maxsize=8192)
 def folded(name: str) -> str:
     """A name without its case, spacing and punctuation: "Latency (ms)" is "latencyms"."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+_USUAL = {
+    folded(name)
+    for kind in _OTHER_NAMES.values()
+    for ours, others in kind.items()
+    for name in (ours, *others.split())
+}
 
 
 def find_column(name: str, theirs: Collection[str]) -> str | None:
@@ -86,8 +96,14 @@ def find_column(name: str, theirs: Collection[str]) -> str | None:
 
 def is_usual_name(name: str) -> bool:
     """Whether text is a usual name for a column of logs, results or cases."""
-    names = (f"{ours} {others}" for kind in _OTHER_NAMES.values() for ours, others in kind.items())
-    return folded(name) in map(folded, " ".join(names).split())
+    return folded(name) in _USUAL
+
+
+def usual_column(ours: str, theirs: Collection[str], first: Sequence[str]) -> str | None:
+    """Which of a tool's columns is one of a result's: the first with a usual name for it."""
+    columns = {folded(name): name for name in theirs}
+    names = map(folded, (*first, ours, *_OTHER_NAMES["results"].get(ours, "").split()))
+    return next((columns[name] for name in names if name in columns), None)
 
 
 def looks_like_results(theirs: Iterable[str]) -> bool:

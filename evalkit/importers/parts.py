@@ -27,6 +27,8 @@ class Converted:
         name: The source, as messages call it.
         path: The Parquet file.
         columns: The names of the source's columns.
+        files: How many files it joins. If several, its rows have an `__origin`.
+        is_staged: Whether the file can be published as it is.
         scored: Whether the rows have metrics.
         has_runs: Whether the rows may have `run_details`.
         exported: Whether evalkit wrote the source, so that nothing is to be filled in.
@@ -38,6 +40,8 @@ class Converted:
     name: str
     path: Path
     columns: frozenset[str]
+    files: int
+    is_staged: bool
     scored: bool
     has_runs: bool
     exported: bool
@@ -46,14 +50,18 @@ class Converted:
     unsure_target: bool
 
     @classmethod
-    def of(cls, mapping: ColumnMapping, path: Path, options: ImportOptions) -> Self:
+    def of(
+        cls, mapping: ColumnMapping, path: Path, options: ImportOptions, is_staged: bool
+    ) -> Self:
         """The part that holds a mapped table's rows."""
         table, fields = mapping.table, mapping.fields
         guessed_target = "target" in fields and "target" not in options.columns
         return cls(
-            table.name,
+            table.name + f" or one of the {table.files - 1:,} files after it" * (table.files > 1),
             path,
             frozenset(table.columns),
+            table.files,
+            is_staged,
             mapping.scored,
             "run_details" in mapping.side,
             bool(table.exported),
@@ -67,6 +75,11 @@ def indexes(parts: Sequence[Converted], *, exported: bool) -> str:
     """SQL for the `file_index` values of the parts that are exports, or of those that are not."""
     chosen = [index for index, part in enumerate(parts) if part.exported == exported]
     return f"({', '.join(map(str, chosen or [-1]))})"
+
+
+def source_file(parts: Sequence[Converted]) -> str:
+    """SQL for the columns that tell which of the user's files a row is from."""
+    return "file_index" + ", __origin" * any(part.files > 1 for part in parts)
 
 
 def may_repeat(ctx: ImportContext, rows: str, columns: str) -> bool:

@@ -2,43 +2,64 @@
 
 import dataclasses
 import functools
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import duckdb
 import pandas as pd
 
 from evalkit.core import stamps
 from evalkit.core.errors import InputError
+from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.metric import Definition
 from evalkit.core.progress import progress
 from evalkit.importers import corrections, logs, results, scores
 from evalkit.importers.cells import SourceTable
-from evalkit.importers.context import ImportContext, ImportOptions, Problems, scan
+from evalkit.importers.context import FileRecord, ImportContext, ImportOptions, Problems, scan
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import (
     chosen_format,
     cloudflare,
     export,
     known_formats,
-    recognize_file,
+    openrouter,
+    recognize,
 )
 from evalkit.importers.formats.format import KEY_MARK, Format, FormatReader
+from evalkit.importers.frames import ArrowFrame, as_dataframe
 from evalkit.importers.mapping import ColumnMapping, map_columns
 from evalkit.importers.names import looks_like_results
 from evalkit.importers.parts import Converted, ScratchFiles
-from evalkit.importers.tables import Reading, read_table, use_placed_table, use_table
+from evalkit.importers.tables import (
+    Outline,
+    Reading,
+    Source,
+    name_of,
+    read_table,
+    unwrapped,
+    use_placed_table,
+    use_table,
+)
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.staging import Stage, staging
 from evalkit.store.store import Store
 from evalkit.store.views import POSITION
 
-ImportSource = PathLike | Sequence[PathLike] | pd.DataFrame | Sequence[Mapping[str, Any]]
+ImportSource = (
+    PathLike
+    | Sequence[PathLike]
+    | pd.DataFrame
+    | ArrowFrame
+    | Sequence[Mapping[str, Any]]
+    | Mapping[str, Any]
+)
 _FEW_ROWS = 5000
 _ROWS = {"logs": logs.log_rows, "steps": logs.step_rows, "results": results.result_rows}
 
@@ -94,8 +115,8 @@ class Pipeline:
         self._stage = stage
         self._parts: dict[str, list[Converted]] = defaultdict(list)
 
-    def add_table(self, source: Path | pd.DataFrame) -> None:
-        """Convert a file of rows, or a DataFrame."""
+    def add_table(self, sources: Sequence[Source]) -> None:
+        """Convert a file of rows, a DataFrame, or files that are written alike."""
         asked = self.outcome.table
 
         def convert(table: SourceTable) -> None:
@@ -108,15 +129,25 @@ class Pipeline:
             if into not in (asked, "steps"):
                 raise InputError(f"{table.name} is an export of {into}. Use import_{into}.")
             self._convert(self.ctx if into == asked else self._beside, into, table)
-            self.outcome.sources[table.name] = table.format
+            format = f"OpenRouter {table.format}" if table.meant else table.format
+            self.outcome.sources |= dict.fromkeys(map(name_of, sources), format)
 
-        with self.ctx.naming(_name(source)):
-            use_table(self.ctx, functools.partial(_read, self.ctx, asked, source), convert)
+        read = functools.partial(_read, self.ctx, asked, sources)
+        if len(sources) == 1:
+            with self.ctx.naming(name_of(sources[0])):
+                return use_table(self.ctx, read, convert)
+        try:  # Planning the query takes longer than running it on a small file.
+            return convert(read(Reading.QUICK))
+        except (duckdb.Error, InputError):
+            raise_if_interrupted()
+        # Each half is tried by itself, which ends at the files that need a slower reading.
+        self.add_table(sources[: len(sources) // 2])
+        return self.add_table(sources[len(sources) // 2 :])
 
-    def add_format(self, format: Format, paths: Sequence[Path]) -> None:
+    def add_format(self, format: Format, paths: Sequence[Source]) -> None:
         """Convert what a format finds in some files."""
         ctx, asked, title = self.ctx, self.outcome.table, format.title or format.name
-        name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+        name = name_of(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
         if asked == "results" and format.holds != "results":
             raise InputError(f"{name}: {title} files hold logs. Use import_logs.")
         reader = FormatReader(ctx, paths, takes_results=asked == "results")
@@ -130,7 +161,7 @@ class Pipeline:
                 )
                 use_placed_table(ctx, table, convert)
         self._datasets += reader._datasets
-        self.outcome.sources |= dict.fromkeys(map(str, paths), title)
+        self.outcome.sources |= dict.fromkeys(map(name_of, paths), title)
         if not (asked in reader._tables or ctx.problems.skipped or reader._datasets):
             ctx.problems.note(f"{name} holds no {'model calls' if asked == 'logs' else asked}.")
 
@@ -141,13 +172,13 @@ class Pipeline:
         rows = self._files.taken_out(
             into, rows, {*mapping.fields, *ctx.options.defaults, "metadata"}
         )
-        if into == self.outcome.table == "logs" and not mapping.scored:
-            # Most logs need no second pass, so these are staged at once.
+        is_staged = into == self.outcome.table == "logs" and not mapping.scored and table.files == 1
+        if is_staged:  # Most logs need no second pass.
             path = self._stage.write(into, rows, unique=["id"], complete=True)
         else:
             path = ctx.save(rows)
         self._definitions |= table.definitions
-        self._parts[into].append(Converted.of(mapping, path, ctx.options))
+        self._parts[into].append(Converted.of(mapping, path, ctx.options, is_staged))
         if into == self.outcome.table:
             self._describe(mapping)
         if into == "results" and mapping.table.known is None and not mapping.scores:
@@ -222,7 +253,7 @@ class Pipeline:
         rows = settled or f"SELECT * FROM {scan([part.path for part in parts])}"
         if self.outcome.table == "results":
             rows = _linked(rows, linked)
-        if settled or table != self.outcome.table or any(part.scored for part in parts):
+        if settled or not all(part.is_staged for part in parts):
             for part in parts:
                 self._stage.discard(part.path)
             self._stage.write(table, rows, unique=["id"])
@@ -297,81 +328,103 @@ def import_source(
     store: Store, source: ImportSource, table: str | None, options: ImportOptions
 ) -> ImportOutcome:
     """Import into "logs" or "results", or with None, into whichever the source holds."""
-    metrics, items = scores.declared(options.metrics), _items(source, options)
+    metrics, items = scores.declared(options.metrics), _items(source, table, options)
     with staging(store) as stage:
-        table = table or _table_for(stage, options, *items[0])
+        table = table or _table_for(stage, options, items[0])
         if table == "steps" and items[1:]:  # They come along with any other table.
-            table = _table_for(stage, options, *items[-1])
+            table = _table_for(stage, options, items[-1])
         store.check_metric_names(metrics, table)
         pipeline = Pipeline(store, stage, table, options)
-        by_format = defaultdict(list)
+        count = sum(len(sources) for sources, _ in items)
         # One file needs no bar, which takes time to load.
-        with progress("Importing", len(items), "files") if items[1:] else nullcontext() as bar:
-            done = (lambda files: None) if bar is None else bar.update
-            for item, format in items:
-                if format and isinstance(item, Path):
-                    by_format[format].append(item)
+        with progress("Importing", count, "files") if count > 1 else nullcontext() as bar:
+            for sources, format in sorted(items, key=lambda item: item.format is not None):
+                if format:
+                    pipeline.add_format(format, sources)
                 else:
-                    pipeline.add_table(item)
-                    done(1)
-            for format, paths in by_format.items():
-                pipeline.add_format(format, paths)
-                done(len(paths))
-            with pipeline.ctx.naming(_name(items[0][0])):
+                    pipeline.add_table(sources)
+                if bar is not None:
+                    bar.update(len(sources))
+            with pipeline.ctx.naming(name_of(items[0].sources[0])):
                 outcome = pipeline.publish()
     if outcome.metrics:
         store.prepare(table, outcome.metrics)
     return outcome
 
 
-def _items(source: Any, options: ImportOptions) -> list[tuple[Path | pd.DataFrame, Format | None]]:
-    """Each file or DataFrame of a source, with its format if it is no plain table."""
+class _Item(NamedTuple):
+    """Sources that are read together, with their format if they are no plain tables."""
+
+    sources: list[Source]
+    format: Format | None
+
+
+def _items(given: Any, table: str | None, options: ImportOptions) -> list[_Item]:
+    """The files of each format, and each run of plain tables that are written alike."""
     chosen = None if options.format is None else chosen_format(options.format)
-    if isinstance(source, list | tuple) and source and all(isinstance(x, Mapping) for x in source):
-        source = pd.DataFrame(source, dtype=object)
-    if isinstance(source, pd.DataFrame):
-        if chosen:
-            raise InputError(f"The format {chosen.name!r} reads files. Save the rows as one.")
-        return [(source, None)]
-    formats = [chosen] if chosen else [] if options.format else known_formats()
-    paths = find_files(source, [ending for format in formats for ending in format.endings])
+    # Such SQL gives each file values of its own.
+    by_file = re.search(
+        r"(?i)filename|\bover\b|select", " ".join(filter(None, options.columns.values()))
+    )
+    items, last = list[_Item](), None
+    for source in _sources(
+        given, [chosen] if chosen else [] if options.format else known_formats()
+    ):
+        found = chosen or recognize(source, options, table)
+        if isinstance(found, Outline):
+            same = items[-1:] if found.dialect and found == last and not by_file else []
+        else:
+            same = [item for item in items if item.format is found]
+        if same:
+            same[0].sources.append(source)
+        else:
+            items.append(_Item([source], None if isinstance(found, Outline) else found))
+        last = found
+    return items
+
+
+def _sources(given: Any, formats: Sequence[Format]) -> Sequence[Source]:
+    if isinstance(given, Mapping):  # Such as the dict that Azure's evaluate() returns.
+        rows = [row.value for row in unwrapped(FileRecord(dict(given), "the dict"))]
+        given = given if rows == [given] else rows
+    if isinstance(given, list | tuple) and given and all(isinstance(x, Mapping) for x in given):
+        given = pd.DataFrame(given, dtype=object)
+    if isinstance(given := as_dataframe(given), pd.DataFrame):
+        if len(formats) == 1 and not formats[0].has_columns(list(map(str, given.columns))):
+            raise InputError(f"The format {formats[0].name!r} reads files. Save the rows as one.")
+        return [given]
+    paths = find_files(given, [ending for format in formats for ending in format.endings])
     for path in filter(is_gzip, paths):
         check_gzip(path)
-    if options.format is None:
-        return [(path, recognize_file(path, options.encoding)) for path in paths]
-    return [(path, chosen) for path in paths]
+    return paths
 
 
 def _read(
-    ctx: ImportContext, into: str | None, source: Path | pd.DataFrame, reading: Reading
+    ctx: ImportContext, into: str | None, sources: Sequence[Source], reading: Reading
 ) -> SourceTable:
-    """A source's table, with what is known of its columns if evalkit or Cloudflare wrote it."""
-    table = read_table(ctx, source, reading)
+    """A table, with what is known of its columns if evalkit or a gateway wrote it."""
+    table = read_table(ctx, sources, reading)
     if ctx.options.format:
         return table
-    known = export.recognize(table) or (into != "results" and cloudflare.recognize(table))
-    return known or table
+    if (known := export.recognize(table)) or into == "results":
+        return known or table
+    return cloudflare.recognize(table) or openrouter.recognize(ctx, table) or table
 
 
-def _table_for(
-    stage: Stage, options: ImportOptions, source: Path | pd.DataFrame, format: Format | None
-) -> str:
-    if format:
-        return format.holds
+def _table_for(stage: Stage, options: ImportOptions, item: _Item) -> str:
+    if item.format:
+        return item.format.holds
+    source = item.sources[0]
     ctx = ImportContext(
         stage.db, Path(tempfile.mkdtemp(dir=stage.folder)), options, Problems(skip=True)
     )
-    with ctx.naming(_name(source)):
-        table = use_table(ctx, functools.partial(_read, ctx, None, source), lambda table: table)
+    with ctx.naming(name_of(source)):
+        table = use_table(ctx, functools.partial(_read, ctx, None, [source]), lambda table: table)
     if table.exported:
         return "logs" if table.exported == "sessions" else table.exported
     names = [*table.columns, *options.columns, *options.defaults]
     scored = table.known is None and bool(options.metrics)
     return "results" if scored or looks_like_results(names) else "logs"
-
-
-def _name(source: Path | pd.DataFrame) -> str:
-    return "The DataFrame" if isinstance(source, pd.DataFrame) else str(source)
 
 
 def _linked(rows: str, results: str | None) -> str:

@@ -21,7 +21,7 @@ from evalkit.importers.mapping import (
     find_usage,
     without_padding,
 )
-from evalkit.importers.parts import Converted, amended, indexes, may_repeat
+from evalkit.importers.parts import Converted, amended, indexes, may_repeat, source_file
 from evalkit.store import schema
 from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
@@ -60,7 +60,7 @@ def _converted(ctx: ImportContext, mapping: ColumnMapping, *kept: str) -> str:
         del filled["cost_source"]
     else:
         filled["case_version"] = f"coalesce(case_version, {_version(ctx, mapping)})"
-    names = [*FIELDS["results"], "json_fields", "scores"]
+    names = [*FIELDS["results"], "json_fields", "scores", *mapping.origin]
     columns = ", ".join([*(f"{filled.get(name, name)} AS {name}" for name in names), *kept])
     beside = ", ".join(f"{side(name)} AS {name}" for name in ("source_id", "run_details"))
     content = [name for name in FIRST_FIELDS["results"] if name not in ("metadata", "iteration")]
@@ -108,8 +108,8 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
     unnamed, unnumbered = ctx.row(
         f"SELECT count(*) > count(scenario), count(*) > count(iteration) FROM {scan(paths)}"
     )
-    name = f"'row-' || left(digest, 16) || '-' || {_nth('digest')}" if unnamed else "NULL"
-    number = _nth(f"{_VARIANT}, scenario, iteration") if unnumbered else "NULL"
+    name = f"'row-' || left(digest, 16) || '-' || {_nth(parts, 'digest')}" if unnamed else "NULL"
+    number = _nth(parts, f"{_VARIANT}, scenario, iteration") if unnumbered else "NULL"
     made = "concat_ws('-', digest, coalesce(padded_name, scenario), iteration)"
     keys = ctx.new_name()
     ctx.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
@@ -124,7 +124,7 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
         SELECT coalesce(id, left(md5({made}), 26)) AS id,
             coalesce(run, {literal(new_run_id())}) AS run, {KEY}, id IS NOT NULL AS had_id,
             case_version, unnumbered,
-            file_index, file_row_number, provider, created_at, {schema.RESULTS.failed} AS failed,
+            {source_file(parts)}, file_row_number, provider, created_at, {schema.RESULTS.failed} AS failed,
             tokens_in, tokens_out, {count_in_metadata("tokens_cached")} AS tokens_cached,
             {count_in_metadata("tokens_cache_write")} AS tokens_cache_write,
             NULL::BIGINT AS tokens_reasoning, cost, cost_source
@@ -147,8 +147,10 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
         FROM ({final})"""
 
 
-def _nth(alike: str) -> str:
-    return f"row_number() OVER (PARTITION BY file_index, {alike} ORDER BY file_row_number)"
+def _nth(parts: Sequence[Converted], alike: str) -> str:
+    return (
+        f"row_number() OVER (PARTITION BY {source_file(parts)}, {alike} ORDER BY file_row_number)"
+    )
 
 
 def _release_borrowed_ids(ctx: ImportContext, keys: str, stored: str) -> None:
@@ -185,7 +187,7 @@ def _first_iteration_shift(ctx: ImportContext, parts: Sequence[Converted]) -> in
 def _refuse_clashes(ctx: ImportContext, parts: Sequence[Converted], keys: str) -> None:
     """Stop where rows would hide one another, or different cases would pass for repeats."""
     if mixed := ctx.row(f"""SELECT min(file_index), scenario FROM {keys} WHERE unnumbered
-            GROUP BY file_index, {_VARIANT}, scenario
+            GROUP BY {source_file(parts)}, {_VARIANT}, scenario
             HAVING min(case_version) <> max(case_version) LIMIT 1"""):
         raise InputError(
             f"{parts[mixed[0]].name}: the scenario {mixed[1]!r} names cases with different "

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, time
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from xml.etree.ElementTree import iterparse
 
 import duckdb
@@ -28,13 +28,14 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.metric import Definition
 from evalkit.core.values import Row, clean_text, is_missing, plain, to_json
-from evalkit.importers.cells import SourceTable, SqlValue, named_cells
+from evalkit.importers.cells import SourceTable, SqlValue, named_cells, unpadded
 from evalkit.importers.context import (
     MAX_COLUMNS,
     MAX_ROW_BYTES,
     TOO_DEEP,
     FileRecord,
     ImportContext,
+    ImportOptions,
     Problems,
     UnknownColumnError,
     path_sql,
@@ -52,11 +53,13 @@ from evalkit.importers.files import (
     reading,
     suffix,
 )
+from evalkit.importers.frames import with_named_index
 from evalkit.importers.names import is_usual_name
 from evalkit.store.schema import JSON, TEXT, TIME
 from evalkit.store.sql import identifier, literal
 
 _Used = TypeVar("_Used")
+Source = Path | pd.DataFrame
 
 
 class Reading(Enum):
@@ -106,21 +109,81 @@ def use_placed_table(
         return ctx.with_memory(functools.partial(use, dataclasses.replace(table, reports=True)))
 
 
-def read_table(ctx: ImportContext, path: Path | pd.DataFrame, reading: Reading) -> SourceTable:
-    """The rows of a file or a DataFrame."""
-    placed = reading is Reading.PLACED
+def name_of(source: Source) -> str:
+    """What messages call it."""
+    return "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What the start of a source shows.
+
+    Attributes:
+        names: Its columns, as far as they are seen.
+        first: Its first JSON object, if it has any.
+        dialect: How it is written, if DuckDB can read it together with others of the same outline.
+    """
+
+    names: tuple[str, ...] = ()
+    first: Row = dataclasses.field(default_factory=dict, compare=False)
+    dialect: object = None
+
+
+def outline(source: Source, options: ImportOptions) -> Outline:
+    """A quick look at a source."""
+    if isinstance(source, pd.DataFrame):
+        return Outline(tuple(map(str, source.columns)))
+    match kind_of(source, options.encoding):
+        case "text":
+            dialect = _dialect(source, options)
+            names = tuple(name.strip() for name in dialect.header)
+            return Outline(names, dialect=(dialect, is_gzip(source)) if dialect.is_tidy else None)
+        case "json":
+            first, shape = first_object(source, options.encoding), layout(source, options.encoding)
+            rows = first[key][0] if (key := _rows_key(first)) else first
+            is_tidy = first and not (key or options.encoding or shape == "documents")
+            return Outline(tuple(rows), first, (shape, is_gzip(source)) if is_tidy else None)
+        case "parquet" if not is_gzip(source):
+            with reading(source, pa.ArrowException):
+                return Outline(tuple(pq.read_schema(source).names))
+    return Outline()
+
+
+def read_table(ctx: ImportContext, sources: Sequence[Source], reading: Reading) -> SourceTable:
+    """The rows of a file or a DataFrame, or of files that share an outline with a dialect."""
+    path, placed = sources[0], reading is Reading.PLACED
     if isinstance(path, pd.DataFrame):
         return read_frame(ctx, path, placed=placed)
-    match kind_of(path, ctx.options.encoding):
+    paths = [source for source in sources if isinstance(source, Path)]
+    match kind := kind_of(path, ctx.options.encoding):
         case "text":
-            return read_delimited(ctx, path, placed=placed)
+            return read_delimited(ctx, paths, placed=placed)
         case "json":
-            return read_objects(ctx, path, reading)
+            return read_objects(ctx, paths, reading)
         case "parquet" if not is_gzip(path):
             return read_parquet(ctx, path, placed=placed)
         case "excel" if not is_gzip(path):
             return read_excel(ctx, path)
-    raise InputError(f"{path} cannot be read as a table. Use CSV, JSON, Parquet or .xlsx.")
+    cause = f"is {kind}, not" if kind not in ("parquet", "excel") else "cannot be read as"
+    raise InputError(f"{path} {cause} a table. Use CSV, JSON, Parquet or .xlsx.")
+
+
+def records_in(ctx: ImportContext, source: Source) -> Iterator[FileRecord]:
+    """A JSON file's objects, or another table's rows as dicts. CSV holds only text."""
+    if isinstance(source, Path) and kind_of(source, ctx.options.encoding) == "json":
+        yield from json_records(source, ctx.options.encoding, ctx.problems)
+        return
+    table = read_table(ctx, [source], Reading.PLACED)
+    cells = ", ".join(unpadded(cell).json for cell in table.columns.values())
+    for place, *texts in ctx.db.execute(f"SELECT __place, {cells} FROM ({table.sql})").fetchall():
+        values = (text and json.loads(text) for text in texts)
+        yield FileRecord(dict(zip(table.columns, values, strict=True)), table.name, place)
+
+
+def _files_sql(paths: Sequence[Path]) -> tuple[str, str]:
+    """SQL for a list of files, and for the column that tells them apart if there are several."""
+    listed = ", ".join(map(path_sql, paths))
+    return f"[{listed}]", ", file_index AS __origin" * (len(paths) > 1)
 
 
 # Rows of text cells, as text tables and workbooks both have them
@@ -145,7 +208,7 @@ _NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 
 def filled(row: Sequence[str]) -> int:
     """How many of a row's cells hold something."""
-    return sum(bool(cell.strip()) for cell in row)
+    return sum(map(bool, map(str.strip, row)))
 
 
 def find_header(file: str, head: Sequence[Line]) -> int:
@@ -171,7 +234,7 @@ def find_header(file: str, head: Sequence[Line]) -> int:
 
 def lines_of_units(below_header: Sequence[Line]) -> list[int]:
     """The lines right under the header that give the columns' units or types, such as `ms`."""
-    rows = [(line, [cell.strip() for cell in row]) for line, row in below_header if filled(row)]
+    rows = [(line, list(map(str.strip, row))) for line, row in below_header if filled(row)]
     for count in range(min(_MOST_LINES_OF_UNITS, len(rows)), 0, -1):
         data = [row for _, row in rows[count:]]
         # Where the rows below look the same, units are what the file is about.
@@ -263,36 +326,53 @@ _HEAD_CHARACTERS = 1 << 18
 _PROBE_EVERY_BYTES, _PROBE_BYTES = 8 << 20, 2 << 20
 
 
-def read_delimited(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable:
-    """A text table: through DuckDB if it is tidy, and line by line if places are asked for."""
-    options, file = ctx.options, str(path)
+class _Dialect(NamedTuple):
+    delimiter: str
+    header: tuple[str, ...]
+    spaced: bool
+    is_tidy: bool
+
+
+def _dialect(path: Path, options: ImportOptions) -> _Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with open_text(path, options.encoding) as text:
         start = text.read(_HEAD_CHARACTERS)
     if "\0" in start[:2]:
         raise InputError(f"{path} is not UTF-8 text. If it is UTF-16, pass encoding='utf-16-le'.")
     usual = "\t,;|" if suffix(path) in (".tsv", ".tab") else ",;\t|"
-    delimiter = options.delimiter or max(usual, key=lambda mark: _regularity(_head(start, mark)))
-    head = _head(start, delimiter)
-    at = find_header(file, head)
+    marks = options.delimiter or [mark for mark in usual if mark in start] or usual[0]
+    heads = {mark: _head(start, mark) for mark in marks}
+    delimiter = max(heads, key=lambda mark: _regularity(heads[mark]))
+    if not (options.delimiter or _regularity(heads[delimiter])[0]):
+        delimiter = usual[0]
+    head = heads.get(delimiter) or _head(start, delimiter)
+    at = find_header(str(path), head)
     line, header = head[at]
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    untidy = spaced or line > 1 or lines_of_units(head[at + 1 :]) or options.encoding
+    return _Dialect(delimiter, tuple(header), spaced, not (untidy or _has_a_huge_line(path)))
+
+
+def read_delimited(ctx: ImportContext, paths: Sequence[Path], *, placed: bool) -> SourceTable:
+    """A text table: through DuckDB if it is tidy, and line by line if places are asked for."""
+    path, file = paths[0], str(paths[0])
+    delimiter, header, spaced, is_tidy = _dialect(path, ctx.options)
     format = "TSV" if delimiter == "\t" else "CSV"
-    untidy = spaced or line > 1 or lines_of_units(head[at + 1 :])
-    if placed or untidy or options.encoding or _has_a_huge_line(path):
-        with open_text(path, options.encoding) as text:
+    if placed or not is_tidy:
+        with open_text(path, ctx.options.encoding) as text:
             lines = _csv_lines(file, text, delimiter, spaced, ctx.problems)
             table = load_grid(ctx, file, format, lines, padded=False)
     else:
-        columns = header_cells(file, header)
+        columns, (files, origin) = header_cells(file, header), _files_sql(paths)
         types = ", ".join(f"{cell.sql}: 'VARCHAR'" for cell in columns.values())
-        rows = f"""read_csv({path_sql(path)}, columns = {{{types}}}, delim = {literal(delimiter)},
+        rows = f"""read_csv({files}, columns = {{{types}}}, delim = {literal(delimiter)},
             header = true, auto_detect = false, quote = '"', escape = '"', comment = '',
             hive_partitioning = false, compression = '{"gzip" if is_gzip(path) else "none"}')"""
-        trimmed = " OR ".join(f"trim({cell.sql}) <> ''" for cell in columns.values())
+        joined = f"concat({', '.join(cell.sql for cell in columns.values())})"
         # Trimming is slow, and most rows start with a plain character.
-        any_value = f"if(__0 BETWEEN '!' AND '~', true, {trimmed})"
-        table = SourceTable(file, format, f"SELECT * FROM {rows} WHERE {any_value}", columns)
+        any_value = f"if(__0 BETWEEN '!' AND '~', true, trim({joined}) <> '')"
+        sql = f"SELECT *{origin} FROM {rows} WHERE {any_value}"
+        table = SourceTable(file, format, sql, columns, files=len(paths))
     return dataclasses.replace(table, semicolons=delimiter == ";")
 
 
@@ -504,18 +584,18 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, datetime) else plain(value)
 
 
-def read_objects(ctx: ImportContext, path: Path, reading: Reading) -> SourceTable:
+def read_objects(ctx: ImportContext, paths: Sequence[Path], reading: Reading) -> SourceTable:
     """A JSON file: through DuckDB if it is tidy, and object by object if places are asked for."""
-    shape, first = layout(path, ctx.options.encoding), first_object(path, ctx.options.encoding)
+    path, (files, origin) = paths[0], _files_sql(paths)
+    shape = layout(path, ctx.options.encoding)
     format = "JSON Lines" if shape == "lines" else "JSON"
-    placed = reading is Reading.PLACED
-    if placed or ctx.options.encoding or shape == "documents" or _rows_key(first) or not first:
+    if reading is Reading.PLACED or not outline(path, ctx.options).dialect:
         objects = ObjectTable(ctx)
         for record in json_records(path, ctx.options.encoding, ctx.problems):
-            for row in _unwrapped(record):
+            for row in unwrapped(record):
                 objects.add(*row)
         return objects.table(str(path), format)
-    file = f"""{path_sql(path)}, hive_partitioning = false,
+    file = f"""{files}, hive_partitioning = false,
         format = {literal("array" if shape == "array" else "newline_delimited")},
         compression = '{"gzip" if is_gzip(path) else "uncompressed"}'"""
     # DuckDB fails on meeting a key that its sample lacks, provided that the query reads every
@@ -530,8 +610,8 @@ def read_objects(ctx: ImportContext, path: Path, reading: Reading) -> SourceTabl
         rows = f"read_json({file}, records = true, columns = {{{types}}})"
     columns = named_cells(str(path), names, [JSON] * len(names))
     values = (f"{identifier(name)}::{cell.type} AS {cell.sql}" for name, cell in columns.items())
-    sql = f"SELECT {', '.join(values)} FROM {rows}"
-    return SourceTable(str(path), format, sql, columns, sampled=sampled)
+    sql = f"SELECT {', '.join(values)}{origin} FROM {rows}"
+    return SourceTable(str(path), format, sql, columns, sampled=sampled, files=len(paths))
 
 
 def _may_be_renamed(names: list[str]) -> bool:
@@ -563,7 +643,15 @@ def _rows_key(value: dict[str, Any]) -> str | None:
     return keys[0] if len(keys) == 1 and "input" not in value else None
 
 
-def _unwrapped(record: FileRecord) -> Iterator[FileRecord]:
+def unwrapped(record: FileRecord) -> Iterator[FileRecord]:
+    """The rows of a document that wraps them or lists them under `columns`, else the record."""
+    match record:
+        case FileRecord({"columns": list(names), "data": [list(), *_] as rows}, file, ""):
+            for row in record.parts(rows, "row"):
+                if not isinstance(row.value, list) or len(row.value) != len(names):
+                    raise InputError(f"{file}, {row.place}: it has not one value for each column.")
+                yield row._replace(value=dict(zip(map(str, names), row.value, strict=True)))
+            return
     key = None if record.place else _rows_key(record.value)
     if key is None:
         yield record
@@ -595,12 +683,6 @@ def read_parquet(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable
     return _typed_table(str(path), "Parquet", rows, list(types), types, placed)
 
 
-def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """A DataFrame with its index among its columns, if that has a name."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return frame.reset_index(levels) if levels else frame
-
-
 def read_frame(ctx: ImportContext, frame: pd.DataFrame, *, placed: bool) -> SourceTable:
     """A DataFrame, with any named index."""
     definitions = {name: Definition(**x) for name, x in frame.attrs.get(DEFINITIONS, {}).items()}
@@ -610,7 +692,7 @@ def read_frame(ctx: ImportContext, frame: pd.DataFrame, *, placed: bool) -> Sour
     ctx.db.register(name, pa.table(arrays or {"c0": []}))
     names = [str(column) for column in frame.columns]
     table = _typed_table(
-        "the DataFrame", "DataFrame", name, names, ctx.types(f"FROM {name}"), placed
+        name_of(frame), "DataFrame", name, names, ctx.types(f"FROM {name}"), placed
     )
     return dataclasses.replace(table, definitions=definitions)
 

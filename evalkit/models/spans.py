@@ -4,6 +4,7 @@ Imported traces and `ws.span_processor` are both read here. A call to a model is
 many spans describe it: libraries wrap one another, or each records it by itself.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +12,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from evalkit.core.credentials import body_without_credentials
-from evalkit.core.message import read_messages, to_input
+from evalkit.core.message import read_input, read_messages, to_input
 from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, parsed, present
 from evalkit.models.prices import Price, Usage, find_price
-from evalkit.models.providers import read_exchange, read_output
-from evalkit.models.providers.provider import finish_reason
+from evalkit.models.providers import CHAT, PROVIDERS, read_exchange, read_output
+from evalkit.models.providers.provider import Exchange, finish_reason
 
 # What we call a value, and the attributes that may hold it.
 _NAMES = {
@@ -34,6 +35,11 @@ _NAMES = {
     "gen_ai.usage.cache_creation_input_tokens llm.token_count.prompt_details.cache_write",
     "reasoning": "gen_ai.usage.reasoning.output_tokens llm.usage.reasoning_tokens "
     "llm.token_count.completion_details.reasoning",
+    "audio_in": "gen_ai.usage.audio.input_tokens llm.token_count.prompt_details.audio",
+    "audio_out": "gen_ai.usage.audio.output_tokens llm.token_count.completion_details.audio",
+    "tier": "openai.response.service_tier gen_ai.openai.response.service_tier",
+    "prompt": "gen_ai.prompt.name",
+    "prompt_version": "gen_ai.prompt.version",
     "cost": "gen_ai.usage.cost llm.cost.total operation.cost",
     "first_token": "gen_ai.response.time_to_first_chunk",
     "finish": "gen_ai.response.finish_reasons gen_ai.completion.0.finish_reason llm.finish_reason",
@@ -50,7 +56,10 @@ _TEXT = {
     "input": ("gen_ai.input.messages", "gen_ai.prompt.", "llm.input_messages."),
     "output": ("gen_ai.output.messages", "gen_ai.completion.", "llm.output_messages."),
 }
-_COUNTS = ("tokens_in", "tokens_out", "tokens_total", "cached", "cache_write", "reasoning")
+_COUNTS = (
+    *("tokens_in", "tokens_out", "tokens_total", "cached", "cache_write", "reasoning"),
+    *("audio_in", "audio_out"),
+)
 _KINDS = {
     **dict.fromkeys(("invoke_agent", "create_agent", "agent"), "agent"),
     **dict.fromkeys(("execute_tool", "tool"), "tool"),
@@ -63,6 +72,8 @@ _CONVENTIONS = (
     *("internal.", "http.", "openai.", "gcp.vertex.", "error", "metadata"),
 )
 _OF_STEPS = ("retrieval.", "reranker.", "tool.", "traceloop.entity.", "logfire.", "pydantic_ai.")
+_ASKED = ("messages", "contents", "input", "prompt")
+_INSTRUCTIONS = ("system", "instructions", "system_instruction", "systemInstruction")
 _TRANSPORT = ("http.", "url.", "asgi.", "db.", "rpc.", "messaging.")
 
 
@@ -152,6 +163,8 @@ class Span:
     def usage(self) -> Usage:
         """The tokens that it used."""
         counts: Row = {name: int(n) for name in _COUNTS if (n := self.get(name)) is not None}
+        if not counts:  # The whole reply may have them.
+            return reply_in(parsed(self.attributes.get("output.value"))).usage
         return Usage(**counts).reconciled()
 
 
@@ -174,7 +187,7 @@ def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
     at, provider = _started(span), str(span.get("provider") or "").lower() or None
     usage, model, cost, source = span.usage, span.model, span.get("cost"), "reported"
     if cost is None and span.error is None:
-        price = find_price(model, provider, at, prices=prices)
+        price = find_price(model, provider, at, span.get("tier"), prices)
         cost, source = price and price.cost(usage), "computed"
     embeds = (
         "embed" in str(span.get("operation") or span.attributes.get("llm.request.type")).lower()
@@ -197,9 +210,10 @@ def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
         "cost": cost,
         "cost_source": None if cost is None else source,
         "finish_reason": finish_reason(str(ending)) if ending else None,
-        "input": _conversation(span) or _body(span, "input"),
-        "output": read_output(answers) or (None if embeds else _body(span, "output")),
+        "input": _conversation(span) or question_in(_body(span, "input")),
+        "output": read_output(answers) or (None if embeds else answer_in(_body(span, "output"))),
         "metadata": present(span=span.name, service=span.service, session=span.session)
+        | present(prompt=span.get("prompt"), prompt_version=span.get("prompt_version"))
         | present(agent=span.attributes.get("gen_ai.agent.name"))
         | _own_attributes(span, _CONVENTIONS),
     }
@@ -317,6 +331,83 @@ def _with_lists(node: Any) -> Any:
     if all(key.isdigit() for key in node):
         return [_with_lists(node[key]) for key in sorted(node, key=int)]
     return {key: _with_lists(value) for key, value in node.items()}
+
+
+# What frameworks record as the input and the output of a call
+
+
+def question_in(given: Any) -> Any:
+    """A log's `input`, from messages, or from the request or the arguments that hold them."""
+    match given:
+        case {"args": [only], **rest} if not any(rest.values()):
+            return question_in(only)
+        case {"kwargs": dict(arguments), "args": []}:
+            return question_in(arguments)
+        case dict():
+            fields = given | (given["config"] if isinstance(given.get("config"), dict) else {})
+            said = next(filter(None, map(fields.get, _ASKED)), None)
+            rules = next(filter(None, map(fields.get, _INSTRUCTIONS)), None)
+            turns = read_input(said) if isinstance(said, str) else read_messages(said)
+            # Beside other values, a text is more likely one of a template's variables.
+            if not turns or (
+                isinstance(said, str)
+                and given.keys() - {*_ASKED, *_INSTRUCTIONS}
+                and "model" not in given
+            ):
+                return body_without_credentials(given) or None
+            content = rules.get("parts") if isinstance(rules, dict) else rules
+            opening = read_messages([{"role": "system", "content": content}] if content else [])
+            return to_input(opening + turns)
+        case [list(batch)]:
+            return question_in(batch)
+        case list():  # LangChain lists the tools that are on offer as turns.
+            offers = [x for x in given if isinstance(x, dict) and _is_tool_offer(x)]
+            return to_input(read_messages([x for x in given if x not in offers])) or given or None
+    return given or None
+
+
+def _is_tool_offer(turn: Row) -> bool:
+    match turn:
+        case {"role": "tool", "content": {"type": "function"} | {"input_schema": _}}:
+            return True
+    return False
+
+
+def answer_in(made: Any) -> Any:
+    """A log's `output`, from a reply, a message, or what a framework wraps them in."""
+    match made:
+        case {"generations": [[first, *_], *_]}:
+            return answer_in(first.get("message") or first.get("text"))
+        case [{"message": dict()} as choice, *_]:
+            return answer_in(choice)
+        case {"message": dict(inner)} | {"output": {"message": dict(inner)}} if read_messages(
+            [inner]
+        ):
+            return answer_in(inner)
+        case {"messages": list(turns)} if read_messages(turns):
+            return answer_in(turns[-1])
+        case {"additional_kwargs": dict(more)} if not made.get("tool_calls"):
+            made = {**made, "tool_calls": more.get("tool_calls") or more.get("function_call")}
+        case [{"type": "message" | "reasoning" | "function_call"}, *_]:
+            made = {"object": "response", "status": "completed", "output": made}
+    reply = reply_in(made)
+    return reply.output if reply.output is not None else read_output(made)
+
+
+def reply_in(made: Any) -> Exchange:
+    """What an output says if it is a provider's whole reply. Otherwise that is nothing."""
+    if isinstance(made, dict) and ("usage_metadata" in made or "candidates" in made):
+        # Google's SDK dumps its replies with underscores.
+        counts = {camel_case(k): n for k, n in (made.get("usage_metadata") or {}).items()}
+        named = {camel_case(key): value for key, value in made.items()}
+        made = named | present(usageMetadata=counts)
+    is_reply = isinstance(made, dict) and any(api.recognizes({}, made) for api in PROVIDERS)
+    return read_exchange(None, made) if is_reply else Exchange(CHAT, {})
+
+
+def camel_case(name: str) -> str:
+    """A name with underscores as JSON APIs spell it."""
+    return re.sub("_(.)", lambda gap: gap[1].upper(), name)
 
 
 # Spans that describe the same call

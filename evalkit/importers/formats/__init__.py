@@ -7,22 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.core.errors import InputError, describe, suggest, warn
-from evalkit.importers.files import first_object, kind_of, suffix
+from evalkit.importers.context import ImportOptions
+from evalkit.importers.files import suffix
+from evalkit.importers.formats.azure import AzureEvaluation
+from evalkit.importers.formats.batch import AnthropicBatch, OpenAIBatch
 from evalkit.importers.formats.cloudflare import Cloudflare
+from evalkit.importers.formats.deepeval import DeepEval
 from evalkit.importers.formats.format import Format
 from evalkit.importers.formats.inspect import Inspect
 from evalkit.importers.formats.langfuse import Langfuse
 from evalkit.importers.formats.litellm import LiteLLM
 from evalkit.importers.formats.microsoft import Microsoft
+from evalkit.importers.formats.mlflow import Mlflow
 from evalkit.importers.formats.model_api import ModelApi
-from evalkit.importers.formats.openai_batch import OpenAIBatch
 from evalkit.importers.formats.opentelemetry import OpenTelemetry
 from evalkit.importers.formats.promptfoo import Promptfoo
+from evalkit.importers.tables import Outline, Source, outline
 
 TABLE = "table"  # As `format=`: plain rows, whatever they look like.
 _BUILT_IN = (
-    *(Cloudflare(), Microsoft(), Inspect(), Promptfoo(), OpenAIBatch()),
+    *(Cloudflare(), Microsoft(), Inspect(), Promptfoo(), OpenAIBatch(), AnthropicBatch()),
     *(OpenTelemetry(), LiteLLM(), Langfuse(), ModelApi()),
+    *(AzureEvaluation(), Mlflow(), DeepEval()),
 )
 
 
@@ -65,10 +71,19 @@ def _as_format(given: Any) -> Format:
     return format
 
 
-def recognize_file(path: Path, encoding: str | None) -> Format | None:
-    """A file's format, or None if it is a plain table."""
-    formats = known_formats()
-    if by_ending := next((each for each in formats if suffix(path) in each.endings), None):
+def recognize(source: Source, options: ImportOptions, table: str | None) -> Format | Outline:
+    """The format of a source that is to go to a table, or its outline if it is plain rows."""
+    formats = [] if options.format else known_formats()
+    is_file = isinstance(source, Path)
+    if by_ending := next((f for f in formats if is_file and suffix(source) in f.endings), None):
         return by_ending
-    first = first_object(path, encoding) if kind_of(path, encoding) == "json" else {}
-    return next((each for each in formats if each.recognizes(first, path)), None)
+    found = outline(source, options)
+    # Whoever asks for a table's logs, or names its scores, is reading it as plain rows.
+    is_plain = not {*options.metrics}.isdisjoint(found.names)
+    for format in formats:
+        by_columns = not is_plain and (table != "logs" or format.holds == "logs")
+        if (by_columns and format.has_columns(found.names)) or (
+            isinstance(source, Path) and format.recognizes(found.first, source)
+        ):
+            return format
+    return found

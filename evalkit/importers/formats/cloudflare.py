@@ -71,7 +71,7 @@ class Cloudflare(Format):
             return item is None or (
                 isinstance(item, dict) and ("filters" in item or "provider" in item)
             )
-        return _is_log(first) and "request_head" in first
+        return _is_log(first) and not first.keys().isdisjoint(("request_head", "response_head"))
 
     def read(self, reader: FormatReader) -> None:
         logs: dict[str, Row] = {}

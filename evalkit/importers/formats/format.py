@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
@@ -11,8 +11,8 @@ from typing import IO, Any, ClassVar, Literal
 from evalkit.core.errors import InputError, describe
 from evalkit.core.values import Row, present
 from evalkit.importers.context import TOO_DEEP, FileRecord, ImportContext
-from evalkit.importers.files import first_object, json_records, open_text
-from evalkit.importers.tables import ObjectTable
+from evalkit.importers.files import first_object, open_text
+from evalkit.importers.tables import ObjectTable, Source, name_of, records_in, unwrapped
 from evalkit.store import schema
 
 KEY_MARK = "key:"  # How a `result_id` starts until its result has an id.
@@ -51,6 +51,10 @@ class Format:
         """Whether a file has this format, given its first JSON object, or `{}` if it has none."""
         return False
 
+    def has_columns(self, names: Collection[str]) -> bool:
+        """Whether a table with these columns has this format, be it a file or a DataFrame."""
+        return False
+
     def read(self, reader: "FormatReader") -> None:
         """Add what is in all the import's files of this format."""
         raise InputError(f"The format {self.name!r} has no method read(self, reader). Write one.")
@@ -69,21 +73,31 @@ class FormatReader:
     Attributes:
         paths: The files.
         prices: The user's own prices, by model.
+        options: The import's other arguments, such as `columns` and `defaults`.
     """
 
-    def __init__(self, ctx: ImportContext, paths: Sequence[Path], *, takes_results: bool) -> None:
-        self.paths = list(paths)
+    def __init__(
+        self, ctx: ImportContext, sources: Sequence[Source], *, takes_results: bool
+    ) -> None:
+        self.paths = [source for source in sources if isinstance(source, Path)]
         self.prices = ctx.options.prices or {}
+        self.options = ctx.options
         self._ctx = ctx
+        self._sources = sources
         self._takes_results = takes_results
-        self._record = FileRecord(None, str(paths[0]))
+        self._record = FileRecord(None, name_of(sources[0]))
         self._tables: dict[str, ObjectTable] = defaultdict(lambda: ObjectTable(ctx))
         self._datasets: list[tuple[str, Sequence[Mapping[str, Any]], Row]] = []
 
     def records(self, *paths: Path) -> Iterator[FileRecord]:
-        """The JSON objects in some files, by default in all: each line, item or whole document."""
-        for path in paths or self.paths:
-            yield from json_records(path, self._ctx.options.encoding, self._ctx.problems)
+        """The objects in some files, by default in all: each line, item, row or whole document."""
+        for source in paths or self._sources:
+            yield from records_in(self._ctx, source)
+
+    def tables(self) -> Iterator[list[FileRecord]]:
+        """The rows of each file, also where a JSON document wraps them, as in {"rows": [...]}."""
+        for source in self._sources:
+            yield [row for record in records_in(self._ctx, source) for row in unwrapped(record)]
 
     def first(self, path: Path) -> Row:
         """A JSON file's first object."""

@@ -2,23 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from evalkit.core.credentials import body_without_credentials
-from evalkit.core.message import read_messages, to_input
 from evalkit.core.values import Row, parsed, present
 from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader, metric_name
+from evalkit.importers.formats.scored_runs import nested, score_in
 from evalkit.importers.formats.values import (
     elapsed_ms,
     instant,
     total,
 )
 from evalkit.models.prices import Usage, find_price
-from evalkit.models.providers import read_exchange, read_output
-from evalkit.models.spans import documents_in
+from evalkit.models.spans import answer_in, camel_case, documents_in, question_in, reply_in
 
 _CALLS = ("GENERATION", "EMBEDDING")
 _KINDS = {name.upper(): name for name in ("agent", "chain", "tool", "retriever")}
@@ -32,7 +30,10 @@ class Langfuse(Format):
     title = "Langfuse"
 
     def recognizes(self, first: Row, path: Path) -> bool:
-        return any({"traceId", "startTime", "type"} <= o.keys() for o in _observations(first)[:1])
+        return any(map(self.has_columns, _observations(first)[:1]))
+
+    def has_columns(self, names: Collection[str]) -> bool:
+        return {"id", "traceId", "startTime", "type"} <= _camel_case(dict.fromkeys(names)).keys()
 
     def read(self, reader: FormatReader) -> None:
         traces: dict[str, Row] = {}
@@ -57,7 +58,7 @@ def _observations(document: Row) -> list[Row]:
 
 def _camel_case(item: Row) -> Row:
     # Exports to blob storage spell the keys with underscores.
-    return {re.sub("_(.)", lambda gap: gap[1].upper(), key): value for key, value in item.items()}
+    return {camel_case(key): value for key, value in item.items()}
 
 
 def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord]) -> None:
@@ -115,32 +116,30 @@ def _calls(members: dict[str, FileRecord]) -> list[FileRecord]:
 def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
     start = instant(item["startTime"])
     model = item.get("model") or item.get("providedModelName")
-    cost = (parsed(item.get("costDetails")) or {}).get("total")
+    cost = (nested(item.get("costDetails")) or {}).get("total")
     if cost is None:  # These are 0 where Langfuse knows no price.
-        cost = item.get("totalCost") or item.get("calculatedTotalCost") or None
-    given = parsed(item.get("input"))
-    if isinstance(given, dict):  # The call's arguments.
-        given = given.get("messages", body_without_credentials(given))
-    output = parsed(item.get("output"))
-    is_reply = isinstance(output, dict)
-    usage, source = _usage(item), None
+        totals = (score_in(name, item.get(name)) for name in ("totalCost", "calculatedTotalCost"))
+        cost = next(filter(None, totals), None)
+    output = _decoded(item.get("output"))
+    reply = reply_in(output)
+    usage, source = _usage(item) or reply.usage, None
     if cost is None and usage.cache_write:  # Others are priced later, where this is not known.
         price = find_price(model, None, start, prices=reader.prices)
         cost, source = price and price.cost(usage), "computed"
     return usage.columns() | {
         "id": item["id"],
         "created_at": start,
-        "model": model,
+        "model": model or reply.answered_by,
         "cost": cost,
         "cost_source": source,
-        "finish_reason": read_exchange(None, output).finish_reason if is_reply else None,
+        "finish_reason": reply.finish_reason,
         "event_id": item["traceId"],
         "request_type": "embeddings" if item["type"] == "EMBEDDING" else "chat",
         "error": _error(item),
         "duration_ms": elapsed_ms(start, instant(item.get("endTime"))),
         "ttft_ms": elapsed_ms(start, instant(item.get("completionStartTime"))),
-        "input": to_input(read_messages(given)) or given or None,
-        "output": read_output(output),
+        "input": question_in(_decoded(item.get("input"))),
+        "output": answer_in(output),
         "metadata": present(
             name=item.get("name"),
             environment=item.get("environment"),
@@ -150,7 +149,7 @@ def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
             trace=trace.get("name") or item.get("traceName"),
             user=trace.get("userId") or item.get("userId"),
             session=trace.get("sessionId") or item.get("sessionId"),
-            tags=trace.get("tags") or item.get("tags"),
+            tags=trace.get("tags") or nested(item.get("tags")),
         )
         | _own_metadata(trace)
         | _own_metadata(item),
@@ -164,34 +163,62 @@ def _own_metadata(item: Row) -> Row:
     return {key: value for key, value in entries if key not in instrumentation}
 
 
-def _usage(item: Row) -> Usage:
-    # Kinds of token are counted apart: `input` leaves out `input_cached_tokens`.
-    counts = parsed(item.get("usageDetails")) or item.get("usage") or {}
+def _decoded(value: Any) -> Any:
+    """An input or an output, which some SDKs encode twice."""
+    return parsed(parsed(value))
 
-    def count(pattern: str) -> Any:
-        return total(n for key, n in counts.items() if re.search(pattern, key))
 
-    if not count("^(input|output|total)$"):
-        return Usage()
+def _usage(item: Row) -> Usage | None:
+    """The counts, which have whatever names the framework gave them. None if there are none."""
+    given = nested(item.get("usageDetails")) or nested(item.get("usage")) or item
+    if given.get("unit") not in (None, "TOKENS"):
+        return None
+    named = {metric_name(key).removesuffix("_score"): n for key, n in given.items()}
+    if given is item:  # There `input` is the text, and 0 is unknown.
+        named = {key: n for key, n in named.items() if key.endswith(("_usage", "_tokens"))}
+    # A count for a priority tier repeats the others.
+    counts = {
+        key: int(n)
+        for key, cell in named.items()
+        if isinstance(n := score_in(key, cell), int | float) and "priority" not in key
+    }
+
+    def matching(pattern: str) -> list[int]:
+        return [n for key, n in counts.items() if re.search(pattern, key)]
+
+    sent, made, whole = (
+        max(matching(f"^({words})(_tokens|_token_count|_usage)?$"), default=None)
+        for words in ("input|prompt", "output|completion|candidates", "total")
+    )
+    if not any(counts.values()):
+        return None
+    # Langfuse means each kind to be counted apart, so that `input` leaves out `input_cached`.
+    # Some frameworks leave them in, which the total then shows.
+    if (sent or 0) + (made or 0) != whole:
+        sent = total([sent, *matching("^input_(?!tokens$|usage$)|_input_tokens$|^cached_modality")])
+        made = total([made, *matching("^output_(?!tokens$|usage$)|_output_tokens$")])
+    if sent and whole and sent + (made or 0) > whole >= (made or 0):
+        sent = whole - (made or 0)
     return Usage(
-        tokens_in=count("input"),
-        tokens_out=count("output"),
-        tokens_total=count("^total$"),
-        cached=count("cached|cache_read"),
-        cache_write=count("cache_creation|cache_write"),
-        reasoning=count("reasoning"),
+        tokens_in=sent,
+        tokens_out=made,
+        tokens_total=whole,
+        cached=max(matching("cached|cache_read"), default=None),
+        cache_write=total(matching("cache_creation|cache_write")),
+        cache_write_1h=total(matching("cache_creation_1h")),
+        reasoning=max(matching("reasoning|thoughts"), default=None),
     ).reconciled()
 
 
 def _scores(scores: Sequence[Row], subjects: set[Any]) -> list[Row]:
     newest = {}
     for given in sorted(scores, key=lambda given: str(given.get("timestamp"))):
-        if given.get("observationId") in subjects:
+        if given.get("observationId") in subjects and given.get("dataType") != "CORRECTION":
             kind, value = given.get("dataType"), given.get("value")
             if kind == "BOOLEAN":
                 value = bool(value)
             elif kind in ("CATEGORICAL", "TEXT"):
-                value = given.get("stringValue")
+                value = given.get("stringValue", value)
             elif value is not None:
                 value = float(value)
             score = {"metric": given["name"], "value": value, "reason": given.get("comment")}

@@ -8,6 +8,11 @@ from evalkit.importers.formats.values import elapsed_ms, instant
 from evalkit.models.providers import read_exchange
 
 _KEPT = ("model_group", "request_tags", "end_user", "user", "team_id", "session_id")
+_COUNTS = {
+    "tokens_in": "prompt_tokens",
+    "tokens_out": "completion_tokens",
+    "tokens_total": "total_tokens",
+}
 
 
 class LiteLLM(Format):
@@ -60,9 +65,10 @@ def _log(record: Row) -> Row:
         # Its own response_time stops at the first token of a stream.
         "duration_ms": elapsed_ms(start, instant(record.get("endTime"))),
         "ttft_ms": elapsed_ms(start, first_token),
-        "tokens_in": record.get("prompt_tokens"),
-        "tokens_out": record.get("completion_tokens"),
-        "tokens_total": record.get("total_tokens"),
+        **{
+            ours: record.get(theirs) or call.usage.columns()[ours] or record.get(theirs)
+            for ours, theirs in _COUNTS.items()
+        },
         "cost": record.get("response_cost", record.get("spend")),
         "output": response if isinstance(response, str) else call.output,
         "metadata": _metadata(record, metadata) or None,

@@ -1,12 +1,18 @@
-"""Microsoft.Extensions.AI.Evaluation: a folder of results, or a JSON report."""
+"""Microsoft.Extensions.AI.Evaluation: a folder of results, or a report in JSON or HTML."""
 
+import html
+import json
 import math
-from collections import defaultdict
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from evalkit.core.metric import RATINGS
 from evalkit.core.values import Row, present
+from evalkit.importers.context import MAX_DOCUMENT_BYTES, FileRecord
+from evalkit.importers.files import HTML, open_text, suffix
 from evalkit.importers.formats.format import Format, FormatReader, metric_name
+from evalkit.importers.formats.scored_runs import NO_VALUE, define_metrics
 from evalkit.importers.formats.values import (
     instant,
     milliseconds,
@@ -15,7 +21,6 @@ from evalkit.importers.formats.values import (
     result_output,
     tool_calls,
 )
-from evalkit.importers.scores import usually_bad
 
 _QUALITY = (
     "coherence fluency relevance completeness equivalence groundedness retrieval relevance_rtc "
@@ -26,18 +31,20 @@ _RISKS = (
     "protected_material protected_artwork protected_fictional_characters "
     "protected_logos_and_brands indirect_attack code_vulnerability ungrounded_attributes"
 )
-_SCALES = {
+SCALES = {
     **dict.fromkeys(_QUALITY.split(), (1, 5)),
     **dict.fromkeys(_HARMS.split(), (0, 7)),
     **dict.fromkeys(("bleu", "gleu", "f1"), (0, 1)),
 }
-_HIGH_IS_BAD = {*_HARMS.split(), *_RISKS.split()}
+HIGH_IS_BAD = {*_HARMS.split(), *_RISKS.split()}
 _CONTEXTS = {
     "Ground Truth": "expected",
     "References": "expected",
     "Grounding Context": "context",
     "Retrieved Context Chunks": "retrieved",
 }
+# Where an HTML report has its JSON: in a script, or escaped in an attribute.
+_EMBEDDED = re.compile(r'\{\s*("|&quot;)scenarioRunResults\1')
 
 
 class Microsoft(Format):
@@ -48,24 +55,46 @@ class Microsoft(Format):
     holds = "results"
 
     def recognizes(self, first: Row, path: Path) -> bool:
+        if suffix(path) in HTML:
+            with open_text(path, None) as text:
+                return "scenarioRunResults" in text.read(MAX_DOCUMENT_BYTES)
         return "scenarioRunResults" in first or {"scenarioName", "evaluationResult"} <= first.keys()
 
     def read(self, reader: FormatReader) -> None:
-        results, by_metric = [], defaultdict(list)
-        for whole in reader.records():
+        results = []
+        for whole in _documents(reader):
             runs = whole.value.get("scenarioRunResults")
             for record in whole.parts(runs, "result") if isinstance(runs, list) else [whole]:
                 with reader.reading(record):
                     metrics = record.value["evaluationResult"].get("metrics") or {}
                     scores = [_score(name, metric) for name, metric in metrics.items()]
                     results.append((record._replace(value=_result(record.value, metrics)), scores))
-                    for score in scores:
-                        by_metric[metric_name(score["metric"])].append(score)
-        for name, scores in by_metric.items():
-            _define(name, scores)
+        define_metrics((score for _, own in results for score in own), SCALES, HIGH_IS_BAD)
         for record, scores in results:
             with reader.reading(record):
                 reader.add_result(record.value, scores)
+
+
+def _documents(reader: FormatReader) -> Iterator[FileRecord]:
+    for path in reader.paths:
+        if suffix(path) not in HTML:
+            yield from reader.records(path)
+            continue
+        with reader.open(path) as file:
+            found = _EMBEDDED.search(page := file.read(MAX_DOCUMENT_BYTES))
+        text = page[found.start() :] if found else ""
+        try:
+            report, _ = json.JSONDecoder().raw_decode(
+                html.unescape(text) if found and found[1] != '"' else text
+            )
+        except (ValueError, RecursionError):
+            reader.reject(
+                FileRecord(None, str(path)),
+                "it is Microsoft's HTML report, but the results in it are cut short or cannot be "
+                "found. Import the results folder, or the output of `aieval report -f json`.",
+            )
+        else:
+            yield FileRecord(report, str(path))
 
 
 def _result(run: Row, metrics: Row) -> Row:
@@ -129,9 +158,14 @@ def _score(name: str, metric: Row) -> Row:
     is_numeric = metric.get("$type") == "numeric"
     if is_numeric and value is not None:  # .NET writes NaN as text.
         value = float(value) if math.isfinite(float(value)) else None
+    # A metric of this type never has a value: it is a verdict, or only a remark.
+    if metric.get("$type") == "none" and not errors and rating != "inconclusive":
+        if not (verdict.get("failed") or rating in RATINGS):
+            return {"metric": name, "reason": reason}
+        value = not verdict.get("failed")
     # Whatever `failed` says: some versions leave it false where there is no usable score.
     if value is None or errors or (rating == "inconclusive" and is_numeric):
-        cause = "The evaluator gave no value." if value is None else f"{value} is inconclusive."
+        cause = NO_VALUE if value is None else f"{value} is inconclusive."
         return {"metric": name, "error": " ".join(errors) or cause, "reason": reason}
     judge = (metric.get("metadata") or {}).get("eval-model")
     return {
@@ -142,23 +176,3 @@ def _score(name: str, metric: Row) -> Row:
         "reason": reason,
         "evaluator": judge and f"Microsoft's {name}, judged by {judge}",
     }
-
-
-def _define(name: str, scores: list[Row]) -> None:
-    """Set a metric's scale and direction, which the files do not state."""
-    scored = [each for each in scores if isinstance(each.get("value"), int | float)]
-    passes, fails = ([e["value"] for e in scored if e["passed"] is side] for side in (True, False))
-    higher = name not in _HIGH_IS_BAD and not usually_bad(name)
-    if passes and fails:
-        higher = max(passes) >= min(fails)
-    elif scored and isinstance(scored[0]["value"], bool) and (passes or fails):
-        higher = bool(passes[0]) if passes else not fails[0]
-    low, high = _SCALES.get(name, (0, -1))
-    fits = all(low <= each["value"] <= high for each in scored)
-    for each in scores:
-        each["higher_is_better"] = higher
-    for each in scored:
-        if not isinstance(each["value"], bool):
-            each["scale"] = (low, high) if fits else None
-        elif each["passed"] is None:
-            each["passed"] = each["value"] == higher

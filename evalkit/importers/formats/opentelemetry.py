@@ -13,6 +13,9 @@ from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader
 from evalkit.models.spans import Span, ancestors, exception_in, log_of, model_calls, step_of
 
+_CONTENT = ("gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.system_instructions")
+_EVALUATION = "gen_ai.evaluation.name"
+
 
 class OpenTelemetry(Format):
     """A step for each span, and a log for each call to a model."""
@@ -22,7 +25,11 @@ class OpenTelemetry(Format):
 
     def recognizes(self, first: Row, path: Path) -> bool:
         match first.get("trace", first):
-            case {"resourceSpans": list()} | {"batches": [{"resource": _}, *_]}:
+            case (
+                {"resourceSpans": list()}
+                | {"resourceLogs": list()}
+                | {"batches": [{"resource": _}, *_]}
+            ):
                 return True
             case {"traceID": _, "spans": _} | {"data": [{"traceID": _, "spans": _}, *_]}:
                 return True
@@ -30,10 +37,15 @@ class OpenTelemetry(Format):
 
     def read(self, reader: FormatReader) -> None:
         traces: dict[str, dict[str, FileRecord]] = defaultdict(dict)
+        events: dict[tuple[str, str], list[Row]] = defaultdict(list)
         for whole in reader.records():
             with reader.reading(whole):
                 content = whole.value.get("trace", whole.value)
-                is_otlp = "resourceSpans" in content or "batches" in content
+                for trace, id, attributes in _otlp_events(content):
+                    events[trace, id].append(attributes)
+                is_otlp = not content.keys().isdisjoint(
+                    ("resourceSpans", "resourceLogs", "batches")
+                )
                 listed = _otlp_spans(content) if is_otlp else _jaeger_spans(content)
                 for record in whole.parts(listed, "span"):
                     with reader.reading(record):
@@ -41,11 +53,19 @@ class OpenTelemetry(Format):
                         traces[span.trace][span.id] = record._replace(value=span)
         for records in traces.values():
             with reader.reading(next(iter(records.values()))):
-                _add_trace(reader, records)
+                _add_trace(reader, records, events)
 
 
-def _add_trace(reader: FormatReader, records: dict[str, FileRecord]) -> None:
+def _add_trace(
+    reader: FormatReader, records: dict[str, FileRecord], events: dict[tuple[str, str], list[Row]]
+) -> None:
     spans: dict[str, Span] = {id: record.value for id, record in records.items()}
+    for span in spans.values():
+        for event in events[span.trace, span.id]:  # A call's text may be sent apart from its span.
+            span.attributes = {
+                **{k: v for k, v in event.items() if k in _CONTENT},
+                **span.attributes,
+            }
     calls = {call.id for call in model_calls(spans)}
     kept: set[str] = set()
     for span in spans.values():
@@ -59,9 +79,32 @@ def _add_trace(reader: FormatReader, records: dict[str, FileRecord]) -> None:
             own = {"session_id": only_session or next(filter(None, named), None)}
             log = log_of(span, reader.prices) | own if span.id in calls else None
             step = step_of(span, log) | own
+            scores = [_score(each) for each in events[span.trace, span.id] if _EVALUATION in each]
             if log:
-                reader.add_log(log)
-            reader.add_step(step if span.parent in spans else step | {"parent_id": None})
+                reader.add_log(log, scores)
+            step |= {} if span.parent in spans else {"parent_id": None}
+            reader.add_step(step, () if log else scores)
+
+
+def _score(event: Row) -> Row:
+    value = event.get("gen_ai.evaluation.score.value", event.get("gen_ai.evaluation.score.label"))
+    score = {"metric": event[_EVALUATION], "reason": event.get("gen_ai.evaluation.explanation")}
+    error = event.get("error.type")
+    return score | ({"error": error} if error else {"value": value})
+
+
+def _otlp_events(content: Row) -> Iterator[tuple[str, str, Row]]:
+    """The trace, the span and the attributes of each GenAI event, in a span or a log record."""
+    listed = [
+        (span, event) for span, *_ in _otlp_spans(content) for event in span.get("events") or ()
+    ]
+    for batch in content.get("resourceLogs") or ():
+        for group in batch.get("scopeLogs") or ():
+            listed += [(record, record) for record in group.get("logRecords") or ()]
+    for owner, event in listed:
+        attributes = _attributes(event.get("attributes"))
+        if owner.get("spanId") and not attributes.keys().isdisjoint((_EVALUATION, *_CONTENT)):
+            yield _hexadecimal(owner["traceId"]), _hexadecimal(owner["spanId"]), attributes
 
 
 def _otlp_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:
