@@ -77,9 +77,9 @@ class Mlflow(Format):
                     row = _result(reader, fields)
                     scores = [] if row["error"] else list(_scores(metrics))
                     results.append((record._replace(value=row), scores))
-            if results and not any("output" in record.value for record, _ in results):
-                if "output" not in reader.options.columns:
-                    reader.note("No column was read as the output. columns={'output': ...} does.")
+            has_output = any("output" in record.value for record, _ in results)
+            if not (has_output or "output" in reader.options.columns):
+                reader.note("No column was read as the output. Pass columns={'output': ...}.")
             name = run and f"mlflow-{run[:8]}"
             add_run(reader, self.name, results, _SCALES, high_is_bad=_HIGH_IS_BAD, name=name)
 
