@@ -104,6 +104,9 @@ def contrasts(pairing: Pairing, measures: Sequence[Measure], runs: Provenance) -
     if has_cases(rows):
         with pairing.pairs(measures) as pairs:
             coverage = _setting_aside_corrections(pairing, pairs.coverage())
+            for number, counted in coverage.items():
+                if runs.one_race([*baseline.cells, *pairing.sides[number].cells]):
+                    coverage[number] = [replace(each, lacking=0, added=0) for each in counted]
             for number, differences in pairs.differences().items():
                 if coverage[number][0].shared:
                     found[number] = []

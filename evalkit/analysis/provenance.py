@@ -34,6 +34,23 @@ class Provenance:
         """The columns that the runs were asked to report, as by `Cost()` and `Speed()`."""
         return sorted({name for run in self.details.values() for name in run.get("reports", ())})
 
+    @property
+    def raced_on(self) -> str | None:
+        """The metric that decided the races among these runs, if there is just one."""
+        metrics = {run.get("until_best") for run in self.details.values()} - {None}
+        return str(metrics.pop()) if len(metrics) == 1 else None
+
+    def one_race(self, cells: Iterable[Cell]) -> bool:
+        """Whether these cells are all from one race, which explains why some lack cases."""
+        runs = self._runs(cells)
+        is_race = all("until_best" in self.details.get(run, {}) for run in runs)
+        return is_race and len({run[0] for run in runs}) == 1
+
+    def dropped_after(self, cells: Iterable[Cell]) -> int | None:
+        """After how many cases a race had dropped all these cells' variants, if it did."""
+        counts = [self.details.get(run, {}).get("dropped_after", 0) for run in self._runs(cells)]
+        return max(counts) if counts and all(counts) else None
+
     def not_run(self, cells: Iterable[Cell]) -> int:
         """How many results the runs of these cells planned for their variants, and lack."""
         return sum(self.unfinished.get(run, 0) for run in self._runs(cells))

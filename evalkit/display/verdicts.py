@@ -44,6 +44,8 @@ def notes(comparison: Evidence) -> list[str]:
             said.append(why_stale(side))
         if not_run := comparison.runs.not_run(side.cells):
             said.append(f"{side.label} is partial: {counted(not_run, 'result')} not run.")
+        if cases := comparison.runs.dropped_after(side.cells):
+            said.append(f"{side.label} was dropped from a race after {counted(cases, 'case')}.")
     for column in dict.fromkeys(name for names in comparison.pairing.strata for name in names):
         names = sorted(str(key) for (key,) in grouped(comparison.pairing.sides[0].cells, [column]))
         listing = f": {', '.join(names)}" * (len(names) <= _MOST_NAMED)

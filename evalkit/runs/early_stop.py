@@ -93,7 +93,7 @@ class EarlyStop:
         self.metric: str | None = None
         self._variants = variants
         self._repeats = repeats
-        self._clusters = _clusters(cases)
+        self._clusters = clusters_of(cases)
         self._metrics: dict[str, _Metric] = {}
         self._names: set[str] = set()
         self._failing: set[str] = set()  # Those that have had errors of their own.
@@ -105,7 +105,7 @@ class EarlyStop:
         self._names.update(outcome.by_metric)
         expected = outcome.result.get("expected")
         for row in outcome.metrics:
-            if row["metric"] not in self._metrics and _score(row, expected) is not None:
+            if row["metric"] not in self._metrics and score_of(row, expected) is not None:
                 self._metrics[row["metric"]] = self._start(row)
             elif row.get("error") and not outcome.result.get("error"):
                 self._failing.add(row["metric"])
@@ -155,7 +155,7 @@ class EarlyStop:
                 row = outcome.by_metric.get(name, {})
                 if row.get("error") or outcome.result.get("error"):
                     errors[variant] += 1
-                elif (score := _score(row, outcome.result.get("expected"))) is not None:
+                elif (score := score_of(row, outcome.result.get("expected"))) is not None:
                     scores[variant].append(score)
             metric.meet([score for own in scores.values() for score in own])
             worst = metric.scale.low if metric.higher_is_better else metric.scale.high
@@ -168,7 +168,7 @@ class EarlyStop:
                     sequence.add(fmean(candidate) - fmean(baseline), self._repeats > 1, cluster)
 
 
-def _score(row: Row, expected: object) -> float | None:
+def score_of(row: Row, expected: object) -> float | None:
     """A metric's number, as a comparison reads it. A label counts if it passes or is expected."""
     if row.get("label") is None:
         return row.get("value")
@@ -179,7 +179,7 @@ def _score(row: Row, expected: object) -> float | None:
     )
 
 
-def _clusters(cases: Sequence[Case]) -> list[str | None]:
+def clusters_of(cases: Sequence[Case]) -> list[str | None]:
     """Each case's session or `context`, where those are many enough to be a sample."""
     sessions = [session_in(c.metadata) or c.metadata.get(REPLAYED_SESSION) for c in cases]
     ways = [sessions, [to_text(case.context) for case in cases]]

@@ -1,0 +1,138 @@
+import random
+
+import pandas as pd
+import pytest
+
+import evalkit as ek
+from tests.support.running import MODEL, questions
+
+
+def is_right(input, model, rates):
+    return random.Random(f"{input}{model}").random() < rates[model]
+
+
+def race(build, rates, count=200, crash=(), **options):
+    """Each model is right on its share of the cases. Some crash where they would be wrong."""
+
+    async def app(input, model):
+        if is_right(input, model, rates):
+            return input.upper()
+        if model in crash:
+            raise RuntimeError("too hard")
+        return "wrong"
+
+    return build.run(questions(count), target=app, models=rates, **{"until_best": True} | options)
+
+
+def test_losers_are_dropped_and_do_not_read_as_partial(ws, build, capsys, tmp_path):
+    results = race(build, {"poor": 0.1, "fair": 0.55, "good": 0.95})
+
+    counts = results.df()["model"].value_counts()
+    assert counts["poor"] < counts["fair"] == counts["good"] < 100
+    assert f"{counts.sum()} of 600 results" in capsys.readouterr().out
+    again = ek.open(ws.path)
+    assert again.results.best().contenders == ["good"]
+    assert "good is the best of 3 variants on exact_match" in repr(again.results.best())
+    assert again.executions[["state", "not_run"]].values.tolist() == [["completed", 0]]
+    change = again.results.compare()
+    assert change.df()["unpaired"].tolist() == [0, 0]
+    assert "poor was dropped from a race" in repr(change)
+    assert not any("missing" in each for each in again.results.compare(baseline="good").problems())
+
+    # The wider intervals go along with an export, and are absent from the same rows without it.
+    plain, other = ek.open(tmp_path / "plain"), ek.open(tmp_path / "other")
+    other.import_results(results.export(tmp_path / "race.parquet"))
+    plain.import_results(results.df().drop(columns="run_details"))
+    lows = [each.results.summary()["low"] for each in (again, other, plain)]
+    assert lows[0].tolist() == lows[1].tolist()
+    assert (lows[0] < lows[2]).all()
+
+
+def test_a_near_tie_runs_to_the_end_and_a_crash_is_a_loss(build):
+    rates = {"a": 0.7, "b": 0.71, "crashes": 0.2}
+    best = race(build, rates, crash=["crashes"]).best("exact_match")
+
+    table = best.df().set_index("variant")
+    assert sorted(best.contenders) == ["a", "b"]
+    assert table["n"][["a", "b"]].tolist() == [200, 200]
+    assert table["mean"]["a"] == sum(is_right(f"q{n}", "a", rates) for n in range(200)) / 200
+    assert table["errors"]["crashes"] > 0.5 * table["n"]["crashes"]
+    assert "No variant is clearly the best" in repr(best)
+
+
+def test_it_keeps_to_a_budget_and_goes_on_without_paying_twice(ws, build, server):
+    rates = {"poor": 0.0, "fair": 0.75, "good": 0.95}
+    server.script = lambda r: r.text.upper() if is_right(r.text, r.model, rates) else "wrong"
+    price = ek.Price(0, per_call=0.01)
+    options = {"models": [ek.Model(name, price=price) for name in rates], "until_best": True}
+
+    partial = build.run(questions(200), budget_usd=0.755, **options)
+    assert len(server.requests) == 75
+    assert partial.summary().set_index("model")["not_run"]["poor"] == 0
+    results = build.run(questions(200), resume=True, **options)
+    assert len(server.requests) == len(results)
+    assert results.best().contenders == ["good"]
+    assert len(build.run(questions(200), **options)) == len(server.requests)
+
+
+def test_a_named_metric_decides_in_its_own_direction(ws):
+    @ek.evaluator(scale=(0, 5), higher_is_better=False)
+    def length(output):
+        return min(len(output), 5)
+
+    build = ws.execution("build", [ek.ExactMatch(), length])
+    results = race(build, {"long": 0.0, "short": 1.0}, until_best="length", repeats=2)
+    assert (results.best().metric, results.best().contenders) == ("length", ["short"])
+    assert len(results) < 400
+
+
+def test_a_lead_on_a_few_documents_drops_nobody(build):
+    cases = [case | {"context": f"document {n % 8}"} for n, case in enumerate(questions(160))]
+
+    def app(input, context, model):
+        return input.upper() if model == "new" or context[-1] > "1" else "wrong"
+
+    results = build.run(cases, target=app, models=["old", "new"], until_best=True)
+    assert (len(results), results.best().contenders) == (320, ["new", "old"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"models": [MODEL]}, "two models"),
+        ({"until_best": "exact"}, "Did you mean 'exact_match'"),
+        ({"until_clear": True}, "Choose one"),
+    ],
+)
+def test_what_cannot_race_is_refused_before_any_call(build, server, options, message):
+    with pytest.raises(ek.InputError, match=message):
+        build.run(questions(20), **{"models": [MODEL, "gpt-4o"], "until_best": True} | options)
+    assert not server.requests
+
+
+def test_a_metric_with_no_scale_is_refused_after_one_round(ws):
+    build = ws.execution("build", [ek.evaluator(lambda output: 1.5 * len(output), name="size")])
+    with pytest.raises(ek.InputError, match="has a scale"):
+        race(build, {"a": 0.5, "b": 0.5})
+    assert len(ws.history) == 20
+
+
+def test_best_of_imported_results(ws):
+    # b fixes 8 of a's cases and breaks 2, which Bonett and Price's interval leaves open.
+    right = {"a": range(2, 22), "b": range(4, 30), "c": range(3)}
+    ws.import_results(
+        pd.DataFrame(
+            {"scenario": f"c{n}", "model": model, "input": f"q{n}", "output": "x"}
+            | {"ok": n in cases, "cost": (1 + n % 3) * len(cases) / 1000}
+            for model, cases in right.items()
+            for n in range(30)
+        ),
+        metrics=["ok"],
+    )
+    table = ws.results.best("ok").df()
+    assert table[["variant", "contender"]].values.tolist() == [["b", 1], ["a", 1], ["c", 0]]
+    assert table["diff"].tolist() == pytest.approx([0, -6 / 30, -23 / 30])
+    assert ws.results.best("cost").contenders == ["c"]
+    assert ws.results.where(model="a").best().contenders == ["a"]
+    with pytest.raises(ek.InputError, match="compare"):
+        ws.logs.best("cost")
