@@ -10,10 +10,12 @@ import pandas as pd
 import pyarrow as pa
 
 from evalkit.analysis import agreement, classes, repeats
+from evalkit.analysis.best import best
 from evalkit.analysis.compare import Evidence, compare, compare_datasets
 from evalkit.analysis.measures import MacroF1, Percentile
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
+from evalkit.api.best import Best
 from evalkit.api.collections import Named
 from evalkit.api.comparison import Agreement, Comparison, Slices
 from evalkit.api.outcomes import DryRun
@@ -196,6 +198,7 @@ class Dataset(Displayable):
         concurrency: int | None = None,
         budget_usd: float | None = None,
         cache: bool = True,
+        batch: bool = False,
         engine: Engine = "local",
         dry_run: Literal[False] = False,
     ) -> "Dataset": ...
@@ -209,6 +212,7 @@ class Dataset(Displayable):
         concurrency: int | None = None,
         budget_usd: float | None = None,
         cache: bool = True,
+        batch: bool = False,
         engine: Engine = "local",
         dry_run: Literal[True],
     ) -> DryRun: ...
@@ -221,6 +225,7 @@ class Dataset(Displayable):
         concurrency: int | None = None,
         budget_usd: float | None = None,
         cache: bool = True,
+        batch: bool = False,
         engine: Engine = "local",
         dry_run: bool = False,
     ) -> "Dataset | DryRun":
@@ -241,13 +246,19 @@ class Dataset(Displayable):
                 functions, and one for plain functions.
             budget_usd: The most to spend on judges.
             cache: Whether judges' replies may come from the cache.
+            batch: Send judges' calls through OpenAI's or Anthropic's batch API, at half the
+                price, and wait for them. After an interrupt the same call picks them up.
             engine: "ray" spreads the rows over the cluster that `ray.init()` connected to.
             dry_run: Call no model and store nothing, but return the likely calls and cost.
         """
         evaluators = [as_evaluator(each) for each in several(evaluators)]
         scorer = scorer_for(self._rows, evaluators, judge, interpret, concurrency)
         caller = new_caller(
-            self._rows.store, cache=cache, budget_usd=budget_usd, concurrency=concurrency
+            self._rows.store,
+            cache=cache,
+            budget_usd=budget_usd,
+            concurrency=concurrency,
+            batch=batch,
         )
         if dry_run:
             return DryRun.of_judging(estimate(self._rows, scorer, caller))
@@ -429,6 +440,18 @@ class Dataset(Displayable):
             cluster=cluster,
         )
         return self._comparison(made)
+
+    def best(self, metric: Measured | None = None, by: Names = None) -> Best:
+        """Name the variants that may be the best. Errors count against a variant.
+
+        >>> results.best("exact_match").contenders
+
+        Args:
+            metric: A metric, its evaluator or a numeric column. By default the one that a race
+                went by, or else the only metric.
+            by: The columns or metadata keys that tell variants apart, as for `summary`.
+        """
+        return Best(best(self._rows, next(iter(_metric_names(metric) or ()), None), by))
 
     def slices(self, metric: str | None = None) -> "Slices[Dataset]":
         """Search tags, metadata, scenario groups and input length for where a metric is worst.

@@ -18,7 +18,9 @@ from evalkit.runs.case import CaseRunner
 from evalkit.runs.cluster import Engine
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.early_stop import EarlyStop, shuffled
+from evalkit.runs.evaluate import prepare_for_batches
 from evalkit.runs.execution import HandRun, Settings, list_executions
+from evalkit.runs.race import Race
 from evalkit.runs.resume import find_unfinished
 from evalkit.runs.run import Kept, Plan, Run
 from evalkit.runs.variants import Models, Prompts, Variant, variants
@@ -70,6 +72,8 @@ class Execution(Displayable):
         append: bool = False,
         resume: bool = False,
         until_clear: bool = False,
+        until_best: bool | str = False,
+        batch: bool = False,
         seed: int = 0,
         engine: Engine = "local",
         dry_run: Literal[False] = False,
@@ -92,6 +96,8 @@ class Execution(Displayable):
         append: bool = False,
         resume: bool = False,
         until_clear: bool = False,
+        until_best: bool | str = False,
+        batch: bool = False,
         seed: int = 0,
         engine: Engine = "local",
         dry_run: Literal[True],
@@ -113,6 +119,8 @@ class Execution(Displayable):
         append: bool = False,
         resume: bool = False,
         until_clear: bool = False,
+        until_best: bool | str = False,
+        batch: bool = False,
         seed: int = 0,
         engine: Engine = "local",
         dry_run: bool = False,
@@ -142,7 +150,12 @@ class Execution(Displayable):
             resume: If the last run of these variants stopped short, keep its results and run only
                 the rest. That spares work which the cache cannot replay, such as your own tools'.
             until_clear: Stop once every variant is surely better or worse than the first.
-            seed: Fixes the order of the cases under `until_clear`.
+            until_best: Race the variants: drop each once it cannot be the best, and stop when one
+                is left. True goes by the first metric that is pass/fail or has a scale; a
+                metric's name goes by that. `best()` on the results names the contenders.
+            batch: Send the calls, judges' too, through OpenAI's or Anthropic's batch API, at half
+                the price, and wait for them. After an interrupt the same call picks them up.
+            seed: Fixes the order of the cases under `until_clear` and `until_best`.
             engine: "ray" spreads the cases over the cluster that `ray.init()` connected to.
             dry_run: Call nothing and store nothing, but estimate the calls and their cost.
 
@@ -156,6 +169,24 @@ class Execution(Displayable):
         settings = self._settings
         repeats = whole_number("repeats", repeats)
         concurrency = None if concurrency is None else whole_number("concurrency", concurrency)
+        if not isinstance(until_best, bool | str):
+            raise InputError(f"until_best takes True or a metric's name, not {until_best!r:.80}.")
+        if until_clear and until_best:
+            raise InputError(
+                "until_clear compares each variant with the first, and until_best looks for the "
+                "best of all. Choose one."
+            )
+        if batch and target is not None:
+            raise InputError(
+                "batch=True cannot run a target, which makes its own calls and waits for each "
+                "reply. Pass models= and prompts= instead, or run without batch= and send the "
+                "judges' calls with results.evaluate(..., batch=True)."
+            )
+        if batch and until_clear:
+            raise InputError(
+                "batch=True sends every case at once, so until_clear could spare none. Leave one "
+                "out, or use until_best, which sends a batch for each round."
+            )
         listed = read_cases(cases)
         grid = variants(listed, models, prompts, target, label, simulated=user is not None)
         caller = settings.caller(
@@ -163,6 +194,7 @@ class Execution(Displayable):
             concurrency=concurrency,
             timeout=timeout,
             retries=whole_number("retries", retries, least=0),
+            batch=batch,
         )
         unfinished = find_unfinished(settings, grid, listed, repeats) if resume else None
         run_id = unfinished.run if unfinished else new_run_id()
@@ -175,20 +207,26 @@ class Execution(Displayable):
             timeout,
             labels=labels,
         )
+        if batch:
+            prepare_for_batches(runner.scorer, caller, engine)
         runner.check(grid, listed, dry_run)
+        order = shuffled(listed, seed) if until_clear or until_best else listed
+        early_stop = race = None
+        if until_clear:
+            early_stop = EarlyStop(grid, repeats, len(runner.scorer.evaluators), order)
+        if until_best:
+            metric = until_best if isinstance(until_best, str) else None
+            race = Race(grid, repeats, runner.scorer, order, metric, batch)
         plan = Plan(
             execution=self.name,
             run=run_id,
-            cases=shuffled(listed, seed) if until_clear else listed,
+            cases=order,
             variants=grid,
             repeats=repeats,
             concurrency=concurrency,
             append=append,
-            early_stop=EarlyStop(
-                grid, repeats, len(runner.scorer.evaluators), shuffled(listed, seed)
-            )
-            if until_clear
-            else None,
+            early_stop=early_stop,
+            race=race,
             reports=settings.reports,
             kept=unfinished.kept(settings, None if dry_run else caller) if unfinished else Kept(),
         )

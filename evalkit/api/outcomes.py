@@ -180,6 +180,8 @@ class DryRun(Displayable):
         notes = [_REPLY_NOTE]
         if runner.user is not None:
             notes.append("Every conversation counts as reaching max_turns.")
+        if plan.race:
+            notes.append("This is the whole grid, of which a race runs only a part.")
         has_target = plan.variants[0].target is not None
         made = cls._of({(name,): each for name, each in stages.items()}, notes, has_target)
         return dataclasses.replace(made, results=plan.size)

@@ -121,6 +121,7 @@ class Hold:
     model: str
     price: Price
     size: Size
+    batch: bool = False
     id: str = field(default_factory=new_id)
 
     def __hash__(self) -> int:
@@ -163,6 +164,8 @@ class SharedBudget:
         self._lock = threading.RLock()
         self._waiting: deque[tuple[Hold, Future[None]]] = deque()
         self._in_flight: set[Hold] = set()
+        # What those are likely to cost at worst, and the most that they can. A batch has thousands.
+        self._likely_total = self._most_total = 0.0
         self._open: dict[Hold, float] = {}  # Assumed for now, and still to be settled.
         self._assumed = 0.0  # For calls that may have been billed, but did not say for how much.
         self._dearest: dict[str, float] = {}
@@ -182,7 +185,7 @@ class SharedBudget:
     def assume(self, hold: Hold) -> None:
         with self._lock:
             if hold in self._in_flight:
-                self._in_flight.remove(hold)
+                self._count(hold, -1)
                 self._open[hold] = self._likely_worst(hold)
             self._admit()
 
@@ -192,8 +195,10 @@ class SharedBudget:
             if hold is None:
                 return
             started = hold in self._in_flight or hold in self._open
-            self._in_flight.discard(hold)
+            if hold in self._in_flight:
+                self._count(hold, -1)
             self._open.pop(hold, None)
+            known = self._known(hold.model)
             if not started:
                 self._waiting = deque(each for each in self._waiting if each[0] != hold)
             elif cost is None:
@@ -203,7 +208,20 @@ class SharedBudget:
                     self._dearest[hold.model] = assumed
             elif cost or usage.tokens_out:
                 self._learn(hold, cost, usage)
+            if known != self._known(hold.model) or not self._in_flight:
+                self._likely_total = sum(map(self._likely_worst, self._in_flight))
+                self._most_total = sum(map(self._most, self._in_flight))
             self._admit()
+
+    def _count(self, hold: Hold, sign: int) -> None:
+        """Add a call to those in flight (1), or take it out (-1)."""
+        (self._in_flight.add if sign > 0 else self._in_flight.remove)(hold)
+        self._likely_total += sign * self._likely_worst(hold)
+        self._most_total += sign * self._most(hold)
+
+    def _known(self, model: str) -> object:
+        """All that has been learnt of a model's calls."""
+        return self._dearest.get(model), self._longest.get(model), model in self._reasons_past_cap
 
     def _learn(self, hold: Hold, cost: float, usage: Usage) -> None:
         model, tokens_out = hold.model, usage.tokens_out or 0
@@ -220,20 +238,21 @@ class SharedBudget:
             self._decide(*self._waiting.popleft())
 
     def _has_room(self, hold: Hold) -> bool:
-        # A model's first call goes alone, in case it is billed for more than was sent.
-        untried = hold.model not in self._dearest
+        # A model's first call goes alone, in case it is billed for more than was sent. In a
+        # batch it could hold up the others for a day.
+        untried = hold.model not in self._dearest and not hold.batch
         if untried and any(other.model == hold.model for other in self._in_flight):
             return False
-        return self._likely_worst(hold) + sum(map(self._most, self._in_flight)) <= self._left()
+        return self._likely_worst(hold) + self._most_total <= self._left()
 
     def _decide(self, hold: Hold, granted: Future[None]) -> None:
         if not granted.set_running_or_notify_cancel():
             return
         self.headroom = max(self.headroom, self._likely_worst(hold))
-        if sum(map(self._likely_worst, (hold, *self._in_flight))) > self._left():
+        if self._likely_worst(hold) + self._likely_total > self._left():
             granted.set_exception(self._exhausted(hold))
         else:
-            self._in_flight.add(hold)
+            self._count(hold, 1)
             granted.set_result(None)
 
     def _left(self) -> float:

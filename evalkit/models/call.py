@@ -23,7 +23,7 @@ from evalkit.core.stamps import new_id, now
 from evalkit.core.values import to_json, to_text
 from evalkit.models.budget import Budget, Hold, Size, unpriced
 from evalkit.models.cache import Cache, encode_request, may_share
-from evalkit.models.prices import Price, Usage, find_price
+from evalkit.models.prices import Price, Usage, batch_price, find_price
 from evalkit.models.privacy import Privacy
 from evalkit.models.providers import read_exchange
 from evalkit.models.providers.provider import Exchange, Json, Provider
@@ -185,6 +185,7 @@ class Call:
         columns: More columns for its log, such as `event_id` and `metadata`.
         may_cache: Whether the group's cache may answer it and keep its reply.
         accept: Raises for a reply that must be neither served from the cache nor kept in it.
+        batch: Whether it goes through a batch API, at that price.
         hit: The reply, once `admission` has found it in the cache.
         cost: What it cost or, for a hit, what the original call did. `duration_ms` likewise.
         row: Its log, once it has one.
@@ -198,6 +199,7 @@ class Call:
     privacy: Privacy | None = None
     may_cache: bool = True
     accept: Callable[[Exchange], object] | None = None
+    batch: bool = False
 
     def __post_init__(self) -> None:
         self.log_id = new_id()
@@ -205,7 +207,7 @@ class Call:
         self.attempts = 0
         self.hit: Hit | None = None
         self.cost: float | None = None
-        self.duration_ms = 0.0
+        self.duration_ms: float | None = 0.0
         self.has_ended = False
         self._started = time.perf_counter()
         self._hold: Hold | None = None
@@ -245,6 +247,11 @@ class Call:
         if self.group.budget.limit is not None:
             yield self._reserve(self.group.budget, may_wait)
 
+    @property
+    def key(self) -> bytes:
+        """What stands for its request, route and case, in any process."""
+        return self._key
+
     def peek(self) -> Exchange | None:
         """The cached reply, if there is one. It ends the call, and leaves no trace."""
         found = self._lookup()
@@ -271,10 +278,15 @@ class Call:
         self,
         exchange: Exchange,
         text: str | None,
-        duration_ms: float,
+        duration_ms: float | None,
         ttft_ms: float | None = None,
+        *,
+        is_logged: bool = False,
     ) -> None:
         """Log how the last attempt ended, and cache its `text` if that is given and sound.
+
+        A reply from a batch has no duration. If an earlier process fetched it and it `is_logged`,
+        it is logged again as a hit is, so that its cost is counted once.
 
         Raises:
             Exception: Whatever `accept` raises. The call is logged all the same.
@@ -286,7 +298,9 @@ class Call:
             self.group.add(exchange, self.cost)
         spent = self.cost if not self._earlier_cost else self._earlier_cost + (self.cost or 0.0)
         measured = {"cost": spent, "cost_source": source, "duration_ms": duration_ms}
-        row = self._row(exchange, cached=False, ttft_ms=ttft_ms, **measured)
+        if is_logged:
+            measured |= {"cost": 0.0, "cost_source": None}
+        row = self._row(exchange, cached=is_logged, ttft_ms=ttft_ms, **measured)
         write_logs(self.sink, {self._table: [row]})
         cached = False
         try:
@@ -366,12 +380,13 @@ class Call:
         write_logs(self.sink, {self._table: [row]})
 
     def _reserve(self, budget: Budget, may_wait: bool) -> Future[None]:
-        route, tier = self.route, self.request.get("service_tier")
+        route, tier = self.route, None if self.batch else self.request.get("service_tier")
         model = route.api.requested_model(self.request, route.url)
         price = find_price(model, route.provider, self.created_at, tier, route.prices)
         if price is None:
             raise BudgetError(unpriced(model))
-        self._hold = Hold(str(model), price, Size.of(route.api, self.request))
+        price = batch_price(price) if self.batch else price
+        self._hold = Hold(str(model), price, Size.of(route.api, self.request), self.batch)
         return budget.reserve(self._hold, may_wait)
 
     def _settle(self, exchange: Exchange) -> tuple[float | None, str | None]:
@@ -380,12 +395,14 @@ class Call:
             self._release_hold(0.0, Usage())
             return None, None
         self._settled = exchange
-        cost, source = exchange.cost(self.route.provider, self.created_at, self.route.prices)
+        route = self.route
+        cost, source = exchange.cost(route.provider, self.created_at, route.prices, self.batch)
         usage = exchange.usage
         if self._hold and usage.tokens_out is None and exchange.output:
             usage = Usage(tokens_out=len((to_text(exchange.output) or "").encode()))
         # An attempt that timed out may have been billed. One that was turned away was not.
         refused = exchange.unreachable or (exchange.status or 0) >= 400
+        refused |= self.batch and exchange.status is None  # Nor was one that expired.
         self._release_hold(0.0 if cost is None and refused else cost, usage)
         return cost, source
 

@@ -11,13 +11,15 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from evalkit.core.errors import EndpointError, InputError, StopError, whole_number
 from evalkit.core.values import Row, several
+from evalkit.models.batch import Batches
+from evalkit.models.batch_apis import batch_api
 from evalkit.models.budget import Budget, CallEstimate, SharedBudget, Size, unpriced
 from evalkit.models.cache import Cache
 from evalkit.models.call import Call, CallGroup, LogSink, LogTable, write_logs
 from evalkit.models.endpoint import Endpoint, is_transient
 from evalkit.models.errors import CHECK_SERVER, fatal_advice
 from evalkit.models.model import Model, as_model, as_response_format
-from evalkit.models.prices import Price
+from evalkit.models.prices import Price, batch_price
 from evalkit.models.providers import EMBEDDINGS
 from evalkit.models.providers.provider import Exchange, Json, Provider
 from evalkit.models.transcript import Transcript
@@ -56,7 +58,7 @@ class Reply:
 
     exchange: Exchange
     cost: float | None
-    duration_ms: float
+    duration_ms: float | None
     cached: bool
     log_id: str
     parsed: Any = None
@@ -87,6 +89,7 @@ class Caller(Generic[B]):
         calls: The calls that have ended, including `hits` in the cache.
         retried: The attempts that were repeats.
         has_worked: Whether the user's function has got through any case.
+        batches: What sends evalkit's own calls, if they go through batch APIs.
         answering: The scopes whose `with` block is under way.
     """
 
@@ -105,6 +108,7 @@ class Caller(Generic[B]):
         self.caching_keys = several(caching_keys)
         self.calls = self.hits = self.retried = 0
         self.has_worked = False
+        self.batches: Batches | None = None
         self.answering: set[Scope] = set()
         self._endpoints: dict[int | str, Endpoint] = {}
         self._unwritten_hits: dict[str, list[Mapping[str, Any]]] = {}
@@ -114,6 +118,8 @@ class Caller(Generic[B]):
         """Refuse, before any call, a model with no key, or with no price under a budget."""
         for endpoint in map(self.endpoint, models):
             endpoint.open()
+            if self.batches:
+                batch_api(endpoint.model)
             if self.budget.limit is not None and endpoint.model.find_price() is None:
                 raise InputError(unpriced(endpoint.model.name))
 
@@ -190,6 +196,7 @@ def new_caller(
     concurrency: int | None = None,
     timeout: float | None = 600,
     retries: int = 4,
+    batch: bool = False,
 ) -> LocalCaller:
     """A caller that uses a workspace's cache, and logs there unless it is given a `sink`.
 
@@ -198,13 +205,15 @@ def new_caller(
     if cache_ttl is not None and not isinstance(cache_ttl, timedelta):
         raise InputError(f"cache_ttl takes a timedelta, or None for ever, not {cache_ttl!r}.")
     concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
-    return Caller(
+    caller = Caller(
         sink or store,
         SqliteCache(store.state_dir, cache_ttl) if cache else None,
         SharedBudget(budget_usd),
         CallLimits(whole_number("concurrency", concurrency), timeout, retries),
         caching_keys,
     )
+    caller.batches = Batches(store) if batch else None
+    return caller
 
 
 @dataclass(eq=False, kw_only=True)
@@ -289,11 +298,15 @@ class Scope(CallGroup):
             return CallEstimate(cached=1)
         model = self.caller.endpoint(model).model
         _, request = _chat_request(model, messages, params)
-        return Size.of(model.api, request).estimate(model.find_price(), expect_out)
+        return Size.of(model.api, request).estimate(self._price(model), expect_out)
 
     def estimate_embedding(self, model: Model, texts: Sequence[str]) -> CallEstimate:
         """What `embed` would take."""
-        return Size.of(EMBEDDINGS, _embeddings_request(model, texts)).estimate(model.find_price())
+        return Size.of(EMBEDDINGS, _embeddings_request(model, texts)).estimate(self._price(model))
+
+    def _price(self, model: Model) -> Price | None:
+        price = model.find_price()
+        return batch_price(price) if price and self.caller.batches else price
 
     def stop_cause(self, error: BaseException | None) -> StopError | None:
         """Why the run must stop, if it must, after the user's function returned or raised."""
@@ -322,9 +335,10 @@ class Scope(CallGroup):
     ) -> Reply:
         parsed = []
         accept = (lambda exchange: parsed.append(parse(exchange))) if parse else None
-        call = Call(self.sink, self, endpoint.route(api, path), request, accept=accept)
+        batches, route = self.caller.batches, endpoint.route(api, path)
+        call = Call(self.sink, self, route, request, accept=accept, batch=bool(batches))
         try:
-            exchange = await _attempts(call, endpoint, path)
+            exchange = await (batches.ask if batches else _attempts)(call, endpoint, path)
         except BaseException as error:
             call.fail(error)
             raise

@@ -36,7 +36,7 @@ from evalkit.models.providers.provider import Exchange, Provider, is_transient_s
 FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 20
 _LONGEST_RETRY_AFTER_SECONDS = 120
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS, _SILENCE_SECONDS = 5, 600
 # So many calls in a row that use up their retries are an outage, not a run of hard cases.
 _OUTAGE_CALLS = 100
 # Fewer will do where the fault itself points at the endpoint.
@@ -153,6 +153,18 @@ class Endpoint:
             return Response(None, f"Timed out after {self._timeout} s.")
         finally:
             accounted.reset(token)
+        return self._without_credentials(response)
+
+    async def request(self, method: str, path: str, **parts: Any) -> Response:
+        """Make one request that is no call to the model. Its parts have httpx's names."""
+        token = accounted.set(True)
+        try:
+            send = _request_by_httpx if self.model.client is None else _request_by_client
+            return self._without_credentials(await send(self.model, method, path, **parts))
+        finally:
+            accounted.reset(token)
+
+    def _without_credentials(self, response: Response) -> Response:
         if response.status == 200 and '"error"' not in response.text:
             return response
         model, query = self.model, dict(urllib.parse.parse_qsl(urlsplit(self.model.url).query))
@@ -306,6 +318,42 @@ def _through_client(model: Model, timeout: float | None) -> Post:
             return Response(None, describe(error), unreachable=is_unreachable(error))
 
     return post
+
+
+async def _request_by_httpx(
+    model: Model, method: str, path: str, params: Mapping[str, Any] = {}, **parts: Any
+) -> Response:
+    import httpx2
+
+    client = _httpx_client(asyncio.get_running_loop(), _network_settings())
+    url = httpx2.URL(_joined(model.url, path)).copy_merge_params(params)
+    headers = {name: value for name, value in _headers(model).items() if name != "content-type"}
+    timeout = httpx2.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS)
+    try:
+        got = await client.request(method, url, headers=headers, timeout=timeout, **parts)
+    except httpx2.HTTPError as error:
+        return Response(None, describe(error), unreachable=is_unreachable(error))
+    return Response(got.status_code, got.text, got.headers)
+
+
+async def _request_by_client(model: Model, method: str, path: str, **parts: Any) -> Response:
+    client = type(model.client).copy(model.client, max_retries=0)
+    sdk = sys.modules["anthropic" if model.api.name == "anthropic" else "openai"]
+    options = {"headers": dict(model.extra_headers), "params": parts.get("params", {})}
+    given = {"body": parts.get("json", parts.get("data"))} if method == "POST" else {}
+    if "files" in parts:
+        given["files"] = list(parts["files"].items())
+        options["headers"]["Content-Type"] = "multipart/form-data"
+    send = functools.partial(
+        getattr(client, method.lower()), path, cast_to=str, options=options, **given
+    )
+    try:
+        is_async = inspect.iscoroutinefunction(client.post)
+        return Response(200, await (send() if is_async else asyncio.to_thread(send)))
+    except sdk.APIStatusError as error:
+        return Response(error.status_code, error.response.text, error.response.headers)
+    except sdk.APIConnectionError as error:
+        return Response(None, describe(error), unreachable=is_unreachable(error))
 
 
 def _joined(base_url: str, path: str) -> str:

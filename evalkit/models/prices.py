@@ -25,6 +25,7 @@ _SOLE_SELLERS = {
     "google": r"gemini",
     "x-ai": r"grok",
 }
+_BATCH_SHARE = 0.5  # Of the price of tokens, in OpenAI's and Anthropic's batches alike.
 _LISTED_RATES = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -171,6 +172,13 @@ class Price:
         )
         made = max(price.output, price.reasoning or 0, price.audio_out or 0)
         return (tokens_in * sent + tokens_out * made) / 1e6 + price.per_call
+
+
+def batch_price(price: Price) -> Price:
+    """A price through a batch API. Fees that are not for tokens stay as they are."""
+    rates = {name: getattr(price, name) for name in _LISTED_RATES}
+    lower = {name: rate * _BATCH_SHARE for name, rate in rates.items() if rate is not None}
+    return replace(price, **lower, tiers=tuple((n, batch_price(tier)) for n, tier in price.tiers))
 
 
 def _charge(tokens: int, plain_rate: float, *parts: tuple[int | None, float | None]) -> float:

@@ -385,7 +385,8 @@ class _Attempt:
     async def _ask_model(self, messages: list[ChatMessage]) -> Output:
         assert self.variant.model is not None
         reply = await self.scope.chat(self.variant.model, messages, **self.variant.params)
-        self.duration_ms = (self.duration_ms or 0.0) + reply.duration_ms
+        if reply.duration_ms is not None:  # A reply from a batch has none.
+            self.duration_ms = (self.duration_ms or 0.0) + reply.duration_ms
         return reply_as_output(messages, reply.exchange)
 
     async def _call_target(

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from evalkit.analysis.columns import metadata_keys
 from evalkit.core.concurrency import outside_callers_loop, run_sync
-from evalkit.core.errors import EvalkitError, warn
+from evalkit.core.errors import EvalkitError, InputError, warn
 from evalkit.core.progress import progress
+from evalkit.models.batch import MOST_WAITING
 from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import LocalCaller
 from evalkit.models.hooks import watching
@@ -33,6 +34,7 @@ from evalkit.store.store import Store
 from evalkit.store.views import field
 
 _BATCH_BYTES = 8 << 20
+_BATCH_API_BYTES = 200 << 20  # Each read waits for its replies, which may take a day.
 _MOST_BATCH_ROWS = 100_000
 _READ_ROWS = 2048
 _PUBLISH_SECONDS = 5
@@ -61,6 +63,8 @@ def evaluate(
         from evalkit.runs.cluster.rows import score_on_ray
 
         score_rows = score_on_ray
+    if caller.batches:
+        prepare_for_batches(scorer, caller, engine)
     caller.check(scorer.models)
     if not scorer.evaluators:
         return []
@@ -75,8 +79,18 @@ def evaluate(
                 bar.set_postfix_str(caller.spending(), refresh=False)
             bar.update(len(ids))
 
+        def show(status: str) -> None:
+            bar.set_postfix_str(status, refresh=False)
+            bar.update(0)
+
+        if caller.batches:
+            bar.miniters, caller.batches.show = 0, show
         try:
             score_rows(rows, scorer, caller, keep)
+        except BaseException as error:
+            if caller.batches:
+                caller.batches.stop(error)
+            raise
         finally:
             with closing(publisher):
                 if late := [pair for grader in scorer.graders for pair in grader.reconcile()]:
@@ -87,14 +101,27 @@ def evaluate(
                     publisher.add(table)
             errors.count(pa.Table.from_pylist(scorer.finish()))
             rows.store.flush()
+    if caller.batches:
+        caller.batches.finish()
     errors.report(scorer, strict)
     return scorer.names
 
 
+def prepare_for_batches(scorer: Scorer, caller: LocalCaller, engine: Engine) -> None:
+    """Let all rows wait for their judges at once, so that their calls go in one batch."""
+    if uses_ray(engine):
+        raise InputError("batch=True leaves the work to the provider, so leave out engine='ray'.")
+    for evaluator in scorer.evaluators:
+        evaluator.expect_all_rows(caller.limits.concurrency)
+
+
 def _score_here(rows: Selection, scorer: Scorer, caller: LocalCaller, keep: Keep) -> None:
-    with watching(), outside_callers_loop(), closing(_read_batches(rows, scorer)) as batches:
+    all_at_once = caller.batches and scorer.uses_models
+    batches = _read_batches(rows, scorer, _BATCH_API_BYTES if all_at_once else None)
+    with watching(), outside_callers_loop(), closing(batches):
         for batch in batches:
-            call_batch(scorer, batch, caller, keep, scorer.concurrency)
+            jobs = min(len(batch) * len(scorer.evaluators), MOST_WAITING)
+            call_batch(scorer, batch, caller, keep, jobs if all_at_once else scorer.concurrency)
 
 
 def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> CallEstimate:
@@ -152,7 +179,9 @@ def _scorable(rows: Selection, scorer: Scorer) -> Selection:
     return rows.with_columns(*(name for each in scorer.evaluators for name in each.columns))
 
 
-def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
+def _read_batches(
+    rows: Selection, scorer: Scorer, most_bytes: int | None = None
+) -> Generator[pa.RecordBatch]:
     """The rows for `call_batch`, in batches of about equal bytes whatever their texts' length."""
     pieces: list[pa.RecordBatch] = []
     size = count = 0
@@ -166,7 +195,7 @@ def _read_batches(rows: Selection, scorer: Scorer) -> Generator[pa.RecordBatch]:
     for piece in _scorable(rows, scorer).batches(select_sql(scorer), size=_READ_ROWS):
         pieces.append(piece)
         size, count = size + piece.get_total_buffer_size(), count + len(piece)
-        if size >= _BATCH_BYTES or count >= most_rows:
+        if size >= (most_bytes or _BATCH_BYTES) or count >= most_rows:
             yield joined()
             pieces, size, count = [], 0, 0
     if pieces:

@@ -16,11 +16,13 @@ from evalkit.core.failures import failure_text
 from evalkit.core.progress import progress
 from evalkit.core.stamps import now
 from evalkit.core.values import Row
+from evalkit.models.batch import MOST_WAITING
 from evalkit.models.caller import LocalCaller
 from evalkit.models.hooks import watching
 from evalkit.runs.case import CaseRunner, Outcome, pace
 from evalkit.runs.cluster import Engine, uses_ray
 from evalkit.runs.early_stop import EarlyStop
+from evalkit.runs.race import Race
 from evalkit.runs.variants import Variant
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
@@ -56,6 +58,7 @@ class Plan:
         append: Whether it replaces only the results that it repeats.
         early_stop: What may end it before its last case.
         reports: The columns that its summary is to show beside the metrics.
+        race: What drops variants on the way.
     """
 
     execution: str
@@ -68,10 +71,13 @@ class Plan:
     early_stop: EarlyStop | None
     reports: Sequence[str]
     kept: Kept
+    race: Race | None = None
 
     @property
     def size(self) -> int:
-        """How many results a complete run has."""
+        """How many results a complete run has, if no more variants are dropped."""
+        if self.race:
+            return self.race.most_results
         return len(self.cases) * self.repeats * len(self.variants)
 
 
@@ -85,7 +91,7 @@ class Run:
         self._store = store
         self._plan = plan
         self._runner = runner
-        self._progress = RunProgress(plan.variants, runner.caller)
+        self._progress = RunProgress(plan, runner.caller)
         self._cases_started = 0
 
     def execute(self) -> Selection:
@@ -103,7 +109,7 @@ class Run:
         with self._store.alive(plan.run), watching():
             record.write(False, self._details())
             try:
-                run_sync(self._work())
+                run_sync(self._work(record))
             except BaseException as error:
                 self._close(record, error)
                 if not isinstance(error, BudgetError):
@@ -116,7 +122,7 @@ class Run:
         outdated = ", ".join(map(literal, plan.kept.outdated))
         return rows.where(f"id not in ({outdated})") if outdated else rows
 
-    async def _work(self) -> None:
+    async def _work(self, record: "RunRecord") -> None:
         plan = self._plan
         writer = ResultWriter(self._store)
 
@@ -127,12 +133,18 @@ class Run:
             self._progress.add(variant, outcome)
             if not kept:
                 await writer.write(outcome)
-            if plan.early_stop:
-                plan.early_stop.add(position, variant, outcome)
+            if rule := plan.early_stop or plan.race:
+                rule.add(position, variant, outcome)
 
-        bar = asyncio.create_task(self._progress.show(plan.execution, plan.size))
+        bar = asyncio.create_task(self._progress.show())
         try:
             async with self._workers as workers:
+                if plan.race:
+                    for jobs in plan.race.rounds():
+                        self._note_dropped(record)
+                        await work_through(iter(jobs), run, min(workers, len(jobs)))
+                    self._note_dropped(record)
+                    return
                 # The cases that were under way when it became clear can make it unclear again.
                 while self._has_more():
                     await work_through(self._jobs(), run, min(workers, plan.size))
@@ -140,6 +152,12 @@ class Run:
             bar.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await bar
+
+    def _note_dropped(self, record: "RunRecord") -> None:
+        """Store who is out of the race at once, so that a kill does not leave them as partial."""
+        if (race := self._plan.race) and race.dropped != record.dropped:
+            record.dropped = dict(race.dropped)
+            record.write(False, self._details())
 
     def _has_more(self) -> bool:
         plan = self._plan
@@ -157,10 +175,14 @@ class Run:
 
     def _close(self, record: "RunRecord", error: BaseException | None) -> None:
         plan, counts = self._plan, self._progress
+        if (batches := self._runner.caller.batches) and error:
+            batches.stop(error)
         stopped = _cause(error) if error else "clear" if counts.done < plan.size else None
         self._runner.scorer.finish()
         record.write(error is None, self._details(stopped, error and failure_text(error)))
         self._store.flush()
+        if batches and not error:
+            batches.finish()
         if counts.errors:
             _warn(
                 f"{counts.errors:,} of {counts.done:,} results have errors. The first is "
@@ -187,13 +209,22 @@ class Run:
                 f"Clear on {plan.early_stop.metric} after {self._cases_started:,} of "
                 f"{len(plan.cases):,} cases, so the rest were not run."
             )
+        elif plan.race and error is None:
+            grid = len(plan.cases) * plan.repeats * len(plan.variants)
+            on = f" on {plan.race.metric}" if plan.race.metric else ""
+            print(
+                f"The race{on} took {counts.done:,} of {grid:,} results ({counts.done / grid:.0%})"
+                f", and ended with {plan.race.status()}. best() on the results says more."
+            )
 
     def _details(self, stopped: str | None = None, message: object = None) -> dict[str, Any]:
         plan = self._plan
         return {
             "cases": len(plan.cases),
             "repeats": plan.repeats,
-            "until_clear": plan.early_stop is not None,
+            # Readers take this to mean that the run was free to stop on what it saw.
+            "until_clear": bool(plan.early_stop or plan.race),
+            **({"until_best": plan.race.metric} if plan.race else {}),
             "reports": plan.reports,
             "stopped": stopped,
             "message": message,
@@ -262,6 +293,8 @@ class LocalWorkers:
     ) -> None:
         self._runner = runner
         self._workers, self._turn = pace(variants[0], concurrency, runner.scorer.uses_models)
+        if runner.caller.batches:
+            self._workers = MOST_WAITING
 
     async def __aenter__(self) -> int:
         return self._workers
@@ -330,10 +363,10 @@ class RunProgress:
         unanswered: How many have neither an answer of any kind nor an error.
     """
 
-    def __init__(self, variants: Sequence[Variant], caller: LocalCaller) -> None:
+    def __init__(self, plan: Plan, caller: LocalCaller) -> None:
         self.done = self.errors = self.unanswered = 0
         self.first_error: str | None = None
-        self._variants = variants
+        self._plan = plan
         self._caller = caller
         self._metric: dict[str, Any] | None = None
         self._sums: dict[Variant, float] = defaultdict(float)
@@ -357,9 +390,9 @@ class RunProgress:
                     self._sums[variant] += row["value"]
                     self._counts[variant] += 1
 
-    async def show(self, title: str, total: int) -> None:
+    async def show(self) -> None:
         """Draw the bar until cancelled. It moves on the clock, so that retries show too."""
-        with progress(title, total, "cases") as bar:
+        with progress(self._plan.execution, self._plan.size, "cases") as bar:
             bar.bar_format = _FORMAT
             bar.miniters, bar.dynamic_miniters = 0, False
             try:
@@ -372,11 +405,19 @@ class RunProgress:
     def status(self) -> str:
         """The running score of each variant, the errors, the cache's hits and the spending."""
         caller = self._caller
-        parts = [self._scores(), f"errors {self.errors:,}", f"cached {caller.hits:,}"]
+        race = self._plan.race
+        parts = [
+            race.status() if race else self._scores(),
+            f"errors {self.errors:,}",
+            f"cached {caller.hits:,}",
+        ]
+        parts += [caller.batches.status()] if caller.batches else []
         parts += [f"retries {caller.retried:,}"] * bool(caller.retried)
         return ", ".join(filter(None, [*parts, caller.spending()]))
 
     def _draw(self, bar: Any) -> None:
+        race = self._plan.race
+        bar.total = self.done if race and len(race.contenders) == 1 else self._plan.size
         bar.set_postfix_str(self.status(), refresh=False)
         bar.update(self.done - bar.n)
 
@@ -388,9 +429,9 @@ class RunProgress:
             format(self._sums[variant] / self._counts[variant], style)
             if self._counts[variant]
             else "–"
-            for variant in self._variants[:_SCORES_SHOWN]
+            for variant in self._plan.variants[:_SCORES_SHOWN]
         ]
-        more = ["…"] * (len(self._variants) > _SCORES_SHOWN)
+        more = ["…"] * (len(self._plan.variants) > _SCORES_SHOWN)
         return f"{self._metric['metric']} {'|'.join(means + more)}"
 
 
@@ -406,28 +447,29 @@ class RunRecord:
         store: The workspace.
         variants: In the user's order. The first is the baseline of later comparisons.
         **columns: The values that all of the rows share.
+
+    Attributes:
+        dropped: For each variant that is out of a race, how many cases it ran.
     """
 
     def __init__(self, store: Store, variants: Sequence[Variant], **columns: Any) -> None:
         self._store = store
         self._variants = variants
+        self.dropped: Mapping[Variant, int] = {}
         self._columns = {**columns, "git_commit": git_commit(), "started_at": now()}
         for prompt in {variant.prompt for variant in variants if variant.prompt}:
             store.documents.put(PROMPT_VERSIONS, prompt.version, prompt.to_dict(), overwrite=False)
 
     def write(self, finished: bool, details: Mapping[str, Any]) -> None:
         """Store the run's state as it is now."""
-        self._store.append(
-            runs=[
-                {
-                    **self._columns,
-                    **variant.key,
-                    "finished": finished,
-                    "details": {**details, "position": position},
-                }
-                for position, variant in enumerate(self._variants)
-            ]
-        )
+        rows = []
+        for position, variant in enumerate(self._variants):
+            own = {**details, "position": position}
+            row = {**self._columns, **variant.key, "finished": finished, "details": own}
+            if cases := self.dropped.get(variant):
+                own["dropped_after"], row["planned"] = cases, cases * details["repeats"]
+            rows.append(row)
+        self._store.append(runs=rows)
 
 
 def git_commit() -> str | None:

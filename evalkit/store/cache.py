@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
     response: str
     cost: float | None
-    duration_ms: float
+    duration_ms: float | None
     waited_ms: float
     asker: str | None = None
 

@@ -11,7 +11,7 @@ from evalkit.core.credentials import body_without_credentials
 from evalkit.core.errors import InputError
 from evalkit.core.message import ChatMessage, Message, Text, to_chat, to_input
 from evalkit.core.thoughts import without_thoughts
-from evalkit.models.prices import Price, Usage, find_price
+from evalkit.models.prices import Price, Usage, batch_price, find_price
 
 Json = Mapping[str, Any]
 CUT_OFF_REASONS = ("length", "content_filter")
@@ -258,18 +258,24 @@ class Exchange:
         provider: str | None,
         at: datetime | None = None,
         prices: Mapping[str, Price] | None = None,
+        batch: bool = False,
     ) -> tuple[float | None, str | None]:
         """The cost and its source: the user's prices, else the provider's word, else the list."""
         names = [name for name in (self.answered_by, self.requested_model) if isinstance(name, str)]
         price = next((prices[name] for name in names if name in prices), None) if prices else None
         if price is None and self.reported_cost is not None:
             return self.reported_cost, "reported"
+        tier = None if batch else self.service_tier
+
+        def charge(price: Price | None, usage: Usage) -> float | None:
+            return (batch_price(price) if batch else price).cost(usage) if price else None
+
         for name in (*names[:1], self.model):
-            price = price or find_price(name, provider, at, self.service_tier)
-        cost = price.cost(self.usage) if price else None
+            price = price or find_price(name, provider, at, tier)
+        cost = charge(price, self.usage)
         for model, usage in self.other_usage:
-            other = find_price(model, provider, at, self.service_tier, prices) if model else price
-            share = other.cost(usage) if other else None
+            other = find_price(model, provider, at, tier, prices) if model else price
+            share = charge(other, usage)
             cost = None if cost is None or share is None else cost + share
         return cost, None if cost is None else "computed"
 

@@ -1,6 +1,7 @@
 """Calling an evaluator: the only place where one meets a row."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import time
@@ -34,6 +35,7 @@ from evalkit.store.encoding import decode_columns
 
 # How long a batch may keep its values before it hands them on to be stored.
 HAND_OVER_SECONDS = 0.5
+_MOST_WAITING_THREADS = 1000
 # An evaluator that runs a model's code may meet exit().
 _FAILURES = (Exception, SystemExit)
 # The inputs that hold a model's words. A reference does if it was once an output.
@@ -129,6 +131,14 @@ class BoundEvaluator:
         threaded = not (self._is_built_in or self._expression) and (concurrency or 1) > 1
         self.waits = self._is_async or model is not None or threaded
         self._turns = asyncio.Semaphore(concurrency or (DEFAULT_CONCURRENCY if model else 1))
+        self._pace: contextlib.AbstractAsyncContextManager[None] = contextlib.nullcontext()
+
+    def expect_all_rows(self, concurrency: int) -> None:
+        """Get ready for all rows at once, as under `batch=True`. Only a judge needs them so."""
+        if self.model:
+            self._turns = asyncio.Semaphore(_MOST_WAITING_THREADS)
+        elif self._is_async:
+            self._pace = asyncio.Semaphore(concurrency)
 
     def call(self, row: Row, scope: Scope | None) -> Any:
         """Call it on this thread, if it does not wait."""
@@ -159,7 +169,8 @@ class BoundEvaluator:
         if self.model and scope:
             arguments["judge"] = Judge(self.model, scope, self._dialect, not self._is_async)
         try:
-            value = _settled(await self._await(arguments), self.evaluator.name)
+            async with self._pace:
+                value = _settled(await self._await(arguments), self.evaluator.name)
         except _FAILURES as error:
             return _failure(error, scope)
         if scope and scope.stopped:
