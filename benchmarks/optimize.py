@@ -26,12 +26,12 @@ from optimize_tasks import CASES, TASKS, World
 import evalkit as ek
 from evalkit.core.case import Case
 from evalkit.core.metric import Definition
-from evalkit.optimize.ledger import Candidate, Ledger, Trial
 from evalkit.optimize.objective import Objective
 from evalkit.optimize.plan import MAX_CANDIDATES
 from evalkit.optimize.proposers import FUNCTION_PATIENCE, CandidateSource
 from evalkit.optimize.search import Rules, Search
 from evalkit.optimize.splits import fit, split
+from evalkit.optimize.state import Candidate, SearchState, Trial
 from evalkit.optimize.verdict import find
 
 MAX_CALLS = 3000
@@ -58,13 +58,13 @@ class Lookup:
 
     spent, left = 0.0, math.inf
 
-    def __init__(self, world, ledger):
-        self.world, self.ledger = world, ledger
+    def __init__(self, world, state):
+        self.world, self.state = world, state
 
     def run(self, runs, spare):
         for number, case in runs:
-            passes = self.world.passes(self.ledger.candidates[number].prompt.system)
-            self.ledger.add(Trial(number, case.scenario, {"right": passes[int(case.scenario)]}))
+            passes = self.world.passes(self.state.candidates[number].prompt.system)
+            self.state.add(Trial(number, case.scenario, {"right": passes[int(case.scenario)]}))
 
     def set_aside(self, dollars):
         pass
@@ -78,17 +78,17 @@ def ours(task, seed):
         system = world.propose(brief.parent.prompt.system, failed)
         return Candidate(BASELINE.replace(system=system or None))
 
-    ledger = Ledger(Candidate(BASELINE))
-    ledger.add(Definition("right", "pass_fail"))
-    objective = Objective(ledger)
+    state = SearchState(Candidate(BASELINE))
+    state.add(Definition("right", "pass_fail"))
+    objective = Objective(state)
     sources = [CandidateSource("proposer", propose, FUNCTION_PATIENCE)]
     rules = Rules(["system"], MAX_CALLS, MAX_CANDIDATES, seed)
-    search = Search(ledger, objective, SPLITS, sources, Lookup(world, ledger), rules)
+    search = Search(state, objective, SPLITS, sources, Lookup(world, state), rules)
     search.choose()
-    assert ledger.runs <= SEARCH_RUNS
+    assert state.runs <= SEARCH_RUNS
     search.test()
-    winner = ledger.candidates[ledger.leader].prompt
-    return our_result(world, winner, find(ledger, objective, SPLITS).gain)
+    winner = state.candidates[state.leader].prompt
+    return our_result(world, winner, find(state, objective, SPLITS).gain)
 
 
 def ours_in_a_workspace(task, seed):

@@ -20,11 +20,23 @@ def record(store: Store, evaluator_identity: str, label: str, row_ids: Iterable[
         row_ids: The rows.
     """
     # Digests, so that no text stays behind when a row or an evaluator's record is deleted.
-    content = {
-        "evaluator": row_digest(evaluator_identity),
-        "label": label,
-        "rows": sorted(set(map(row_digest, row_ids))),
-    }
+    rows = sorted(set(map(row_digest, row_ids)))
+    _put(store, {"evaluator": _digest(evaluator_identity), "label": label, "rows": rows})
+
+
+def inherit(store: Store, old_identity: str, new_identity: str) -> None:
+    """Note that whatever tuned an evaluator has also tuned one that was made from it."""
+    for one in store.documents.all(TUNING_LABELS).values():
+        if one["evaluator"] == _digest(old_identity):
+            _put(store, one | {"evaluator": _digest(new_identity)})
+
+
+def _digest(identity: str) -> int:
+    # Of the part that leaves out the metric's name, since a renamed judge is tuned all the same.
+    return row_digest(identity.rpartition("#")[2])
+
+
+def _put(store: Store, content: dict[str, object]) -> None:
     # Named by its content, so that records from any two workspaces can be put together.
     store.documents.put(TUNING_LABELS, hashlib.sha256(repr(content).encode()).hexdigest(), content)
 
@@ -39,5 +51,5 @@ def tuned_on(rows: Selection, judge: Measure, label: str) -> set[int]:
     found = with_measures(rows.with_columns(evaluator), judge).query(
         f"select distinct {evaluator} from rows where {scored}"
     )
-    used = set(map(row_digest, found[0].to_pylist()))
+    used = set(map(_digest, found[0].to_pylist()))
     return {row for one in records if one["evaluator"] in used for row in one["rows"]}

@@ -16,10 +16,10 @@ from evalkit.analysis.evaluator_records import EVALUATORS
 from evalkit.api.optimization import Optimizations
 from evalkit.core.values import plain, to_text
 from evalkit.display.formats import counted
-from evalkit.optimize import ledger
-from evalkit.optimize.ledger import Journal
+from evalkit.optimize import state
 from evalkit.optimize.record import KIND as OPTIMIZATIONS
 from evalkit.optimize.spending import calls_of
+from evalkit.optimize.state import Journal
 from evalkit.runs import evaluation
 from evalkit.runs.evaluation import KIND as EVALUATIONS
 from evalkit.runs.run import PROMPT_VERSIONS
@@ -228,7 +228,9 @@ class _Search:
         jobs = f"select distinct {_JOB}, metadata ->> 'optimization' {telling}"
         names = dict(self._plan.now.db.execute(jobs).fetchall())
         for name, record in store.documents.all(OPTIMIZATIONS).items():
-            used = "select 1 from gone_cases where scenario in (select unnest($names::varchar[]))"
+            # The cases that align a judge are named by their rows' ids.
+            used = """select 1 from (from gone_cases union all select id from marked)
+                where scenario in (select unnest($names::varchar[]))"""
             is_used = self._column(f"{used} limit 1", names=record.get("scenarios", []))
             if is_used or (texts and _holds([name, record, _journal(store, record)], texts)):
                 names[record["id"]] = name
@@ -432,7 +434,7 @@ def _journal(store: Store, record: dict[str, Any]) -> list[Any]:
     if record["status"] == "completed":
         return []
     with closing(Journal(store, record["id"])) as journal:
-        return list(plain(list(map(ledger.dump, journal.entries()))))
+        return list(plain(list(map(state.dump, journal.entries()))))
 
 
 def _discard_optimization(store: Store, name: str, job: str) -> None:

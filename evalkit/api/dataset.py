@@ -15,6 +15,7 @@ from evalkit.analysis.compare import Evidence, compare, compare_datasets
 from evalkit.analysis.measures import MacroF1, Percentile
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
+from evalkit.api.alignment import Alignment
 from evalkit.api.best import Best
 from evalkit.api.collections import Named
 from evalkit.api.comparison import Agreement, Comparison, Slices
@@ -28,6 +29,7 @@ from evalkit.core.stamps import now
 from evalkit.core.values import Names, several
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.overview import dataset_card
+from evalkit.evaluators.judged import Rubric
 from evalkit.evaluators.pairwise import Pairwise
 from evalkit.evaluators.protocol import Evaluator, as_evaluator
 from evalkit.importers.export import export, frame_columns, with_definitions
@@ -35,6 +37,7 @@ from evalkit.importers.files import PathLike
 from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
+from evalkit.optimize.alignment import align
 from evalkit.runs.cluster import Engine
 from evalkit.runs.evaluate import estimate, evaluate, scorer_for
 from evalkit.runs.replay import to_cases
@@ -521,6 +524,41 @@ class Dataset(Displayable):
             human_metric: The metric that a person gave, or a list of several people's.
         """
         return Agreement(agreement.agreement(self._rows, judge_metric, human_metric))
+
+    def align(
+        self,
+        rubric: Rubric,
+        labels: str,
+        *,
+        judge: Model | str | None = None,
+        proposer: Model | str | Callable[..., Any] | None = None,
+        notes: str | None = None,
+        max_calls: int | None = None,
+        budget_usd: float | None = None,
+        concurrency: int | None = None,
+        seed: int = 0,
+    ) -> Alignment:
+        """Improve a rubric's agreement with people, and measure it on held-out labels.
+
+        The same call resumes a search that was interrupted, and recalls one that has finished.
+
+        >>> results.align(ek.Rubric("It is right."), "human_ok", judge="gpt-5-mini").best
+
+        Args:
+            rubric: The rubric to start from.
+            labels: The metric that holds people's verdicts or scores.
+            judge: The model that applies the rubric.
+            proposer: A model that rewrites the criteria, or a function from a Rubric and a
+                DataFrame of its mistakes to new criteria. Without one, only examples are chosen.
+            notes: Guidance for the proposer, in plain words.
+            max_calls: The most verdicts to ask for. By default ten for each label, up to 3,000.
+            budget_usd: The most to spend, on the proposer too.
+            concurrency: How many calls to make at once.
+            seed: Decides which mistakes and examples are drawn, but not which labels are held out.
+        """
+        limits = {"max_calls": max_calls, "budget_usd": budget_usd, "concurrency": concurrency}
+        plan = align(self._rows, rubric, labels, judge, proposer, notes, seed=seed, **limits)
+        return Alignment(self._rows.store, plan)
 
     def tradeoffs(self, metric: str | None = None, by: Names = None) -> pd.DataFrame:
         """Each variant's quality, cost and duration; `frontier` marks those that no other beats.

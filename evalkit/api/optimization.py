@@ -12,7 +12,6 @@ from evalkit.display.cards import Card, Displayable
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import spending
-from evalkit.optimize.ledger import BASELINE, Journal
 from evalkit.optimize.parts import unified_diff
 from evalkit.optimize.record import (
     KIND,
@@ -22,6 +21,7 @@ from evalkit.optimize.record import (
     job_token,
     with_true_status,
 )
+from evalkit.optimize.state import BASELINE, Journal
 from evalkit.optimize.verdict import Gain
 from evalkit.store.store import Store
 
@@ -41,7 +41,7 @@ class Optimization(Displayable):
         error: What went wrong, if the status is `error`.
         runs: The cases run so far, which is what `max_calls` limits.
         cases: How many cases the train, validation and test sets have.
-        baseline: The prompt that it started from.
+        baseline: The prompt that it started from, or the dict of prompts. So is `best`.
         best: The winner, or the best so far. It is the baseline if nothing beat that.
         gain: The winner's score less the baseline's, from the test cases alone: `diff`, `low`,
             `high` and `verdict`. Until the test has run, its figures are None.
@@ -95,8 +95,8 @@ class Optimization(Displayable):
         """Calls, tokens and cost by stage (search, test), role (agent, judge...) and model."""
         return spending.usage(self._store, self._record["id"])
 
-    def prompt(self, candidate: int) -> Prompt:
-        """A candidate's prompt. The baseline is number 0.
+    def prompt(self, candidate: int) -> Any:
+        """A candidate's prompt, or its dict of prompts. The baseline is number 0.
 
         >>> found.prompt(3).system
         """
@@ -122,10 +122,11 @@ class Optimization(Displayable):
 
         return search_chart(self.name, self._record, by_cost=x == "cost")
 
-    def promote(self, name: str | None = None, *, force: bool = False) -> Prompt:
+    def promote(self, name: str | None = None, *, force: bool = False) -> Any:
         """Save the winner as the newest version of a prompt in `ws.prompts`.
 
-        If the name is new, the baseline is saved first, so that there is a way back.
+        If the name is new, the baseline is saved first, so that there is a way back. Several
+        prompts are each saved under their own name.
 
         >>> found.promote("triage")
 
@@ -142,12 +143,21 @@ class Optimization(Displayable):
                 f"The winner of {self.name!r} was not promoted, because on the test cases "
                 f"{' and '.join(faults)}. force=True promotes it all the same."
             )
-        name = self.best.name if name is None else name
+        if isinstance(self.best, Prompt):
+            return self._save(self.baseline, self.best, self.best.name if name is None else name)
+        if name is not None or len({each.name for each in self.best.values()}) < len(self.best):
+            raise InputError(
+                "Several prompts are saved under their own names, which must differ. For others, "
+                "save each with ws.prompts.save(prompt.replace(name=...))."
+            )
+        return {k: self._save(self.baseline[k], best, best.name) for k, best in self.best.items()}
+
+    def _save(self, baseline: Prompt, best: Prompt, name: str) -> Prompt:
         prompts = SavedPrompts(self._store)
         if name not in prompts:
-            prompts.save(self.baseline.replace(name=name))
+            prompts.save(baseline.replace(name=name))
         return prompts.save(
-            self.best.replace(name=name),
+            best.replace(name=name),
             optimization=self.name,
             verdict=self.gain.verdict,
             model=candidate_of(self._record, self._record["best"]).model,

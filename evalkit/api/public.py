@@ -1,6 +1,7 @@
 """Every name that `import evalkit as ek` offers."""
 
 from evalkit.analysis.measures import MacroF1, Percentile
+from evalkit.api.alignment import Alignment
 from evalkit.api.best import Best
 from evalkit.api.case_sets import CaseSet, CaseSets
 from evalkit.api.collections import SavedPrompts

@@ -481,7 +481,7 @@ class Workspace(Displayable):
     def optimize(
         self,
         name: str,
-        prompt: Prompt | str,
+        prompt: Prompt | str | Mapping[str, Prompt | str],
         config: OptimizerConfig | None = None,
         *,
         model: Model | str | Sequence[Model | str] | None = None,
@@ -511,7 +511,7 @@ class Workspace(Displayable):
     def optimize(
         self,
         name: str,
-        prompt: Prompt | str,
+        prompt: Prompt | str | Mapping[str, Prompt | str],
         config: OptimizerConfig | None = None,
         *,
         model: Model | str | Sequence[Model | str] | None = None,
@@ -540,7 +540,7 @@ class Workspace(Displayable):
     def optimize(
         self,
         name: str,
-        prompt: Prompt | str,
+        prompt: Prompt | str | Mapping[str, Prompt | str],
         config: OptimizerConfig | None = None,
         *,
         model: Model | str | Sequence[Model | str] | None = None,
@@ -575,7 +575,8 @@ class Workspace(Displayable):
 
         Args:
             name: Its name in `ws.optimizations`.
-            prompt: The baseline, or its name in `ws.prompts`.
+            prompt: The baseline, or its name in `ws.prompts`. Or a dict of those, for a target
+                with stages, which takes it as `prompts`.
             config: Settings to start from. `ek.OptimizerConfig` describes each of them, with its
                 default; one that is given here, and is not None, takes its place.
             dry_run: Only estimate the calls and the cost.
@@ -592,12 +593,20 @@ class Workspace(Displayable):
             value = arguments[field.name]
             value = getattr(config or OptimizerConfig(), field.name) if value is None else value
             settings[field.name] = value.to_cases() if isinstance(value, Dataset) else value
-        if isinstance(prompt, str) and prompt not in self.prompts:
-            raise NotFoundError(
-                f"There is no saved prompt {prompt!r:.80}. {suggest(prompt, self.prompts)} "
-                "To start from a text, pass ek.Prompt('name', system=...)."
-            )
-        baseline = self.prompts[prompt] if isinstance(prompt, str) else prompt
+
+        def saved(given: Prompt | str) -> Prompt:
+            if isinstance(given, str) and given not in self.prompts:
+                raise NotFoundError(
+                    f"There is no saved prompt {given!r:.80}. {suggest(given, self.prompts)} "
+                    "To start from a text, pass ek.Prompt('name', system=...)."
+                )
+            return self.prompts[given] if isinstance(given, str) else given
+
+        baseline = (
+            {stage: saved(given) for stage, given in prompt.items()}
+            if isinstance(prompt, Mapping)
+            else saved(prompt)
+        )
         plan = SearchPlan(self._store, name, baseline, OptimizerConfig(**settings), dry_run)
         if dry_run:
             return DryRun.of_search(plan)

@@ -9,9 +9,9 @@ from evalkit.display.cards import Card
 from evalkit.display.diff import Piece, word_diff
 from evalkit.display.formats import Unit, counted, interval, quantity, shorten
 from evalkit.display.transcript import clipped
-from evalkit.optimize.ledger import BASELINE
 from evalkit.optimize.parts import unified_diff
 from evalkit.optimize.record import Record, candidate_of, finding_of
+from evalkit.optimize.state import BASELINE
 from evalkit.optimize.verdict import Finding
 
 _STOPS = {
@@ -21,7 +21,7 @@ _STOPS = {
     "no_failures": "The search stopped, because the best candidate fails no training case.",
     "stalled": "The search stopped, because its proposals brought nothing new.",
 }
-_GAIN_COLUMNS = ("n", "baseline_mean", "mean", "diff", "low", "high", "wins", "losses", "verdict")
+GAIN_COLUMNS = ("n", "baseline_mean", "mean", "diff", "low", "high", "wins", "losses", "verdict")
 _CANDIDATE_COLUMNS = ("parent", "status", "score", "observed", "cases", "wins", "losses", "errors")
 _SHOWN_CANDIDATES, _SHOWN_LETTERS = 12, 20_000
 _STYLE = """
@@ -46,8 +46,8 @@ def winning_changes(record: Record) -> dict[str, tuple[str, str]]:
 def metric_table(finding: Finding) -> pd.DataFrame:
     """The score and each metric on the test cases."""
     gains = [("score", finding.gain), *finding.metrics.items()] if finding.gain.n else []
-    rows = [(name, *(getattr(gain, column) for column in _GAIN_COLUMNS)) for name, gain in gains]
-    return pd.DataFrame(rows, columns=["metric", *_GAIN_COLUMNS])
+    rows = [(name, *(getattr(gain, column) for column in GAIN_COLUMNS)) for name, gain in gains]
+    return pd.DataFrame(rows, columns=["metric", *GAIN_COLUMNS])
 
 
 def candidate_table(record: Record) -> pd.DataFrame:
@@ -111,7 +111,8 @@ def _verdict(record: Record, finding: Finding) -> list[str]:
         return [cause, "The best so far is untested. The same call resumes the search."]
     if record["best"] == BASELINE:
         breach = record["candidates"][BASELINE]["breach"]
-        said = ["No candidate beat the baseline, so the test cases were not used."]
+        unused = ", so the test cases were not used" * (not record.get("test"))
+        said = [f"No candidate beat the baseline{unused}."]
         return said + [f"The baseline's {breach}, and no candidate kept within it."] * bool(breach)
     if not gain.n:
         return ["The winner could not be tested: no test case was scored for both prompts."]

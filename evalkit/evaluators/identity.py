@@ -134,7 +134,9 @@ def identify(
             if isinstance(value, int | float) and not _CREDENTIAL.search(name)
         }
     code = [code, *versions] if (versions := _versions(cls)) else code
-    shown = [f"{name}={_shown(value)}" for name, value in settings.items()]
+    # Examples are rows' text, which must not stay behind in every score when the rows are deleted.
+    counted = {"examples": len(settings["examples"])} if _has_examples(evaluator) else {}
+    shown = [f"{name}={_shown(value)}" for name, value in (settings | counted).items()]
     shown += [f"judge={judge.label}"] if judge else []
     shown += ["interpreted"] if interpret else []
     content = _with_installed_code([code, settings, judge, interpret])
@@ -166,11 +168,17 @@ def as_code(
             settings["schema"] = model
         if len(ascii(settings.get("text"))) > _SETTING_CHARACTERS:  # It may be a key to look for.
             settings["text"] = ...
+        if _has_examples(evaluator):
+            settings["examples"] = ...
         code = f"ek.{cls.__name__}({', '.join(f'{n}={_typed(v)}' for n, v in settings.items())})"
     else:
         code = f"{cls.__name__}({'...' * bool(_given_settings(evaluator))})"
     options = {"judge": judge, "interpret": interpret}
     return code, "".join(f", {name}={_typed(value)}" for name, value in options.items() if value)
+
+
+def _has_examples(evaluator: Evaluator) -> bool:
+    return is_built_in(evaluator) and bool(getattr(evaluator, "examples", None))
 
 
 def _typed(value: Any) -> str:

@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.message import new_tool_calls
 from evalkit.core.metric import Kind, Metric
+from evalkit.core.values import plain, to_text
 from evalkit.evaluators.judge import Judge
-from evalkit.evaluators.protocol import Evaluator, checked_scale
+from evalkit.evaluators.protocol import Evaluator, checked_scale, is_number
 from evalkit.evaluators.text import as_text
+from evalkit.evaluators.verdicts import Example, Question
 from evalkit.models.model import Model
 
 EVERYTHING = ("input", "messages", "context", "retrieved", "tool_calls", "output", "expected")
@@ -91,12 +93,15 @@ class Rubric(Judged):
         fields: The columns or case fields that the judge sees. By default, all that a row has of
             the input, conversation, context, retrieved documents, tool calls, output and expected.
         scale: Another scale, on which the best quarter passes; or None for pass or fail.
+        examples: Scored rows for the judge to go by. Each is a dict of fields such as `input` and
+            `output`, with its `score` and perhaps a `reason`. `Dataset.align` chooses some.
     """
 
     criteria: str
     _: KW_ONLY
     fields: Sequence[str] | None = None
     scale: tuple[float, float] | None = (1, 5)
+    examples: Sequence[Mapping[str, Any]] = ()
 
     takes_scale = True
 
@@ -106,6 +111,32 @@ class Rubric(Judged):
             low, high = checked_scale(self.scale)
             self.threshold = low + (high - low) * (0.75 if self.higher_is_better else 0.25)
         super().__post_init__()
+        if not isinstance(self.examples, list | tuple):
+            raise InputError(f"examples= takes a list of dicts, not {self.examples!r:.80}.")
+        for example in self.examples:
+            self._example(example)
+        self.examples = tuple(map(dict, self.examples))
+        if not self.examples:
+            # The class's default stands in, so that a function which calls it keeps its digest.
+            del self.examples
+
+    def _example(self, given: Any) -> Example:
+        score = plain(given.get("score")) if isinstance(given, Mapping) else None
+        if self.scale is None:
+            score, allowed = bool(score) if score in (0, 1) else None, "True or False"
+        else:
+            low, high = self.scale
+            score = self.scale[score] if isinstance(score, bool) else score
+            score = score if is_number(score) and low <= score <= high else None
+            allowed = f"from {low:g} to {high:g}"
+        if score is None or not given.keys() - {"score", "reason"}:
+            raise InputError(
+                "A Rubric's example is a dict of what the judge sees, such as `input` and "
+                f"`output`, with a `score` that is {allowed}. This is not: {given!r:.80}"
+            )
+        shown = {name: value for name, value in given.items() if name not in ("score", "reason")}
+        reason = to_text(plain(given.get("reason"))) or "This is the score that a person gave."
+        return Example(shown, int(score) if self.scale and score % 1 == 0 else score, reason)
 
     def inputs(self) -> dict[str, Any]:
         return dict.fromkeys(("judge", *_listed(self.fields or EVERYTHING)))
@@ -118,9 +149,11 @@ class Rubric(Judged):
             how = "Score true if the criteria hold for the output, and false if they do not."
         else:
             how = "The more fully the criteria hold for the output, the higher the score."
-        return await judge.score(
-            f"Criteria: {self.criteria}\n{how}", scale=self.scale, **material(row)
-        )
+        criteria = f"Criteria: {self.criteria}\n{how}"
+        if not self.examples:
+            return await judge.score(criteria, scale=self.scale, **material(row))
+        examples = list(map(self._example, self.examples))
+        return await judge._verdict(Question(criteria, material(row), self.scale, None, examples))
 
 
 @dataclass(eq=False)

@@ -14,15 +14,15 @@ from evalkit.core.stamps import new_id, now
 from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import Scope
 from evalkit.models.model import Model
+from evalkit.models.prompt import Prompt
 from evalkit.optimize import spending
-from evalkit.optimize.ledger import BASELINE, Batch, Journal, Lead, Ledger, LedgerEntry, Trial
 from evalkit.optimize.objective import Objective
 from evalkit.optimize.parts import TEXT_KINDS, texts
 from evalkit.optimize.plan import SearchPlan
 from evalkit.optimize.proposers import (
     Attempt,
-    Briefing,
     CandidateSource,
+    ProposalContext,
     as_example,
     example_source,
     function_source,
@@ -39,6 +39,15 @@ from evalkit.optimize.record import (
     job_token,
 )
 from evalkit.optimize.search import Rules, Search
+from evalkit.optimize.state import (
+    BASELINE,
+    Batch,
+    Journal,
+    NewLeader,
+    SearchEntry,
+    SearchState,
+    Trial,
+)
 from evalkit.optimize.trials import LiveTrialRunner
 from evalkit.runs.dry_run import estimate_result
 from evalkit.runs.variants import Variant
@@ -107,33 +116,35 @@ class _Job:
         self._store, self._plan, self._record = store, plan, record
         config = plan.config
         self._journal = Journal(store, record["id"])
-        self._ledger = Ledger(plan.baseline)
+        self._state = SearchState(plan.baseline)
         for entry in self._journal.entries():
-            self._ledger.add(entry)
+            self._state.add(entry)
         self._refuse_too_few_calls()
         plan.log.labels = {"optimization": plan.name, "optimization_id": record["id"]}
         plan.caller.budget.spent = spending.spent(store, record["id"])
-        self._objective = Objective(self._ledger, plan.weights, config.guards, config.caps)
-        self._runner = LiveTrialRunner(plan, self._ledger)
-        rules = Rules(plan.tune, config.max_calls, config.max_candidates, config.seed)
+        self._objective = Objective(self._state, plan.weights, config.guards, config.caps)
+        self._runner = LiveTrialRunner(plan, self._state)
+        rules = Rules(
+            plan.tune, config.max_calls, config.max_candidates, config.seed, plan.always_tests
+        )
         self._search = Search(
-            self._ledger, self._objective, plan.splits, self._sources(), self._runner, rules
+            self._state, self._objective, plan.splits, self._sources(), self._runner, rules
         )
         self._saved_at = 0.0
 
     def run(self) -> None:
-        plan, ledger = self._plan, self._ledger
+        plan, state = self._plan, self._state
         self._save("in_progress")
         try:
             with progress(plan.name, plan.config.max_calls, "runs") as bar:
-                ledger.listeners += [self._journal.write, self._follower(bar)]
+                state.listeners += [self._journal.write, self._listener(bar)]
                 reason = self._search_and_test()
                 end_early(bar)
         except BaseException as error:
             self._stop(error)
             raise
         else:
-            test = describe_test(plan, ledger, self._objective)
+            test = describe_test(plan, state, self._objective)
             self._save("completed", stop_reason=reason, **test)
             self._journal.remove()
         finally:
@@ -144,7 +155,7 @@ class _Job:
         self._plan.log.labels["stage"] = "search"
         reason = self._search.choose()
         self._runner.require_scores()
-        if reason == "budget_usd" and not self._ledger.proposals:
+        if reason == "budget_usd" and not self._state.proposals:
             _say(
                 f"budget_usd leaves nothing to search with, once the test's share of about "
                 f"${self._search.test_dollars(BASELINE):.2g} is set aside. Raise it, and call "
@@ -177,7 +188,7 @@ class _Job:
                 reflection_source(plan.proposer, plan.tune, self._notes(), self._scope_of)
             )
         if "examples" in plan.tune:
-            sources.append(example_source())
+            sources.append(example_source(plan.example_of))
         return sources
 
     def _notes(self) -> str:
@@ -189,47 +200,47 @@ class _Job:
         ]
         return "\n".join(filter(None, [config.notes, *guards, *caps]))
 
-    def _scope_of(self, brief: Briefing) -> Scope:
+    def _scope_of(self, context: ProposalContext) -> Scope:
         # The number keeps the cache from answering a repeated request with the same proposal.
-        return self._plan.caller.scope(f"proposal {brief.number}", metadata={"role": "proposer"})
+        return self._plan.caller.scope(f"proposal {context.number}", metadata={"role": "proposer"})
 
-    def _follower(self, bar: Any) -> Callable[[LedgerEntry], None]:
+    def _listener(self, bar: Any) -> Callable[[SearchEntry], None]:
         """Keeps the progress bar and the stored record up to date."""
 
-        def follow(entry: LedgerEntry) -> None:
+        def follow(entry: SearchEntry) -> None:
             if isinstance(entry, Trial):
-                bar.update(self._ledger.runs - bar.n)
-            elif isinstance(entry, Batch | Lead):
+                bar.update(self._state.runs - bar.n)
+            elif isinstance(entry, Batch | NewLeader):
                 bar.set_postfix_str(self._status(), refresh=False)
                 is_due = time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS
-                if is_due or isinstance(entry, Lead):
+                if is_due or isinstance(entry, NewLeader):
                     self._save("in_progress")
 
         return follow
 
     def _status(self) -> str:
-        score = self._search.standings.beliefs.mean[self._ledger.leader]
-        parts = [f"{len(self._ledger.candidates) - 1} candidates"]
-        parts += [f"best {min(max(score, 0), 1):.2f} on validation"] * bool(self._ledger.runs)
+        score = self._search.validation.posterior.mean[self._state.leader]
+        parts = [f"{len(self._state.candidates) - 1} candidates"]
+        parts += [f"best {min(max(score, 0), 1):.2f} on validation"] * bool(self._state.runs)
         parts += [f"${self._runner.spent:,.4f}"] * bool(self._runner.spent)
         return ", ".join(parts)
 
     def _save(self, status: str, **outcome: Any) -> None:
-        ledger, standings = self._ledger, self._search.standings
-        standings.update()
-        search = describe_search(self._plan, ledger, self._objective, standings)
-        state = {"status": status, "dollars": self._runner.spent, "saved_at": now()}
-        self._store.documents.put(KIND, self._plan.name, self._record | search | state | outcome)
+        state, validation = self._state, self._search.validation
+        validation.update()
+        search = describe_search(self._plan, state, self._objective, validation)
+        saved = {"status": status, "dollars": self._runner.spent, "saved_at": now()}
+        self._store.documents.put(KIND, self._plan.name, self._record | search | saved | outcome)
         self._saved_at = time.monotonic()
 
     def _refuse_too_few_calls(self) -> None:
-        ledger, test = self._ledger, self._plan.splits.test
-        tested = sum(case.scenario in trials for trials in ledger.trials for case in test)
-        needed = ledger.runs + 2 * len(test) - tested
-        if needed > self._plan.config.max_calls and not ledger.closing:
+        state, test = self._state, self._plan.splits.test
+        tested = sum(case.scenario in trials for trials in state.trials for case in test)
+        needed = state.runs + 2 * len(test) - tested
+        if needed > self._plan.config.max_calls and not state.end:
             self._journal.close()
             raise InputError(
-                f"{self._plan.name!r} has made {ledger.runs:,} runs, and its test takes "
+                f"{self._plan.name!r} has made {state.runs:,} runs, and its test takes "
                 f"{2 * len(test):,}. Give max_calls={needed} to test its best so far, or more to "
                 "search on."
             )
@@ -267,7 +278,7 @@ async def forecast(plan: SearchPlan) -> dict[tuple[str, str], CallEstimate]:
 async def _sample(plan: SearchPlan, variant: Variant) -> dict[str, CallEstimate]:
     """The calls, by role, of running a variant on a sample of the cases."""
     prompt = plan.baseline.prompt
-    if "examples" in plan.tune:
+    if "examples" in plan.tune and isinstance(prompt, Prompt):
         added = filter(None, (as_example(each, prompt.variables) for each in _failures(plan)))
         variant = replace(variant, prompt=prompt.replace(examples=[*prompt.examples, *added]))
     roles: dict[str, CallEstimate] = {}
@@ -287,8 +298,8 @@ def _failures(plan: SearchPlan) -> list[Attempt]:
 
 
 def _proposal(plan: SearchPlan, proposer: Model) -> CallEstimate:
-    brief = Briefing(0, plan.baseline, _failures(plan), [], [], random.Random())
-    request = reflection_request(brief, plan.tune, plan.config.notes)
+    context = ProposalContext(0, plan.baseline, _failures(plan), [], [], random.Random())
+    request = reflection_request(context, plan.tune, plan.config.notes)
     rewritten = max(len(text.encode()) for text in texts(plan.baseline.prompt).values())
     reply_tokens = _RATIONALE_TOKENS + rewritten // _BYTES_A_TOKEN
     return plan.caller.scope().estimate(proposer, request, reply_tokens)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from evalkit.core.metric import Definition
-from evalkit.optimize.ledger import BASELINE, Ledger, Trial
-from evalkit.optimize.race import SCREEN
+from evalkit.optimize.acquisition import SCREEN
+from evalkit.optimize.state import BASELINE, SearchState, Trial
 from evalkit.stats.estimate import Sample
 
 # What every run measures of itself. Less is better.
@@ -19,7 +19,7 @@ class Objective:
     """Scores trials from 0 to 1: the weighted mean of their metrics, each rescaled.
 
     Args:
-        ledger: The search, which knows the metrics' scales and the baseline's trials.
+        state: The search, which knows the metrics' scales and the baseline's trials.
         weights: By metric. A metric that is left out weighs 1, but cost and duration weigh 0.
         guards: The metrics that may not be worse than the baseline's.
         caps: The highest mean that a metric may have.
@@ -27,12 +27,12 @@ class Objective:
 
     def __init__(
         self,
-        ledger: Ledger,
+        state: SearchState,
         weights: Mapping[str, float] | None = None,
         guards: Sequence[str] = (),
         caps: Mapping[str, float] | None = None,
     ) -> None:
-        self._ledger = ledger
+        self._state = state
         self._weights = dict(weights or {})
         self.guards = guards
         self.caps = dict(caps or {})
@@ -44,12 +44,12 @@ class Objective:
     def definition(self, metric: str) -> Definition:
         """A metric's scale and direction."""
         unknown = Definition(metric, "unbounded", higher_is_better=metric not in USAGE)
-        return self._ledger.definitions.get(metric, unknown)
+        return self._state.definitions.get(metric, unknown)
 
     @property
     def scored(self) -> list[str]:
         """The metrics in the score."""
-        return [name for name in (*self._ledger.definitions, *USAGE) if self.weight(name)]
+        return [name for name in (*self._state.definitions, *USAGE) if self.weight(name)]
 
     def score(self, trial: Trial) -> float | None:
         """The trial's score, in which an error is 0. None if no metric applies to the case."""
@@ -67,10 +67,10 @@ class Objective:
         """A value from 0, the worst, to 1, the best."""
         if metric in USAGE:
             # The baseline's first runs score a half; twice their cost scores a third.
-            first = itertools.islice(self._ledger.trials[BASELINE].values(), SCREEN)
+            first = itertools.islice(self._state.trials[BASELINE].values(), SCREEN)
             usual = mean_of(metric, first) or 0.0
             return usual / (usual + value) if usual + value else 0.5
-        definition = self._ledger.definitions[metric]
+        definition = self._state.definitions[metric]
         low, high = _ends(definition)
         share = (value - low) / (high - low)
         return share if definition.higher_is_better else 1 - share
@@ -96,7 +96,7 @@ class Objective:
 
     def over_cap(self, candidate: int, scenarios: Sequence[str]) -> str | None:
         """The cap that a candidate exceeds on these cases, in words."""
-        trials = self._ledger.trials[candidate]
+        trials = self._state.trials[candidate]
         for metric, cap in self.caps.items():
             mean = mean_of(metric, [trials[name] for name in scenarios if name in trials])
             if mean is not None and mean > cap:
@@ -106,7 +106,7 @@ class Objective:
     def _paired(
         self, read: Callable[[Trial], float | None], candidate: int, scenarios: Iterable[str]
     ) -> PairedScores:
-        old, new = self._ledger.trials[BASELINE], self._ledger.trials[candidate]
+        old, new = self._state.trials[BASELINE], self._state.trials[candidate]
         found = {}
         for name in scenarios:
             if name in old and name in new:

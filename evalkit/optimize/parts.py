@@ -1,4 +1,4 @@
-"""A prompt as named pieces of text, which is how it is rewritten and compared."""
+"""One prompt or several as named pieces of text, which is how they are rewritten and compared."""
 
 import difflib
 from collections import Counter
@@ -12,10 +12,41 @@ TEXT_KINDS = ("system", "user", "tools", "skills")
 KINDS = (*TEXT_KINDS, "examples", "model")
 
 Edit = frozenset[tuple[tuple[str, str], int]]
+# What a search improves: a prompt, or those of a target's stages by name.
+Tuned = Prompt | dict[str, Prompt]
 
 
-def texts(prompt: Prompt) -> dict[str, str]:
+def by_prefix(tuned: Tuned) -> dict[str, Prompt]:
+    """Each prompt by what the names of its parts start with: nothing, or its stage and a slash."""
+    if isinstance(tuned, Prompt):
+        return {"": tuned}
+    return {f"{stage}/": prompt for stage, prompt in tuned.items()}
+
+
+def version(tuned: Tuned) -> str:
+    """Equal for prompts that say the same."""
+    return " ".join(prefix + prompt.version for prefix, prompt in by_prefix(tuned).items())
+
+
+def dump_prompts(tuned: Tuned) -> dict[str, Any]:
+    """One prompt or several in JSON's own types."""
+    if isinstance(tuned, Prompt):
+        return tuned.to_dict()
+    return {"stages": {stage: prompt.to_dict() for stage, prompt in tuned.items()}}
+
+
+def load_prompts(dumped: Mapping[str, Any]) -> Tuned:
+    """What `dump_prompts` described."""
+    if "stages" not in dumped:
+        return Prompt.from_dict(dumped)
+    return {stage: Prompt.from_dict(prompt) for stage, prompt in dumped["stages"].items()}
+
+
+def texts(prompt: Tuned) -> dict[str, str]:
     """The parts: `system`, `user`, `skills.NAME`, `tools.NAME` and `tools.NAME.PARAMETER`."""
+    if not isinstance(prompt, Prompt):
+        prompts = by_prefix(prompt).items()
+        return {at + name: text for at, one in prompts for name, text in texts(one).items()}
     found = {"system": prompt.system or "", "user": prompt.user}
     found |= {f"skills.{name}": text for name, text in prompt.skills.items()}
     return found | {name: node.get("description") or "" for name, node in _described(prompt.tools)}
@@ -23,11 +54,21 @@ def texts(prompt: Prompt) -> dict[str, str]:
 
 def kind_of(part: str) -> str:
     """The entry of `tune` that a part belongs to."""
-    return part.partition(".")[0]
+    return part.partition(".")[0].rpartition("/")[2]
 
 
-def reworded(prompt: Prompt, changes: Mapping[str, str]) -> Prompt:
-    """The prompt with new texts for some parts. A skill is added by naming it, or emptied out."""
+def reworded(tuned: Tuned, changes: Mapping[str, str]) -> Tuned:
+    """The prompts with new texts for some parts. A skill is added by naming it, or emptied out."""
+    if isinstance(tuned, Prompt):
+        return _reworded(tuned, changes)
+    own: dict[str, dict[str, str]] = {stage: {} for stage in tuned}
+    for name, text in changes.items():
+        stage, _, part = name.partition("/")
+        own[stage][part] = text
+    return tuned | {stage: _reworded(tuned[stage], new) for stage, new in own.items() if new}
+
+
+def _reworded(prompt: Prompt, changes: Mapping[str, str]) -> Prompt:
     tools = prompt.to_dict()["tools"]
     for name, node in _described(tools):
         if name in changes and changes[name] != node.get("description", ""):
@@ -43,8 +84,13 @@ def reworded(prompt: Prompt, changes: Mapping[str, str]) -> Prompt:
     )
 
 
-def objection(parent: Prompt, child: Prompt, tune: Collection[str]) -> str | None:
-    """Why a proposed prompt may not be tried, if it changes what must stay."""
+def objection(parent: Tuned, child: Tuned, tune: Collection[str]) -> str | None:
+    """Why a proposal may not be tried, if it changes what must stay."""
+    pairs = zip(by_prefix(parent).values(), by_prefix(child).values(), strict=True)
+    return next(filter(None, (_objection(old, new, tune) for old, new in pairs)), None)
+
+
+def _objection(parent: Prompt, child: Prompt, tune: Collection[str]) -> str | None:
     before, after = parent.to_dict(), child.to_dict()
     for name in before:
         if name not in ("name", *tune) and (before[name] or None) != (after[name] or None):
@@ -57,10 +103,13 @@ def objection(parent: Prompt, child: Prompt, tune: Collection[str]) -> str | Non
     return None
 
 
-def contents(prompt: Prompt, model: str | None) -> dict[str, str]:
+def contents(tuned: Tuned, model: str | None) -> dict[str, str]:
     """All that a search can change, as text."""
-    examples = "\n".join(map(_example_line, prompt.examples))
-    return texts(prompt) | {"examples": examples, "model": model or ""}
+    examples = {
+        f"{prefix}examples": "\n".join(map(_example_line, prompt.examples))
+        for prefix, prompt in by_prefix(tuned).items()
+    }
+    return texts(tuned) | examples | {"model": model or ""}
 
 
 def changed_parts(

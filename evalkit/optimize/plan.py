@@ -1,11 +1,14 @@
 """An optimization's settings, checked and made ready before anything is spent."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Self
 
+from evalkit.core.case import Case
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.values import several, to_json
 from evalkit.evaluators.identity import identify
@@ -14,15 +17,17 @@ from evalkit.importers.cases import read_cases
 from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model, as_model
 from evalkit.models.prompt import Prompt
-from evalkit.optimize.ledger import Candidate
 from evalkit.optimize.objective import USAGE
-from evalkit.optimize.parts import KINDS, TEXT_KINDS
+from evalkit.optimize.parts import KINDS, TEXT_KINDS, Tuned, by_prefix, version
+from evalkit.optimize.proposers import Attempt, as_example
 from evalkit.optimize.spending import SearchLog
 from evalkit.optimize.splits import fit, question, split
+from evalkit.optimize.state import Candidate
 from evalkit.runs.case import CaseRunner
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.runs.variants import variants
+from evalkit.runs.targets import Target
+from evalkit.runs.variants import Variant, variants
 from evalkit.stats.differences import paired_padding
 from evalkit.stats.estimate import ALPHA, PASS_FAIL
 from evalkit.stats.power import cases_needed, detectable
@@ -51,12 +56,14 @@ class OptimizerConfig:
         caps: The highest mean that a metric may have, such as `{"cost": 0.002}`.
         judge: The model for evaluators that need one, and for `user` unless it has its own.
         proposer: A model, or a function from a Prompt and a DataFrame of its failures to a
-            new Prompt. Examples and the model are tuned without one.
+            new Prompt; with several prompts, from and to a dict. Examples and the model are
+            tuned without one.
         notes: Guidance for the proposer, in plain words.
         tune: Any of `system`, `user`, `tools`, `skills`, `examples` and `model`. The default is
             `system` or, with no proposer and one model, `examples`.
         model: The model. Of a list, the first is the baseline's, and the others are tried.
-        target: Your application, if it is more than one call. It takes `prompt` or `messages`.
+        target: Your application, if it is more than one call. It takes `prompt` or `messages`
+            or, if several prompts are tuned, their dict as `prompts`.
         user: An `ek.SimulatedUser`, which makes each case a conversation.
         concurrency: The cases under way at once: 1 for a sync target and otherwise 16.
         timeout: The seconds that one case may take.
@@ -144,12 +151,16 @@ class SearchPlan:
         InputError: If it could not work.
     """
 
+    always_tests = False
+
     def __init__(
-        self, store: Store, name: str, prompt: Prompt, config: OptimizerConfig, dry_run: bool
+        self, store: Store, name: str, prompt: Tuned, config: OptimizerConfig, dry_run: bool
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"An optimization needs a name, not {name!r:.80}.")
-        if not isinstance(prompt, Prompt):
+        if isinstance(prompt, dict):
+            _check_stages(prompt, config.target)
+        elif not isinstance(prompt, Prompt):
             raise InputError(
                 f"The prompt to improve is an ek.Prompt('name', system=...), not {prompt!r:.80}."
             )
@@ -165,9 +176,7 @@ class SearchPlan:
         self.splits = fit(self.all_cases, config.max_calls, whole_test=test is not None)
 
         cases = [*train, *(validation or ()), *(test or ())]
-        grid = variants(
-            cases, config.model, prompt, config.target, simulated=config.user is not None
-        )
+        grid = self._grid(cases, prompt)
         self.variants = {variant.columns["model"]: variant for variant in grid}
         self.baseline = Candidate(prompt, next(iter(self.variants)))
         self.proposer = as_model(p) if isinstance(p := config.proposer, Model | str) else p
@@ -195,6 +204,28 @@ class SearchPlan:
         for variant in grid:
             if self.needs_cost and variant.target is None:
                 _require_price(as_model(variant.model or ""))
+
+    def variant_of(self, candidate: Candidate) -> Variant:
+        """What runs a candidate."""
+        variant = self.variants[candidate.model]
+        if isinstance(candidate.prompt, Prompt):
+            return dataclasses.replace(variant, prompt=candidate.prompt)
+        return dataclasses.replace(variant, target=Target(self._with_prompts(candidate.prompt)))
+
+    def example_of(self, attempt: Attempt, variables: frozenset[str]) -> dict[str, Any] | None:
+        """A training case as an example for a prompt, if it can be one."""
+        return as_example(attempt, variables)
+
+    def _grid(self, cases: Sequence[Case], prompt: Tuned) -> list[Variant]:
+        config, simulated = self.config, self.config.user is not None
+        if isinstance(prompt, Prompt):
+            return variants(cases, config.model, prompt, config.target, simulated=simulated)
+        # The target fills in each stage's prompt, from values that the cases need not have.
+        return variants(cases, config.model, None, self._with_prompts(prompt), simulated=simulated)
+
+    def _with_prompts(self, prompts: Mapping[str, Prompt]) -> Callable[..., Any]:
+        assert self.config.target is not None
+        return functools.partial(self.config.target, prompts=MappingProxyType(prompts))
 
     @property
     def needs_cost(self) -> bool:
@@ -239,7 +270,7 @@ class SearchPlan:
         config, user = self.config, self.runner.user
         models = (v.model and as_model(v.model).identity for v in self.variants.values())
         settings = {
-            "prompt": self.baseline.prompt.version,
+            "prompt": version(self.baseline.prompt),
             "model": [*self.variants, *models],
             "cases": [_versions(cases) for cases in vars(self.all_cases).values()],
             "user": user and vars(user) | {"model": as_model(user.model or "").identity},
@@ -249,8 +280,7 @@ class SearchPlan:
             "caps": config.caps or {},
             "seed": config.seed,
             "evaluators": sorted(grader.identity for grader in self.runner.scorer.graders),
-            "target": _identity(config.target),
-            "proposer": _identity(self.proposer),
+            **self._code(),
             "notes": config.notes,
             "max_calls": config.max_calls,
             "max_candidates": config.max_candidates,
@@ -260,6 +290,9 @@ class SearchPlan:
             name: hashlib.sha256(to_json(value, sort_keys=True).encode()).hexdigest()[:12]
             for name, value in settings.items()
         }
+
+    def _code(self) -> dict[str, str | None]:
+        return {"target": identity_of(self.config.target), "proposer": identity_of(self.proposer)}
 
     def _tune(self) -> list[str]:
         config = self.config
@@ -271,17 +304,25 @@ class SearchPlan:
             raise InputError("To tune the model, give several: model=[first, second].")
         if not tune:
             raise InputError("tune= is empty. Name what may change, as in tune=['system'].")
+        prompts = by_prefix(self.baseline.prompt)
+        if "" not in prompts and "examples" in tune:
+            raise InputError(
+                "Several prompts are tuned by rewriting them, since a case does not say what each "
+                "stage should answer, as an example must. Pass proposer='gpt-5' or a function, "
+                "and leave `examples` out of tune=."
+            )
         if self.proposer is None and (texts := sorted(tune & set(TEXT_KINDS))):
             raise InputError(
                 f"Rewriting `{texts[0]}` takes a proposer. Pass proposer='gpt-5' or a function, "
                 "or tune=['examples'], which needs none."
             )
-        if "tools" in tune and not self.baseline.prompt.tools:
+        if "tools" in tune and not any(prompt.tools for prompt in prompts.values()):
             raise InputError("tune= names `tools`, but the prompt has none. Give it tools=[...].")
         if "examples" in tune and config.user and all(c.input is None for c in self.splits.train):
             raise InputError("Examples are made of the cases' `input`, which these cases lack.")
         target = self.variants[self.baseline.model].target
-        if tune != {"model"} and target and not any(map(target.asks_for, ("prompt", "messages"))):
+        is_blind = target and not any(map(target.asks_for, ("prompt", "messages")))
+        if tune != {"model"} and target and is_blind and "" in prompts:
             raise InputError(
                 f"The target {target.name} would never see the candidates. "
                 "Give it a parameter named `prompt` or `messages`."
@@ -299,6 +340,22 @@ class SearchPlan:
         return dict.fromkeys(filter(None, reported), 1.0) | dict(self.config.weights or {})
 
 
+def _check_stages(prompts: Mapping[Any, Any], target: Callable[..., Any] | None) -> None:
+    if not prompts or not all(isinstance(prompt, Prompt) for prompt in prompts.values()):
+        raise InputError(
+            "Several prompts are a dict such as {'answer': ek.Prompt('answer', system=...)}, "
+            f"not {prompts!r:.80}."
+        )
+    for stage in prompts:
+        if not isinstance(stage, str) or not stage or {".", "/"} & set(stage):
+            raise InputError(f"A prompt's key is a text with no dot or slash, not {stage!r:.80}.")
+    if target is None or not Target(target).asks_for("prompts"):
+        raise InputError(
+            "Several prompts need a target that uses them. Pass target= a function with a "
+            "parameter named `prompts`, which gets the dict."
+        )
+
+
 def _require_price(model: Model) -> None:
     if model.find_price() is None:
         raise InputError(
@@ -311,7 +368,7 @@ def _versions(cases: Iterable[Any]) -> list[str]:
     return [f"{case.scenario} {case.version}" for case in cases]
 
 
-def _identity(given: Any) -> str | None:
+def identity_of(given: Any) -> str | None:
     """What tells a model, or a function's code, from another."""
     if isinstance(given, Model):
         return given.identity

@@ -1,8 +1,9 @@
 """Where candidates come from: a model, the user's function, examples, or another model."""
 
+import functools
 import inspect
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from evalkit.models.caller import Reply, Scope
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import parts
-from evalkit.optimize.ledger import Candidate, Trial
+from evalkit.optimize.state import Candidate, Trial
 
 # Where candidates come from: what a source is given, and the two that need no proposer
 
@@ -41,8 +42,12 @@ class Attempt:
     score: float
 
 
+# From an attempt and a prompt's variables: an example for that prompt, if it can be one.
+ExampleOf = Callable[[Attempt, frozenset[str]], dict[str, Any] | None]
+
+
 @dataclass(frozen=True)
-class Briefing:
+class ProposalContext:
     """All that a source is told. It holds training cases and no others.
 
     Attributes:
@@ -69,12 +74,12 @@ class CandidateSource:
     Attributes:
         name: What the record calls it.
         propose: Returns a candidate, or raises UnusableProposalError.
-        patience: After so many proposals in a row that bring nothing new, it has run dry.
+        patience: After so many proposals in a row that bring nothing new, it is exhausted.
         failures: How many it wants to see. Finding each takes runs.
     """
 
     name: str
-    propose: Callable[[Briefing], Candidate]
+    propose: Callable[[ProposalContext], Candidate]
     patience: int
     failures: int = 3
 
@@ -82,30 +87,32 @@ class CandidateSource:
 def model_source(labels: Sequence[str]) -> CandidateSource:
     """Puts the parent's prompt on each of the other models."""
 
-    def propose(brief: Briefing) -> Candidate:
-        others = [label for label in labels if label != brief.parent.model]
+    def propose(context: ProposalContext) -> Candidate:
+        others = [label for label in labels if label != context.parent.model]
         rationales = {label: f"Run the same prompt on {label}." for label in others}
-        untried = [label for label in others if rationales[label] not in brief.tried]
-        label = untried[0] if untried else others[brief.number % len(others)]
-        return replace(brief.parent, model=label, rationale=rationales[label])
+        untried = [label for label in others if rationales[label] not in context.tried]
+        label = untried[0] if untried else others[context.number % len(others)]
+        return replace(context.parent, model=label, rationale=rationales[label])
 
     return CandidateSource("model", propose, patience=len(labels), failures=0)
 
 
-def example_source() -> CandidateSource:
+def example_source(example_of: ExampleOf) -> CandidateSource:
     """Adds, swaps and drops few-shot examples, which are solved training cases."""
-    return CandidateSource("examples", _propose_examples, patience=20, failures=1)
+    propose = functools.partial(_propose_examples, example_of)
+    return CandidateSource("examples", propose, patience=20, failures=1)
 
 
-def _propose_examples(brief: Briefing) -> Candidate:
-    prompt, rng = brief.parent.prompt, brief.rng
+def _propose_examples(example_of: ExampleOf, context: ProposalContext) -> Candidate:
+    prompt, rng = context.parent.prompt, context.rng
+    assert isinstance(prompt, Prompt)
     examples = list(prompt.examples)
     # Cases that the parent fails have the most to teach, so they come first.
     attempts = [
-        *rng.sample(brief.failures, len(brief.failures)),
-        *rng.sample(brief.successes, len(brief.successes)),
+        *rng.sample(context.failures, len(context.failures)),
+        *rng.sample(context.successes, len(context.successes)),
     ]
-    solved = ((a.case.scenario, as_example(a, prompt.variables)) for a in attempts)
+    solved = ((a.case.scenario, example_of(a, prompt.variables)) for a in attempts)
     offered = {name: example for name, example in solved if example and example not in examples}
     move = rng.choice(["add", "add", "swap", "swap", "drop"]) if len(examples) > 1 else "add"
     steps = []
@@ -123,7 +130,7 @@ def _propose_examples(brief: Briefing) -> Candidate:
             examples.insert(rng.randint(0, len(examples)), offered[name])
         steps.append(f"Add {', '.join(names)}.")
     return replace(
-        brief.parent, prompt=prompt.replace(examples=examples), rationale=" ".join(steps)
+        context.parent, prompt=prompt.replace(examples=examples), rationale=" ".join(steps)
     )
 
 
@@ -164,14 +171,14 @@ def _varied(offered: dict[str, dict[str, Any]]) -> list[str]:
 
 # Proposers, which read a prompt's failures and rewrite it: the user's function, or a model
 
-ScopeOf = Callable[[Briefing], Scope]
+ScopeOf = Callable[[ProposalContext], Scope]
 
 _CASE_FIELDS = ("scenario", *CONTENT_FIELDS)
 _ANSWER_FIELDS = ("output", "tool_calls", "retrieved", "messages", "reason")
 # A function is cheap to ask again, and may pick from a list at random. A model is neither.
 FUNCTION_PATIENCE, _MODEL_PATIENCE = 50, 6
 _LONGEST_FIELD = 4000
-_MOST_TRIED = 10
+_MOST_TRIED, _MOST_STEPS = 10, 20
 _INSTRUCTIONS = """\
 You improve the prompt of a language model application. You get a JSON object. `parts` holds the \
 texts that you may rewrite, and `fixed` those that you may not. `failures` are cases that the \
@@ -191,6 +198,10 @@ _ABOUT = {
     "skills": "`skills.NAME` is a block of instructions for one kind of request. Add one under a "
     "new name, or remove one by giving it an empty text.",
 }
+_ABOUT_STAGES = """\
+The application has several prompts, and the name of each part starts with that of its prompt, as \
+in `NAME/system`. A failure's `steps` show what each stage was given and what it made of that. \
+Find the first stage that went wrong, and change the parts of that one prompt only."""
 _REPLY = """\
 Reply with one JSON object and nothing else:
 {"rationale": "<the cause and your change, in a sentence>", \
@@ -200,29 +211,43 @@ Reply with one JSON object and nothing else:
 def function_source(
     function: Callable[..., Any], notes: str | None, scope_of: ScopeOf
 ) -> CandidateSource:
-    """Calls `function(prompt, failures)`, which returns a Prompt, or a Prompt and a rationale."""
+    """Calls `function(prompt, failures)`, which returns the like, or that and a rationale."""
     extras = {"notes": notes} if "notes" in inspect.signature(function).parameters else {}
 
-    def propose(brief: Briefing) -> Candidate:
+    def propose(context: ProposalContext) -> Candidate:
         # A copy, since a Prompt's tools and skills could be changed in place.
-        prompt = Prompt.from_dict(brief.parent.prompt.to_dict())
-        with scope_of(brief) as scope:
-            proposed = function(prompt, failure_table(brief.failures), **extras)
+        prompt = parts.load_prompts(parts.dump_prompts(context.parent.prompt))
+        with scope_of(context) as scope:
+            proposed = function(prompt, failure_table(context.failures), **extras)
             if inspect.iscoroutine(proposed):
                 proposed = run_sync(proposed)
         if scope.stopped:
             raise scope.stopped
         match proposed:
-            case Prompt():
-                return _child(brief, proposed, None)
-            case (Prompt() as child, str() as rationale):
-                return _child(brief, child, rationale)
+            case (child, str() as rationale):
+                return _child(context, _checked(child, context.parent.prompt), rationale)
+        return _child(context, _checked(proposed, context.parent.prompt), None)
+
+    return CandidateSource("proposer", propose, FUNCTION_PATIENCE)
+
+
+def _checked(proposed: Any, parent: parts.Tuned) -> parts.Tuned:
+    """What a function proposed, with the parent's prompts for the stages that it left out."""
+    if isinstance(parent, Prompt):
+        if isinstance(proposed, Prompt):
+            return proposed
         raise InputError(
             f"The proposer returned {proposed!r:.80}, not a Prompt. "
             "Return something like prompt.replace(system=...)."
         )
-
-    return CandidateSource("proposer", propose, FUNCTION_PATIENCE)
+    is_dict = isinstance(proposed, Mapping) and proposed.keys() <= parent.keys()
+    if is_dict and all(isinstance(prompt, Prompt) for prompt in proposed.values()):
+        return {**parent, **proposed}
+    stage = repr(next(iter(parent)))
+    raise InputError(
+        f"The proposer returned {proposed!r:.80}, not a dict of Prompts by stage. "
+        f"Return something like {{{stage}: prompts[{stage}].replace(system=...)}}."
+    )
 
 
 def reflection_source(
@@ -230,39 +255,38 @@ def reflection_source(
 ) -> CandidateSource:
     """Asks a model for new texts."""
 
-    def propose(brief: Briefing) -> Candidate:
-        request = reflection_request(brief, tune, notes)
+    def propose(context: ProposalContext) -> Candidate:
+        request = reflection_request(context, tune, notes)
         try:
-            reply = run_sync(scope_of(brief).chat(model, request))
+            reply = run_sync(scope_of(context).chat(model, request))
         except CallError as error:
             if error.transient:
                 raise EndpointError(f"Stopped, because the proposer is down. {error}") from error
             raise UnusableProposalError(f"The proposer's call failed. {error}") from error
         changes, rationale = _read(reply)
-        prompt = brief.parent.prompt
+        prompt = context.parent.prompt
+        skills = tuple(f"{prefix}skills." for prefix in parts.by_prefix(prompt))
         for name in changes:
-            if name not in parts.texts(prompt) and not name.startswith("skills."):
+            if name not in parts.texts(prompt) and not name.startswith(skills):
                 raise UnusableProposalError(f"It rewrites {name!r}, which is not a part.")
-        return _child(brief, parts.reworded(prompt, changes), rationale)
+        return _child(context, parts.reworded(prompt, changes), rationale)
 
     return CandidateSource("proposer", propose, _MODEL_PATIENCE)
 
 
 def reflection_request(
-    brief: Briefing, tune: Collection[str], notes: str | None
+    context: ProposalContext, tune: Collection[str], notes: str | None
 ) -> list[ChatMessage]:
     """What a model is asked for one proposal."""
-    texts = parts.texts(brief.parent.prompt)
+    texts = parts.texts(context.parent.prompt)
     task = {
         "parts": {name: text for name, text in texts.items() if parts.kind_of(name) in tune},
         "fixed": {name: text for name, text in texts.items() if parts.kind_of(name) not in tune},
-        "failures": [
-            {name: _clipped(value) for name, value in _row(attempt).items() if value is not None}
-            for attempt in brief.failures
-        ],
-        "already_tried": brief.tried[-_MOST_TRIED:],
+        "failures": [_briefly(_row(attempt)) for attempt in context.failures],
+        "already_tried": context.tried[-_MOST_TRIED:],
     }
     blocks = [_INSTRUCTIONS.strip(), *(text for kind, text in _ABOUT.items() if kind in tune)]
+    blocks += [_ABOUT_STAGES] * (not isinstance(context.parent.prompt, Prompt))
     blocks += [f"The application's owner asks:\n{notes}"] if notes else []
     return [
         {"role": "system", "content": "\n\n".join([*blocks, _REPLY])},
@@ -285,14 +309,23 @@ def _row(attempt: Attempt) -> dict[str, Any]:
         "tags": list(case.tags) or None,
         "metadata": dict(case.metadata) or None,
     }
-    return own | {name: value for name, value in trial.values.items() if name not in own}
+    row = own | {name: value for name, value in trial.values.items() if name not in own}
+    row.setdefault("steps", trial.details.get("steps"))
+    return row
 
 
-def _clipped(value: Any) -> Any:
+def _briefly(row: Mapping[str, Any], longest: int = _LONGEST_FIELD) -> dict[str, Any]:
+    """The values that a row has, cut short. Each step is cut on its own, so that none is lost."""
+    brief = {name: _clipped(value, longest) for name, value in row.items() if value is not None}
+    if isinstance(steps := row.get("steps"), list) and steps:
+        shown = steps if len(steps) <= _MOST_STEPS else steps[: _MOST_STEPS - 1] + steps[-1:]
+        brief["steps"] = [_briefly(step, 2 * _LONGEST_FIELD // len(shown)) for step in shown]
+    return brief
+
+
+def _clipped(value: Any, longest: int) -> Any:
     text = to_text(value) or ""
-    if len(text) <= _LONGEST_FIELD:
-        return value
-    return f"{text[: _LONGEST_FIELD // 2]} […] {text[-_LONGEST_FIELD // 2 :]}"
+    return value if len(text) <= longest else f"{text[: longest // 2]} […] {text[-longest // 2 :]}"
 
 
 def _read(reply: Reply) -> tuple[dict[str, str], str | None]:
@@ -306,6 +339,18 @@ def _read(reply: Reply) -> tuple[dict[str, str], str | None]:
     return changes, to_text(answer.get("rationale"))
 
 
-def _child(brief: Briefing, prompt: Prompt, rationale: str | None) -> Candidate:
-    named = prompt.replace(name=brief.parent.prompt.name)
-    return replace(brief.parent, prompt=named, rationale=rationale)
+def _child(context: ProposalContext, proposed: parts.Tuned, rationale: str | None) -> Candidate:
+    """The parent with one prompt changed, under its old name."""
+    prompt = context.parent.prompt
+    if isinstance(prompt, Prompt):
+        assert isinstance(proposed, Prompt)
+        prompt = proposed.replace(name=prompt.name)
+    else:
+        assert not isinstance(proposed, Prompt)
+        changed = [stage for stage, old in prompt.items() if proposed[stage].version != old.version]
+        if changed:  # With one change at a time, the search can tell which of them helped.
+            stage = changed[context.rng.randrange(len(changed))]
+            prompt = prompt | {stage: proposed[stage].replace(name=prompt[stage].name)}
+            if len(changed) > 1:
+                rationale = f"Only the change to {stage} was tried. {rationale or ''}".strip()
+    return replace(context.parent, prompt=prompt, rationale=rationale)

@@ -5,11 +5,11 @@ from statistics import fmean
 from typing import Any
 
 from evalkit.models.model import as_model
-from evalkit.models.prompt import Prompt
-from evalkit.optimize.ledger import BASELINE, Candidate, Ledger
 from evalkit.optimize.objective import USAGE, Objective, mean_of
+from evalkit.optimize.parts import dump_prompts, load_prompts
 from evalkit.optimize.plan import SearchPlan
-from evalkit.optimize.search import DUPLICATE, Standings
+from evalkit.optimize.search import DUPLICATE, ValidationScores
+from evalkit.optimize.state import BASELINE, Candidate, SearchState
 from evalkit.optimize.verdict import Finding, Gain, find
 from evalkit.store.store import Store
 
@@ -34,7 +34,7 @@ def with_true_status(store: Store, name: str, record: Record) -> Record:
 def candidate_of(record: Record, number: int) -> Candidate:
     """One of a record's candidates."""
     stored = record["candidates"][number]
-    prompt = Prompt.from_dict(stored["prompt"])
+    prompt = load_prompts(stored["prompt"])
     return Candidate(prompt, stored["model"], stored["parent"], stored["rationale"])
 
 
@@ -66,30 +66,30 @@ def describe_plan(plan: SearchPlan) -> Record:
 
 
 def describe_search(
-    plan: SearchPlan, ledger: Ledger, objective: Objective, standings: Standings
+    plan: SearchPlan, state: SearchState, objective: Objective, validation: ValidationScores
 ) -> Record:
     """The part of a record that grows."""
-    faults = [proposal.fault for proposal in ledger.proposals if proposal.fault]
+    faults = [proposal.fault for proposal in state.proposals if proposal.fault]
     rejected = [fault for fault in faults if fault != DUPLICATE]
     scored = objective.scored
     return {
-        "runs": ledger.runs,
-        "best": ledger.leader,
-        "leads": [vars(lead) for lead in ledger.leads],
-        "candidates": _candidates(plan, ledger, objective, standings),
+        "runs": state.runs,
+        "best": state.leader,
+        "leads": [vars(lead) for lead in state.leads],
+        "candidates": _candidates(plan, state, objective, validation),
         "duplicates": len(faults) - len(rejected),
         "rejected": rejected,
         "weights": {name: objective.weight(name) for name in scored},
-        "pass_fail": [n for n, each in ledger.definitions.items() if each.kind == "pass_fail"],
+        "pass_fail": [n for n, each in state.definitions.items() if each.kind == "pass_fail"],
     }
 
 
-def describe_test(plan: SearchPlan, ledger: Ledger, objective: Objective) -> Record:
+def describe_test(plan: SearchPlan, state: SearchState, objective: Objective) -> Record:
     """The part of a record that the test adds."""
     names = [case.scenario for case in plan.splits.test]
-    sides = (ledger.trials[BASELINE], ledger.trials[ledger.leader])
+    sides = (state.trials[BASELINE], state.trials[state.leader])
     return {
-        "finding": dataclasses.asdict(find(ledger, objective, plan.splits)),
+        "finding": dataclasses.asdict(find(state, objective, plan.splits)),
         "test": [
             {
                 "scenario": name,
@@ -98,40 +98,40 @@ def describe_test(plan: SearchPlan, ledger: Ledger, objective: Objective) -> Rec
                 "baseline_error": sides[0][name].error,
                 "error": sides[1][name].error,
             }
-            for name, (before, after) in objective.score_pairs(ledger.leader, names).items()
+            for name, (before, after) in objective.score_pairs(state.leader, names).items()
         ],
     }
 
 
 def _candidates(
-    plan: SearchPlan, ledger: Ledger, objective: Objective, standings: Standings
+    plan: SearchPlan, state: SearchState, objective: Objective, validation: ValidationScores
 ) -> list[Record]:
-    scores = standings.scores
-    born = [(0, 0.0), *((p.runs, p.dollars) for p in ledger.proposals if p.candidate)]
-    leaders = {lead.candidate for lead in ledger.leads}
-    validation = {case.scenario for case in plan.splits.validation}
+    scores = validation.scores
+    born = [(0, 0.0), *((p.runs, p.dollars) for p in state.proposals if p.candidate)]
+    leaders = {lead.candidate for lead in state.leads}
+    names = {case.scenario for case in plan.splits.validation}
     records = []
-    for number, candidate in enumerate(ledger.candidates):
-        trials = [t for name, t in ledger.trials[number].items() if name in validation]
+    for number, candidate in enumerate(state.candidates):
+        trials = [t for name, t in state.trials[number].items() if name in names]
         seen = [score for score in map(objective.score, trials) if score is not None]
         values, parents = scores.values[number], scores.values[candidate.parent or BASELINE]
-        if number == ledger.leader:
+        if number == state.leader:
             status = "best"
         elif number == BASELINE:
             status = "baseline"
-        elif number in standings.breaches:
+        elif number in validation.breaches:
             status = "barred"
         else:
             status = "overtaken" if number in leaders else "dropped" if trials else "not run"
         records.append(
             {
-                "prompt": candidate.prompt.to_dict(),
+                "prompt": dump_prompts(candidate.prompt),
                 "model": candidate.model,
                 "parent": candidate.parent,
                 "rationale": candidate.rationale,
                 "status": status,
-                "breach": standings.breaches.get(number),
-                "score": min(max(standings.beliefs.mean[number], 0), 1) if seen else None,
+                "breach": validation.breaches.get(number),
+                "score": min(max(validation.posterior.mean[number], 0), 1) if seen else None,
                 "observed": fmean(seen) if seen else None,
                 "cases": len(trials),
                 "wins": int((values > parents).sum()),
@@ -139,7 +139,7 @@ def _candidates(
                 "errors": sum(trial.error is not None for trial in trials),
                 "runs_before": born[number][0],
                 "dollars_before": born[number][1],
-                "metrics": {name: mean_of(name, trials) for name in (*ledger.definitions, *USAGE)},
+                "metrics": {name: mean_of(name, trials) for name in (*state.definitions, *USAGE)},
             }
         )
     return records

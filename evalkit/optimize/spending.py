@@ -6,9 +6,13 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import metadata_sql
+from evalkit.core.values import Row
+from evalkit.models.steps import model_step
 from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
+
+_STEP_FIELDS = ("name", "kind", "input", "output", "error")
 
 
 class SearchLog:
@@ -24,8 +28,22 @@ class SearchLog:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.labels: dict[str, str] = {}
+        self._traces: dict[str, list[tuple[str, Row]]] = {}
+
+    def take_steps(self, result_id: str) -> list[Row]:
+        """What the agent did for a result, in order: its steps, and its calls with their input."""
+        trace = self._traces.pop(result_id, [])
+        steps = [row for table, row in trace if table == "steps" and not row.get("log_id")]
+        for log in (row for table, row in trace if table == "logs"):
+            steps.append(model_step(log, None) | {"input": log["input"]})
+        steps.sort(key=lambda step: step["created_at"])
+        return [{name: step.get(name) for name in _STEP_FIELDS} for step in steps]
 
     def append(self, **tables: Sequence[Mapping[str, Any]]) -> None:
+        for table in ("steps", "logs"):
+            for row in tables.get(table, ()):
+                if row.get("result_id"):
+                    self._traces.setdefault(row["result_id"], []).append((table, dict(row)))
         self._store.append(
             evaluator_logs=[
                 {**row, "metadata": {**self.labels, "role": role, **(row["metadata"] or {})}}

@@ -10,11 +10,11 @@ from evalkit.core.concurrency import run_sync, work_through
 from evalkit.core.errors import BudgetError, EndpointError, InputError, StopError
 from evalkit.core.metric import Definition
 from evalkit.core.thoughts import answer_only
-from evalkit.core.values import Row
-from evalkit.optimize.ledger import Ledger, Probe, Trial
+from evalkit.core.values import Row, plain
 from evalkit.optimize.objective import USAGE
 from evalkit.optimize.plan import SearchPlan
 from evalkit.optimize.search import Task
+from evalkit.optimize.state import ControlRuns, SearchState, Trial
 from evalkit.runs.case import Outcome, pace
 
 # Errors that point at a service and not at the prompt. A target's arrive here as text.
@@ -31,9 +31,9 @@ _MOST_UNSCORED = 48  # An evaluator may apply to only some cases, so a few prove
 class LiveTrialRunner:
     """Runs a search's cases through the target or the model, and scores them."""
 
-    def __init__(self, plan: SearchPlan, ledger: Ledger) -> None:
+    def __init__(self, plan: SearchPlan, state: SearchState) -> None:
         self._plan = plan
-        self._ledger = ledger
+        self._state = state
         self._budget = plan.caller.budget
         self._total = plan.config.budget_usd
         self._training = {case.scenario for case in plan.splits.train}
@@ -75,16 +75,16 @@ class LiveTrialRunner:
             raise _outage(trials[left[0]])
         for trial in trials:
             if trial.error:
-                self._ledger.add(trial)
+                self._state.add(trial)
         self._plan.check_metric_names()
-        if len(self._ledger.history) >= _MOST_UNSCORED:
+        if len(self._state.history) >= _MOST_UNSCORED:
             self.require_scores()
 
     def require_scores(self) -> None:
         """Refuse to go on if cases have been run, and no evaluator has given any a value."""
-        if self._ledger.history and not self._ledger.definitions:
+        if self._state.history and not self._state.definitions:
             raise InputError(
-                f"No evaluator gave a score to any of {len(self._ledger.history):,} answers, so "
+                f"No evaluator gave a score to any of {len(self._state.history):,} answers, so "
                 "there is nothing to improve. Check that each returns a bool or a number, and "
                 "that the cases have the fields that it reads."
             )
@@ -100,28 +100,25 @@ class LiveTrialRunner:
         return sum(trial.error is None for trial in retried)
 
     def _attempt(self, runs: Sequence[Task], is_control: bool = False) -> list[Trial]:
-        """The trials of some runs. Those that work go into the ledger at once, but for controls."""
+        """The trials of some runs. Those that work go into the state at once, but for controls."""
         if not runs:
             return []
         plan = self._plan
         trials: dict[int, Trial] = {}
         # An iteration of its own keeps the cache from answering a control.
-        iteration = 1 + self._ledger.runs if is_control else 1
-        variants = {}
-        for number in {number for number, _ in runs}:
-            candidate = self._ledger.candidates[number]
-            variants[number] = replace(plan.variants[candidate.model], prompt=candidate.prompt)
+        iteration = 1 + self._state.runs if is_control else 1
+        variants = {n: plan.variant_of(self._state.candidates[n]) for n in dict(runs)}
         judged = plan.runner.scorer.uses_models
         workers, turn = pace(plan.variants[plan.baseline.model], plan.config.concurrency, judged)
 
         async def attempt(place: int) -> None:
             number, case = runs[place]
             outcome = await plan.runner.run(variants[number], case, iteration, turn)
-            trial = read_outcome(plan, self._ledger, number, outcome)
+            trial = read_outcome(plan, self._state, number, outcome)
             if case.scenario not in self._training:
                 trial = replace(trial, details={})
             if trial.error is None and not is_control:
-                self._ledger.add(trial)
+                self._state.add(trial)
             trials[place] = trial
 
         try:
@@ -132,7 +129,7 @@ class LiveTrialRunner:
             # Nothing is left to check on errors with, and they must not go uncounted.
             for trial in trials.values():
                 if trial.error and not is_control:
-                    self._ledger.add(trial)
+                    self._state.add(trial)
             raise
         return [trials[place] for place in range(len(runs))]
 
@@ -142,7 +139,7 @@ class LiveTrialRunner:
         if not (transient or (trials and trials[-1].error)):
             return
         suspect = (transient or trials)[-1]
-        if all(trial.error for trial in self._ledger.history):
+        if all(trial.error for trial in self._state.history):
             raise StopError(
                 "Stopped, because the baseline failed on every case that was tried, so there is "
                 f"nothing to improve on. The last error is {suspect.error}"
@@ -162,10 +159,10 @@ class LiveTrialRunner:
 
     def _controls(self, suspect: Trial) -> list[Task]:
         """Runs on the same model that have worked, the latest first."""
-        candidates = self._ledger.candidates
+        candidates = self._state.candidates
         return [
             (trial.candidate, self._searched[trial.scenario])
-            for trial in reversed(self._ledger.history)
+            for trial in reversed(self._state.history)
             if trial.error is None and trial.scenario in self._searched
             if candidates[trial.candidate].model == candidates[suspect.candidate].model
         ]
@@ -177,7 +174,7 @@ class LiveTrialRunner:
     def _count_spare(self, runs: int) -> None:
         if runs:
             self._spare -= runs
-            self._ledger.add(Probe(runs))
+            self._state.add(ControlRuns(runs))
 
 
 def _is_transient(trial: Trial) -> bool:
@@ -201,8 +198,8 @@ def _outage(trial: Trial) -> EndpointError:
 # A scored result, reduced to what a search keeps of it
 
 
-def read_outcome(plan: SearchPlan, ledger: Ledger, candidate: int, outcome: Outcome) -> Trial:
-    """The trial of an outcome. What it shows of its metrics' scales goes into the ledger."""
+def read_outcome(plan: SearchPlan, state: SearchState, candidate: int, outcome: Outcome) -> Trial:
+    """The trial of an outcome. What it shows of its metrics' scales goes into the state."""
     result = outcome.result
     # An evaluator that has never yet succeeded has no metric to put its error under.
     rows = [*outcome.metrics, *plan.runner.scorer.reconcile()]
@@ -210,11 +207,11 @@ def read_outcome(plan: SearchPlan, ledger: Ledger, candidate: int, outcome: Outc
     for row in rows:
         if reading := _reading(row, is_capped=row["metric"] in (plan.config.caps or ())):
             definition, values[row["metric"]] = reading
-            if ledger.definitions.get(definition.metric) != definition:
-                ledger.add(definition)
+            if state.definitions.get(definition.metric) != definition:
+                state.add(definition)
     if result["error"] is None:  # A call that failed fast is neither fast nor cheap.
         values |= {name: result[name] for name in USAGE if result[name] is not None}
-        _check(plan, ledger, result["scenario"], values)
+        _check(plan, state, result["scenario"], values)
     errors = {row["metric"]: row["error"] for row in rows if row["error"]}
     reasons = [f"{row['metric']}: {row['reason']}" for row in rows if row["reason"]]
     details = {name: result[name] for name in ("output", "tool_calls", "retrieved")}
@@ -222,6 +219,10 @@ def read_outcome(plan: SearchPlan, ledger: Ledger, candidate: int, outcome: Outc
     details["output"] = answer_only(details["output"])
     if plan.config.user or plan.config.target:  # Otherwise they only repeat the prompt.
         details["messages"] = result["messages"]
+    plan.caller.write_hits()
+    steps = plan.log.take_steps(result["id"])
+    if plan.config.target and (len(steps) > 1 or any(s["kind"] != "model" for s in steps)):
+        details["steps"] = plain(steps)
     return Trial(
         candidate,
         result["scenario"],
@@ -233,14 +234,14 @@ def read_outcome(plan: SearchPlan, ledger: Ledger, candidate: int, outcome: Outc
     )
 
 
-def _check(plan: SearchPlan, ledger: Ledger, scenario: str, values: dict[str, float]) -> None:
+def _check(plan: SearchPlan, state: SearchState, scenario: str, values: dict[str, float]) -> None:
     """Refuse what only a result can show to be unusable."""
     if plan.needs_cost and "cost" not in values:
         raise InputError(
             f"Cost cannot be weighed or limited, because that of the case {scenario!r} is "
             "unknown. Have the target call priced models through ws.client()."
         )
-    for name, definition in ledger.definitions.items():
+    for name, definition in state.definitions.items():
         is_weighed = definition.kind == "unbounded" and plan.weights.get(name, 1)
         if is_weighed and not 0 <= values.get(name, 0) <= 1:
             raise InputError(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from evalkit.core.case import Case
-from evalkit.optimize.ledger import BASELINE, Ledger
 from evalkit.optimize.objective import USAGE, Objective, PairedScores
 from evalkit.optimize.splits import Splits, question
+from evalkit.optimize.state import BASELINE, SearchState
 from evalkit.stats.differences import paired_difference
 from evalkit.stats.estimate import ALPHA, PASS_FAIL, Sample, Scale
 from evalkit.stats.verdicts import Verdict, decide
@@ -59,24 +59,24 @@ class Finding:
     breaches: Sequence[str]
 
 
-def find(ledger: Ledger, objective: Objective, splits: Splits) -> Finding:
+def find(state: SearchState, objective: Objective, splits: Splits) -> Finding:
     """Compare the leader with the baseline on the test cases that both have been run on."""
-    winner = ledger.leader
+    winner = state.leader
     if winner == BASELINE:
         return Finding(Gain(0.0, 0.0, 0.0, 1.0), {}, [])
     cases = splits.test or splits.validation
     names = [case.scenario for case in cases]
     # With no holdout the winner is the luckiest of all those tried, which the interval allows for.
-    alpha = ALPHA if splits.test else ALPHA / (len(ledger.candidates) - 1)
+    alpha = ALPHA if splits.test else ALPHA / (len(state.candidates) - 1)
     kinds = [objective.definition(name).kind for name in objective.scored]
     scale = PASS_FAIL if set(kinds) == {"pass_fail"} else Scale("bounded", 0.0, 1.0)
-    gain = _gain(objective.score_pairs(winner, names), cases, scale, True, alpha, len(kinds) > 1)
+    gain = gain_of(objective.score_pairs(winner, names), cases, scale, True, alpha, len(kinds) > 1)
     metrics = {}
-    for metric in (*ledger.definitions, *USAGE):
+    for metric in (*state.definitions, *USAGE):
         definition = objective.definition(metric)
         if pairs := objective.pairs(metric, winner, names):
             scale, higher = Scale.of(definition), definition.higher_is_better
-            metrics[metric] = _gain(pairs, cases, scale, higher, alpha)
+            metrics[metric] = gain_of(pairs, cases, scale, higher, alpha)
     breaches = [
         f"{name} is worse than the baseline's"
         for name in objective.guards
@@ -91,7 +91,7 @@ def find(ledger: Ledger, objective: Objective, splits: Splits) -> Finding:
     return Finding(gain, metrics, breaches)
 
 
-def _gain(
+def gain_of(
     pairs: PairedScores,
     cases: Sequence[Case],
     scale: Scale,
@@ -99,6 +99,7 @@ def _gain(
     alpha: float,
     averaged: bool = False,
 ) -> Gain:
+    """The gain over some paired cases, of which those with equal inputs count as one."""
     groups = defaultdict(list)
     for case in cases:
         if case.scenario in pairs:

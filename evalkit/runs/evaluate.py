@@ -15,6 +15,7 @@ from evalkit.analysis.columns import metadata_keys
 from evalkit.core.concurrency import outside_callers_loop, run_sync
 from evalkit.core.errors import EvalkitError, InputError, warn
 from evalkit.core.progress import progress
+from evalkit.core.values import Row
 from evalkit.models.batch import MOST_WAITING
 from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import LocalCaller
@@ -142,6 +143,13 @@ def estimate(rows: Selection, scorer: Scorer, caller: LocalCaller) -> CallEstima
     with watching():
         total = sum((run_sync(add_up(batch)) for batch in batches), CallEstimate())
     return total * max(count / _DRY_RUN_ROWS, 1)
+
+
+def arguments_by_id(rows: Selection, scorer: Scorer) -> dict[str, Row]:
+    """What a scorer's first evaluator would be given for each row that it can score."""
+    batches = (batch.filter(pc.invert(batch["_failed"])) for batch in _read_batches(rows, scorer))
+    found = map(scorer.evaluators[0].arguments_by_id, batches)
+    return {row_id: arguments for each in found for row_id, arguments in each.items()}
 
 
 def scorer_for(

@@ -225,6 +225,11 @@ class BoundEvaluator:
         columns = decode_batch(batch, [name for name in batch.column_names if name in wanted])
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
+    def arguments_by_id(self, batch: pa.RecordBatch) -> dict[str, Row]:
+        """What it would be given for each stored row that has what it needs."""
+        given = {row["id"]: self._arguments(row) for row in self.rows_of(batch)}
+        return {row_id: each for row_id, each in given.items() if not self._lacking(each)}
+
     async def estimate(self, row: Row, scope: Scope) -> CallEstimate:
         """The calls that its judge would make for a row."""
         if self.model is None or self._lacking(arguments := self._arguments(row)):

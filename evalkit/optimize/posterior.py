@@ -1,19 +1,17 @@
-"""Which candidate leads, and which runs would teach the most for their price."""
+"""What all the validation scores together say about each candidate's true score.
 
-from collections.abc import Collection
+A score is taken to be the case's ease, plus the effects of the edits that lead from the baseline
+to the candidate, plus noise. All three are Gaussian, so the posterior is one linear solve. No run
+is wasted: each tells the ease of its case to every other candidate, and an edit that is proposed
+again starts from what it showed before.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.optimize.parts import Edit
-
-# What all the validation scores together say about each candidate's true score.
-#
-# A score is taken to be the case's ease, plus the effects of the edits that lead from the baseline
-# to the candidate, plus noise. All three are Gaussian, so the posterior is one linear solve. No run
-# is wasted: each tells the ease of its case to every other candidate, and an edit that is proposed
-# again starts from what it showed before.
 
 Array = NDArray[np.float64]
 
@@ -26,20 +24,20 @@ _ASSUMED_PAIRS_OF_A_CASE = 3
 
 
 @dataclass(frozen=True)
-class Beliefs:
+class Posterior:
     """The posterior.
 
     Attributes:
         mean: Each candidate's likely true score.
         covariance: Of those scores.
         noise: The variance of the difference between two candidates on one case.
-        telling: For each case, how much it has set candidates apart; 1 is average.
+        discrimination: For each case, how much it has set candidates apart; 1 is average.
     """
 
     mean: Array
     covariance: Array
     noise: float
-    telling: Array
+    discrimination: Array
 
     def versus(self, rival: int) -> tuple[Array, Array]:
         """The mean and variance of each candidate's lead over a rival."""
@@ -87,7 +85,7 @@ class ScoreMatrix:
         self.run[candidate, case] = True
         self.values[candidate, case] = np.nan if score is None else score
 
-    def beliefs(self) -> Beliefs:
+    def posterior(self) -> Posterior:
         """The posterior, given every score so far."""
         differences = self.values - self.values[self._parents]
         is_paired = np.isfinite(differences)
@@ -107,8 +105,8 @@ class ScoreMatrix:
         covariance = np.linalg.solve(np.eye(len(prior)) + prior @ precision, prior).astype(float)
 
         assumed = _ASSUMED_PAIRS_OF_A_CASE
-        telling = (squares.sum(0) / noise + assumed) / (is_paired.sum(0) + assumed)
-        return Beliefs(0.5 + covariance @ evidence, covariance, noise, telling)
+        discrimination = (squares.sum(0) / noise + assumed) / (is_paired.sum(0) + assumed)
+        return Posterior(0.5 + covariance @ evidence, covariance, noise, discrimination)
 
     def _likelihood(self, noise: float) -> tuple[Array, Array]:
         """The scores' precision matrix and its product with them, net of each case's ease."""
@@ -129,91 +127,3 @@ def _with_child(matrix: Array, parent: int, column: int, step: int) -> Array:
     grown[size] = grown[parent]
     grown[size, column] += step
     return grown
-
-
-# Who leads, and which runs would teach the most for their price
-
-SCREEN = 12  # The cases of a candidate's first batch.
-_GROWTH = 0.35  # Later batches are this share of the cases that it has been paired on.
-_HORIZONS = SCREEN * 2.0 ** np.arange(5)
-_PROPOSAL_RUNS = 6  # What a proposal is taken to cost, in runs.
-# A wrong leader is built upon, so a challenger must be ahead by a margin: a standard deviation up
-# to this much noise, where certainty is cheap, and less in proportion beyond it.
-_LITTLE_NOISE = 0.08
-# A case that the leader has been run on is paired for half the price. It is preferred until so
-# many more candidates have met it, or else a few cases would choose every leader.
-_REUSES = 6
-_BENEFIT_OF_DOUBT = 3 * SCREEN  # The pairs in which an inferred lead must show itself.
-
-
-def choose_leader(
-    scores: ScoreMatrix, beliefs: Beliefs, leader: int, barred: Collection[int], fewest: int
-) -> int:
-    """The candidate to build on.
-
-    Args:
-        scores: The validation scores.
-        beliefs: What they say.
-        leader: The candidate that has led so far.
-        barred: Those that break a guard or a cap. One leads only if all are barred.
-        fewest: The cases that a candidate must have been run on.
-    """
-    allowed = scores.run.sum(1) >= fewest
-    allowed[list(barred)] = False
-    if leader in barred:
-        leader = int(np.argmax(np.where(allowed, beliefs.mean, -np.inf)))
-    sds = min(1.0, _LITTLE_NOISE / beliefs.noise)
-    while True:
-        lead, variance = beliefs.versus(leader)
-        margin = lead - sds * np.sqrt(variance)
-        margin[~(allowed & _has_won(scores, leader))] = 0
-        if margin.max() <= 0:
-            return leader
-        leader = int(np.argmax(margin))
-
-
-def worth_of_racing(scores: ScoreMatrix, beliefs: Beliefs, leader: int) -> Array:
-    """For each candidate, the expected gain per run from pairing it further with the leader."""
-    lead, variance = beliefs.versus(leader)
-    unpaired = (~(scores.run & scores.run[leader])).sum(1, keepdims=True)
-    half_paired = (scores.run ^ scores.run[leader]).sum(1, keepdims=True)
-    is_doubted = scores.run.shape[1] - unpaired[:, 0] >= _BENEFIT_OF_DOUBT
-    lead = np.where(is_doubted & ~_has_won(scores, leader), np.minimum(lead, 0), lead)
-    cases = np.clip(unpaired, 1, _HORIZONS)
-    runs = cases + np.maximum(cases - half_paired, 0)
-    gain = _expected_gain(lead[:, None], variance[:, None], beliefs.noise / cases)
-    worth: Array = np.where(unpaired > 0, gain / runs, 0).max(1)
-    worth[leader] = 0
-    return worth
-
-
-def worth_of_proposing(beliefs: Beliefs) -> float:
-    """The expected gain per run from trying an edit about which nothing is known."""
-    gain = _expected_gain(np.zeros(1), np.array([EDIT_SD**2]), beliefs.noise / _HORIZONS)
-    return float((gain / (_HORIZONS + _PROPOSAL_RUNS)).max())
-
-
-def next_cases(
-    scores: ScoreMatrix, beliefs: Beliefs, challenger: int, leader: int, most: int
-) -> NDArray[np.intp]:
-    """The cases to pair a challenger and the leader on: those that are telling, fresh and cheap."""
-    runs_needed = 2 - scores.run[[challenger, leader]].sum(0)
-    price = (1 + scores.run.sum(0) + _REUSES * (runs_needed - 1)) / beliefs.telling
-    unpaired = np.flatnonzero(runs_needed)
-    size = max(SCREEN, int(_GROWTH * (len(runs_needed) - len(unpaired))))
-    return unpaired[np.argsort(price[unpaired], kind="stable")][: min(size, most)]
-
-
-def _has_won(scores: ScoreMatrix, leader: int) -> NDArray[np.bool_]:
-    """Whether each candidate beat the leader on any case. If not, it is never taken as better."""
-    return np.asarray((scores.values > scores.values[leader]).any(1))
-
-
-def _expected_gain(lead: Array, variance: Array, noise: Array) -> Array:
-    """The mean of max(0, the lead as it will be believed after a measurement with this noise)."""
-    from scipy.special import ndtr
-
-    spread = variance / np.sqrt(variance + noise)
-    z = lead / spread
-    gain: Array = spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-    return gain

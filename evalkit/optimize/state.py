@@ -10,7 +10,6 @@ from typing import Any
 
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
-from evalkit.models.prompt import Prompt
 from evalkit.optimize import parts
 from evalkit.store.sqlite import Database
 from evalkit.store.store import Store
@@ -20,7 +19,7 @@ BASELINE = 0
 
 @dataclass(frozen=True)
 class Candidate:
-    """A prompt on a model. Candidates are numbered in the order in which they were proposed.
+    """A prompt, or several, on a model. Candidates are numbered in the order of their proposal.
 
     Attributes:
         model: The model's label, or None where the target chooses its own.
@@ -28,7 +27,7 @@ class Candidate:
         rationale: Why it was proposed.
     """
 
-    prompt: Prompt
+    prompt: parts.Tuned
     model: str | None = None
     parent: int | None = None
     rationale: str | None = None
@@ -36,7 +35,7 @@ class Candidate:
     @property
     def key(self) -> tuple[str, str | None]:
         """Equal for candidates that would answer alike."""
-        return self.prompt.version, self.model
+        return parts.version(self.prompt), self.model
 
     def changes_from(self, other: "Candidate") -> dict[str, tuple[str, str]]:
         """The old and new text of each part that differs."""
@@ -92,14 +91,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ControlRuns:
     """Runs that served only to tell an outage from a candidate's own errors."""
 
     runs: int
 
 
 @dataclass(frozen=True)
-class Lead:
+class NewLeader:
     """A candidate became the best so far, after so many runs and dollars."""
 
     candidate: int
@@ -108,16 +107,21 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class Closing:
+class SearchEnd:
     """The leader has won, and the test may start."""
 
     reason: str
 
 
-LedgerEntry = Proposal | Trial | Batch | Probe | Lead | Closing | Definition
+SearchEntry = Proposal | Trial | Batch | ControlRuns | NewLeader | SearchEnd | Definition
+# By the names under which journals hold them.
+_KINDS: dict[str, type] = {
+    **{kind.__name__: kind for kind in (Proposal, Trial, Batch, Definition)},
+    **{"Probe": ControlRuns, "Lead": NewLeader, "Closing": SearchEnd},
+}
 
 
-class Ledger:
+class SearchState:
     """The entries of a search, added up.
 
     Attributes:
@@ -134,18 +138,18 @@ class Ledger:
         self.trials: list[dict[str, Trial]] = [{}]
         self.history: list[Trial] = []
         self.definitions: dict[str, Definition] = {}
-        self.leads = [Lead(BASELINE, 0, 0.0)]
+        self.leads = [NewLeader(BASELINE, 0, 0.0)]
         self.last_batch = Batch([])
-        self.closing: Closing | None = None
+        self.end: SearchEnd | None = None
         self.runs = 0
-        self.listeners: list[Callable[[LedgerEntry], None]] = []
+        self.listeners: list[Callable[[SearchEntry], None]] = []
 
     @property
     def leader(self) -> int:
         """The number of the best candidate so far."""
         return self.leads[-1].candidate
 
-    def add(self, entry: LedgerEntry) -> None:
+    def add(self, entry: SearchEntry) -> None:
         """Count an entry, and pass it on."""
         match entry:
             case Trial():
@@ -160,38 +164,39 @@ class Ledger:
                     self.known.add(entry.candidate.key)
             case Batch():
                 self.last_batch = entry
-            case Probe():
+            case ControlRuns():
                 self.runs += entry.runs
-            case Lead():
+            case NewLeader():
                 self.leads.append(entry)
-            case Closing():
-                self.closing = entry
+            case SearchEnd():
+                self.end = entry
             case Definition():
                 self.definitions[entry.metric] = entry
         for listener in self.listeners:
             listener(entry)
 
 
-def dump(entry: LedgerEntry) -> dict[str, Any]:
+def dump(entry: SearchEntry) -> dict[str, Any]:
     """An entry as a dict, for JSON."""
     fields = dict(vars(entry))
     if isinstance(entry, Proposal) and entry.candidate is not None:
-        fields["candidate"] = vars(entry.candidate) | {"prompt": entry.candidate.prompt.to_dict()}
-    return {"entry": type(entry).__name__, **fields}
+        prompt = parts.dump_prompts(entry.candidate.prompt)
+        fields["candidate"] = vars(entry.candidate) | {"prompt": prompt}
+    return {"entry": next(name for name, kind in _KINDS.items() if kind is type(entry)), **fields}
 
 
-def load(dumped: Mapping[str, Any]) -> LedgerEntry:
+def load(dumped: Mapping[str, Any]) -> SearchEntry:
     """The entry that `dump` described."""
     fields = dict(dumped)
-    kind = next(kind for kind in LedgerEntry.__args__ if kind.__name__ == dumped["entry"])
-    del fields["entry"]
+    kind = _KINDS[fields.pop("entry")]
     if kind is Proposal and (candidate := fields["candidate"]):
-        fields["candidate"] = Candidate(**candidate | {"prompt": Prompt(**candidate["prompt"])})
-    entry: LedgerEntry = kind(**fields)
+        prompt = parts.load_prompts(candidate["prompt"])
+        fields["candidate"] = Candidate(**candidate | {"prompt": prompt})
+    entry: SearchEntry = kind(**fields)
     return entry
 
 
-# A ledger's entries on disk, so that a search survives its process
+# A search's entries on disk, so that a search survives its process
 
 
 class Journal:
@@ -201,13 +206,13 @@ class Journal:
         path = store.state_dir / f"optimization-{job}.sqlite"
         self._database = Database(path, "create table if not exists entries (entry)", store.lock)
 
-    def entries(self) -> list[LedgerEntry]:
+    def entries(self) -> list[SearchEntry]:
         """All that has been written, in order."""
         with self._database.connection() as db:
             rows = db.execute("select entry from entries order by rowid").fetchall()
         return [load(json.loads(text)) for (text,) in rows]
 
-    def write(self, entry: LedgerEntry) -> None:
+    def write(self, entry: SearchEntry) -> None:
         """Add an entry, durably."""
         with self._database.connection() as db:
             db.execute("insert into entries values (?)", [to_json(dump(entry))])

@@ -1,0 +1,105 @@
+import dataclasses
+import json
+
+import pandas as pd
+import pytest
+
+import evalkit as ek
+
+RUBRIC = ek.Rubric("It follows {policy}.", name="good")
+FAULTS = ("rude", "vague")
+
+
+def judge(request):
+    """Passes all but the faults that its criteria name, or that an example shows it."""
+    if request.model == "proposer":
+        task = json.loads(request.text)
+        fault = task["failures"][0]["metadata"]["graded"]["output"].split()[0]
+        return {"changes": {"system": f"{task['parts']['system']} Not {fault}."}}
+    taught = json.dumps(request.messages[:-1])
+    is_bad = any(fault in request.text and fault in taught for fault in FAULTS)
+    return {"reason": "So it seems.", "score": 1 if is_bad else 5}
+
+
+@pytest.fixture
+def rows(ws, server):
+    """Two answers to each of 50 questions. People fail the half that are rude or vague."""
+    server.script = judge
+    kinds = ["fine", "rude", "fine", "vague"]
+    ws.import_results(
+        pd.DataFrame(
+            {"scenario": f"c{n // 2}", "model": "ab"[n % 2], "input": f"question {n // 2}"}
+            | {"output": f"{kinds[n % 4]} answer #{n};"}
+            for n in range(100)
+        )
+    )
+    table = ws.results.df()
+    fine = table["output"].str.startswith("fine")
+    ws.label(table["id"][fine], "human_ok", True)
+    ws.label(table["id"][~fine], "human_ok", False, reason="It will not do.")
+    return ws.results
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Too few test cases")
+
+
+def test_examples_alone_align_it_and_tuned_labels_stay_out_of_calibration(ws, rows, server):
+    model = server.model()
+    aligned = rows.align(RUBRIC, "human_ok", judge=model, max_calls=300)
+
+    assert (aligned.gain.baseline_mean, aligned.gain.mean) == (0.5, 1)
+    assert (aligned.missed_failures.baseline_mean, aligned.missed_failures.mean) == (1, 0)
+    assert "It misses 0" in repr(aligned)
+    assert aligned.best.criteria == RUBRIC.criteria
+    held_out = rows.where(id=list(aligned.search.test_scores["scenario"])).df()
+    assert (held_out["scenario"].value_counts() == 2).all()
+    assert not {each["output"] for each in aligned.best.examples} & set(held_out["output"])
+
+    sent = len(server.requests)
+    again = rows.align(RUBRIC, "human_ok", judge=model, max_calls=300)
+    assert (again.best.examples, len(server.requests)) == (aligned.best.examples, sent)
+
+    rows.evaluate([dataclasses.replace(aligned.best, name="tuned")], judge=model)
+    cases = aligned.search.cases
+    untouched = 100 - cases["train"] - cases["validation"]
+    assert rows.agreement("tuned", "human_ok").df()["n"][0] == untouched
+    assert "question" not in ws.sql("select max(evaluator) from metrics").iloc[0, 0]
+    removal = rows.where(output=aligned.best.examples[0]["output"]).delete(dry_run=True)
+    assert aligned.search.name in repr(removal)
+
+
+@pytest.mark.parametrize("kind", ["model", "function"])
+def test_a_proposer_rewrites_the_criteria(rows, server, kind):
+    def proposer(rubric, mistakes):
+        assert not mistakes["label"].any()
+        return f"{rubric.criteria} Not rude or vague."
+
+    given = proposer if kind == "function" else server.model("proposer")
+    aligned = rows.align(RUBRIC, "human_ok", judge=server.model(), proposer=given, max_calls=150)
+    assert aligned.best.criteria.startswith("It follows {policy}. Not ")
+    assert aligned.gain.diff > 0
+
+
+def test_a_rubric_that_nothing_beats_is_measured_and_kept(rows, server):
+    right = ek.Rubric("It is not rude or vague.")
+    aligned = rows.align(right, "human_ok", judge=server.model(), max_calls=100)
+    assert aligned.best is right
+    assert (aligned.gain.mean, aligned.gain.diff, aligned.gain.verdict) == (1, 0, "unclear")
+
+
+def test_too_few_labels_are_refused(rows, server):
+    with pytest.raises(ek.InputError, match="there are 10"):
+        rows.sample(10).align(RUBRIC, "human_ok", judge=server.model())
+    assert not server.requests
+
+
+def test_examples_are_earlier_turns(rows, server):
+    example = {"input": "Hi", "output": "Go away.", "score": False, "reason": "Rude."}
+    rows.sample(1).evaluate([ek.Rubric("Polite.", examples=[example])], judge=server.model())
+
+    _, shown, verdict, case = server.requests[0].messages
+    assert "Go away." in shown["content"]
+    assert json.loads(verdict["content"]) == {"reason": "Rude.", "score": 1}
+    assert "question" in case["content"]
+    with pytest.raises(ek.InputError, match="from 1 to 5"):
+        ek.Rubric("Polite.", examples=[example | {"score": 7}])
