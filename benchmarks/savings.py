@@ -152,7 +152,7 @@ def batches() -> None:
 
 # Alignment
 
-LABELS = 200
+LABELS, NOISE = 200, 0.1
 FAULTS = ("rude", "vague", "stale")
 
 
@@ -166,19 +166,19 @@ def kind_of(row: int) -> str:
 
 
 def passes(row: int, examples: Sequence[int], learns: bool) -> bool:
-    """A scripted judge's verdict. Each set of examples errs on its own fifth of the rows.
+    """A scripted judge's verdict. Each set of examples errs on its own tenth of the rows.
 
     One that `learns` also passes every fault until an example has shown it that kind.
     """
     kind = kind_of(row)
     meant = kind == "fine" or (learns and kind not in map(kind_of, examples))
-    return meant != (luck(row, *examples) < 0.2)
+    return meant != (luck(row, *examples) < NOISE)
 
 
 def true_agreement(examples: Sequence[int], learns: bool) -> float:
     """By the rule of `passes`: half of all rows are fine, and a sixth have each fault."""
     unknown = len({*FAULTS} - set(map(kind_of, examples))) / 6 if learns else 0.0
-    return 0.8 * (1 - unknown) + 0.2 * unknown
+    return (1 - NOISE) * (1 - unknown) + NOISE * unknown
 
 
 def rows_in(text: str) -> list[int]:
@@ -218,15 +218,19 @@ def align_once(seed: int, learns: bool) -> tuple[float, float, float, bool]:
 def alignment(seeds: int) -> None:
     print(f"Alignment: {seeds} seeds through the API, {LABELS} labels, no proposer; in points")
     warnings.filterwarnings("ignore", "Too few test cases")
+    both = []
     for name, learns in (("examples change nothing but luck", False), ("examples teach", True)):
         runs = [align_once(seed + learns * seeds, learns) for seed in range(seeds)]
         truth, reported, on_tuning, covered = np.array(runs, float).T * 100
+        both += list(reported - truth)
         over, error = (reported - truth).mean(), (reported - truth).std(ddof=1) / seeds**0.5
         print(
-            f"  {name}: true gain {truth.mean():.1f}, overstated by {over:+.2f} ± {error:.2f} "
-            f"({verdict(over, 1)}), and by {(on_tuning - truth).mean():+.2f} if measured on the "
+            f"  {name}: true gain {truth.mean():.1f}, overstated by {over:+.2f} ± {error:.2f}, "
+            f"and by {(on_tuning - truth).mean():+.2f} if measured on the "
             f"tuning labels; the interval covers {covered.mean():.0f}%"
         )
+    over, error = float(np.mean(both)), np.std(both, ddof=1) / len(both) ** 0.5
+    print(f"  together: overstated by {over:+.2f} ± {error:.2f}; under a point: {verdict(over, 1)}")
 
 
 def main() -> None:
@@ -247,7 +251,7 @@ def main() -> None:
     if "labels" in options.only:
         import labels
 
-        labels.main()
+        labels.main(options.data / "evouna" / "TQ.json.gz")
 
 
 if __name__ == "__main__":

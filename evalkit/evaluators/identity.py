@@ -439,6 +439,8 @@ def _object_parts(instance: Any, names: frozenset[str] = frozenset()) -> list[An
     """An object's methods and settings, less the state that its methods keep."""
     cls = type(instance)
     attributes = {**vars(cls), **_own_attributes(instance)}
+    if isinstance(instance, Evaluator) and is_built_in(instance) and not _has_examples(instance):
+        attributes.pop("examples", None)  # Stored digests of functions that call it lack the name.
     methods, settings = _methods(cls), _settings(attributes, _changed_attributes(cls))
     # What it inherits, and what stands behind its properties and slots.
     others = {

@@ -114,29 +114,8 @@ class Rubric(Judged):
         if not isinstance(self.examples, list | tuple):
             raise InputError(f"examples= takes a list of dicts, not {self.examples!r:.80}.")
         for example in self.examples:
-            self._example(example)
+            _example(example, self.scale)
         self.examples = tuple(map(dict, self.examples))
-        if not self.examples:
-            # The class's default stands in, so that a function which calls it keeps its digest.
-            del self.examples
-
-    def _example(self, given: Any) -> Example:
-        score = plain(given.get("score")) if isinstance(given, Mapping) else None
-        if self.scale is None:
-            score, allowed = bool(score) if score in (0, 1) else None, "True or False"
-        else:
-            low, high = self.scale
-            score = self.scale[score] if isinstance(score, bool) else score
-            score = score if is_number(score) and low <= score <= high else None
-            allowed = f"from {low:g} to {high:g}"
-        if score is None or not given.keys() - {"score", "reason"}:
-            raise InputError(
-                "A Rubric's example is a dict of what the judge sees, such as `input` and "
-                f"`output`, with a `score` that is {allowed}. This is not: {given!r:.80}"
-            )
-        shown = {name: value for name, value in given.items() if name not in ("score", "reason")}
-        reason = to_text(plain(given.get("reason"))) or "This is the score that a person gave."
-        return Example(shown, int(score) if self.scale and score % 1 == 0 else score, reason)
 
     def inputs(self) -> dict[str, Any]:
         return dict.fromkeys(("judge", *_listed(self.fields or EVERYTHING)))
@@ -152,7 +131,7 @@ class Rubric(Judged):
         criteria = f"Criteria: {self.criteria}\n{how}"
         if not self.examples:
             return await judge.score(criteria, scale=self.scale, **material(row))
-        examples = list(map(self._example, self.examples))
+        examples = [_example(example, self.scale) for example in self.examples]
         return await judge._verdict(Question(criteria, material(row), self.scale, None, examples))
 
 
@@ -200,6 +179,25 @@ class Classify(Judged):
             return verdict
         passed = verdict.value in _listed(self.passing)
         return replace(verdict, passed=passed, rating="exceptional" if passed else "unacceptable")
+
+
+def _example(given: Any, scale: tuple[float, float] | None) -> Example:
+    score = plain(given.get("score")) if isinstance(given, Mapping) else None
+    if scale is None:
+        score, allowed = bool(score) if score in (0, 1) else None, "True or False"
+    else:
+        low, high = scale
+        score = scale[score] if isinstance(score, bool) else score
+        score = score if is_number(score) and low <= score <= high else None
+        allowed = f"from {low:g} to {high:g}"
+    if score is None or not given.keys() - {"score", "reason"}:
+        raise InputError(
+            "A Rubric's example is a dict of what the judge sees, such as `input` and "
+            f"`output`, with a `score` that is {allowed}. This is not: {given!r:.80}"
+        )
+    shown = {name: value for name, value in given.items() if name not in ("score", "reason")}
+    reason = to_text(plain(given.get("reason"))) or "This is the score that a person gave."
+    return Example(shown, int(score) if scale and score % 1 == 0 else score, reason)
 
 
 def _listed(names: Sequence[str] | Mapping[str, str]) -> list[str]:

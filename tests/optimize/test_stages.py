@@ -55,7 +55,7 @@ def test_a_model_sees_each_call_and_names_the_prompt_to_change(ws, server):
         text = f"{task['parts']['answer/system']} {rewrite['output'].split()[0]}"
         return {"rationale": "It lacks a topic.", "changes": {"answer/system": text}}
 
-    client, server.script = server.client(), script
+    client, server.script = ws.client(server.client()), script
 
     def two_calls(input, prompts):
         for prompt in prompts.values():
