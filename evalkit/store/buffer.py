@@ -7,20 +7,27 @@ import os
 import sqlite3
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import pydantic_core
+
+from evalkit.core.values import clean_text
 from evalkit.store.parts import new_stem
 from evalkit.store.sqlite import Database
 
 Rows = Mapping[str, list[dict[str, Any]]]
 FileList = Literal["searched", "screened"]
 
-# Bounds the memory of a flush, however long the backlog.
-_CLAIM_BYTES = 4 << 20
+# These bound the memory of a flush, however long the backlog. A claim is held as Arrow, and only a
+# piece of it as Python's values. A smaller claim would make files that have to be merged.
+_CLAIM_BYTES, _PIECE_BYTES = 32 << 20, 2 << 20
+_MOST_UNUSED_BYTES = 1 << 20
+# Some builds of SQLite overwrite all that is deleted. `Database.scrub` does that when it matters.
 _SCHEMA = """
+    pragma secure_delete = off;
     create table if not exists pending (seq integer primary key autoincrement, rows blob not null);
     create table if not exists claim (stem text not null, last_seq integer not null);
     create table if not exists searched (one integer primary key, paths text not null);
@@ -36,7 +43,7 @@ class Buffer:
 
     def append(self, rows: Rows) -> None:
         """Add rows of any tables in one transaction."""
-        payload = json.dumps(rows).encode()
+        payload = pydantic_core.to_json(rows)  # Four times as fast as `json` on long texts.
         self.database.execute("insert into pending (rows) values (?)", (payload,))
 
     def is_empty(self) -> bool:
@@ -48,11 +55,11 @@ class Buffer:
         newest = "select rows from pending order by seq desc limit 16"
         with self.database.connection() as db:
             query = f"select rows from ({newest}) where instr(rows, ?)"
-            found = db.execute(query, (json.dumps(text).encode(),)).fetchall()
+            found = db.execute(query, (pydantic_core.to_json(clean_text(text)),)).fetchall()
         return by_table(payload for (payload,) in found)
 
-    def drain(self, write: Callable[[str, Rows], None]) -> None:
-        """Hand all that is pending to `write(stem, rows)`.
+    def drain(self, write: Callable[[str, Iterable[Rows]], None]) -> None:
+        """Hand all that is pending to `write(stem, pieces)`.
 
         The caller holds the workspace's lock. After a crash `write` gets the same batch again.
         """
@@ -61,6 +68,9 @@ class Buffer:
             stem, last_seq = self._claim()
             write(stem, self._read(last_seq))
             self._release(last_seq)
+        if newest:
+            with suppress(sqlite3.Error):  # On a full disk, the space is used again later.
+                self._shrink()
 
     def files(self, kind: FileList) -> set[str]:
         """The files known to double no row, or to hold no deleted one.
@@ -98,11 +108,29 @@ class Buffer:
             db.execute("pragma synchronous=normal")
             return stem, last_seq
 
-    def _read(self, last_seq: int) -> Rows:
+    def _read(self, last_seq: int) -> Iterator[Rows]:
+        query = "select seq, rows from pending where seq > ? and seq <= ? order by seq"
+        seq = 0
+        while seq < last_seq:
+            payloads, size = [], 0
+            with self.database.connection() as db, closing(db.execute(query, (seq, last_seq))) as c:
+                while size < _PIECE_BYTES and (found := c.fetchone()):
+                    seq, size = found[0], size + len(found[1])
+                    payloads.append(found[1])
+            if not payloads:
+                return
+            yield by_table(payloads)
+
+    def _shrink(self) -> None:
+        """Give back the disk that a backlog took, unless rows are still pouring in."""
         with self.database.connection() as db:
-            query = "select rows from pending where seq <= ? order by seq"
-            payloads = db.execute(query, (last_seq,)).fetchall()
-        return by_table(payload for (payload,) in payloads)
+            unused, size = (
+                db.execute(f"pragma {name}").fetchall()[0][0]
+                for name in ("freelist_count", "page_count")
+            )
+            page_bytes = db.execute("pragma page_size").fetchall()[0][0]
+        if unused * page_bytes > _MOST_UNUSED_BYTES > (size - unused) * page_bytes:
+            self.database.scrub()
 
     def _release(self, last_seq: int) -> None:
         with self.database.connection() as db, db:
@@ -130,7 +158,7 @@ def by_table(payloads: Iterable[bytes]) -> Rows:
     """The rows of some appends."""
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for payload in payloads:
-        for table, batch in json.loads(payload).items():
+        for table, batch in pydantic_core.from_json(payload).items():
             rows[table] += batch
     return rows
 

@@ -158,7 +158,10 @@ class Deletion:
 
     def write(self, table: str, rows: str, replaces: frozenset[str] = frozenset()) -> None:
         """Write a file that is to be published with the deletion."""
-        if parts.write_query(self.now.db, rows, self._draft, replaces=replaces) or replaces:
+        if (
+            parts.write_query(self.now.db, rows, self._draft, replaces=replaces, table=table)
+            or replaces
+        ):
             parts.add_to_batch(self._draft, self._batch, table, replaces)
 
     def write_tombstones(self, reach: int) -> None:

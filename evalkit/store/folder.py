@@ -146,7 +146,7 @@ class Folder:
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
             draft = path.with_name(new_id())
-            parts.write_rows(table, [], draft)
+            draft.write_bytes(parts.no_rows(table))
             draft.replace(path)
         return path
 

@@ -17,6 +17,7 @@ _MOST_KEPT = 20_000
 class _Footer(NamedTuple):
     is_current: bool
     rows: int
+    unpacked_bytes: int
 
 
 # For all workspaces, since no two different files ever have one name.
@@ -34,6 +35,11 @@ def most_rows(folder: Folder, table: str, names: Iterable[str]) -> float:
     return sum(found.rows if found else math.inf for found in footers)
 
 
+def unpacked_bytes(folder: Folder, table: str, name: str) -> int | None:
+    """A file's size before it was compressed, if that is known."""
+    return found.unpacked_bytes if (found := _footer(folder, table, name)) else None
+
+
 def _footer(folder: Folder, table: str, name: str) -> _Footer | None:
     # On S3 it would cost a request. A file that cannot be read is left for the query to report.
     if (path := f"{table}/{name}") not in _known and not folder.is_shared:
@@ -42,5 +48,7 @@ def _footer(folder: Folder, table: str, name: str) -> _Footer | None:
         with suppress(OSError, ValueError, pa.ArrowException), folder.open(path) as file:
             reader = pq.ParquetFile(file)
             is_current = reader.schema_arrow.names == list(schema.TABLES[table].columns)
-            _known[path] = _Footer(is_current, reader.metadata.num_rows)
+            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+            size = sum(group.total_byte_size for group in groups)
+            _known[path] = _Footer(is_current, reader.metadata.num_rows, size)
     return _known.get(path)

@@ -3,7 +3,8 @@
 import base64
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
 import duckdb
@@ -64,15 +65,18 @@ class Inventory:
         finally:
             self._pinning_pid = before
 
-    def _write_batch(self, stem: str, rows: Rows) -> None:
-        draft = self._folder.state_dir / "draft"
-        files.write_buffered(self._folder, rows.get(files.FOLDER, ()))
-        tables = [table for table in schema.stored() if rows.get(table)]
+    def _write_batch(self, stem: str, pieces: Iterable[Rows]) -> None:
+        draft, rows = self._folder.state_dir / "draft", defaultdict(list)
+        for piece in pieces:
+            files.write_buffered(self._folder, piece.get(files.FOLDER, ()))
+            for table in filter(piece.get, schema.stored()):
+                rows[table].append(parts.as_arrow(table, piece[table]))
+        tables = [table for table in schema.stored() if table in rows]
         is_linked = {"metrics", "feedback"} & {*tables} and {*schema.with_ids()} & {*tables}
         with self._folder.writing_batch(stem) if is_linked else nullcontext():
             for table in tables:
                 if not self._has_whole_file(table, stem):
-                    parts.write_rows(table, rows[table], draft)
+                    parts.write_rows(table, pa.concat_tables(rows.pop(table)), draft)
                     self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
 
     def _overlay_buffer(self) -> None:
@@ -97,7 +101,7 @@ class Inventory:
                         )
                         copy.write_bytes(base64.b64decode(file["base64"]))
                 elif rows and not any(name.startswith(stem) for name in folder.sizes(table)):
-                    parts.write_rows(table, rows, draft)
+                    parts.write_rows(table, parts.as_arrow(table, rows), draft)
                     name = parts.final_name(stem, draft)
                     overlay[f"{table}/{name}"] = draft.replace(folder.state_dir / f"{table}.{name}")
         outdated, folder.overlay, self._waiting = folder.overlay, overlay, waiting
@@ -233,7 +237,7 @@ class Doubles:
                 kept = f"""from {self._folder.scan(table, [names[index]])} where file_row_number
                     not in (select row from copies where file = {index} and nth > 1)"""
                 replaces = listing.replaces(names[index])
-                parts.write_query(db, kept, scratch / "draft", replaces=replaces)
+                parts.write_query(db, kept, scratch / "draft", replaces=replaces, table=table)
                 parts.add_to_batch(scratch / "draft", batch, table, replaces)
             self._folder.publish(batch)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from evalkit.core.errors import WorkspaceError
 from evalkit.core.interrupts import raise_if_interrupted
-from evalkit.store import parts
+from evalkit.store import footers, parts
 from evalkit.store.engine import new_database
 from evalkit.store.folder import Folder, Sizes
 
@@ -17,6 +17,8 @@ Files = Mapping[str, int]  # Names, in order of age, with their sizes.
 
 # Larger files are left alone, as are most of those that a bulk write makes.
 SMALL_BYTES = 4 << 20
+# So are those that only look small: an agent's histories shrink forty times.
+_SMALL_UNPACKED_BYTES = 12 << 20
 # Each file costs every query about 0.15 ms.
 _MERGE_AT = 16
 
@@ -114,6 +116,8 @@ class Listing:
     def worth_merging(self) -> list[str]:
         """The small files, once there are enough of them."""
         small = sorted((size, name) for name, size in self.live.items() if size < SMALL_BYTES)
+        if len(small) >= _MERGE_AT:
+            small = [(size, name) for size, name in small if not self._only_looks_small(name)]
         if len(small) < _MERGE_AT:
             return []
         # Leave out a file that dwarfs the rest, so that a row is rewritten only a few times.
@@ -134,8 +138,14 @@ class Listing:
         with new_database() as db:
             db.execute("set threads = 1").complete()
             self._folder.attach(db)
-            parts.write_query(db, f"from {source}", draft, replaces=replaces, row_group_mb=16)
+            parts.write_query(
+                db, f"from {source}", draft, replaces=replaces, row_group_mb=16, table=self._table
+            )
         parts.add_to_batch(draft, batch, self._table, replaces)
+
+    def _only_looks_small(self, name: str) -> bool:
+        size = footers.unpacked_bytes(self._folder, self._table, name)
+        return size is not None and size > _SMALL_UNPACKED_BYTES
 
     def _footer(self, name: str) -> frozenset[str]:
         if name in self._footers:

@@ -88,10 +88,21 @@ def scan_local(path: Path) -> str:
     return scan([glob.escape(str(path))])
 
 
-def write_rows(table: str, rows: list[dict[str, object]], draft: Path) -> None:
-    """Write encoded rows."""
-    arrow = pa.Table.from_pylist(rows, schema.TABLES[table].arrow)
-    pq.write_table(arrow, draft, compression="zstd", store_schema=False)
+def as_arrow(table: str, rows: list[dict[str, object]]) -> pa.Table:
+    """Encoded rows, with all of the table's columns."""
+    return pa.Table.from_pylist(rows, schema.TABLES[table].arrow)
+
+
+def write_rows(table: str, rows: pa.Table, draft: Path) -> None:
+    """Write what `as_arrow` gave."""
+    pq.write_table(
+        rows, draft, compression="zstd", compression_level=_level(table), store_schema=False
+    )
+
+
+def _level(table: str | None) -> int:
+    # Long prompts repeat each other, and level 3 looks back four times as far as level 1.
+    return 3 if table in schema.with_ids() else 1
 
 
 @functools.cache
@@ -131,10 +142,11 @@ def write_query(
     params: Params | None = None,
     replaces: Collection[str] = (),
     row_group_mb: int = 64,
+    table: str | None = None,
 ) -> int:
-    """Write what a query selects, and return how many rows that was."""
+    """Write what a query selects, perhaps rows of a `table`, and return how many rows that was."""
     # The limit in bytes bounds memory when rows hold long conversations.
-    options = "format parquet, compression zstd, compression_level 1"
+    options = f"format parquet, compression zstd, compression_level {_level(table)}"
     options += f", row_group_size_bytes '{row_group_mb}MB'"
     if replaces:
         options += f", kv_metadata {{replaces: {literal(json.dumps(sorted(replaces)))}}}"

@@ -90,7 +90,7 @@ class Stage:
             _conform(table, name, name in given) for name in schema.TABLES[table].columns
         )
         select = f"select {columns} from ({source}\n)"
-        count = parts.write_query(self.db, select, path, params, replaces)
+        count = parts.write_query(self.db, select, path, params, replaces, table=table)
         self._drafts.append(_Draft(table, path, count, unique, replaces))
         return path
 
@@ -188,7 +188,7 @@ class Stage:
             rest_of_rows = f"""select * from {draft.scan()}
                 where file_row_number not in (select number from _duplicates)"""
             draft.path = draft.path.with_suffix(".new")
-            parts.write_query(self.db, rest_of_rows, draft.path)
+            parts.write_query(self.db, rest_of_rows, draft.path, table=draft.table)
         return int(duplicates)
 
     def _check_metric_names(self, draft: _Draft) -> None:
