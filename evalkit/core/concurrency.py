@@ -214,7 +214,11 @@ def _hand_over(
 
 async def _ended(work: "asyncio.Future[Ending]", timeout: float | None) -> Any:
     try:
-        in_time, _ = await asyncio.wait([work], timeout=timeout)
+        if isinstance(work, asyncio.Task):  # One that never waits is done after a turn of the loop.
+            started = time.monotonic()
+            await asyncio.sleep(0)
+            timeout = timeout and timeout - (time.monotonic() - started)
+        in_time = work.done() or (await asyncio.wait([work], timeout=timeout))[0]
     finally:
         if work.cancel():
             await asyncio.wait([work], timeout=_GRACE_SECONDS)

@@ -76,7 +76,7 @@ SUSPECT = "|".join(
     )
 )
 NOT_SUSPECT = rf'"\w*{_HARMLESS_WORDS}"|: ?"?(?:{_MEASURED})"?[,}}]'
-_HINT = re.compile("|".join(HINTS), re.IGNORECASE)
+_HINT = re.compile("|".join(HINTS))
 
 # The fields of a request or a reply that hold what was said, or the schema to say it in.
 _CONTENT = frozenset(
@@ -120,11 +120,11 @@ def without_credentials(value: Any) -> Any:
 
     An entry of a dict is left out. A credential within a text becomes "[removed]".
     """
+    if value is None or isinstance(value, (int, float)):
+        return value
+    if isinstance(value, str):
+        return _text_without_credentials(value)
     match value:
-        case None | int() | float():
-            return value
-        case str():
-            return _text_without_credentials(value)
         case {"type": "object", "properties": _}:  # A schema only names a field such as "password".
             return value
         case {"role": str(role)} if role in _SPEAKERS and not value.keys().isdisjoint(_SAID):
@@ -207,7 +207,7 @@ def _tool_without_credentials(tool: Any) -> Any:
 
 
 def _text_without_credentials(text: str) -> str:
-    if not _HINT.search(text):
+    if not _HINT.search(text.casefold()):  # Several times as fast as a search that ignores case.
         return text
     if text.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):

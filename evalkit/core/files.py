@@ -173,6 +173,11 @@ def to_references(text: str, is_json: bool) -> tuple[str, list[File]]:
 
     Only a whole value is a file. A data URL amid other words is part of what was said.
     """
+    if not is_json:
+        file = File.of(text) if text.startswith(STARTS) else None
+        return (file.reference, [file]) if file else (text, [])
+    if PREFIX not in text and ";base64," not in text and not _JSON_BARE.search(text):
+        return text, []
     files: list[File] = []
 
     def reference(file: File | None, original: str, before: str = "") -> str:
@@ -186,9 +191,6 @@ def to_references(text: str, is_json: bool) -> tuple[str, list[File]]:
         media_type = filetype.guess_mime(start.data) if start else None
         return reference(File.of(data, media_type), found[0], found[1])
 
-    if not is_json:
-        file = File.of(text) if text.startswith(STARTS) else None
-        return (file.reference, [file]) if file else (text, [])
     if PREFIX in text:
         files += filter(None, (File.of(found[0]) for found in REFERENCE.finditer(text)))
     if ";base64," in text:
@@ -200,6 +202,8 @@ def to_references(text: str, is_json: bool) -> tuple[str, list[File]]:
 
 def to_inline(text: str) -> str:
     """The inverse of `to_references`: a text that holds its files, where they can be found."""
+    if PREFIX not in text:
+        return text
 
     def inline(reference: str, is_bare: bool) -> str:
         file = File.of(reference)
@@ -212,8 +216,6 @@ def to_inline(text: str) -> str:
         key = found[1] or ""
         return f'{key}"{inline(found[2], key.startswith(_ALWAYS_BARE))}"'
 
-    if PREFIX not in text:
-        return text
     return inline(text, False) if text.startswith(PREFIX) else _JSON_REFERENCE.sub(in_json, text)
 
 

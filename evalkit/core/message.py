@@ -599,6 +599,12 @@ def chat_part(part: Part) -> dict[str, Any]:
 
 
 def _chat_message(message: Message, thoughts: bool) -> ChatMessage:
+    if (
+        len(message.parts) == 1
+        and type(part := message.parts[0]) is Text
+        and not part.cache_control
+    ):
+        return {"role": message.role, "content": part.text}  # Most are, and every call has two.
     chat: ChatMessage = {"role": message.role}
     said: list[Part] = [p for p in message.parts if not isinstance(p, Thought | ToolCall)]
     if results := message.parts_of(ToolResult):

@@ -21,7 +21,6 @@ Row = dict[str, Any]  # Of any table, by the names of its columns.
 Names = str | Sequence[str] | None  # Of columns or metrics: one, several, or the usual ones.
 _ALREADY_PLAIN = {str, int, bool, type(None)}
 _TEXT_LIKE = (bytes, bytearray, UserString)  # Sequences that are one value.
-_LONG_BYTES = 4096
 _ENCODERS = {
     sort_keys: json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
     for sort_keys in (False, True)
@@ -47,6 +46,8 @@ def is_missing(value: object) -> bool:
 
 def several(given: Any) -> tuple[Any, ...]:
     """The items of an argument that takes a list, where one item or None will do too."""
+    if type(given) is tuple:
+        return given
     if isinstance(given, set | frozenset):
         return tuple(sorted(given, key=repr))  # A set's own order differs between processes.
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
@@ -98,10 +99,13 @@ def plain(value: Any) -> Any:
 def to_json(value: Any, *, sort_keys: bool = False) -> str:
     """Compact JSON text for any value."""
     try:
-        value = plain(value)
-        if not sort_keys and (text := _long_json(value)):
-            return text
-        text = _ENCODERS[sort_keys].encode(value)
+        if not sort_keys and _is_ordinary(value):
+            # The very text that `json` writes, at up to eight times the speed.
+            try:
+                return pydantic_core.to_json(value).decode()
+            except ValueError:  # A lone surrogate, or deep nesting.
+                pass
+        text = _ENCODERS[sort_keys].encode(plain(value))
     except RecursionError:
         raise InputError(
             "A value contains itself or is nested hundreds of levels deep. Flatten it first."
@@ -109,20 +113,18 @@ def to_json(value: Any, *, sort_keys: bool = False) -> str:
     return clean_text(text)
 
 
-def _long_json(value: Any) -> str | None:
-    """The very text that `json` writes, at eight times the speed, for a long value that allows."""
-    try:
-        data = pydantic_core.to_json(value)
-    except ValueError:  # A lone surrogate, or deep nesting.
-        return None
-    return data.decode() if len(data) > _LONG_BYTES and not _has_exponent(value) else None
-
-
-def _has_exponent(value: Any) -> bool:
-    # The two spell such numbers differently, and cache keys are digests of the text.
-    if isinstance(value, dict | list):
-        return any(map(_has_exponent, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float) and "e" in repr(value)
+def _is_ordinary(value: Any) -> bool:
+    """Whether a value is `plain` already, and has no number that is written with an exponent."""
+    if type(value) is dict:
+        for key, item in value.items():
+            if type(key) is not str or not (type(item) in _ALREADY_PLAIN or _is_ordinary(item)):
+                return False
+        return True
+    if type(value) is list:
+        return all(map(_is_ordinary, value))
+    if type(value) is float:  # Encoders spell exponents differently, and cache keys must not vary.
+        return not value or 1e-4 <= abs(value) < 1e16
+    return type(value) in _ALREADY_PLAIN
 
 
 def to_text(value: Any, *, sort_keys: bool = False) -> str | None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import sqlite3
 import threading
 import time
@@ -56,16 +57,24 @@ class InFlight:
     """The keys of the calls under way, so that identical ones are made only once."""
 
     def __init__(self) -> None:
-        self._ends: dict[bytes, Future[None]] = {}
+        self._ends: dict[bytes, Future[None] | None] = {}  # None until somebody waits.
+        self._joining = threading.RLock()  # A stream that is collected as garbage calls `leave`.
 
     def join(self, key: bytes) -> tuple[bool, Future[Any] | None]:
-        mine: Future[None] = Future()
-        mine.set_running_or_notify_cancel()  # So that no waiter can cancel it for the others.
-        first = self._ends.setdefault(key, mine)
-        return (True, None) if first is mine else (False, first)
+        with self._joining:
+            if key not in self._ends:
+                self._ends[key] = None
+                return True, None
+            if (end := self._ends[key]) is None:
+                end = self._ends[key] = Future()
+                end.set_running_or_notify_cancel()  # So that no waiter can cancel it for others.
+            return False, end
 
     def leave(self, key: bytes) -> None:
-        self._ends.pop(key).set_result(None)
+        with self._joining:
+            end = self._ends.pop(key)
+        if end:
+            end.set_result(None)
 
 
 class SqliteCache(InFlight):
@@ -185,6 +194,7 @@ class _File:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.database = Database(path, _SCHEMA, self._lock)
+        self._name = str(path)
         self._inode: int | None = None
 
     def transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -216,7 +226,7 @@ class _File:
 
     def _current_inode(self) -> int | None:
         try:
-            return self.path.stat().st_ino
+            return os.stat(self._name).st_ino  # noqa: PTH116  # Twice in every call to a model.
         except FileNotFoundError:
             return None
 

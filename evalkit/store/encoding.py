@@ -20,6 +20,7 @@ from evalkit.core.values import clean_text, is_missing, to_json, to_text
 from evalkit.store import schema
 
 _MICROSECOND = timedelta(microseconds=1)
+_NEVER_MISSING = {int, bool, list, dict, datetime}
 JSON_COLUMNS = frozenset(
     name
     for table in schema.TABLES.values()
@@ -68,15 +69,19 @@ _BY_TYPE: dict[str, Callable[[Any], Any]] = {
 def encode(table: str, row: Mapping[str, Any]) -> dict[str, Any]:
     """A row in JSON's types, which `schema.TABLES[table].arrow` is sure to accept."""
     kinds = schema.TABLES[table].columns
+    if not row.keys() <= kinds.keys():
+        unknown = next(name for name in row if name not in kinds)
+        raise InputError(f"The {table} table has no column {unknown!r}.")
     encoded: dict[str, Any] = {}
     for name, value in row.items():
-        if name not in kinds:
-            raise InputError(f"The {table} table has no column {name!r}.")
-        # Plain text is two thirds of all values, and this runs for every logged call.
-        if type(value) is str and kinds[name] is schema.TEXT and value.isascii():
-            encoded[name] = value
+        # Nearly all values are None or plain text, and this runs for every logged call.
+        if value is None:
             continue
-        if value is None or is_missing(value):
+        if type(value) is str:
+            if kinds[name] is schema.TEXT and value.isascii():
+                encoded[name] = value
+                continue
+        elif type(value) not in _NEVER_MISSING and is_missing(value):
             continue
         try:
             encoded[name] = _BY_TYPE[kinds[name]](value)

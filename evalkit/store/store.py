@@ -121,8 +121,11 @@ class Store:
         for row in rows.get("metrics", ()):
             if row["metric"] not in self._checked_names[row["row_table"]]:
                 self.check_metric_names([row["metric"]], row["row_table"])
-        with self.disk_errors():
+        try:
             self.buffer.append(rows)
+        except Exception:
+            with self.disk_errors():  # Not around the call, of which it would be a tenth.
+                raise
         flush_soon(self._flush_if_still_there)
 
     def read_file(self, sha256: str) -> bytes | None:
