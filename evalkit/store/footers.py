@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 from evalkit.store import schema
 from evalkit.store.folder import Folder
 
-_MOST_KEPT = 20_000
+_MOST_KEPT = 5000
 
 
 class _Footer(NamedTuple):
-    is_current: bool
+    columns: list[str]
     rows: int
     unpacked_bytes: int
 
@@ -26,7 +26,8 @@ _known: dict[str, _Footer] = {}
 
 def are_current(folder: Folder, table: str, names: Iterable[str]) -> bool:
     """Whether some of a table's files are known to have just the columns that it has today."""
-    return all((found := _footer(folder, table, name)) and found.is_current for name in names)
+    wanted = list(schema.TABLES[table].columns)
+    return all((found := _footer(folder, table, n)) and found.columns == wanted for n in names)
 
 
 def most_rows(folder: Folder, table: str, names: Iterable[str]) -> float:
@@ -47,8 +48,7 @@ def _footer(folder: Folder, table: str, name: str) -> _Footer | None:
             _known.clear()
         with suppress(OSError, ValueError, pa.ArrowException), folder.open(path) as file:
             reader = pq.ParquetFile(file)
-            is_current = reader.schema_arrow.names == list(schema.TABLES[table].columns)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             size = sum(group.total_byte_size for group in groups)
-            _known[path] = _Footer(is_current, reader.metadata.num_rows, size)
+            _known[path] = _Footer(reader.schema_arrow.names, reader.metadata.num_rows, size)
     return _known.get(path)

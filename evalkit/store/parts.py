@@ -105,11 +105,15 @@ def _level(table: str | None) -> int:
     return 3 if table in schema.with_ids() else 1
 
 
-@functools.cache
 def no_rows(table: str) -> bytes:
     """A file with all of a table's columns and no rows."""
+    return _empty_file(schema.TABLES[table].arrow)
+
+
+@functools.cache
+def _empty_file(columns: pa.Schema) -> bytes:
     file = pa.BufferOutputStream()
-    pq.write_table(schema.TABLES[table].arrow.empty_table(), file, store_schema=False)
+    pq.write_table(columns.empty_table(), file, store_schema=False)
     return bytes(file.getvalue())
 
 
