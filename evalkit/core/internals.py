@@ -18,11 +18,16 @@ from typing import Any
 @contextlib.contextmanager
 def loop_set_aside(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     """Have this thread's running loop count as not running, so that `asyncio.run` works in it."""
+    # Its task too: a thread can be within only one, and another loop's would never start.
+    if task := asyncio.current_task(loop):
+        asyncio._leave_task(loop, task)
     asyncio._set_running_loop(None)
     try:
         yield
     finally:
         asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)
 
 
 # httpx
