@@ -70,14 +70,17 @@ class Best(Displayable):
             said.append("A run was free to stop early, and the intervals are wider for that.")
         if len(found.sides) > 1:
             said.append(
-                "diff is against the leader, on shared cases. Being picked flatters the leader's "
-                "mean; the intervals hold for all variants at once."
+                "Differences are on shared cases. Being picked flatters the leader's mean; the "
+                "intervals hold for all variants at once."
             )
         return said
 
     def _card(self) -> Card:
         table = self.df()
         table["contender"] = table["contender"].map({True: "yes", False: "no"})
+        # Under its own name, a card would read the interval as that of the difference.
+        gaps = [quantity(gap, self._unit, signed=True) for gap in table["diff"]]
+        table = table.assign(diff=gaps).rename(columns={"diff": "against leader"})
         unused = [name for name in ("errors", "beaten_by") if not table[name].any()]
         return Card(
             f"Best on {self.metric}",

@@ -115,14 +115,20 @@ class Batches:
     def stop(self, error: BaseException) -> None:
         """Stop waiting. The batches go on at the provider, for the same work to pick up."""
         self._has_stopped = True
-        if waiting := self.status():
-            print(f"Still {waiting}. The same call picks them up.", file=sys.stderr)
+        if self.status():
+            _say("The batches go on at the provider. The same call picks them up.")
         for queue in list(self._queues.values()):
             queue.cancel()
             # A refusal may be what stopped the work, as for lack of credit, and may be mended.
             if not isinstance(error, KeyboardInterrupt):
                 self._journal.forget(queue.refused)
         self._journal.close()
+
+
+def _say(message: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(message, sys.stderr)  # Unlike `print`, it starts on a line that holds no bar.
 
 
 class _Queue:
@@ -231,10 +237,9 @@ class _Queue:
             return
         self._journal.confirm(token, batch_id)
         self._failures, self._pauses = 0, pauses(2)
-        print(
+        _say(
             f"Sent {len(keys):,} of the requests for {self._model.label} as {batch_id}, which may "
-            "take up to a day. You can interrupt this: the same call picks it up.",
-            file=sys.stderr,
+            "take up to a day. You can interrupt this: the same call picks it up."
         )
 
     def _next_keys(self) -> list[RequestKey]:

@@ -42,6 +42,7 @@ def once(step, act):
     return lambda reached: pending.pop()() if reached == step and pending else None
 
 
+@pytest.mark.server
 def test_the_server_speaks_as_the_sdks_expect(server):
     import anthropic
 
@@ -95,6 +96,7 @@ def test_a_run_and_its_judge_pay_half_and_fill_the_cache(ws, server, api):
     assert not server.requests
 
 
+@pytest.mark.server
 @pytest.mark.parametrize("kind", ["sync", "async", "anthropic"])
 def test_a_models_own_client_sends_the_batch(build, server, kind):
     import anthropic
@@ -146,6 +148,20 @@ def test_an_interrupted_judge_is_picked_up_and_asked_afresh_once_done(ws, build,
     assert (sum(server.sizes), len(ws.evaluator_logs)) == (30, 30)
     rows.evaluate([loud], **options)
     assert sum(server.sizes) == 60
+
+
+def test_embeddings_go_in_a_batch_and_a_judge_drops_what_its_model_refuses(build, server):
+    def script(request):
+        if "temperature" in request.body:
+            return Fault(400, "Unsupported value: 'temperature'.")
+        return None if "embeddings" in request.path else answer(request)
+
+    server.script = script
+    rows = build.run(questions(4), target=lambda input: input)
+    similar = ek.SemanticSimilarity(model=server.model("embedder"), name="similar")
+    scores = rows.evaluate([ek.Rubric("Good."), similar], judge=server.model(), batch=True).df()
+    assert (scores["rubric"].count(), scores["similar"].count()) == (4, 4)
+    assert (server.sizes, server.requests) == ([4, 4, 4], [])
 
 
 def test_batches_keep_within_the_limits(build, server, monkeypatch):
