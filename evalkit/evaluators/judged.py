@@ -182,7 +182,7 @@ class Classify(Judged):
 
 
 def _example(given: Any, scale: tuple[float, float] | None) -> Example:
-    score = plain(given.get("score")) if isinstance(given, Mapping) else None
+    score: Any = plain(given.get("score")) if isinstance(given, Mapping) else None
     if scale is None:
         score, allowed = bool(score) if score in (0, 1) else None, "True or False"
     else:

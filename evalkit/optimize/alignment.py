@@ -121,8 +121,8 @@ class AlignmentPlan(SearchPlan):
             proposer=self._propose if callable(proposer) else proposer,
             notes="\n".join(filter(None, [_NOTES, notes])),
             tune=["examples", *["system"] * (proposer is not None)],
-            **{"max_calls": calls} | {k: limit for k, limit in limits.items() if limit is not None},
-        )
+            max_calls=calls,
+        ).replace(**{name: limit for name, limit in limits.items() if limit is not None})
         super().__init__(rows.store, "align", Prompt("rubric", rubric.criteria), config, False)
         self.caller.check([self.judge])
         digest = hashlib.sha256(to_json([label, self.fingerprint()]).encode()).hexdigest()
