@@ -14,6 +14,7 @@ from evalkit.store.sql import identifier, literal
 from evalkit.store.store import Store
 
 PERIODS = ("hour", "day", "week", "month")
+_ROWS_SAMPLED = 2000
 
 Found = TypeVar("Found")
 _found: WeakKeyDictionary[Store, dict[object, tuple[list[str], object]]] = WeakKeyDictionary()
@@ -109,16 +110,32 @@ def trimmed(text: str) -> str:
 
 def metadata_sql(key: str) -> str:
     """SQL for the text under a metadata key."""
-    pointer = "/" + key.replace("~", "~0").replace("/", "~1")
-    return f"(metadata ->> {literal(pointer)})"
+    return f"(metadata ->> {_pointer(key)})"
+
+
+def metadata_list_sql(keys: Sequence[str]) -> str:
+    """SQL for a list of the texts under some keys, for which the metadata is parsed only once."""
+    pointers = ", ".join(map(_pointer, keys))
+    return f"json_extract_string(coalesce(metadata, '{{}}'), [{pointers}])"
+
+
+def _pointer(key: str) -> str:
+    return literal("/" + key.replace("~", "~0").replace("/", "~1"))
 
 
 def metadata_keys(rows: Selection, limit: int = 50) -> list[str]:
-    """The commonest metadata keys."""
+    """The commonest metadata keys. Where many rows have many, they are counted in a sample."""
     rows = rows.with_columns("metadata")
-    found = rows.query(f"""select key from (select unnest(json_keys(metadata)) as key from rows)
-        group by key order by count(*) desc, key limit {limit:d}""")
-    return list(found["key"].to_pylist())
+
+    def commonest(one_in: int) -> list[str]:
+        found = rows.query(f"""select key from (
+                select unnest(json_keys(metadata)) as key from rows where hash(id) % {one_in} = 0)
+            group by key order by count(*) desc, key limit {limit:d}""")
+        return list(found["key"].to_pylist())
+
+    one_in = rows.count() // _ROWS_SAMPLED
+    sampled = commonest(one_in) if one_in > 1 else []
+    return sampled if len(sampled) == limit else commonest(1)
 
 
 def key_columns(rows: Selection, by: Sequence[str]) -> dict[str, str]:

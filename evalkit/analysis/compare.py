@@ -1,11 +1,13 @@
 """Comparing variants with a baseline: which variants, on which measures, and the verdicts."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
 import pandas as pd
+import pyarrow as pa
 
 from evalkit.analysis.columns import has_cases, key_columns, require_name, select_list, trimmed
 from evalkit.analysis.consistency import require_consistent
@@ -37,7 +39,8 @@ from evalkit.analysis.pairing import (
     Change,
     Pairing,
     changed_cases,
-    count_changes,
+    count_all_changes,
+    with_texts,
 )
 from evalkit.analysis.provenance import Provenance, provenance
 from evalkit.analysis.repeats import Observed, observed
@@ -175,23 +178,64 @@ class Evidence:
             raise InputError(f"There is no change {name!r}. {suggest(str(name), CHANGES)}")
         offset = whole_number("offset", offset, least=0)
         end = None if limit is None else offset + whole_number("limit", limit, least=0)
-        frames: list[pd.DataFrame] = []
+        possible, certain = [], [0]
         for contrast in self.select(variant, metric):
-            left = None if end is None else end - sum(map(len, frames))
             counts = {"worse": contrast.losses, "better": contrast.wins}
-            counts["new_error"] = contrast.coverage.errors
-            if contrast.paired and any(counts.get(name, 1) for name in changes) and left != 0:
-                found = changed_cases(self.pair(contrast), contrast.measure, changes, left)
-                frames.append(found.assign(variant=contrast.side.label, metric=contrast.metric))
-        if not frames:
+            errors = {"new_error": contrast.coverage.errors}
+            if contrast.paired and any((counts | errors).get(name, 1) for name in changes):
+                possible.append(contrast)
+                certain.append(certain[-1] + sum(counts.get(name) or 0 for name in changes))
+        if not possible or end == 0:
             return pd.DataFrame(columns=list(CHANGE_COLUMNS))
-        return pd.concat(frames)[list(CHANGE_COLUMNS)].iloc[offset:].reset_index(drop=True)
+        # The first few may be known to fill the page.
+        chosen = possible if end is None else possible[: bisect_left(certain, end)]
+        found = self.changed(chosen, changes, end)
+        if end is not None and len(found) < end and len(chosen) < len(possible):
+            chosen, found = possible, self.changed(possible, changes, end)
+        return self.with_texts(chosen, found.slice(offset))
+
+    def changed(
+        self,
+        chosen: Sequence[Contrast],
+        changes: Sequence[Change],
+        limit: int | Sequence[int] | None,
+    ) -> pa.Table:
+        """`changed_cases` for some paired contrasts, in one query."""
+        return changed_cases(*self.together(chosen), changes, limit)
+
+    def with_texts(self, chosen: Sequence[Contrast], changed: pa.Table) -> pd.DataFrame:
+        """Any rows of `changed` as rows of `cases`."""
+        frame = with_texts(self.rows, self.together(chosen)[1], changed)
+        labels = pd.DataFrame(
+            {"variant": [c.side.label for c in chosen], "metric": [c.metric for c in chosen]}
+        )
+        return frame.join(labels, on="place")[list(CHANGE_COLUMNS)]
 
     def case_counts(self, variant: Any, metric: str) -> dict[Change, int]:
         """How many rows `cases` has for each kind of change."""
         [contrast] = self.select(variant, metric)
-        counts = count_changes(self.pair(contrast), contrast.measure) if contrast.paired else {}
-        return counts.get("") or dict.fromkeys(CHANGES, 0)
+        return self.count_cases([contrast])[0] if contrast.paired else dict.fromkeys(CHANGES, 0)
+
+    def count_cases(self, chosen: Sequence[Contrast]) -> list[dict[Change, int]]:
+        """`case_counts` for some paired contrasts, in one query."""
+        if not chosen:
+            return []
+        pairing, measures, wanted = self.together(chosen)
+        counts = count_all_changes(pairing, measures)
+        return [counts.get((*pair, "")) or dict.fromkeys(CHANGES, 0) for pair in wanted]
+
+    def together(
+        self, chosen: Sequence[Contrast]
+    ) -> tuple[Pairing, list[Measure], list[tuple[int, int]]]:
+        """For one query of some contrasts: their sides, their measures, and each one's numbers."""
+        sides = {contrast.side.label: contrast.side for contrast in chosen}
+        measures = {contrast.metric: contrast.measure for contrast in chosen}
+        labels, names = list(sides), list(measures)
+        return (
+            replace(self.pairing, sides=[self.pairing.sides[0], *sides.values()]),
+            list(measures.values()),
+            [(labels.index(c.side.label) + 1, names.index(c.metric)) for c in chosen],
+        )
 
     def select(self, variant: Any = None, metric: str | None = None) -> list[Contrast]:
         """The evidence on one candidate, one metric, or both."""

@@ -78,6 +78,7 @@ class Gate:
         below = list(_below_floors(evidence, _floors(self.at_least, evidence.measures)))
         losses = holm([_loss_p(contrast) for contrast in evidence.contrasts])
         findings = list(zip(evidence.findings, losses, strict=True))
+        broken = {} if self.max_broken is None else _broken(evidence)
         found: list[str] = []
         for side in evidence.pairing.sides[1:]:
             own = [finding for finding in findings if finding[0][0].side is side]
@@ -87,7 +88,7 @@ class Gate:
                 if contrast.measure.label is None:
                     tolerance = tolerances.get(contrast.metric)
                     found += _of_loss(evidence, contrast, decision, loss_p, tolerance)
-                    found += self._of_broken(evidence, contrast)
+                    found += self._of_broken(evidence, contrast, broken)
             found += [sentence for whose, sentence in below if whose is side]
         return found
 
@@ -124,14 +125,16 @@ class Gate:
         elif contrast.estimate.value is None and needed:
             yield f"Nothing was compared between {name} and {baseline} on {metric}."
 
-    def _of_broken(self, evidence: Evidence, contrast: Contrast) -> Iterator[str]:
+    def _of_broken(
+        self, evidence: Evidence, contrast: Contrast, counts: Mapping[tuple[str, str], int]
+    ) -> Iterator[str]:
         measure = contrast.measure
         if self.max_broken is None or not (measure.expected or measure.scale.bounded):
             return
         name, metric = contrast.side.label, contrast.metric
         if not contrast.paired:
             yield f"max_broken cannot be checked for {name} on {metric}: no case is on both sides."
-        elif (broken := _broken(evidence, contrast)) > self.max_broken:
+        elif (broken := counts[name, metric]) > self.max_broken:
             yield (
                 f"{name} broke {broken:,} of the cases of {evidence.baseline} on {metric}, and "
                 f"max_broken is {self.max_broken:,}."
@@ -225,17 +228,24 @@ def _fixed_and_broken(contrast: Contrast) -> tuple[int, int]:
     return counts if contrast.measure.higher_is_better else counts[::-1]
 
 
-def _broken(evidence: Evidence, contrast: Contrast) -> int:
+def _broken(evidence: Evidence) -> dict[tuple[str, str], int]:
     """The cases that passed and now fail or, if nothing says what passes, that score worse."""
-    measure = contrast.measure
-    if measure.scale.kind == "pass_fail" or measure.classes:
-        return _fixed_and_broken(contrast)[1]
-    if measure.passed:
-        with evidence.pair(contrast).pairs([measure.as_pass_fail(measure.passed)]) as pairs:
-            [seen] = pairs.differences()[1]
-        if seen.sample.n:
-            return seen.large_falls
-    return contrast.losses or 0
+    counts, scores = {}, []
+    for contrast in (each for each in evidence.contrasts if each.paired):
+        measure, key = contrast.measure, (contrast.side.label, contrast.metric)
+        if measure.scale.kind == "pass_fail" or measure.classes:
+            counts[key] = _fixed_and_broken(contrast)[1]
+        else:
+            counts[key] = contrast.losses or 0
+            scores += [contrast] * bool(measure.passed)
+    if scores:
+        pairing, measures, numbers = evidence.together(scores)
+        with pairing.pairs([each.as_pass_fail(str(each.passed)) for each in measures]) as pairs:
+            differences = pairs.differences()
+        for contrast, (candidate, index) in zip(scores, numbers, strict=True):
+            if (seen := differences[candidate][index]).sample.n:
+                counts[contrast.side.label, contrast.metric] = seen.large_falls
+    return counts
 
 
 def _below_floors(evidence: Evidence, floors: Mapping[str, float]) -> Iterator[tuple[Side, str]]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evalkit.analysis.columns import key_columns, select_list, struct
 from evalkit.analysis.measures import Measure, with_measures
@@ -16,6 +17,7 @@ from evalkit.stats.estimate import ROUNDING, Sample, Scale
 from evalkit.stats.signs import MOST_LISTED, Changes
 from evalkit.store.encoding import decode_columns
 from evalkit.store.engine import Connection, relation
+from evalkit.store.filters import Match
 from evalkit.store.selection import Selection
 
 
@@ -52,13 +54,25 @@ class Pairing:
         """For each candidate, the columns that it is paired on besides the case."""
         return [strata(self.rows, self.sides[0], candidate) for candidate in self.sides[1:]]
 
-    def select(self, values: Mapping[str, str], aggregates: Mapping[str, str]) -> str:
+    def select(
+        self,
+        values: Mapping[str, str],
+        aggregates: Mapping[str, str],
+        by_measure: Sequence[Mapping[str, str]] = (),
+    ) -> str:
         """SQL for a row per candidate, case and stratum.
 
         Args:
             values: SQL over single results, by alias.
             aggregates: SQL over those aliases and `old`, which marks the baseline's results.
+            by_measure: More values, under the same aliases for each of some measures. There is then
+                a row for each of those too, whose number is `measure`.
         """
+        listed = {
+            name: f"[{', '.join(each[name] for each in by_measure)}]"
+            for name in (by_measure[0] if by_measure else ())
+        }
+        values = {**values, **listed}
         keys = key_columns(self.rows, list(self.sides[0].values))
         tests = (
             " and ".join(f"{key} is not distinct from $side_{i}_{j}" for j, key in enumerate(keys))
@@ -84,12 +98,17 @@ class Pairing:
             users = [i for i, names in enumerate(self.strata, start=1) if name in names]
             stratum[f"stratum_{name}"] = f"if(candidate in {users}, {name}, null)"
         kept = {name: name for name in ("old", *values)} | stratum
+        if listed:
+            kept |= {name: f"unnest({name})" for name in listed}
+            kept["measure"] = f"unnest(range({len(by_measure)}))"
         if self.units.cluster:
             kept["in_cluster"] = "in_cluster"
             aggregates = {**aggregates, "cluster": "min(in_cluster)"}
         cases = Units(cases=True, mixed_versions=self.units.mixed_versions)
         source = cases.select({"candidate": "candidate"}, kept, spread)
-        group = ", ".join(["candidate", "scenario", "content", *stratum])
+        group = ", ".join(
+            ["candidate", "scenario", "content", *stratum, *["measure"] * bool(listed)]
+        )
         return f"select {group}, {select_list(aggregates)} from ({source}) group by {group}"
 
     def corrected(self) -> dict[int, list[str]]:
@@ -377,89 +396,151 @@ CHANGE_COLUMNS = (
 
 
 def changed_cases(
-    pairing: Pairing, measure: Measure, changes: Sequence[Change], limit: int | None
-) -> pd.DataFrame:
-    """One candidate's cases on one measure: the worse first, and the largest changes first.
+    pairing: Pairing,
+    measures: Sequence[Measure],
+    wanted: Sequence[tuple[int, int]],
+    changes: Sequence[Change],
+    limit: int | Sequence[int] | None,
+) -> pa.Table:
+    """Cases without their texts. Within each `place`, the worse first, and the largest changes.
 
-    With repeats, the values are the cases' means, and the outputs are the pair of repeats that
-    shows the change best.
+    With repeats, the values are the cases' means, and the ids are of the pair of repeats that shows
+    the change best.
+
+    Args:
+        pairing: The results.
+        measures: What was measured.
+        wanted: Pairs of a candidate's number and a measure's. A row's `place` is its pair's here.
+        changes: The kinds of change to keep.
+        limit: The most rows in all, or the most for each pair.
     """
     order = f"list_position({list(CHANGES)}, change), abs(diff) desc, scenario"
-    page = f"""select scenario, change, baseline_value, value, diff, baseline_id, result as new_id
-        from ({_cases(pairing, measure)}) where change in {list(changes)}
-        order by {order} {"" if limit is None else f"limit {limit:d}"}"""
-    found = (
-        pairing.rows_for(measure)
-        .with_columns("input", "output")
-        .query(
-            f"""with page as materialized ({page}), texts as materialized (
-            select id, input, expected, output, json_fields,
-                coalesce(error, {measure.reason}) as reason
-            from rows where id in (select unnest([baseline_id, new_id]) from page)
-        )
-        select scenario, change, baseline_value, value, diff, baseline_id, new.id,
-            coalesce(new.input, old.input) as input,
-            coalesce(new.expected, old.expected) as expected,
-            new.output, new.reason, new.json_fields, old.output as baseline_output,
-            old.reason as baseline_reason, old.json_fields as baseline_fields
-        from page join texts as old on old.id = baseline_id join texts as new on new.id = new_id
-        order by {order}""",
-            pairing.params,
-        )
+    candidates, numbers = zip(*wanted, strict=True)
+    lists = {"candidate": candidates, "measure": numbers, "place": range(len(wanted))}
+    share = ""
+    if isinstance(limit, Sequence):
+        lists["most"] = limit
+        share = f"qualify row_number() over (partition by place order by {order}) <= most"
+    pairs = select_list({name: f"unnest(${name}s::bigint[])" for name in lists})
+    return pairing.rows_for(*measures).query(
+        f"""select place, measure, scenario, change, baseline_value, value, diff, baseline_id,
+            result as id
+        from ({_cases(pairing, measures)}) join (select {pairs}) using (candidate, measure)
+        where change in {list(changes)} {share}
+        order by place, {order} {f"limit {limit:d}" if isinstance(limit, int) else ""}""",
+        pairing.params | {f"{name}s": list(items) for name, items in lists.items()},
     )
-    frame: pd.DataFrame = found.drop_columns(["json_fields", "baseline_fields"]).to_pandas()
-    old = pa.table({"output": found["baseline_output"], "json_fields": found["baseline_fields"]})
-    given = decode_columns(found, ["input", "expected", "output"])
-    given["baseline_output"] = decode_columns(old, ["output"])["output"]
-    for name, values in given.items():
-        frame[name] = pd.Series(values, dtype=object)
+
+
+def with_texts(rows: Selection, measures: Sequence[Measure], cases: pa.Table) -> pd.DataFrame:
+    """Rows of `changed_cases` with both sides' texts. A result is read once for all its metrics."""
+    ids = pc.unique(pa.chunked_array([*cases["baseline_id"].chunks, *cases["id"].chunks], "string"))
+    reasons = reasons_sql(measures)
+    found = (
+        with_measures(rows.everything(), *measures)
+        .with_columns("input", "output")
+        .narrow(Match("id", ids.to_pylist()))
+        .query(f"select id, input, expected, output, json_fields, {reasons} as reasons from rows")
+    )
+    if len(found) < len(ids):  # They have just been deleted.
+        cases = cases.filter(
+            pc.field("id").isin(found["id"]) & pc.field("baseline_id").isin(found["id"])
+        )
+    old, new = (pc.index_in(cases[name], found["id"]).to_numpy() for name in ("baseline_id", "id"))
+    texts = decode_columns(found, ["input", "expected", "output"])
+    all_reasons, numbers = pc.list_flatten(found["reasons"]), cases["measure"].to_numpy()
+    for name, own in (("baseline_reason", old), ("reason", new)):
+        places = own.astype("int64") * len(measures) + numbers
+        cases = cases.append_column(name, all_reasons.take(places))
+    frame: pd.DataFrame = cases.to_pandas()
+    for name in ("input", "expected"):
+        given = texts[name]
+        either = [given[a] if given[b] is None else given[b] for a, b in zip(old, new, strict=True)]
+        frame[name] = pd.Series(either, dtype=object)
+    for name, own in (("baseline_output", old), ("output", new)):
+        frame[name] = pd.Series([texts["output"][place] for place in own], dtype=object)
     return frame
+
+
+def reasons_sql(measures: Sequence[Measure]) -> str:
+    """SQL for a list of why a result scored as it did on each measure."""
+    return f"[{', '.join(f'coalesce(error, {measure.reason})' for measure in measures)}]"
 
 
 def count_changes(
     pairing: Pairing, measure: Measure, group: str = "''"
 ) -> dict[str, dict[Change, int]]:
     """How many of one candidate's cases had each change, by SQL that groups their `scenario`."""
-    sql = f"""select {group} as name, change, count(*) from ({_cases(pairing, measure)})
-        where change is not null group by all"""
-    found = pairing.rows_for(measure).query(sql, pairing.params)
-    counts: dict[str, dict[Change, int]] = {}
-    for name, change, n in zip(*(column.to_pylist() for column in found.columns), strict=True):
-        counts.setdefault(name, dict.fromkeys(CHANGES, 0))[change] = n
+    return {name: n for (_, _, name), n in count_all_changes(pairing, [measure], group).items()}
+
+
+def count_all_changes(
+    pairing: Pairing, measures: Sequence[Measure], group: str = "''"
+) -> dict[tuple[int, int, str], dict[Change, int]]:
+    """Like `count_changes`, by a candidate's number, a measure's, and the group."""
+    sql = f"""select candidate, measure, {group} as name, change, count(*)
+        from ({_cases(pairing, measures)}) where change is not null group by all"""
+    found = pairing.rows_for(*measures).query(sql, pairing.params)
+    counts: dict[tuple[int, int, str], dict[Change, int]] = {}
+    for row in zip(*found.to_pydict().values(), strict=True):
+        counts.setdefault(row[:3], dict.fromkeys(CHANGES, 0))[row[3]] = row[4]
     return counts
 
 
-def _cases(pairing: Pairing, measure: Measure) -> str:
+def _cases(pairing: Pairing, measures: Sequence[Measure]) -> str:
     """SQL for each shared case's values and change, and the ids of the results to show."""
-    direction = 1 if measure.higher_is_better else -1
-    values = {"result": "id", "score": measure.value, "broken": measure.error}
-    aggregates: dict[str, str] = {}
-    can_fail = measure.scale.kind == "pass_fail" and measure.label is None
-    good = f"score = {int(measure.higher_is_better)}" if can_fail else "score is not null"
+
+    def facts(measure: Measure) -> dict[str, str]:
+        can_fail = measure.scale.kind == "pass_fail" and measure.label is None
+        return {
+            "score": measure.value,
+            "broken": measure.error,
+            "sense": "1" if measure.higher_is_better else "-1",
+            "passing": f"{int(measure.higher_is_better) if can_fail else 'null'}::double",
+        }
+
+    aggregates = {"direction": "any_value(sense)"}
+    good = "coalesce(score = passing, score is not null)"
     for side, test in (("old", "old"), ("new", "not old")):
-        merit = f"if({test}, {direction} * score, null)"
+        merit = f"if({test}, sense * score, null)"
         aggregates |= {
             f"{side}_mean": f"avg(if({test}, score, null))",
             f"{side}_best": f"arg_max(result, {merit})",
             f"{side}_worst": f"arg_min(result, {merit})",
             f"{side}_error": f"min(if({test} and broken, result, null))",
-            f"{side}_good": f"avg(if({test}, coalesce({good}, false)::int, null))",
+            f"{side}_good": f"avg(if({test}, {good}::int, null))",
         }
-    gain = f"{direction} * (new_mean - old_mean)"
+    gain = "direction * (new_mean - old_mean)"
     either = "coalesce({0}_error, {0}_best)"
-    cases = f"""select scenario,
-            avg(if(new_mean is not null, old_mean, null)) as before,
-            avg(if(old_mean is not null, new_mean, null)) as after,
-            arg_min([old_best, new_worst], {gain}) as largest_loss,
-            arg_max([old_worst, new_best], {gain}) as largest_gain,
-            min([old_best, new_error]) filter (new_error is not null and new_good < old_good)
-                as crash,
-            avg(old_mean) as old_alone, avg(new_mean) as new_alone,
-            min({either.format("old")}) as old_any, min({either.format("new")}) as new_any
-        from ({pairing.select(values, aggregates)}) group by scenario, content"""
-    return f"""select scenario, {change_sql("before", "after")} as diff,
+    paired = pairing.select({"result": "id"}, aggregates, list(map(facts, measures)))
+    of_strata = {
+        "before": ("avg", "if(new_mean is not null, old_mean, null)"),
+        "after": ("avg", "if(old_mean is not null, new_mean, null)"),
+        "largest_loss": ("arg_min", "[old_best, new_worst]"),
+        "largest_gain": ("arg_max", "[old_worst, new_best]"),
+        "crash": (
+            "min",
+            "if(new_error is not null and new_good < old_good, [old_best, new_error], null)",
+        ),
+        "old_alone": ("avg", "old_mean"),
+        "new_alone": ("avg", "new_mean"),
+        "old_any": ("min", either.format("old")),
+        "new_any": ("min", either.format("new")),
+    }
+    # Without strata a case has one row already, and gathering it would double the time.
+    is_gathered, columns = any(pairing.strata), {}
+    for name, (function, value) in of_strata.items():
+        if function.startswith("arg_"):
+            alone, gathered = f"if({gain} is null, null, {value})", f"{function}({value}, {gain})"
+        else:
+            alone, gathered = value, f"{function}({value})"
+        columns[name] = gathered if is_gathered else alone
+    case = "candidate, measure, direction, scenario"
+    cases = f"""select {case}, {select_list(columns)} from ({paired})
+        {f"group by {case}, content" * is_gathered}"""
+    return f"""select candidate, measure, scenario, {change_sql("before", "after")} as diff,
             coalesce(before, old_alone) as baseline_value, coalesce(after, new_alone) as value,
-            case when {direction} * diff < 0 then 'worse' when crash is not null then 'new_error'
+            case when direction * diff < 0 then 'worse' when crash is not null then 'new_error'
                 when diff <> 0 then 'better' when diff = 0 then 'same'
                 when old_any is not null and new_any is not null then 'error' end as change,
             if(change = 'worse', largest_loss, coalesce(crash, largest_gain)) as shown,

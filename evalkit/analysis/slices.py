@@ -1,5 +1,6 @@
 """Searching tags, metadata, scenario groups and input length for where a metric does badly."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -7,7 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases, metadata_keys, metadata_sql, select_list, struct
+from evalkit.analysis.columns import (
+    has_cases,
+    metadata_keys,
+    metadata_list_sql,
+    select_list,
+    struct,
+)
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.groups import CASE, VARIANT, poolable, survey, varying
@@ -16,11 +23,13 @@ from evalkit.analysis.pairing import change_sql
 from evalkit.analysis.repeats import observed
 from evalkit.analysis.units import Units, moments, totals
 from evalkit.core.errors import InputError
+from evalkit.core.values import Row
 from evalkit.stats.clusters import Sums
 from evalkit.stats.differences import change_scale, paired_difference
 from evalkit.stats.estimate import ALPHA, Sample, Scale
 from evalkit.stats.means import mean_estimate
 from evalkit.stats.slicing import false_discovery_rates, worse_than_rest
+from evalkit.store.engine import Connection, relation
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 
@@ -30,14 +39,16 @@ class Facet:
     """One kind of trait. A missing value is a trait too.
 
     Attributes:
-        values: SQL for the list of a row's values.
         name: Gives the name of a value's slice.
         narrow: Keeps the rows that have a value.
+        values: SQL for the list of a row's values.
+        key: In place of `values`, the key of the metadata that holds a row's one value.
     """
 
-    values: str
     name: Callable[[str | None], str]
     narrow: Callable[[Selection, str | None], Selection]
+    values: str | None = None
+    key: str | None = None
 
 
 def facets_of(rows: Selection) -> list[Facet]:
@@ -48,7 +59,7 @@ def facets_of(rows: Selection) -> list[Facet]:
 
 def _metadata(key: str) -> Facet:
     return Facet(
-        values=f"[{metadata_sql(key)}]",
+        key=key,
         name=lambda value: f"no {key}" if value is None else f"{key} = {value}",
         narrow=lambda rows, value: rows.matching({"metadata": {key: value}}),
     )
@@ -97,6 +108,7 @@ def _input_length(rows: Selection) -> Facet:
 
 SMALLEST = 10
 MOST_SLICES = 2000
+_MOST_TRAITS = 1_000_000  # Of all the cases, in one query.
 _FEW = SMALLEST // 2  # Fewer cases than this cannot make a slice.
 
 
@@ -170,16 +182,11 @@ def find_slices(rows: Selection, metric: str | None = None) -> SliceSearch:
     facets = facets_of(rows)
     unit = f"hash({CASE})" if has_cases(rows) else "hash(id)"
     values = {"unit": unit, "cluster": units.cluster or "null"}
-    values["score"] = measure.with_errors_as_failures().value
-    scored = f"select {select_list(values | {'traits': _traits(facets)})} from rows"
-    splits = _splits(
-        rows.with_columns(*measure.columns, "input", *units.columns),
-        scored,
-        {},
-        facets,
-        measure.scale,
-        units,
-    )
+    values["scores"] = f"[{measure.with_errors_as_failures().value}]"
+    values |= {"candidate": "1", "traits": _traits(facets)}
+    read = rows.with_columns(*measure.columns, "input", *units.columns)
+    with read.scratch(f"select {select_list(values)} from rows") as db:
+        splits = _splits(db, facets, [measure.scale], units).get((1, 0), [])
 
     p_values = [s.p(measure.scale, measure.higher_is_better) for s in splits]
     found = []
@@ -207,12 +214,7 @@ def find_regressed_slices(
             "where one variant does badly."
         )
     facets = facets_of(comparison.rows)
-    tests = [
-        (contrast, split)
-        for contrast in contrasts
-        if contrast.paired
-        for split in _changes(comparison, contrast, facets)
-    ]
+    tests = _changes(comparison, [contrast for contrast in contrasts if contrast.paired], facets)
     p_values = [
         split.p(change_scale(c.measure.scale), c.measure.higher_is_better) for c, split in tests
     ]
@@ -254,92 +256,131 @@ def _require_even_mix(rows: Selection, measure: Measure) -> None:
         )
 
 
-def _changes(comparison: Evidence, contrast: Contrast, facets: Sequence[Facet]) -> list[_Split]:
-    pairing = comparison.pair(contrast)
-    values = {"score": contrast.measure.with_errors_as_failures().value, "traits": _traits(facets)}
-    aggregates = {
-        "before": "avg(if(old, score, null))",
-        "after": "avg(if(old, null, score))",
-        "found": "min(if(old, null, traits))",
-    }
-    scored = f"""select {pairing.units.own_id} as unit, {change_sql("before", "after")} as score,
-        {"cluster" if pairing.units.cluster else "null"} as cluster, found as traits
-        from ({pairing.select(values, aggregates)})"""
-    rows = pairing.rows_for(contrast.measure).with_columns("input")
-    return _splits(
-        rows, scored, pairing.params, facets, change_scale(contrast.measure.scale), pairing.units
-    )
+def _changes(
+    comparison: Evidence, contrasts: Sequence[Contrast], facets: Sequence[Facet]
+) -> list[tuple[Contrast, _Split]]:
+    pairing, measures, numbers = comparison.together(contrasts)
+    # A case's traits are looked up afterwards, so that they are not copied for each candidate.
+    values, aggregates, changes = {"result": "id"}, {"shown": "min(if(old, null, result))"}, []
+    for i, measure in enumerate(measures):
+        values[f"score_{i}"] = measure.with_errors_as_failures().value
+        aggregates[f"before_{i}"] = f"avg(if(old, score_{i}, null))"
+        aggregates[f"after_{i}"] = f"avg(if(old, null, score_{i}))"
+        changes.append(change_sql(f"before_{i}", f"after_{i}"))
+    scored = f"""select candidate, {pairing.units.own_id} as unit, [{", ".join(changes)}] as scores,
+            {"cluster" if pairing.units.cluster else "null"} as cluster, traits
+        from ({pairing.select(values, aggregates)}) join (
+            select id as shown, {_traits(facets)} as traits from rows) using (shown)"""
+    scales = [change_scale(measure.scale) for measure in measures]
+    with pairing.rows_for(*measures).with_columns("input").scratch(scored, pairing.params) as db:
+        splits = _splits(db, facets, scales, pairing.units)
+    pairs = zip(contrasts, numbers, strict=True)
+    return [(contrast, split) for contrast, key in pairs for split in splits.get(key, ())]
 
 
 def _traits(facets: Sequence[Facet]) -> str:
-    """SQL for a row's list of facets and values."""
-    lists = (
+    """SQL for a row's list of facets and values, which starts with one for each key."""
+    keys = [facet.key for facet in facets if facet.key is not None]
+    lists = [
         f"list_transform({facet.values}, lambda v: {{'facet': {i}, 'trait': v::varchar}})"
         for i, facet in enumerate(facets)
-    )
+        if facet.key is None
+    ]
+    if keys:
+        of_key = "lambda v, i: {'facet': (i - 1)::int, 'trait': v}"
+        lists.insert(0, f"list_transform({metadata_list_sql(keys)}, {of_key})")
     return f"flatten([{', '.join(lists)}])"
 
 
 def _splits(
-    rows: Selection,
-    scored: str,
-    params: Mapping[str, Any],
-    facets: Sequence[Facet],
-    scale: Scale,
-    units: Units,
-) -> list[_Split]:
-    """Each trait's cases against the others, from SQL for a unit, cluster, score and traits."""
+    db: Connection, facets: Sequence[Facet], scales: Sequence[Scale], units: Units
+) -> dict[tuple[int, int], list[_Split]]:
+    """Each trait's cases against the others, by the numbers of a candidate and of a score.
+
+    The table `scratch` has a candidate, a unit, a cluster, a list of scores and a list of traits.
+    """
     ways = {"shown": replace(units, named=False, certain=True)}
     if units.cluster:
         ways["tested"] = replace(units, named=True, certain=True)
-    members, wanted = "members join units using (unit)", "count(*) as size, bit_xor(unit) as mark"
-    parts = {"part": struct(moments("own")), "taken": struct(moments("overall"))}
-    parts = {
-        "shown": struct(parts | {"whole": f"(select {struct(moments('overall'))} from units)"})
-    }
-    if units.cluster:
-        clusters = f"select cluster, {select_list(totals('overall', 'all'))} from units group by 1"
+    # A few keys at a time, so that memory does not grow with their number.
+    [(size,)] = db.execute("select count(*) from scratch").fetchall()
+    step = max(_MOST_TRAITS // max(size * len(scales), 1), 1)
+    starts = range(1, sum(facet.key is not None for facet in facets) + 2, step)
+    spans = [*(f"{start}:{start + step - 1}" for start in starts[:-1]), f"{starts[-1]}:"]
+    found: dict[tuple[int, int], list[Row]] = defaultdict(list)
+    for span in spans:
+        sql = _splits_sql(f"traits[{span}]", ways)
+        for row in relation(db, sql).to_arrow_table().to_pylist():
+            found[row["candidate"], row["measure"]].append(row)
+
+    def distinct(rows: list[Row], scale: Scale) -> list[_Split]:
+        splits: dict[tuple[int, float], _Split] = {}
+        # Keyed so as to drop those that only give the same cases another name.
+        for row in sorted(rows, key=lambda row: -row["size"])[:MOST_SLICES]:
+            both = [_part_and_rest(row, way, scale, weighing) for way, weighing in ways.items()]
+            split = _Split(facets[row["facet"]], row["trait"], *both[0], tested=both[-1])
+            splits.setdefault((row["mark"], round(split.part.mean, 9)), split)
+        return list(splits.values())
+
+    return {key: distinct(rows, scales[key[1]]) for key, rows in found.items()}
+
+
+def _splits_sql(traits: str, ways: Mapping[str, Units]) -> str:
+    """SQL for the sums of the largest slices, by each way of weighing clusters."""
+    test = "candidate, measure"
+    members = f"members join units using ({test}, unit)"
+    if "tested" not in ways:
+        wanted = "count(*) as size, bit_xor(unit) as mark"
+        parts = {
+            "shown": struct({"part": struct(moments("own")), "taken": struct(moments("overall"))})
+        }
+        wholes = f"""select {test}, count(*) as cases, {struct(moments("overall"))} as shown_whole
+            from units group by all"""
+    else:
+        clusters = f"""select {test}, cluster, {select_list(totals("overall", "all"))}
+            from units group by all"""
         inside = select_list(totals("own", "own") | totals("overall", "in"))
         outside = ", ".join(
             f"if(all_n > in_n, all_{name} - in_{name}, null) as out_{name}"
             for name in ("n", "total", "squares")
         )
         members = f"""(select *, {outside} from (
-            select facet, trait, cluster, bit_xor(unit) as marks, {inside} from {members}
-            group by all) join ({clusters}) using (cluster))"""
-        wanted = "sum(own_n) as size, bit_xor(marks) as mark"
+            select {test}, facet, trait, cluster, bit_xor(unit) as marks, {inside} from {members}
+            group by all) join ({clusters}) using ({test}, cluster))"""
+        wanted = "sum(own_n)::bigint as size, bit_xor(marks) as mark"
         names = {"part": "own", "taken": "all", "returned": "out"}
+        parts, of_all = {}, {"cases": "sum(all_n)::bigint"}
         for way, weighing in ways.items():
             sums = {part: struct(weighing.sums(name, "false")) for part, name in names.items()}
-            parts[way] = struct(sums | {"whole": f"(select {sums['taken']} from ({clusters}))"})
-    found = rows.query(
-        f"""with scored as materialized (
-            select unit, cluster, score, traits from ({scored}) where score is not null
+            parts[way], of_all[f"{way}_whole"] = struct(sums), sums["taken"]
+        wholes = f"select {test}, {select_list(of_all)} from ({clusters}) group by all"
+    return f"""with scored as not materialized (
+            from (
+                select candidate, unit, cluster, {traits} as traits, unnest(scores) as score,
+                    unnest(range(len(scores))) as measure
+                from scratch
+            ) where score is not null
         ), units as materialized (
-            select unit, coalesce(min(cluster), unit) as cluster, avg(score) as overall
-            from scored group by unit
+            select {test}, unit, coalesce(min(cluster), unit) as cluster, avg(score) as overall
+            from scored group by {test}, unit
         ), members as (
-            select t.facet, t.trait, unit, avg(score) as own
-            from (select unit, score, unnest(traits) as t from scored) group by all
+            select {test}, t.facet, t.trait, unit, avg(score) as own
+            from (select {test}, unit, score, unnest(traits) as t from scored) group by all
         )
-        select facet, trait, {wanted}, {select_list(parts)}
-        from {members} group by facet, trait
-        having size between {SMALLEST} and (select count(*) from units) - 2
-        order by size desc, facet, trait limit {MOST_SLICES}""",
-        params,
-    )
-    splits: dict[tuple[int, float], _Split] = {}
-    # Keyed so as to drop those that only give the same cases another name.
-    for row in found.to_pylist():
-        both = [_part_and_rest(row[way], scale, weighing) for way, weighing in ways.items()]
-        split = _Split(facets[row["facet"]], row["trait"], *both[0], tested=both[-1])
-        splits.setdefault((row["mark"], round(split.part.mean, 9)), split)
-    return list(splits.values())
+        from (
+            select {test}, facet, trait, {wanted}, {select_list(parts)}
+            from {members} group by {test}, facet, trait
+        ) join ({wholes}) using ({test})
+        where size between {SMALLEST} and cases - 2
+        qualify row_number() over (partition by {test} order by size desc, facet, trait)
+            <= {MOST_SLICES}
+        order by size desc, facet, trait"""
 
 
-def _part_and_rest(sums: Mapping[str, Any], scale: Scale, units: Units) -> tuple[Sample, Sample]:
+def _part_and_rest(row: Row, way: str, scale: Scale, units: Units) -> tuple[Sample, Sample]:
     """The rest is the whole less the slice or, with clusters, less what it takes of each."""
-    part, taken, whole = (sums[name] for name in ("part", "taken", "whole"))
+    sums, whole = row[way], row[f"{way}_whole"]
+    part, taken = sums["part"], sums["taken"]
     if not units.cluster:
         rest = units.sample(whole, scale).minus(units.sample(taken, scale))
     else:

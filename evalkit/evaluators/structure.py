@@ -3,10 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -84,6 +84,15 @@ def same_json(
     # Within a tolerance an item may fit several, so the first that fits will not do.
     fits = np.array([[same(one, other) for other in right] for one in left])
     return bool(fits[linear_sum_assignment(fits, maximize=True)].all())
+
+
+def json_key(value: Any) -> Hashable:
+    """What to look a JSON value up by: two have the same key just if they are `same_json`."""
+    if isinstance(value, dict):
+        return frozenset((key, json_key(item)) for key, item in value.items() if item is not None)
+    if isinstance(value, list):
+        return tuple(map(json_key, value))
+    return (bool, value) if isinstance(value, bool) else cast(Hashable, value)
 
 
 @dataclass(kw_only=True, eq=False)

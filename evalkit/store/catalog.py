@@ -9,7 +9,7 @@ from typing import Any
 
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Definition
-from evalkit.store import schema
+from evalkit.store import footers, parts, schema
 from evalkit.store.engine import connect
 from evalkit.store.folder import Folder
 from evalkit.store.listing import Files
@@ -76,6 +76,10 @@ class CatalogReader:
         with suppress(OSError, ValueError):
             return list(json.loads(memo.read_bytes()))
         counts = ", ".join(f"count({name}) as {name}" for name in _SPARSE_FIELDS)
+        is_current = footers.are_current(self._folder, "metrics", [name])
+        values = parts.scan(
+            [self._folder.pattern(f"metrics/{name}")], None if is_current else "metrics"
+        )
         with connect() as db:
             self._folder.attach(db)
             entries: list[dict[str, Any]] = (
@@ -83,7 +87,7 @@ class CatalogReader:
                     select row_table, metric, kind, scale_low, scale_high, evaluator,
                         coalesce(higher_is_better, true) as higher_is_better,
                         epoch_us(max(created_at)) as newest, {counts}
-                    from {self._folder.scan("metrics", [name])} group by all""")
+                    from {values} group by all""")
                 .to_arrow_table()
                 .to_pylist()
             )

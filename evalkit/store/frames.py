@@ -1,6 +1,8 @@
 """A selection's rows in memory, as Arrow or pandas: all at once, or a piece at a time."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,9 +12,10 @@ import pyarrow as pa
 from evalkit.core.errors import InputError, suggest
 from evalkit.store import schema
 from evalkit.store.encoding import coded_columns, decode_columns
-from evalkit.store.engine import relation
+from evalkit.store.engine import execute, relation
+from evalkit.store.filters import Match
 from evalkit.store.selection import IN_ORDER, Selection
-from evalkit.store.snapshot import Snapshot
+from evalkit.store.snapshot import ROW_BITS, Snapshot
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import POSITION
 
@@ -89,6 +92,7 @@ def to_frame(table: pa.Table) -> pd.DataFrame:
 
 _PIECE_ROWS = 300_000
 _PIECE_BYTES = 150 << 20
+_FIRST_ROWS, _BATCH_BYTES = 200, 24 << 20
 
 
 def in_pieces(
@@ -110,7 +114,50 @@ def in_pieces(
             yield from relation(now.db, *rows.compile(piece, sql)).to_arrow_reader(size)
 
 
+def by_rank(
+    rows: Selection, select: str, ids: Sequence[str], end: Callable[[], int]
+) -> Iterator[pa.Table | pa.RecordBatch]:
+    """Some rows, a few megabytes at a time and roughly in the order of their ids.
+
+    Args:
+        rows: The rows, with the columns that `select` reads.
+        select: A select list.
+        ids: Those of the rows to read, the most wanted first.
+        end: How many of them are still wanted, which may fall as they are read.
+    """
+    listed, sql = rows.everything().narrow(Match("id", list(ids))), f"select {select} from rows"
+    if rows.stored.is_derived:
+        yield from listed.with_columns(*rows.declared).batches(sql, size=_FIRST_ROWS)
+        return
+    whole, table = rows.everything().with_columns(*rows.declared, POSITION), rows.stored_table
+    ranks, size = {row_id: rank for rank, row_id in enumerate(ids)}, _FIRST_ROWS
+    with whole.held(sql) as now:
+        finding = listed.with_columns(POSITION).compile(now, f"select id, {POSITION} from rows")
+        spans = _spans(now, table, _BATCH_BYTES)
+        starts = [
+            min((i << ROW_BITS) + span.start for i, span in one.items()) for one in spans if one
+        ]
+        pieces = defaultdict(list)
+        found = execute(now.db, *finding).fetchall()
+        for rank, position in sorted((ranks[row_id], position) for row_id, position in found):
+            pieces[bisect_right(starts, position)].append((rank, position))
+        for waiting in pieces.values():
+            while wanted := [position for rank, position in waiting[:size] if rank < end()]:
+                del waiting[:size]
+                query = whole.compile(now.at_positions(table, wanted), sql)
+                yield (batch := relation(now.db, *query).to_arrow_table())
+                # A file does not tell how long its rows are: a text that repeats is stored once.
+                size = min(_BATCH_BYTES * len(wanted) // (batch.nbytes + 1) + 1, 4 * size, 5000)
+
+
 def _pieces(now: Snapshot, table: str) -> list[Snapshot]:
+    if len(pieces := _spans(now, table, _PIECE_BYTES)) == 1:
+        return [now]
+    between = "file_row_number >= {0.start} and file_row_number < {0.stop}".format
+    return [now.part(table, {i: between(span) for i, span in piece.items()}) for piece in pieces]
+
+
+def _spans(now: Snapshot, table: str, most_bytes: int) -> list[dict[int, range]]:
     """Runs of row groups, of one file or of several."""
     pieces: list[dict[int, range]] = [{}]
     count = size = 0
@@ -121,13 +168,10 @@ def _pieces(now: Snapshot, table: str) -> list[Snapshot]:
             from parquet_metadata({literal(pattern)})
             group by row_group_id order by row_group_id""")
         for group_rows, group_bytes in groups.fetchall():
-            if count and (count + group_rows > _PIECE_ROWS or size + group_bytes > _PIECE_BYTES):
+            if count and (count + group_rows > _PIECE_ROWS or size + group_bytes > most_bytes):
                 pieces.append({})
                 count = size = 0
             first = pieces[-1][index].start if index in pieces[-1] else start
             start, count, size = start + group_rows, count + group_rows, size + group_bytes
             pieces[-1][index] = range(first, start)
-    if len(pieces) == 1:
-        return [now]
-    between = "file_row_number >= {0.start} and file_row_number < {0.stop}".format
-    return [now.part(table, {i: between(span) for i, span in piece.items()}) for piece in pieces]
+    return pieces

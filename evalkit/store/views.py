@@ -18,6 +18,7 @@ from evalkit.store.sql import identifier, literal
 # A row's place in the files: the order in which rows were added.
 POSITION = "_position"
 
+_FEW_METRICS = 16
 TEXTS = (*schema.ANY_VALUE, "request", "response", "metadata", "messages", "retrieved")
 _STAR = re.compile(r"(\bselect|\bdistinct|,|\.)\s*\*|\bcolumns\s*\(", re.IGNORECASE)
 
@@ -123,6 +124,7 @@ def wide(
     """
     ours = f"row_table = '{table}'"
     pivot: dict[str, str] = {}
+    cells: dict[str, tuple[str, str]] = {}
 
     def newest(metric: str, name: str) -> str:
         if metric not in columns or name in columns[metric].absent:
@@ -133,6 +135,7 @@ def wide(
         # Plain arg_max skips NULL, so a score that failed when redone would show its old value.
         alias = field(metric, name) if narrow else identifier(columns[metric].name)
         pivot[alias] = f"arg_max_null({name}, if({chosen}, created_at, null))"
+        cells[alias] = metric, name
         return f"m.{alias}"
 
     shown = {name: f"r.{name}" for name in (*own_columns(table, columns), *needs.hidden)}
@@ -164,14 +167,34 @@ def wide(
     )
     if not pivot:
         return f"select {select}\nfrom {rows.sql} as r"
+    source = " union all by name ".join(sources)
     aggregates = ",\n        ".join(f"{sql} as {name}" for name, sql in pivot.items())
+    pivoted = f"""select row_id,
+        {aggregates}
+    from ({source})
+    group by row_id"""
+    if narrow and len({metric for metric, _ in cells.values()}) > _FEW_METRICS:
+        pivoted = _through_lists(source, cells, pivot.get("feedback"))
     return f"""select {select}
 from {rows.sql} as r left join (
-    select row_id,
-        {aggregates}
-    from ({" union all by name ".join(sources)})
-    group by row_id
+    {pivoted}
 ) as m on m.row_id = r.id"""
+
+
+def _through_lists(source: str, cells: Mapping[str, tuple[str, str]], feedback: str | None) -> str:
+    """The pivot of many metrics. An aggregate for each would look at the values of all."""
+    names = sorted({name for _, name in cells.values()})
+    newest = ", ".join(f"arg_max_null({name}, created_at) as {name}" for name in names)
+    columns = ", ".join(
+        f"{name}[list_position(metric, {literal(metric)})] as {alias}"
+        for alias, (metric, name) in cells.items()
+    )
+    lists = ", ".join(f"list({name}) as {name}" for name in ("metric", *names))
+    return f"""select row_id, feedback, {columns} from (
+        select row_id, max(feedback) as feedback, {lists} from (
+            select row_id, metric, {feedback or "null"} as feedback, {newest}
+            from ({source}) group by row_id, metric
+        ) group by row_id)"""
 
 
 _VARIANT = "execution, target, model, prompt"

@@ -11,7 +11,8 @@ from typing import Any
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
-from evalkit.analysis.pairing import REGRESSIONS
+from evalkit.analysis.measures import Measure, with_measures
+from evalkit.analysis.pairing import REGRESSIONS, reasons_sql
 from evalkit.core.values import Row, is_missing
 from evalkit.display.charts.frames import records
 from evalkit.display.formats import counted, quantity, unit_of
@@ -21,11 +22,11 @@ from evalkit.display.views.detail import Scoring, ShownScore
 from evalkit.display.views.scenarios import status_sql
 from evalkit.display.views.steps import step_trees
 from evalkit.display.web import script_json
+from evalkit.store import frames
 from evalkit.store.encoding import decode
 from evalkit.store.selection import Selection
 
 MOST_BYTES, MOST_CASES, MOST_LETTERS = 19_000_000, 20_000, 4000
-# Each pair of a variant and a metric costs a query.
 _MOST_CONTRASTS, _MOST_SAMPLED = 120, 3
 _MOST_STEPS, _STEP_LETTERS = 60, 400
 
@@ -66,23 +67,27 @@ def collect(report: Report, describe: Describe, room: int, most: int = MOST_CASE
     stored = report.rows.definitions()
     scoring = Scoring.of(report.rows, (x for x in report.metrics or stored if x in stored))
     columns = [*rows.stored.shown, "json_fields"]
-    select = f"""select {", ".join([*columns, *scoring.select()])} from rows
-        where id in (select unnest($ids::varchar[]))"""
+    select = ", ".join([*columns, *scoring.select()])
 
-    # Whole texts may not fit in memory, so rows are taken as they are stored and cut at once. The
+    # Whole texts may not fit in memory, so rows are taken a few at a time and cut at once. The
     # heap's first is the one that matters least, which gives way when there is no more room.
     kept: list[tuple[int, int, dict[str, Any]]] = []
     end = len(ranked)
+
+    def still_wanted() -> int:
+        return end
+
     whole = scoring.joined(report.rows).with_columns(*columns)
-    for batch in whole.batches(select, {"ids": list(ranked)}, size=500):
+    for batch in frames.by_rank(whole, select, list(ranked), still_wanted):
         wanted = [row for row in decode(batch) if places[row["id"]] < end]
+        wanted.sort(key=lambda row: places[row["id"]])
         steps = step_trees(report.rows, wanted, {}, most=_MOST_STEPS, letters=_STEP_LETTERS)
         for row in wanted:
+            if places[row["id"]] >= end:  # The end has moved since this batch was read.
+                break
             record = describe(row, scoring.scores(row)) | {"status": ranked[row["id"]]}
             record |= {"steps": steps[row["id"]]} if row["id"] in steps else {}
             record |= {"changes": changes[row["id"]]} if row["id"] in changes else {}
-            if places[row["id"]] >= end:  # The end has moved since this batch was read.
-                continue
             room -= (size := len(script_json(record).encode()) + 1)
             heapq.heappush(kept, (-places[row["id"]], size, record))
             while room < 0 and kept:
@@ -166,27 +171,49 @@ def movement(contrast: Contrast, case: Row) -> str:
 def _changes_by_result(comparisons: Sequence[Evidence], most: int) -> dict[str, list[Row]]:
     """For the id of each result that moved, how it did, up to `most` changes in all."""
     moved = [
-        (sum(counts.values()), index, comparison, contrast)
+        (sum(counts.values()), index, contrast)
         for index, comparison in enumerate(comparisons)
         for contrast, counts in _moved(comparison)
     ][:_MOST_CONTRASTS]
-    changes = defaultdict(list)
     # The smallest first, so that what they leave of their share goes to the others.
-    for place, (count, index, comparison, contrast) in enumerate(sorted(moved, key=lambda m: m[0])):
+    shares = defaultdict(list)
+    for place, (count, index, contrast) in enumerate(sorted(moved, key=lambda m: m[0])):
         most -= (limit := min(count, most // (len(moved) - place)))
-        wanted = (*REGRESSIONS, "better")
-        for case in records(comparison.cases(contrast.side.label, contrast.metric, wanted, limit)):
-            before = None if is_missing(case["baseline_value"]) else case["baseline_value"]
+        shares[index].append((contrast, limit))
+    changes = defaultdict(list)
+    for index, own in shares.items():
+        comparison, chosen = comparisons[index], [contrast for contrast, _ in own]
+        found = comparison.changed(
+            chosen, (*REGRESSIONS, "better"), [n for _, n in own]
+        ).to_pylist()
+        before = _baseline_texts(comparison.rows, comparison.together(chosen)[1], found)
+        for case in (case for case in found if case["baseline_id"] in before):
+            contrast, (output, reasons) = chosen[case["place"]], before[case["baseline_id"]]
             changes[case["id"]].append(
-                {name: case[name] for name in ("variant", "metric", "change")}
-                | {
-                    x: clipped(case[x], MOST_LETTERS)
-                    for x in ("baseline_output", "baseline_reason")
-                }
-                | {"comparison": index, "baseline": comparison.baseline, "baseline_value": before}
+                {"variant": contrast.side.label, "metric": contrast.metric}
+                | {"change": case["change"], "baseline_output": output}
+                | {"baseline_reason": reasons[case["measure"]], "comparison": index}
+                | {"baseline": comparison.baseline, "baseline_value": case["baseline_value"]}
                 | {"text": movement(contrast, case)}
             )
     return changes
+
+
+def _baseline_texts(
+    rows: Selection, measures: Sequence[Measure], cases: Sequence[Row]
+) -> dict[str, tuple[str, list[str]]]:
+    """The output and the reasons of the baseline's result in each case, cut as they are read."""
+    ids = list({case["baseline_id"] for case in cases})
+    select = f"id, output, json_fields, {reasons_sql(measures)} as reasons"
+    rows = with_measures(rows, *measures).with_columns("output")
+    return {
+        row["id"]: (
+            clipped(row["output"], MOST_LETTERS),
+            [clipped(reason, MOST_LETTERS) for reason in row["reasons"]],
+        )
+        for batch in frames.by_rank(rows, select, ids, lambda: len(ids))
+        for row in decode(batch)
+    }
 
 
 @functools.lru_cache(maxsize=4)
@@ -196,12 +223,11 @@ def _moved(comparison: Evidence) -> list[tuple[Contrast, dict[str, int]]]:
         comparison.findings,
         key=lambda found: (found[1].verdict != "worse", -(found[0].losses or 0)),
     )
-    moved = []
-    for contrast in (c for c, _ in ranked if c.paired and c.measure.label is None):
-        counts = {"worse": contrast.losses or 0, "better": contrast.wins or 0}
-        if contrast.coverage.errors or comparison.pairing.units.cluster:
-            found = comparison.case_counts(contrast.side.label, contrast.metric)
-            counts = {change: found[change] for change in (*REGRESSIONS, "better")}
-        if any(counts.values()):
-            moved.append((contrast, counts))
-    return moved
+    paired = [c for c, _ in ranked if c.paired and c.measure.label is None]
+    counts = [{"worse": c.losses or 0, "better": c.wins or 0} for c in paired]
+    unsure = [
+        i for i, c in enumerate(paired) if c.coverage.errors or comparison.pairing.units.cluster
+    ]
+    for i, found in zip(unsure, comparison.count_cases([paired[i] for i in unsure]), strict=True):
+        counts[i] = {change: found[change] for change in (*REGRESSIONS, "better")}
+    return [pair for pair in zip(paired, counts, strict=True) if any(pair[1].values())]

@@ -1,0 +1,144 @@
+"""What is worked out another way for many metrics, keys or calls gives what the plain way does."""
+
+import itertools
+import json
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+
+import evalkit as ek
+from evalkit.analysis import columns, slices
+from evalkit.evaluators.structure import json_key, same_json
+from evalkit.store import frames
+
+METRICS = [f"s{n}" for n in range(20)]
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    rng = random.Random(0)
+    rows = [
+        {"scenario": f"c{case:02}", "model": model, "input": f"q{case}"}
+        | {"output": f"{model}{case}"}
+        | {name: rng.choice([1.5, 2.5, 3.5, None]) for name in METRICS}
+        for model, case in itertools.product("abc", range(12))
+    ]
+    ws = ek.open(tmp_path_factory.mktemp("grid"))
+    ws.import_results(rows, metrics=METRICS)
+    return ws, pd.DataFrame(rows).set_index("output")
+
+
+def test_many_metrics_keep_their_newest_values_beside_feedback(grid, tmp_path):
+    ws, given = ek.open(tmp_path), grid[1].copy()
+    ws.merge(grid[0])
+    [row_id] = ws.results.where(output="b3").df()["id"]
+    again = {"row_id": row_id, "row_table": "results", "metric": "s7", "error": "It broke."}
+    ws._store.append(metrics=[again, again | {"metric": "s8", "error": None, "value": 9}])
+    ws.feedback(row_id, -1)
+    given.loc["b3", ["s7", "s8"]] = None, 9
+    found = ws.results.df().set_index("output").loc[given.index]
+    np.testing.assert_array_equal(found[METRICS], given[METRICS])
+    assert found["feedback"].dropna().to_dict() == {"b3": -1}
+
+
+def test_regressions_of_many_variants_and_metrics(grid):
+    ws, given = grid
+    change = ws.results.compare(baseline="a", metrics=METRICS)
+    expected = [
+        (model, name, diff, f"a{case}", f"{model}{case}")
+        for model, name in itertools.product("bc", METRICS)
+        for diff, case in sorted(
+            (given[name][f"{model}{n}"] - given[name][f"a{n}"], n)
+            for n in range(12)
+            if given[name][f"{model}{n}"] < given[name][f"a{n}"]
+        )
+    ]
+    shown = ["variant", "metric", "diff", "baseline_output", "output"]
+    assert list(change.regressions()[shown].itertuples(index=False)) == expected
+    page = change.cases(change="worse", limit=9, offset=5)
+    assert list(page[shown].itertuples(index=False)) == expected[5:14]
+
+
+def test_slices_are_the_same_a_few_keys_at_a_time(ws, monkeypatch):
+    rng = random.Random(0)
+    keys = [{f"k{n:02}": rng.choice("xy") for n in range(60)} for _ in range(200)]
+    rows = [
+        {"input": "q", "scenario": f"c{n}", "metadata": own, "ok": "y" in (own["k03"], own["k49"])}
+        for n, own in enumerate(keys)
+    ]
+    ws.import_results(rows, metrics=["ok"])
+    at_once = ws.results.slices("ok").df()
+    monkeypatch.setattr(slices, "_MOST_TRAITS", 5000)
+    monkeypatch.setattr(columns, "_ROWS_SAMPLED", 50)
+    in_turn = ws.results.slices("ok").df()
+    pd.testing.assert_frame_equal(in_turn, at_once)
+    assert in_turn.attrs["tested"] == at_once.attrs["tested"] == 100
+    assert set(in_turn["slice"][:2]) == {"k03 = x", "k49 = x"}
+
+
+def test_a_report_reads_its_rows_a_few_at_a_time_from_several_files(ws, tmp_path, monkeypatch):
+    monkeypatch.setattr(frames, "_FIRST_ROWS", 4)
+    monkeypatch.setattr(frames, "_BATCH_BYTES", 5000)
+    for start in range(2):
+        times = {n: pd.Timestamp(n, unit="D") for n in range(start, 14, 2)}
+        ws._store.append(
+            logs=[{"id": str(n), "input": "x" * 900, "created_at": t} for n, t in times.items()]
+        )
+        ws.flush()
+    listed = json.loads(ws.logs.report(tmp_path / "report.json").read_bytes())["cases"]
+    assert [row["id"] for row in listed] == [str(n) for n in reversed(range(14))]
+
+
+SMALL = st.recursive(
+    st.sampled_from([None, True, 1, 1.0, 0, False, "1"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=3,
+)
+
+
+@given(st.lists(SMALL, min_size=8, max_size=8))
+def test_values_have_one_key_just_if_they_are_the_same(values):
+    for one, other in itertools.product(values, values):
+        assert (json_key(one) == json_key(other)) == same_json(one, other)
+
+
+def test_tool_calls_are_paired_as_well_as_by_trying_every_pair():
+    rng = random.Random(0)
+
+    def calls():
+        return [
+            {
+                "name": rng.choice("fg"),
+                "arguments": {k: rng.randrange(2) for k in rng.sample("ab", rng.randrange(3))},
+            }
+            for _ in range(rng.randint(1, 9))
+        ]
+
+    for _ in range(200):
+        wanted, made = calls(), calls()
+        fits = np.array(
+            [
+                [
+                    w["name"] == m["name"] and w["arguments"].items() <= m["arguments"].items()
+                    for m in made
+                ]
+                for w in wanted
+            ]
+        )
+        longest = np.zeros((len(wanted) + 1, len(made) + 1))
+        for i, j in np.ndindex(fits.shape):
+            longest[i + 1, j + 1] = max(
+                longest[i, j + 1], longest[i + 1, j], longest[i, j] + fits[i, j]
+            )
+        most = {
+            False: fits[linear_sum_assignment(fits, maximize=True)].sum(),
+            True: longest[-1, -1],
+        }
+        for ordered, count in most.items():
+            score = ek.ToolCalls(ordered=ordered, arguments="subset", allow_extra=True)
+            assert score(wanted, made).value == count / len(wanted)
