@@ -1,0 +1,222 @@
+"""Reading a metric as a stream of independent units, and saying where it changed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from evalkit.analysis.columns import has_cases
+from evalkit.analysis.grouping import independent_unit
+from evalkit.analysis.measures import (
+    MOST_LABELS,
+    Measure,
+    describe_measures,
+    failed,
+    listed,
+    measures_of,
+    with_measures,
+)
+from evalkit.analysis.topics import is_new, topic_columns
+from evalkit.core.errors import InputError
+from evalkit.core.values import Names
+from evalkit.stats.drift import WARM_UP, Floats, shifts
+from evalkit.stats.estimate import ALPHA, PASS_FAIL
+from evalkit.store.selection import Selection
+from evalkit.store.topics import NEW
+from evalkit.store.views import POSITION
+
+ERROR_RATE = "error_rate"
+# Every row had a topic at first. Later a few in a hundred fit none, even if nothing has changed.
+_USUAL_MISFITS, _USUAL_NEW_TOPIC = 0.1, 0.03
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One measure's independent units, in the order in which they ended.
+
+    Attributes:
+        measure: What was measured. For a label, its share.
+        totals: The sum of each unit's values.
+        sizes: How many values it has.
+        starts: The time of its first row, in microseconds; NaN if no row has a time.
+        ends: That of its last.
+    """
+
+    measure: Measure
+    totals: Floats
+    sizes: Floats
+    starts: Floats
+    ends: Floats
+
+    def mean(self, start: int, end: int) -> float:
+        """The mean of the rows of some units."""
+        return float(self.totals[start:end].sum() / self.sizes[start:end].sum())
+
+
+@dataclass(frozen=True)
+class Move:
+    """One change of a stream.
+
+    Attributes:
+        stream: The stream.
+        since: The place of the first unit since the change before.
+        start: That of the first after this change.
+        detected: That of the unit which proved it.
+        until: That of the first after the next change, or the count of all.
+    """
+
+    stream: Stream
+    since: int
+    start: int
+    detected: int
+    until: int
+
+    @property
+    def started_at(self) -> datetime | None:
+        return moment(self.stream.starts[self.start])
+
+    @property
+    def detected_at(self) -> datetime | None:
+        return moment(self.stream.ends[self.detected])
+
+    @property
+    def before(self) -> float:
+        return self.stream.mean(self.since, self.start)
+
+    @property
+    def after(self) -> float:
+        return self.stream.mean(self.start, self.until)
+
+
+@dataclass(frozen=True)
+class Moves:
+    """The changes that were found, in the order in which they were, and what was watched.
+
+    Attributes:
+        found: The changes.
+        streams: Those of the numbers that were watched, and of the labels that moved.
+        watched: The names of the metrics that had enough values.
+        notes: What could not be watched, and why.
+    """
+
+    found: Sequence[Move]
+    streams: Sequence[Stream]
+    watched: Sequence[str]
+    notes: Sequence[str]
+
+    def df(self) -> pd.DataFrame:
+        """A row for each change."""
+        measures = [move.stream.measure for move in self.found]
+        columns = {"metric": pd.Series([measure.name for measure in measures], dtype="str")}
+        kinds = dict.fromkeys(("started_at", "detected_at"), "datetime64[us, UTC]")
+        for name, kind in (kinds | {"before": "float64", "after": "float64"}).items():
+            columns[name] = pd.Series([getattr(move, name) for move in self.found], dtype=kind)
+        for name in ("label", "evaluator"):
+            if any(values := [getattr(measure, name) for measure in measures]):
+                columns[name] = pd.Series(values)
+        frame = pd.DataFrame(columns)
+        frame.attrs["measures"] = describe_measures((m.name, m) for m in measures)
+        return frame
+
+
+def moment(microseconds: float) -> datetime | None:
+    """One of a stream's times."""
+    return None if np.isnan(microseconds) else _EPOCH + timedelta(microseconds=int(microseconds))
+
+
+def measures_or_errors(rows: Selection, name: str) -> list[Measure]:
+    """The measures behind a name, which may also be one for the share of rows that failed."""
+    if name not in (ERROR_RATE, "error", "errors") or name in rows.definitions():
+        return measures_of(rows, name)
+    test = "(errors > 0)" if rows.table == "sessions" else failed(rows)
+    return [Measure(ERROR_RATE, PASS_FAIL, False, f"{test}::double", passed=f"(not {test})")]
+
+
+def find_moves(rows: Selection, metrics: Names = None) -> Moves:
+    """What `Dataset.drift` does."""
+    usual = [ERROR_RATE, "thumbs_up", "cost", "duration_ms", *rows.definitions()]
+    names = listed(usual if metrics is None else metrics)
+    measures = [m.with_errors_as_failures() for n in names for m in measures_or_errors(rows, n)]
+    if statistic := next((measure for measure in measures if measure.statistic), None):
+        raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")
+    found: list[Move] = []
+    kept, watched, notes = [], [], []
+    for measure in measures:
+        count, streams = _streams(rows, measure)
+        for stream in streams:
+            if len(stream.sizes) <= WARM_UP:
+                notes.append(
+                    f"{measure.name} has only {len(stream.sizes)} independent rows or sessions, "
+                    "too few to tell."
+                )
+                break
+            # By the count of metrics, not of those that have values, which more rows could change.
+            moves = _moves(rows, stream, ALPHA / len(measures) / count)
+            found += moves
+            kept += [stream] * (bool(moves) or stream.measure.label is None)
+            watched.append(measure.name)
+        if not count and metrics is not None:
+            notes.append(f"No row has {measure.name}.")
+    if has_cases(rows):
+        notes.append("Results are read an execution at a time. compare() pairs their cases.")
+    found.sort(key=lambda move: (move.detected_at or _EPOCH, -abs(move.after - move.before)))
+    return Moves(found, kept, list(dict.fromkeys(watched)), notes)
+
+
+def _moves(rows: Selection, stream: Stream, alpha: float) -> list[Move]:
+    measure = stream.measure
+    found = shifts(stream.totals / stream.sizes, stream.sizes, measure.scale, alpha)
+    stretches = list(pairwise([0, *(shift.start for shift in found), len(stream.sizes)]))
+    moves = [
+        Move(stream, before[0], shift.start, shift.detected, after[1])
+        for shift, (before, after) in zip(found, pairwise(stretches), strict=True)
+    ]
+    if moves and is_new(measure.label or "") and measure.name in topic_columns(rows):
+        usual = _USUAL_MISFITS if measure.label == NEW else _USUAL_NEW_TOPIC
+        return [move for move in moves if max(move.before, move.after) > usual]
+    return moves
+
+
+def _streams(rows: Selection, measure: Measure) -> tuple[int, Iterator[Stream]]:
+    """How many streams a measure has, and each: one, or one for each of its commonest labels."""
+    rows, unit = independent_unit(with_measures(rows, measure).with_columns(POSITION))
+    time, place = "epoch_us(created_at)", POSITION
+    if has_cases(rows):
+        # Cases are run in the order of their file, which says nothing of time.
+        began = "min(coalesce(created_at, stored_at)) over (partition by execution)"
+        time, unit = f"epoch_us({began})", f"hash(execution, {unit})"
+        place = unit
+    # Rows without a time have no place among those with one, but alone they are as they were added.
+    found = rows.query(f"""with scored as materialized (
+            from (select {unit} as unit, {time} as time, {place} as place, {measure.value} as value
+                from rows) where value is not null
+        ), timed as (from scored where time is not null or (select count(time) from scored) = 0)
+        select dense_rank() over (order by last, latest, unit) - 1 as unit, time::double, value
+        from (select *, max(time) over own as last, max(place) over own as latest
+            from timed window own as (partition by unit))""")
+    if not len(found):
+        return 0, iter(())
+    units, times = found[0].to_numpy(), found[1].to_numpy()
+    sizes = np.bincount(units).astype(float)
+    starts, ends = np.full((2, len(sizes)), np.nan)
+    np.fmin.at(starts, units, times)
+    np.fmax.at(ends, units, times)
+
+    def stream(own: Measure, values: Floats) -> Stream:
+        return Stream(own, np.bincount(units, values).astype(float), sizes, starts, ends)
+
+    if measure.scale.kind != "label":
+        return 1, iter([stream(measure, found[2].to_numpy())])
+    labels = found[2].combine_chunks().dictionary_encode()
+    codes, names = labels.indices.to_numpy(), labels.dictionary.to_pylist()
+    counts = np.bincount(codes)
+    commonest = sorted(range(len(names)), key=lambda code: (-counts[code], names[code]))
+    commonest = commonest[: 2 * MOST_LABELS]
+    return len(commonest), (
+        stream(replace(measure, scale=PASS_FAIL, label=names[code]), codes == code)
+        for code in commonest
+    )

@@ -1,0 +1,102 @@
+"""What is read of a row to find its topic, and the words that tell a topic from the others."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from evalkit.core.message import Message, Text, read_messages, split_files
+from evalkit.core.thoughts import without_thoughts
+from evalkit.store.topics import digest
+
+_LONGEST_TEXT, _LONGEST_EMBEDDED = 4000, 1200
+_TEMPLATE_SHARE, _FEWEST_FOR_TEMPLATE, _TEXTS_FOR_TEMPLATE = 0.8, 10, 2000
+_NAME_WORDS, _TEXTS_FOR_NAME = 3, 300
+_SENTENCE_END = re.compile(r"\s*\n\s*|(?<=[.!?:])\s+|(?<=[。！？：])")
+# Ids and amounts differ from row to row, and say nothing of the subject.
+_NUMBER = re.compile(r"\b(?:[0-9a-f-]{8,}(?<=\d)|[0-9a-f-]{16,})\b|\d+(?:[.,:/-]\d+)*")
+_ADDRESS = re.compile(r"\S+@\S+|\w+://\S+")
+_WORD = re.compile(r"(?<![\w'’])[^\W\d_]{2,24}(?![\w'’])")
+_STOP_WORDS = frozenset(
+    """a about after again all also am an and any are as at be been before being but by can could
+    did do does doing for from get getting got had has have having he hello help her here hey hi him
+    his how if in into is it its just know like me might much my need no not now of on one or our
+    out please she should so some still tell than thank thanks that the their them then there these
+    they this those to too up us very want was way we were what when where which while who why will
+    with would yet you your""".split()  # noqa: SIM905
+)
+
+
+def own_words(value: Any, role: str = "user") -> str:
+    """What one side said in a conversation, or else the texts within a value, without files."""
+    if turns := read_messages(value):
+        said = [_words_of(turn) for turn in turns if turn.role == role]
+        return clipped("\n".join(dict.fromkeys(filter(None, said))), _LONGEST_TEXT)
+    return clipped(without_thoughts("\n".join(_texts_in(value))).strip(), _LONGEST_TEXT)
+
+
+def _words_of(turn: Message) -> str:
+    return "\n".join(part.text for part in turn.parts_of(Text)).strip()
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping) and "type" in value and isinstance(value.get("text"), str):
+        yield value["text"]
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield own_words(item)
+    elif value is not None:
+        yield from (part.text for part in split_files(value) if isinstance(part, Text))
+
+
+def clipped(text: str, most: int) -> str:
+    """A text without its middle, if it is longer than so many characters."""
+    return text if len(text) <= most else f"{text[: most // 2]}\n…\n{text[-most // 2 :]}"
+
+
+def template_of(texts: Collection[str]) -> list[str]:
+    """The digests of the sentences that nearly all of some texts have, as an instruction does."""
+    some = list(dict.fromkeys(map(without_numbers, list(texts)[:_TEXTS_FOR_TEMPLATE])))
+    counts = Counter(piece for text in some for piece in set(_SENTENCE_END.split(text)) if piece)
+    least = max(_TEMPLATE_SHARE * len(some), _FEWEST_FOR_TEMPLATE)
+    return sorted(digest(piece) for piece, count in counts.items() if count >= least)
+
+
+def without_template(text: str, template: Collection[str]) -> str:
+    """What a text has of its own, short enough to embed. One that has nothing else stays whole."""
+    if template:
+        pieces = filter(None, _SENTENCE_END.split(text))
+        text = " ".join(p for p in pieces if digest(without_numbers(p)) not in template) or text
+    return clipped(text, _LONGEST_EMBEDDED)
+
+
+def without_numbers(text: str) -> str:
+    """A text in which every number and id is the same."""
+    return _NUMBER.sub("1", text)
+
+
+def telling_words(groups: Sequence[Sequence[str]]) -> list[str]:
+    """For each group of distinct texts, the words that are common in it and rare in the others."""
+    shares = []
+    for texts in (group[:_TEXTS_FOR_NAME] for group in groups):
+        counts = Counter(word for text in texts for word in _words(text))
+        # A word of one text alone may be somebody's name, and says little of the rest.
+        shared = {word: count for word, count in counts.items() if count > 1} or counts
+        shares.append({word: count / len(texts) for word, count in shared.items()})
+    overall = Counter[str]()
+    for own in shares:
+        overall.update(own)
+
+    def name(own: Mapping[str, float]) -> str:
+        weights = {w: share * math.log1p(len(groups) / overall[w]) for w, share in own.items()}
+        stems: dict[str, str] = {}
+        for word in sorted(weights, key=lambda word: (-weights[word], word)):
+            stems.setdefault(word.removesuffix("s")[:5], word)
+        return ", ".join(list(stems.values())[:_NAME_WORDS]) or "topic"
+
+    return list(map(name, shares))
+
+
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(_ADDRESS.sub(" ", text).lower())) - _STOP_WORDS
