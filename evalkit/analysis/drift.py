@@ -167,6 +167,13 @@ def find_moves(rows: Selection, metrics: Names = None) -> Moves:
     return Moves(found, kept, list(dict.fromkeys(watched)), notes)
 
 
+def moves_in(rows: Selection, summary: pd.DataFrame) -> list[Move]:
+    """The changes in the metrics of a summary of some rows, as far as they have a time."""
+    shown = dict.fromkeys(summary["metric"])
+    names = [name for name in shown if not measures_of(rows, name)[0].statistic]
+    return [move for move in find_moves(rows, names).found if move.started_at]
+
+
 def _moves(rows: Selection, stream: Stream, alpha: float) -> list[Move]:
     measure = stream.measure
     found = shifts(stream.totals / stream.sizes, stream.sizes, measure.scale, alpha)

@@ -21,7 +21,7 @@ from evalkit.analysis.grouping import (
     independent_unit,
     shares,
 )
-from evalkit.analysis.measures import Measure, cut_off, measures_of, with_measures
+from evalkit.analysis.measures import Measure, cut_off, with_measures
 from evalkit.analysis.pairing import REGRESSIONS
 from evalkit.core.errors import EvalkitError, InputError, whole_number
 from evalkit.core.message import ToolResult, read_messages
@@ -213,7 +213,9 @@ def _read(failures: Failures, for_judge: bool, sample: int | None) -> list[Row]:
             record["tool_error"] = _tool_error(record.get("messages"))
             found[record["id"]] = record if for_judge else record | {"messages": None}
     steps = _steps(rows, link[1], found, for_judge)
-    return [found[key] | {"steps": steps.get(found[key]["link"], [])} for key in ids if key in found]
+    return [
+        found[key] | {"steps": steps.get(found[key]["link"], [])} for key in ids if key in found
+    ]
 
 
 def _steps(
@@ -231,7 +233,7 @@ def _steps(
     queries = [(steps, f"select {columns} from rows where {wanted} order by created_at")]
     if rows.table == "sessions":
         calls = Selection(rows.store, "logs").narrow(Match("session_id", keys))
-        columns = "session_id as link, id, null as parent_id, coalesce(model, 'model') as name, error"
+        columns = "session_id as link, id, null as parent_id, 'The model call' as name, error"
         queries.append((calls, f"select {columns} from rows where error is not null"))
     for source, sql in queries:
         for step in source.query(sql).to_pylist():

@@ -76,7 +76,7 @@ class RowGroups:
 
 
 def independent_unit(rows: Selection) -> tuple[Selection, str]:
-    """SQL for a number that rows share if they are of one session or case, and rows that have it."""
+    """The rows, and SQL over them for a number that those of one session or case share."""
     units = Units.of(rows, ())
     own = f"hash({CASE})" if has_cases(rows) else "hash(id)"
     return rows.with_columns(*units.columns), f"coalesce({units.cluster or 'null'}, {own})"
@@ -149,7 +149,9 @@ class LineWriter:
 
     def estimate(self, requests: Sequence[Request]) -> CallEstimate:
         """What `write` would take."""
-        each = (self._scope(r).estimate(self.model, self._messages(r), _LINE_TOKENS) for r in requests)
+        each = (
+            self._scope(r).estimate(self.model, self._messages(r), _LINE_TOKENS) for r in requests
+        )
         return sum(each, CallEstimate())
 
     def write(self, requests: Sequence[Request]) -> tuple[list[str | None], str | None]:

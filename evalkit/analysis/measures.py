@@ -15,6 +15,7 @@ from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier, literal
+from evalkit.store.topics import are_topics
 from evalkit.store.views import field
 
 HUMAN = "human"
@@ -269,7 +270,7 @@ def main_metric(rows: Selection, metric: str | None, *kinds: str) -> str:
     names = [
         name
         for name, definitions in rows.definitions().items()
-        if any(definition.kind in kinds for definition in definitions)
+        if any(way.kind in kinds for way in definitions) and not are_topics(definitions)
     ]
     if len(names) > 1:
         names = [name for name in names if _definitions_in_use(rows, name)]
@@ -297,7 +298,9 @@ def classifier(rows: Selection, metric: str | None) -> Measure:
     """Whether a result's label is the expected one: a metric's, or else the output itself."""
     if not has_cases(rows):
         raise InputError("Logs have no `expected` to check labels against. Use results.")
-    kinds = {definition.kind for found in rows.definitions().values() for definition in found}
+    kinds = {
+        way.kind for ways in rows.definitions().values() if not are_topics(ways) for way in ways
+    }
     if metric == "output" or (metric is None and "label" not in kinds):
         label = Measure("output", Scale("label"), True, "output", error=failed(rows))
     else:

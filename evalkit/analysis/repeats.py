@@ -25,6 +25,7 @@ from evalkit.stats.slicing import worse_than_rest
 from evalkit.store import views
 from evalkit.store.filters import Match, ne
 from evalkit.store.selection import Selection
+from evalkit.store.topics import are_topics
 
 _CHANCES = {"pass_at_k": pass_at_k, "pass_hat_k": pass_hat_k}
 _MOST_TRIES = 100
@@ -72,7 +73,8 @@ def _without(
 def _replays(rows: Selection, by: Sequence[str]) -> Iterable[tuple[Key, list[str]]]:
     """The results from the cache whose answer the group already has, with the same evaluators."""
     keys = key_columns(rows, by)
-    judges = [views.field(metric, "evaluator") for metric in rows.definitions()]
+    scores = (metric for metric, ways in rows.definitions().items() if not are_topics(ways))
+    judges = [views.field(metric, "evaluator") for metric in scores]
     answer = ", ".join([*SETUP, CASE, "iteration", "output", "tool_calls", *judges])
     facts = {"id": "id", "answer": f"hash({answer})", "replayed": "coalesce(cached, false)"}
     found = rows.with_columns(*by, "output", *judges).query(f"""

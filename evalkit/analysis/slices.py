@@ -31,7 +31,7 @@ from evalkit.stats.means import mean_estimate
 from evalkit.stats.slicing import false_discovery_rates, worse_than_rest
 from evalkit.store.engine import Connection, relation
 from evalkit.store.selection import Selection
-from evalkit.store.sql import literal
+from evalkit.store.sql import identifier, literal
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,36 @@ class Facet:
         narrow: Keeps the rows that have a value.
         values: SQL for the list of a row's values.
         key: In place of `values`, the key of the metadata that holds a row's one value.
+        is_label: Whether it is a metric, whose name wins where two slices have the same cases.
     """
 
     name: Callable[[str | None], str]
     narrow: Callable[[Selection, str | None], Selection]
     values: str | None = None
     key: str | None = None
+    is_label: bool = False
 
 
 def facets_of(rows: Selection) -> list[Facet]:
-    """The metadata keys, tags, scenario groups and input lengths of some rows."""
+    """The labels, metadata keys, tags, scenario groups and input lengths of some rows."""
     by_case = [_tags(), _scenario_groups()] if has_cases(rows) else []
-    return [*map(_metadata, metadata_keys(rows)), *by_case, _input_length(rows)]
+    labels = map(_label, _label_metrics(rows))
+    return [*map(_metadata, metadata_keys(rows)), *labels, *by_case, _input_length(rows)]
+
+
+def _label_metrics(rows: Selection) -> list[str]:
+    metrics = rows.definitions().items()
+    return [name for name, ways in metrics if ways and ways[0].kind == "label"]
+
+
+def _label(metric: str) -> Facet:
+    """A row without a label is in no slice, since often only a sample has one."""
+    return Facet(
+        values=f"list_filter([{identifier(metric)}], lambda label: label is not null)",
+        name=lambda label: f"{metric} = {label}",
+        narrow=lambda rows, label: rows.matching({metric: label}),
+        is_label=True,
+    )
 
 
 def _metadata(key: str) -> Facet:
@@ -184,7 +202,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> SliceSearch:
     values = {"unit": unit, "cluster": units.cluster or "null"}
     values["scores"] = f"[{measure.with_errors_as_failures().value}]"
     values |= {"candidate": "1", "traits": _traits(facets)}
-    read = rows.with_columns(*measure.columns, "input", *units.columns)
+    read = rows.with_columns(*measure.columns, "input", *units.columns, *_label_metrics(rows))
     with read.scratch(f"select {select_list(values)} from rows") as db:
         splits = _splits(db, facets, [measure.scale], units).get((1, 0), [])
 
@@ -272,7 +290,8 @@ def _changes(
         from ({pairing.select(values, aggregates)}) join (
             select id as shown, {_traits(facets)} as traits from rows) using (shown)"""
     scales = [change_scale(measure.scale) for measure in measures]
-    with pairing.rows_for(*measures).with_columns("input").scratch(scored, pairing.params) as db:
+    read = pairing.rows_for(*measures).with_columns("input", *_label_metrics(pairing.rows))
+    with read.scratch(scored, pairing.params) as db:
         splits = _splits(db, facets, scales, pairing.units)
     pairs = zip(contrasts, numbers, strict=True)
     return [(contrast, split) for contrast, key in pairs for split in splits.get(key, ())]
@@ -316,7 +335,8 @@ def _splits(
     def distinct(rows: list[Row], scale: Scale) -> list[_Split]:
         splits: dict[tuple[int, float], _Split] = {}
         # Keyed so as to drop those that only give the same cases another name.
-        for row in sorted(rows, key=lambda row: -row["size"])[:MOST_SLICES]:
+        rows.sort(key=lambda row: (-row["size"], not facets[row["facet"]].is_label))
+        for row in rows[:MOST_SLICES]:
             both = [_part_and_rest(row, way, scale, weighing) for way, weighing in ways.items()]
             split = _Split(facets[row["facet"]], row["trait"], *both[0], tested=both[-1])
             splits.setdefault((row["mark"], round(split.part.mean, 9)), split)

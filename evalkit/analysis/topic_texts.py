@@ -11,7 +11,7 @@ from evalkit.core.thoughts import without_thoughts
 from evalkit.store.topics import digest
 
 _LONGEST_TEXT, _LONGEST_EMBEDDED = 4000, 1200
-_TEMPLATE_SHARE, _FEWEST_FOR_TEMPLATE, _TEXTS_FOR_TEMPLATE = 0.8, 10, 2000
+_TEXTS_FOR_TEMPLATE = 2000
 _NAME_WORDS, _TEXTS_FOR_NAME = 3, 300
 _SENTENCE_END = re.compile(r"\s*\n\s*|(?<=[.!?:])\s+|(?<=[。！？：])")
 # Ids and amounts differ from row to row, and say nothing of the subject.
@@ -56,11 +56,19 @@ def clipped(text: str, most: int) -> str:
 
 
 def template_of(texts: Collection[str]) -> list[str]:
-    """The digests of the sentences that nearly all of some texts have, as an instruction does."""
+    """The digests of the sentences that a template put around some texts.
+
+    They are those that nearly all have and, since there may be several templates, the whole lines
+    and the headings that many have.
+    """
     some = list(dict.fromkeys(map(without_numbers, list(texts)[:_TEXTS_FOR_TEMPLATE])))
-    counts = Counter(piece for text in some for piece in set(_SENTENCE_END.split(text)) if piece)
-    least = max(_TEMPLATE_SHARE * len(some), _FEWEST_FOR_TEMPLATE)
-    return sorted(digest(piece) for piece, count in counts.items() if count >= least)
+    pieces = Counter(piece for text in some for piece in set(_SENTENCE_END.split(text)))
+    lines = Counter(line.strip() for text in some for line in set(text.splitlines()))
+    lines |= Counter({piece: n for piece, n in pieces.items() if piece.endswith(":")})
+    nearly_all, many = max(0.8 * len(some), 10), max(0.2 * len(some), 50)
+    found = {piece for piece, count in pieces.items() if count >= nearly_all}
+    found.update(*(_SENTENCE_END.split(line) for line, count in lines.items() if count >= many))
+    return sorted(map(digest, found - {""}))
 
 
 def without_template(text: str, template: Collection[str]) -> str:

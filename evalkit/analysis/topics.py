@@ -56,7 +56,9 @@ def find_topics(
 ) -> RowGroups:
     """What `Dataset.topics` does, which describes the arguments."""
     if n is not None and whole_number("n", n) > _MOST_TOPICS:
-        raise InputError(f"n is the count of topics, up to {_MOST_TOPICS:,}. For rows, see sample=.")
+        raise InputError(
+            f"n is the count of topics, up to {_MOST_TOPICS:,}. For rows, see sample=."
+        )
     require_name(of)
     rows.store.refuse_read_only()
     rows.store.check_metric_names([name], rows.table)
@@ -158,8 +160,8 @@ def _typical(rows: Selection, name: str, count: int) -> dict[str, dict[str, str]
     label, reason = field(name, "label"), field(name, "reason")
     # Rows with one text are as near as each other, so one row for each cosine is enough.
     nearest = rows.with_columns(label, reason).query(f"""
-        select min(id) as id, {label} as topic, {reason} as nearness from rows
-        where {label} is not null group by all
+        from (select min(id) as id, {label} as topic, {reason} as nearness from rows
+            where {label} is not null group by {label}, {reason})
         qualify row_number() over (partition by topic order by nearness desc) <= {2 * count}
         order by nearness desc, id""")
     wanted = rows.everything().narrow(Match("id", nearest["id"].to_pylist()))
@@ -309,7 +311,9 @@ class _Column:
         fits = (cosines >= centres.floors[groups]) | (not strict)
         labels = [names[group] if fit else NEW for group, fit in zip(groups, fits, strict=True)]
         reasons = [f"Similarity to the nearest topic: {max(cosine, 0):.4f}" for cosine in cosines]
-        placed = ((key, labels[at], reasons[at]) for key, at in zip(texts, seen.places, strict=True))
+        placed = (
+            (key, labels[at], reasons[at]) for key, at in zip(texts, seen.places, strict=True)
+        )
         self._write(saved, [*placed, *((key, None, None) for key in cleared)])
         return labels
 
@@ -366,6 +370,8 @@ def _centres(saved: SavedTopics) -> Centres:
 def _named(seen: Embedded, centres: Centres, prefix: str, taken: set[str]) -> list[str]:
     groups, cosines = centres.nearest(seen.vectors)
     members: list[list[str]] = [[] for _ in centres.floors]
-    for text, group, fits in zip(seen.texts, groups, cosines >= centres.floors[groups], strict=True):
+    for text, group, fits in zip(
+        seen.texts, groups, cosines >= centres.floors[groups], strict=True
+    ):
         members[group] += [text] * bool(fits)
     return [distinct(prefix + words, taken) for words in topic_texts.telling_words(members)]

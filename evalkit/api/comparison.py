@@ -1,20 +1,25 @@
 """What a dataset's statistics return: objects that explain themselves."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import pandas as pd
 from typing_extensions import TypeVar
 
 from evalkit.analysis.agreement import RaterStatistics
 from evalkit.analysis.compare import Evidence
+from evalkit.analysis.failure_modes import regressions_of
 from evalkit.analysis.gate import ByMetric, Gate
 from evalkit.analysis.pairing import REGRESSIONS, Change
 from evalkit.analysis.slices import SliceSearch, find_regressed_slices
+from evalkit.api.outcomes import DryRun
+from evalkit.api.topics import FailureModes, modes_of
 from evalkit.core.errors import CheckError, NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
 from evalkit.display import verdicts
 from evalkit.display.cards import Card, Displayable
+from evalkit.models.embeddings import Embed
+from evalkit.models.model import Model
 from evalkit.stats.estimate import Estimate
 from evalkit.store.selection import Selection
 
@@ -125,6 +130,57 @@ class Comparison(Displayable, Generic[Opened]):
             variant: Only this candidate.
         """
         return Slices(find_regressed_slices(self._evidence, metric, variant), self._open)
+
+    @overload
+    def failure_modes(
+        self,
+        metric: str | None = None,
+        judge: Model | str | None = None,
+        *,
+        variant: Any = None,
+        embed: Embed = None,
+        sample: int | None = None,
+        budget_usd: float | None = None,
+        dry_run: Literal[False] = False,
+    ) -> "FailureModes[Opened]": ...
+    @overload
+    def failure_modes(
+        self,
+        metric: str | None = None,
+        judge: Model | str | None = None,
+        *,
+        variant: Any = None,
+        embed: Embed = None,
+        sample: int | None = None,
+        budget_usd: float | None = None,
+        dry_run: Literal[True],
+    ) -> DryRun: ...
+    def failure_modes(
+        self,
+        metric: str | None = None,
+        judge: Model | str | None = None,
+        *,
+        variant: Any = None,
+        embed: Embed = None,
+        sample: int | None = None,
+        budget_usd: float | None = None,
+        dry_run: bool = False,
+    ) -> "FailureModes[Opened] | DryRun":
+        """Group the cases that regressed by how the candidate fails them.
+
+        >>> change.failure_modes().df()
+
+        Args:
+            metric: Only the regressions on this metric.
+            judge: As for `Dataset.failure_modes`.
+            variant: Only this candidate's.
+            embed: As for `Dataset.topics`.
+            sample: As for `Dataset.failure_modes`.
+            budget_usd: The most to spend.
+            dry_run: Call no model, but return the judge's likely calls and cost.
+        """
+        failures = regressions_of(self._evidence, metric, variant)
+        return modes_of(failures, self._open, judge, embed, sample, budget_usd, dry_run)
 
     def check(
         self,

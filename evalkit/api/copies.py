@@ -23,7 +23,7 @@ from evalkit.optimize.state import Journal
 from evalkit.runs import evaluation
 from evalkit.runs.evaluation import KIND as EVALUATIONS
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import case_sets, deletion, schema, text_search, tombstones
+from evalkit.store import case_sets, deletion, schema, text_search, tombstones, topics
 from evalkit.store.case_sets import CASE_SETS, CaseLog
 from evalkit.store.deletion_plan import CALLS, CLEANED_SCENARIO, Deletion, is_marked
 from evalkit.store.engine import Params, execute
@@ -66,6 +66,9 @@ def find_copies(plan: Deletion, rows: Selection) -> list[Copy]:
     """The copies that the deletion of a selection would leave."""
     search = _Search(rows.store, plan)
     traced = [*search.replaced_results(rows), *search.traced_rows(rows)]
+    if words := topics.words_of_deleted(plan):
+        in_names = f"the names of topics, which have {counted(len(words), 'word')} of theirs alone"
+        traced.append(Copy(in_names, discard=partial(topics.remove_words, rows.store, words)))
     return [*traced, *search.holders(search.texts_of(rows))]
 
 

@@ -12,9 +12,12 @@ import pyarrow as pa
 from evalkit.analysis import agreement, classes, repeats
 from evalkit.analysis.best import best
 from evalkit.analysis.compare import Evidence, compare, compare_datasets
+from evalkit.analysis.drift import find_moves
+from evalkit.analysis.failure_modes import failures_of
 from evalkit.analysis.measures import MacroF1, Percentile
 from evalkit.analysis.slices import find_slices
 from evalkit.analysis.summary import summarize, tradeoffs
+from evalkit.analysis.topics import find_topics
 from evalkit.api.alignment import Alignment
 from evalkit.api.best import Best
 from evalkit.api.collections import Named
@@ -22,6 +25,7 @@ from evalkit.api.comparison import Agreement, Comparison, Slices
 from evalkit.api.outcomes import DryRun
 from evalkit.api.ranking import Ranking
 from evalkit.api.removal import Removal, delete_rows, drop_metric
+from evalkit.api.topics import Drift, FailureModes, Topics, modes_of
 from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError, whole_number
 from evalkit.core.interrupts import interruptible
@@ -35,6 +39,7 @@ from evalkit.evaluators.protocol import Evaluator, as_evaluator
 from evalkit.importers.export import export, frame_columns, with_definitions
 from evalkit.importers.files import PathLike
 from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
+from evalkit.models.embeddings import Embed
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize.alignment import align
@@ -457,7 +462,7 @@ class Dataset(Displayable):
         return Best(best(self._rows, next(iter(_metric_names(metric) or ()), None), by))
 
     def slices(self, metric: str | None = None) -> "Slices[Dataset]":
-        """Search tags, metadata, scenario groups and input length for where a metric is worst.
+        """Search labels, tags, metadata, scenario groups and length for where a metric is worst.
 
         Of the slices found, at most 5% are expected to be chance. Each opens as a dataset.
 
@@ -570,6 +575,105 @@ class Dataset(Displayable):
         """
         return tradeoffs(self._rows, metric, by)
 
+    # What goes wrong, and for whom
+
+    def topics(
+        self,
+        n: int | None = None,
+        of: str = "input",
+        embed: Embed = None,
+        judge: Model | str | None = None,
+        name: str = "topic",
+        sample: int | None = 50_000,
+        *,
+        budget_usd: float | None = None,
+    ) -> "Topics[Dataset]":
+        """Group the rows by what was asked, and give each its topic as a label.
+
+        Topics are saved. A later call places the rows that have none, and calls what fits no
+        topic "new". One with another `n`, `of` or `embed` replaces them.
+
+        >>> ws.logs.topics().df()
+
+        Args:
+            n: How many topics to find. By default as many as the texts show, up to about 100.
+            of: The column or metadata key to read. Of a conversation it reads the user's turns.
+            embed: An ONNX model's name on Hugging Face, or its folder; an `ek.Model`, or the name
+                of one; or a function from a list of texts to their vectors. By default
+                all-MiniLM-L6-v2, which runs on this machine and needs the `topics` extra.
+            judge: A model that names each topic, in one call. Without one, telling words do.
+            name: The label's column.
+            sample: The most rows to give a topic, chosen at random. None gives every row one.
+            budget_usd: The most to spend on the judge and on an endpoint's embeddings.
+        """
+        caller = new_caller(self._rows.store, budget_usd=budget_usd)
+        found = find_topics(self._rows, caller, n, of, embed, judge, name, sample)
+        return Topics(found, self._derive)
+
+    @overload
+    def failure_modes(
+        self,
+        metric: str | None = None,
+        judge: Model | str | None = None,
+        *,
+        embed: Embed = None,
+        sample: int | None = None,
+        budget_usd: float | None = None,
+        dry_run: Literal[False] = False,
+    ) -> "FailureModes[Dataset]": ...
+    @overload
+    def failure_modes(
+        self,
+        metric: str | None = None,
+        judge: Model | str | None = None,
+        *,
+        embed: Embed = None,
+        sample: int | None = None,
+        budget_usd: float | None = None,
+        dry_run: Literal[True],
+    ) -> DryRun: ...
+    def failure_modes(
+        self,
+        metric: str | None = None,
+        judge: Model | str | None = None,
+        *,
+        embed: Embed = None,
+        sample: int | None = None,
+        budget_usd: float | None = None,
+        dry_run: bool = False,
+    ) -> "FailureModes[Dataset] | DryRun":
+        """Group the failures by their failed steps, errors and reasons. Each opens as a dataset.
+
+        >>> ws.results.failure_modes("exact_match").df()
+
+        Args:
+            metric: What they failed: a metric, "thumbs_up" or "error_rate". By default any. A
+                score with no threshold fails in the worse half of its scale.
+            judge: A model that says in a line what went wrong in each. Its lines are grouped.
+            embed: As for `topics`.
+            sample: The most failures to read, chosen at random: by default 10,000, or 200 with
+                a judge.
+            budget_usd: The most to spend. Replies are cached, so calling again resumes.
+            dry_run: Call no model, but return the judge's likely calls and cost.
+        """
+        failures = failures_of(self._rows, metric)
+        return modes_of(failures, self._derive, judge, embed, sample, budget_usd, dry_run)
+
+    def drift(self, metric: Names = None) -> Drift:
+        """Say whether a metric has moved over time, from when, and by how much.
+
+        Rows that never change raise an alarm at most 5% of the time, however often this is run as
+        they grow. A session counts once. An error is a failure of a pass/fail metric.
+
+        >>> ws.logs.drift("thumbs_up").df()
+
+        Args:
+            metric: One or several of: a metric, a label such as "topic" for its mix, a numeric
+                column, "thumbs_up" and "error_rate". By default every metric, those two, `cost`
+                and `duration_ms`.
+        """
+        return Drift(find_moves(self._rows, metric))
+
     # Showing them
 
     @property
@@ -633,7 +737,7 @@ class Dataset(Displayable):
 
         Args:
             *views: The tabs to show. By default just the rows. The others are
-                "compare", "label", and for results "history".
+                "topics", "compare", "label", and for results "history".
         """
         return explorer_of(self._workspace, views, only=self._rows)
 

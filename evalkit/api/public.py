@@ -15,6 +15,7 @@ from evalkit.api.outcomes import DryRun, Imported, Merged
 from evalkit.api.ranking import PositionBias, Ranking
 from evalkit.api.removal import Removal
 from evalkit.api.scenario import Scenario, Scores
+from evalkit.api.topics import Drift, FailureModes, Topics
 from evalkit.api.workspace import Workspace, open
 from evalkit.core.case import Case
 from evalkit.core.errors import (

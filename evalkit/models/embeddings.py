@@ -30,6 +30,7 @@ _TOKENIZER, _POOLING = "tokenizer.json", "1_Pooling/config.json"
 _HEAD_TOKENS, _TAIL_TOKENS = 56, 40
 _BATCH_TOKENS, _TEXTS_AT_ONCE, _MOST_THREADS = 1024, 5000, 8
 _TEXTS_PER_CALL, _CALLS_AT_ONCE = 64, 4
+_MOST_CACHED = 5000  # The cache keeps a vector as JSON, so many more would take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ def _from_endpoint(
         part = slice(start, start + _TEXTS_PER_CALL)
         quoted = {QUOTED_ROWS: list(row_ids[part])}
         scope = caller.scope(table="evaluator_logs", metadata=quoted)
+        if len(texts) > _MOST_CACHED:
+            scope.cache = None
         parts[start] = np.array(await scope.embed(model, texts[part]), np.float32)
         bar.update(len(texts[part]))
 

@@ -18,6 +18,8 @@ from evalkit.store.snapshot import Snapshot
 
 # The metadata key by which a call that outlives its result can still be traced to its case.
 CLEANED_SCENARIO = "cleaned_scenario"
+# The one that lists the rows whose texts a call holds, if it was made for several.
+QUOTED_ROWS = "quoted_rows"
 CALLS = ("logs", "evaluator_logs")
 
 
@@ -91,10 +93,13 @@ class Deletion:
 
     def add_judges_calls(self) -> None:
         """Each names the row that it judged, and any that it was compared with."""
+        quoting = f"""select id, unnest(metadata ->> '$.{QUOTED_ROWS}[*]') as quoted
+            from {self.now.stored("evaluator_logs")} where contains(metadata, '{QUOTED_ROWS}')"""
         calls = f"""insert into marked select id, 'evaluator_logs'
             from {self.now.stored("evaluator_logs")} where not {is_marked("evaluator_logs")} and (
                 result_id in (select id from marked)
-                or {is_marked("results", "(metadata ->> 'other_result_id')")})"""
+                or {is_marked("results", "(metadata ->> 'other_result_id')")}
+                or id in (select id from ({quoting}) where quoted in (select id from marked)))"""
         while self.run(calls):  # A judge's call may have been judged in turn.
             pass
 

@@ -36,6 +36,7 @@ DOCUMENT_KINDS = (
     "optimizations",
     "prompts",
     "prompt_versions",
+    "topics",
     TUNING_LABELS,
 )
 

@@ -9,7 +9,6 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -138,12 +137,12 @@ def _names(plan: Deletion, staying: bool) -> list[str]:
 
 def _found(plan: Deletion, table: str, rows: str, words: set[str]) -> set[str]:
     """Those of some words that any of some rows has. It reads no further than it must."""
-    pending = set(words)
+    if not (pending := set(words)):
+        return pending
     texts = ", ".join(name for name in _QUOTED if name in schema.TABLES[table].columns)
     # In JSON, the n of an escaped line break would run into the word after it.
     text = f"replace(lower(concat_ws(' ', {texts})), {literal(chr(92) + 'n')}, ' ')"
-    batches: Any = plan.now.db.sql(f"select {text} from {rows}").to_arrow_reader(2048) if words else ()
-    for batch in batches:
+    for batch in plan.now.db.sql(f"select {text} from {rows}").to_arrow_reader(2048):
         having = batch[0].filter(pc.match_substring_regex(batch[0], "|".join(pending)))
         for one in having.to_pylist():
             pending.difference_update(WORD.findall(one))

@@ -9,6 +9,7 @@ import pandas as pd
 from evalkit.analysis.classes import confusion
 from evalkit.analysis.columns import has_cases, is_period
 from evalkit.analysis.compare import compare
+from evalkit.analysis.drift import moves_in
 from evalkit.analysis.groups import case_sets, grouped, grouping, usual_columns
 from evalkit.analysis.measures import listed
 from evalkit.analysis.slices import find_slices
@@ -108,7 +109,8 @@ class Plots(Displayable):
     def trend(self, metrics: Names = None, by: Names = None, over: str | None = None) -> Figure:
         """Each metric with its interval, from one execution to the next in time order.
 
-        An error counts as a failure of a pass/fail metric, and its point is ringed.
+        An error counts as a failure of a pass/fail metric, and its point is ringed. Over a period,
+        a line marks each change that `drift` finds.
 
         >>> ws.results.plot.trend("exact_match", by="model")
 
@@ -128,7 +130,9 @@ class Plots(Displayable):
             )
         over = over or ("run" if self._rows.table == "history" else "execution")
         summary = trend_table(self._rows, [over, *lines_of(self._rows, by)], metrics)
-        return charts.trend(summary, list(in_time_order(self._rows, over)), over, self._width)
+        moves = moves_in(self._rows, summary) if is_period(self._rows, over) else []
+        order = list(in_time_order(self._rows, over))
+        return charts.trend(summary, order, over, self._width, moves)
 
     def distribution(
         self, metric: str = "duration_ms", by: Names = None, *, include_errors: bool = False

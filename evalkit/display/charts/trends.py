@@ -1,6 +1,7 @@
 """Each metric from one execution to the next."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -8,18 +9,25 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import key_text
+from evalkit.analysis.drift import Move
 from evalkit.core.values import Row, is_missing
 from evalkit.display.charts import frames, theme
+from evalkit.display.charts.drift import mark
 from evalkit.display.charts.figure import Figure
 from evalkit.display.charts.frames import known
 from evalkit.display.charts.theme import Panel, arrange
 from evalkit.display.formats import Unit
+from evalkit.display.topics import heading_of
 
 _MAX_TICKS, _TICK_LETTERS, _LEGEND_PIXELS = 12, 18, 250
 
 
 def trend(
-    summary: pd.DataFrame, order: Sequence[Any], over: str = "execution", width: int = theme.PAGE
+    summary: pd.DataFrame,
+    order: Sequence[Any],
+    over: str = "execution",
+    width: int = theme.PAGE,
+    moves: Sequence[Move] = (),
 ) -> Figure:
     """A line for each variant through the values of `over`, in a panel for each metric.
 
@@ -30,6 +38,7 @@ def trend(
         order: The values of `over`, oldest first.
         over: The column along the horizontal axis.
         width: The pixels to lay it out for.
+        moves: The changes to mark, if `over` is a period.
     """
     title = f"Trend by {over}"
     if summary.empty:
@@ -108,6 +117,12 @@ def trend(
             theme.labels([key_text(order[at]) for at in changes[:3]], _TICK_LETTERS, wrap=False)
         )
         cut += f" The cases changed at a dashed line ({steps}{', …' * (len(changes) > 3)})."
+    marked = [
+        [(_period_of(move, order), move) for move in moves if heading_of(move.stream.measure) == h]
+        for h in list(measures)[: theme.MAX_PANELS]
+    ]
+    if any(marked):
+        cut += " An orange line marks where drift() finds a change in all the rows together."
     figure = arrange(
         [panel(heading, rows) for heading, rows in measures.items()],
         title,
@@ -133,7 +148,18 @@ def trend(
     )
     if changes:
         figure.update_layout(shapes=[*figure.layout.shapes, *marks])
+    for index, own in enumerate(marked):
+        mark(figure, index, own)
     return figure
+
+
+def _period_of(move: Move, order: Sequence[Any]) -> float:
+    """Where a change began on the axis. A period reaches half a step to each side of its point."""
+    starts = [start for start in order if start is not None]
+    place = max(bisect_right(starts, move.started_at) - 1, 0)
+    length = min((end - start for start, end in pairwise(starts)), default=None)
+    within = min((move.started_at - starts[place]) / length, 1.0) if length else 0.5
+    return float(order.index(starts[place]) - 0.5 + within)
 
 
 def _where_cases_changed(

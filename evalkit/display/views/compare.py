@@ -22,7 +22,7 @@ from evalkit.display import charts, verdicts
 from evalkit.display.cards import Card
 from evalkit.display.charts import theme
 from evalkit.display.executions import predecessors, shared_setup
-from evalkit.display.views import changes, payload
+from evalkit.display.views import changes, payload, topics
 from evalkit.display.views.payload import Payload, options
 from evalkit.display.views.scenarios import group_condition, group_sql
 from evalkit.display.views.scope import View, ViewScope, Within, drop_downs, narrowed, values_of
@@ -371,6 +371,12 @@ def losses(scope: ViewScope, state: CompareState) -> Payload | None:
     return scope.remember(key, lambda: changes.losses(comparison, contrast, state.group))
 
 
+def failure_modes(scope: ViewScope, state: CompareState, group: bool = False) -> Payload | None:
+    """How the regressions on the difference in focus fail or, unless `group`, an offer of that."""
+    comparison = _compared(scope, state)
+    return comparison and topics.regression_modes(comparison, _focus(comparison, state), group)
+
+
 def cases(scope: ViewScope, state: CompareState) -> Payload | None:
     """A page of the cases behind the difference in focus, regressions first."""
     if not (comparison := _compared(scope, state)):
@@ -489,4 +495,6 @@ def _means(
     return {"grid": grid, "cell": [fixed[name] for name in _GRID if name in fixed]}
 
 
-VIEW = View(CompareState, (overview, pooled, losses, cases, pick), code, selection, card)
+VIEW = View(
+    CompareState, (overview, pooled, losses, failure_modes, cases, pick), code, selection, card
+)

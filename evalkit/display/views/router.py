@@ -13,7 +13,16 @@ from evalkit.core.files import File
 from evalkit.core.values import plain, several
 from evalkit.display.cards import Card
 from evalkit.display.charts import theme
-from evalkit.display.views import compare, datasets, detail, evaluations, history, label, rows
+from evalkit.display.views import (
+    compare,
+    datasets,
+    detail,
+    evaluations,
+    history,
+    label,
+    rows,
+    topics,
+)
 from evalkit.display.views.payload import Payload
 from evalkit.display.views.scope import Host, HostDataset, ViewScope
 from evalkit.evaluators.protocol import as_evaluator
@@ -22,6 +31,7 @@ from evalkit.store.selection import Selection
 
 _VIEWS = {
     **dict.fromkeys(("logs", "results", "steps", "sessions"), rows.VIEW),
+    "topics": topics.VIEW,
     "compare": compare.VIEW,
     "history": history.VIEW,
     "datasets": datasets.VIEW,
@@ -70,7 +80,7 @@ class Router:
             offered, usual = list(_VIEWS), list(_VIEWS)
         else:
             usual = [rows.view_of(only)]
-            offered = [*usual, "compare", *["history"] * has_cases(only), "label"]
+            offered = [*usual, "topics", "compare", *["history"] * has_cases(only), "label"]
         for view in views:
             if view not in offered:
                 raise InputError(f"There is no view {view!r} here. {suggest(str(view), offered)}")

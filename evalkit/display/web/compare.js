@@ -5,6 +5,7 @@ import { chart } from "./chart.js";
 import { caseCard, notes, pooledParts, promptDiff, verdictLine } from "./comparison.js";
 import { button, checklist, choice, empty, pager, panel, popover } from "./controls.js";
 import { segments, select, table } from "./controls.js";
+import { failureModes } from "./topics.js";
 
 const FIRST_CASES = { change: null, page: 0 };
 
@@ -37,7 +38,8 @@ export function compareView(view) {
   const cases = h(".ex-stack.ex-cases");
   const pooled = h("div");
   const losses = h("div");
-  const results = h(".ex-view", verdict, pooled, figures, losses, cases);
+  const modes = failureModes(view);
+  const results = h(".ex-view", verdict, pooled, figures, losses, modes.element, cases);
 
   const onBar = ([variant, metric]) => focus({ variant, metric });
   const onCell = async ([model, prompt]) => focus(await ask("pick", { model, prompt }));
@@ -60,8 +62,9 @@ export function compareView(view) {
     await Promise.all([loadOverview(), loadCases()]);
     fill(pooled);
     fill(losses);
+    fill(modes.element);
     results.dataset.stale = false;
-    await Promise.all([loadPooled(), loadLosses()]); // Last, since they take the longest.
+    await Promise.all([loadPooled(), loadLosses(), modes.load()]); // Last, as the slowest.
   }
   const focus = guard((changes) => {
     Object.assign(state, FIRST_CASES, changes);

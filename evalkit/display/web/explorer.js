@@ -9,12 +9,14 @@ import { frame } from "./frame.js";
 import { historyView } from "./history.js";
 import { labelView } from "./label.js";
 import { rowsView } from "./rows.js";
+import { topicsView } from "./topics.js";
 
 const VIEWS = {
   logs: rowsView,
   results: rowsView,
   steps: rowsView,
   sessions: rowsView,
+  topics: topicsView,
   compare: compareView,
   history: historyView,
   datasets: datasetsView,
