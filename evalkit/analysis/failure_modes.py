@@ -72,13 +72,14 @@ class _Account(NamedTuple):
     source: str
     kind: str
     text: str
+    asked: str = ""  # The question, whose subject a reason tends to repeat.
 
 
 def failure_measures(rows: Selection, metric: str | None) -> list[Measure]:
     """The measures on which a row may fail: a metric's, or by default all that can say so."""
     if metric is not None:
         return measures_or_errors(rows, metric)
-    names = [ERROR_RATE, "thumbs_up", *rows.definitions()]
+    names = [ERROR_RATE, *["thumbs_up"] * ("feedback" in rows.stored.columns), *rows.definitions()]
     return [m for name in names for m in measures_or_errors(rows, name) if m.scale.kind != "label"]
 
 
@@ -200,7 +201,7 @@ def _read(failures: Failures, for_judge: bool, sample: int | None) -> list[Row]:
     ids = failures.rows.shuffled_ids(whole_number("sample", size))
     rows, unit = independent_unit(failures.rows)
     rows, columns = rows.narrow(Match("id", ids)), rows.stored.columns
-    wanted = _SHOWN if for_judge else ("messages", "output", "error")
+    wanted = _SHOWN if for_judge else ("input", "messages", "output", "error")
     texts = [name for name in wanted if name in columns]
     link = schema.STEP_LINKS.get(rows.stored_table, ("null", ""))
     status = "status_code" if "status_code" in columns else "null"
@@ -211,7 +212,9 @@ def _read(failures: Failures, for_judge: bool, sample: int | None) -> list[Row]:
     for batch in rows.with_columns(*texts).batches(select, size=256):
         for record in decode(batch):
             record["tool_error"] = _tool_error(record.get("messages"))
-            found[record["id"]] = record if for_judge else record | {"messages": None}
+            if not for_judge:  # Thousands of whole conversations might not fit in memory.
+                record |= {"messages": None, "input": topic_texts.own_words(record["input"])}
+            found[record["id"]] = record
     steps = _steps(rows, link[1], found, for_judge)
     return [
         found[key] | {"steps": steps.get(found[key]["link"], [])} for key in ids if key in found
@@ -266,7 +269,7 @@ def _account(record: Row) -> _Account:
     if record["is_cut_off"]:
         return _Account("cut off", "", "The answer was cut off")
     if reason := _one_line(record["reason"] or ""):
-        return _Account("reason", _kind(reason), reason)
+        return _Account("reason", _kind(reason), reason, topic_texts.own_words(record["input"]))
     output = topic_texts.own_words(record["output"], "assistant")
     return _Account("output", "text" if output else "none", _one_line(output))
 
@@ -310,7 +313,10 @@ def _modes(accounts: Sequence[_Account], ids: Sequence[str], embedder: Embedder)
         kinds[account.source, account.kind].append(place)
     modes = []
     for places in kinds.values():
-        texts = {ids[place]: topic_texts.without_numbers(accounts[place].text) for place in places}
+        said = (topic_texts.without_subject(accounts[at].text, accounts[at].asked) for at in places)
+        plain = list(map(topic_texts.without_numbers, said))
+        general = topic_texts.without_fillings(dict.fromkeys(plain))
+        texts = {ids[at]: general[text] or text for at, text in zip(places, plain, strict=True)}
         if len(set(texts.values())) == 1:
             modes.append(places)
             continue

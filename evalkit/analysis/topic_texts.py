@@ -1,10 +1,12 @@
-"""What is read of a row to find its topic, and the words that tell a topic from the others."""
+"""What is read of a row to group it, and the words that tell one group from the others."""
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from evalkit.core.message import Message, Text, read_messages, split_files
 from evalkit.core.thoughts import without_thoughts
@@ -18,6 +20,9 @@ _SENTENCE_END = re.compile(r"\s*\n\s*|(?<=[.!?:])\s+|(?<=[。！？：])")
 _NUMBER = re.compile(r"\b(?:[0-9a-f-]{8,}(?<=\d)|[0-9a-f-]{16,})\b|\d+(?:[.,:/-]\d+)*")
 _ADDRESS = re.compile(r"\S+@\S+|\w+://\S+")
 _WORD = re.compile(r"(?<![\w'’])[^\W\d_]{2,24}(?![\w'’])")
+_THE_ANSWER = re.compile(
+    r"(?i)^(?:the |this )?(?:answer|response|reply|output|assistant|model|agent|it)(?: is| was)? "
+)
 _STOP_WORDS = frozenset(
     """a about after again all also am an and any are as at be been before being but by can could
     did do does doing for from get getting got had has have having he hello help her here hey hi him
@@ -82,6 +87,53 @@ def without_template(text: str, template: Collection[str]) -> str:
 def without_numbers(text: str) -> str:
     """A text in which every number and id is the same."""
     return _NUMBER.sub("1", text)
+
+
+def without_subject(reason: str, asked: str) -> str:
+    """A reason less what it calls the answer, and any few words that it took from the question."""
+    taken = _words(reason) & _words(clipped(asked, _LONGEST_EMBEDDED))
+    reason = _without(reason, taken) if 2 * len(taken) <= len(_words(reason)) else reason
+    return _THE_ANSWER.sub("", reason).strip() or reason
+
+
+def without_fillings(texts: Collection[str]) -> dict[str, str]:
+    """Each of some distinct texts, less what was filled into a form of words that others share.
+
+    Embeddings would group "X is too long" with "X is wrong", and not with "Y is too long".
+    """
+    forms, varying = _forms(list(texts)), []
+    for form in forms:
+        counts = Counter(word for text in form for word in _words(text))
+        varying.append({word: count for word, count in counts.items() if 2 * count <= len(form)})
+    uses = Counter(word for counts in varying for word in counts)
+    found = {text: text for text in texts}
+    for form, counts in zip(forms, varying, strict=True):
+        # A word that varies in one form alone, among few others, may be what the text is about.
+        fillings = {w for w, n in counts.items() if uses[w] > 1 or (n == 1 and len(form) > 5)}
+        found |= {text: _without(text, fillings) for text in form}
+    return found
+
+
+def _forms(texts: Sequence[str]) -> list[list[str]]:
+    """The sets of three or more texts that have at least half of their words in common."""
+    words = [set(_WORD.findall(text.lower())) for text in texts]
+    holders = defaultdict(list)
+    for place, own in enumerate(words):
+        for word in own:
+            holders[word].append(place)
+    places = {word: np.array(found) for word, found in holders.items()}
+    sizes, is_free, forms = np.array(list(map(len, words))), np.ones(len(texts), bool), []
+    for place, own in enumerate(words):
+        if own and is_free[place]:
+            shared = np.bincount(np.concatenate([places[w] for w in own]), minlength=len(texts))
+            alike = np.flatnonzero(is_free & (2 * shared >= sizes + len(own) - shared))
+            is_free[alike] = False
+            forms += [[texts[each] for each in alike]] * (len(alike) >= 3)
+    return forms
+
+
+def _without(text: str, words: Collection[str]) -> str:
+    return " ".join(_WORD.sub(lambda m: "" if m[0].lower() in words else m[0], text).split())
 
 
 def telling_words(groups: Sequence[Sequence[str]]) -> list[str]:

@@ -109,7 +109,7 @@ def test_results_are_read_by_execution_whatever_the_order_of_their_cases(ws):
 def test_no_rows_no_times_and_no_such_metric(ws):
     assert ws.logs.drift().df().empty
     assert not ws.logs.drift().plot().data
-    ws._store.append(logs=[{"id": str(n), "feedback": 1 if n < 100 else -1} for n in range(150)])
+    ws.import_logs(pd.DataFrame({"input": "Hello", "feedback": [1] * 100 + [-1] * 50}))
     assert "from about row 100" in ws.logs.drift("thumbs_up").sentences()[0]
     with pytest.raises(ek.InputError, match="Did you mean 'thumbs_up'"):
         ws.logs.drift("thumbs")

@@ -50,6 +50,6 @@ def test_compare_groups_its_regressions_and_opens_them(ws, explore):
     add_examples(ws)
     root = explore('compare?by=["prompt"]&baseline="terse"')
     mode = press(root, "Find failure modes").locator(".ex-groups tbody tr")
-    assert "The capital is Paris. 20 cases" in mode.inner_text()
+    assert "The capital is Paris. 20 cases" in mode.text_content()
     mode.get_by_role("button").click()
     assert "of 20" in settled(root).locator(".ex-pager").inner_text()
