@@ -246,7 +246,7 @@ def _steps(
 
 def _tool_error(messages: Any) -> tuple[str, str] | None:
     """The name and the result of the first tool in a conversation that reported an error."""
-    names = {}
+    names: dict[str | None, str] = {}
     for turn in read_messages(messages):
         names |= {call.id: call.name for call in turn.tool_calls}
         for result in turn.parts_of(ToolResult):

@@ -103,8 +103,8 @@ def without_fillings(texts: Collection[str]) -> dict[str, str]:
     """
     forms, varying = _forms(list(texts)), []
     for form in forms:
-        counts = Counter(word for text in form for word in _words(text))
-        varying.append({word: count for word, count in counts.items() if 2 * count <= len(form)})
+        held = Counter(word for text in form for word in _words(text))
+        varying.append({word: count for word, count in held.items() if 2 * count <= len(form)})
     uses = Counter(word for counts in varying for word in counts)
     found = {text: text for text in texts}
     for form, counts in zip(forms, varying, strict=True):
@@ -128,7 +128,7 @@ def _forms(texts: Sequence[str]) -> list[list[str]]:
             shared = np.bincount(np.concatenate([places[w] for w in own]), minlength=len(texts))
             alike = np.flatnonzero(is_free & (2 * shared >= sizes + len(own) - shared))
             is_free[alike] = False
-            forms += [[texts[each] for each in alike]] * (len(alike) >= 3)
+            forms += [[texts[each] for each in alike.tolist()]] * (len(alike) >= 3)
     return forms
 
 

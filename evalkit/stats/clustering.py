@@ -154,7 +154,7 @@ def _best_cut(points: Vectors) -> Vectors:
     scores = np.array([silhouette(centred, (points @ each.T).argmax(axis=1)) for each in choices])
     good = np.flatnonzero(scores >= scores.max() - (1 - _NEARLY_BEST) * abs(scores.max()))
     # Among very few groups, one too few hides a subject, and one too many costs a line.
-    return choices[good[sizes[good] <= sizes[good[0]] + 2][-1]]
+    return choices[int(good[sizes[good] <= sizes[good[0]] + 2][-1])]
 
 
 def silhouette(vectors: Vectors, groups: Numbers) -> float:

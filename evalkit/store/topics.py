@@ -70,7 +70,8 @@ class SavedTopics:
         if (saved := store.documents.get(KIND, f"{table}.{metric}")) is None:
             return None
         vectors = np.frombuffer(base64.b64decode(saved["vectors"]), "<f4")
-        return cls(**saved | {"vectors": vectors.reshape(len(saved["names"]), -1)})
+        saved["vectors"] = vectors.reshape(len(saved["names"]), -1)
+        return cls(**saved)
 
     def save(self, store: Store, table: str, metric: str) -> None:
         """Keep these as the topics behind a column."""

@@ -155,6 +155,7 @@ def trend(
 
 def _period_of(move: Move, order: Sequence[Any]) -> float:
     """Where a change began on the axis. A period reaches half a step to each side of its point."""
+    assert move.started_at is not None
     starts = [start for start in order if start is not None]
     place = max(bisect_right(starts, move.started_at) - 1, 0)
     length = min((end - start for start, end in pairwise(starts)), default=None)

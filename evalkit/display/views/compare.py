@@ -373,8 +373,9 @@ def losses(scope: ViewScope, state: CompareState) -> Payload | None:
 
 def failure_modes(scope: ViewScope, state: CompareState, group: bool = False) -> Payload | None:
     """How the regressions on the difference in focus fail or, unless `group`, an offer of that."""
-    comparison = _compared(scope, state)
-    return comparison and topics.regression_modes(comparison, _focus(comparison, state), group)
+    if not (comparison := _compared(scope, state)):
+        return None
+    return topics.regression_modes(comparison, _focus(comparison, state), group)
 
 
 def cases(scope: ViewScope, state: CompareState) -> Payload | None:

@@ -27,6 +27,7 @@ from evalkit.models.caller import new_caller
 from evalkit.stats.estimate import PASS_FAIL
 from evalkit.stats.means import mean_estimate
 from evalkit.store.selection import Selection
+from evalkit.store.sql import constant
 from evalkit.store.topics import SavedTopics
 
 _ORDERS = ("share", "failing", "cost")
@@ -121,11 +122,15 @@ def regression_modes(comparison: Evidence, contrast: Contrast, group: bool) -> P
         return {"advice": "Group the cases that got worse by their errors, steps and reasons."}
     failures = regressions_of(comparison, contrast.metric, contrast.side.label)
     modes = find_failure_modes(failures, new_caller(comparison.rows.store))
-    lines = [
-        _group_line(mode, "case") | {"ids": mode.rows.shuffled_ids(_MOST_OPENED)}
-        for mode in modes.found
-    ]
-    return {"modes": lines, "notes": modes.notes}
+
+    def line(mode: RowGroup) -> Payload:
+        ids = constant(mode.rows.shuffled_ids(_MOST_OPENED))
+        return _group_line(mode, "case") | {"sql": f"id in {ids}"}
+
+    notes = [*modes.notes]
+    if modes.found and modes.found[0].numbers["n"] > _MOST_OPENED:
+        notes.append(f"A click opens up to {_MOST_OPENED} of a mode's results.")
+    return {"modes": list(map(line, modes.found)), "notes": notes}
 
 
 def _group_line(group: RowGroup, noun: str) -> Payload:

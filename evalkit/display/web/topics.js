@@ -103,10 +103,8 @@ export function failureModes(view) {
 
   function draw({ modes, notes }) {
     const share = measured(modes, "share", "bad");
-    const open = ({ ids }) => {
-      const filters = [{ field: "id", operator: "is", values: ids }];
-      return view.offers("results") && view.guard(() => view.open("results", { filters }));
-    };
+    const open = ({ sql }) =>
+      view.offers("results") && view.guard(() => view.open("results", { sql }));
     const rows = modes.map((mode) => h("tr", named(mode, open(mode)), share(mode)));
     const listing = table([h("th", "Failure mode"), h("th", "Share")], rows);
     fill(element, panel(title, h(".ex-groups", listing), h(".ex-padded", noteLines(notes))));
