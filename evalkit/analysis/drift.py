@@ -136,10 +136,14 @@ def measures_or_errors(rows: Selection, name: str) -> list[Measure]:
     return [Measure(ERROR_RATE, PASS_FAIL, False, f"{test}::double", passed=f"(not {test})")]
 
 
+def quality_metrics(rows: Selection) -> list[str]:
+    """The names of all that can say how a table's rows went."""
+    return [ERROR_RATE, *["thumbs_up"] * ("feedback" in rows.stored.columns), *rows.definitions()]
+
+
 def find_moves(rows: Selection, metrics: Names = None) -> Moves:
     """What `Dataset.drift` does."""
-    usual = [ERROR_RATE, "thumbs_up", "cost", "duration_ms", *rows.definitions()]
-    names = listed(usual if metrics is None else metrics)
+    names = listed([*quality_metrics(rows), "cost", "duration_ms"] if metrics is None else metrics)
     measures = [m.with_errors_as_failures() for n in names for m in measures_or_errors(rows, n)]
     if statistic := next((measure for measure in measures if measure.statistic), None):
         raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")

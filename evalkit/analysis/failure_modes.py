@@ -10,7 +10,7 @@ import numpy as np
 
 from evalkit.analysis import topic_texts
 from evalkit.analysis.compare import Evidence
-from evalkit.analysis.drift import ERROR_RATE, measures_or_errors
+from evalkit.analysis.drift import ERROR_RATE, measures_or_errors, quality_metrics
 from evalkit.analysis.grouping import (
     EXAMPLES,
     Embedded,
@@ -79,7 +79,7 @@ def failure_measures(rows: Selection, metric: str | None) -> list[Measure]:
     """The measures on which a row may fail: a metric's, or by default all that can say so."""
     if metric is not None:
         return measures_or_errors(rows, metric)
-    names = [ERROR_RATE, *["thumbs_up"] * ("feedback" in rows.stored.columns), *rows.definitions()]
+    names = quality_metrics(rows)
     return [m for name in names for m in measures_or_errors(rows, name) if m.scale.kind != "label"]
 
 
@@ -179,7 +179,7 @@ def find_failure_modes(
         numbers |= {"examples": list(texts)[:EXAMPLES], "source": typical.source}
         ids = [records[place]["id"] for place in modes[number]]
         rows = Selection(failures.rows.store, failures.rows.table)
-        own = rows.narrow(Match("id", ids, f"the failure mode is {name!r}"))
+        own = rows.narrow(Match("id", ids, "the row is in one failure mode"))
         found.append(RowGroup(name, own, numbers))
     notes.append("A mode is what was seen of a failure, which need not be its cause.")
     return RowGroups(found, total, notes, ["source"])

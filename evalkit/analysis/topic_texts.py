@@ -86,7 +86,7 @@ def without_template(text: str, template: Collection[str]) -> str:
 
 def without_numbers(text: str) -> str:
     """A text in which every number and id is the same."""
-    return _NUMBER.sub("1", text)
+    return _NUMBER.sub("#", text)
 
 
 def without_subject(reason: str, asked: str) -> str:

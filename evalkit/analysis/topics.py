@@ -60,7 +60,6 @@ def find_topics(
             f"n is the count of topics, up to {_MOST_TOPICS:,}. For rows, see sample=."
         )
     require_name(of)
-    rows.store.refuse_read_only()
     rows.store.check_metric_names([name], rows.table)
     if (definitions := rows.definitions().get(name)) and not are_topics(definitions):
         raise InputError(f"There is a metric {name!r} already. Give the topics another name=.")
@@ -187,17 +186,7 @@ class _Column:
     def saved(self) -> SavedTopics | None:
         """The saved topics that any row still has."""
         saved = SavedTopics.load(self.table.store, self.table.stored_table, self.name)
-        if saved is None or not (in_use := self._names(saved)):
-            return None
-        if not (kept := [place for place, key in enumerate(saved.names) if key in in_use]):
-            return None
-        return replace(
-            saved,
-            names=[saved.names[place] for place in kept],
-            judged=[saved.judged[place] for place in kept],
-            vectors=saved.vectors[kept],
-            floors=[saved.floors[place] for place in kept],
-        )
+        return saved and saved.only(self._names(saved))
 
     def start(self, rows: Selection, n: int | None) -> bool:
         """Find topics in place of any earlier ones, and say whether there was text for that."""
@@ -266,6 +255,7 @@ class _Column:
         in_use, examples = self._names(saved), _typical(self.table, self.name, _SHOWN_TO_JUDGE)
         names = [in_use[key] for key in saved.names]
         asked = [n for n, done in zip(names, saved.judged, strict=True) if examples[n] and not done]
+        self.table.store.refuse_read_only()
         lines, failure = writer.write(
             [Request({"messages": list(examples[n].values())}, list(examples[n])) for n in asked]
         )
@@ -333,6 +323,7 @@ class _Column:
         saved.save(self.table.store, self.table.stored_table, self.name)
 
     def _embedded(self, texts: Mapping[str, str], template: Sequence[str]) -> Embedded:
+        self.table.store.refuse_read_only()
         skipped = set(template)
         own = {
             text: topic_texts.without_numbers(topic_texts.without_template(text, skipped))

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 Vectors = NDArray[np.float32]
 Numbers = NDArray[Any]
 
-MOST_GROUPS = 100
+_MOST_GROUPS = 100
 _MOST_POINTS = 5000  # Ward's tree takes memory by the square of this.
 _FEWEST_POINTS = 24  # With fewer, the silhouette says little.
-_POINTS_PER_GROUP = 4
-_NEIGHBOURS, _SMOOTHINGS = 6, 3
-_NEARLY_BEST = 0.95
+_POINTS_PER_GROUP, _ALWAYS_TRIED = 8, 6
+_NEIGHBOURS, _SMOOTHINGS = 7, 3
+_NEARLY_BEST = 0.97
 # Cosines at which two texts are worded alike, and are about the same thing.
 _ALIKE, _RELATED = 0.9, 0.4
 _COMMON_SHARE, _FAR_FROM_CENTRE = 0.05, 0.6
@@ -130,6 +130,7 @@ def _linked(vectors: Vectors, cosine: float) -> Numbers:
 def _cuts(points: Vectors, sizes: Any) -> Iterator[Numbers]:
     """Ward's tree, cut into so many groups, after each point has moved towards its neighbours."""
     from scipy.cluster.hierarchy import fcluster, linkage
+    from scipy.sparse import csr_array
     from scipy.spatial.distance import squareform
 
     if len(points) <= min(sizes):
@@ -137,9 +138,13 @@ def _cuts(points: Vectors, sizes: Any) -> Iterator[Numbers]:
         return
     moved = unit(points - points.mean(axis=0))
     if (count := min(_NEIGHBOURS, len(points) // 10)) > 1 and max(sizes) * 2 < len(points):
-        neighbours = np.argpartition(-(moved @ moved.T), count, axis=1)[:, :count].copy()
+        nearest = np.argpartition(-(moved @ moved.T), count, axis=1)[:, :count].flatten()
+        starts, shape = np.arange(0, len(nearest) + 1, count), (len(points), len(points))
+        links = csr_array((np.ones(len(nearest), np.float32), nearest, starts), shape)
+        # Points that choose each other weigh most, so that few cross from one group to the next.
+        weights = (links + links.T) ** 2
         for _ in range(_SMOOTHINGS):
-            moved = unit(moved[neighbours].mean(axis=1))
+            moved = unit(weights @ moved)
     distances = squareform(np.sqrt(np.maximum(2 - 2 * moved @ moved.T, 0)), checks=False)
     tree = linkage(distances, "ward")
     for size in sizes:
@@ -147,7 +152,7 @@ def _cuts(points: Vectors, sizes: Any) -> Iterator[Numbers]:
 
 
 def _best_cut(points: Vectors) -> Vectors:
-    most = min(MOST_GROUPS, len(points) // _POINTS_PER_GROUP)
+    most = min(_MOST_GROUPS, max(len(points) // _POINTS_PER_GROUP, _ALWAYS_TRIED))
     sizes = np.unique(np.geomspace(2, most, 32).round().astype(int))
     choices = [_centres(points, groups) for groups in _cuts(points, sizes)]
     centred = unit(points - points.mean(axis=0))

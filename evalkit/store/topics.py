@@ -8,7 +8,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -73,10 +73,36 @@ class SavedTopics:
         saved["vectors"] = vectors.reshape(len(saved["names"]), -1)
         return cls(**saved)
 
+    def only(self, digests: Collection[str]) -> "SavedTopics | None":
+        """Those of the topics whose names have some digests, if any do."""
+        if not (kept := [place for place, name in enumerate(self.names) if name in digests]):
+            return None
+        return replace(
+            self,
+            names=[self.names[place] for place in kept],
+            judged=[self.judged[place] for place in kept],
+            vectors=self.vectors[kept],
+            floors=[self.floors[place] for place in kept],
+        )
+
     def save(self, store: Store, table: str, metric: str) -> None:
         """Keep these as the topics behind a column."""
         vectors = base64.b64encode(self.vectors.astype("<f4").tobytes()).decode()
         store.documents.put(KIND, f"{table}.{metric}", vars(self) | {"vectors": vectors})
+
+
+def forget_unused(store: Store) -> None:
+    """Remove the topics that no row has any more, since a small one's vector tells of its text."""
+    for key in store.documents.all(KIND):
+        table, _, metric = key.partition(".")
+        sql = """select distinct label from metrics
+            where row_table = $table and metric = $metric and label is not null"""
+        names = store.sql(sql, {"table": table, "metric": metric})["label"].to_pylist()
+        saved = SavedTopics.load(store, table, metric)
+        if not (saved and (kept := saved.only(set(map(digest, names))))):
+            store.documents.delete(KIND, key)
+        elif kept.names != saved.names:
+            kept.save(store, table, metric)
 
 
 def words_of_deleted(plan: Deletion) -> set[str]:
