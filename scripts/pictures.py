@@ -93,7 +93,12 @@ def gate(page):
     return page.locator("body").screenshot()
 
 
-PICTURES = {draw.__name__: draw for draw in (explorer, compare, agent, gate)}
+def topics(page):
+    with viewing(page, first_example("production.md")["ws"], 'topics?sort="failing"') as root:
+        return root.screenshot()
+
+
+PICTURES = {draw.__name__: draw for draw in (explorer, compare, agent, gate, topics)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PICTURES:

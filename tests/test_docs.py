@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import evalkit as ek
+from tests.support.embeddings import require_local_model
 from tests.support.openai_server import OpenAIServer
 
 ROOT = Path(__file__).parents[1]
@@ -32,14 +33,18 @@ def name_of(page):
 
 
 def with_marks(page):
-    uses_framework = "from agents import" in page.read_text("utf-8")
-    return pytest.param(page, id=name_of(page), marks=[pytest.mark.framework] * uses_framework)
+    code = "".join(examples(page))
+    marks = [pytest.mark.framework] * ("from agents import" in code)
+    marks += [pytest.mark.model] * (".topics(" in code or ".failure_modes(" in code)
+    return pytest.param(page, id=name_of(page), marks=marks)
 
 
 @pytest.mark.parametrize("page", list(map(with_marks, filter(examples, MANUAL))))
 def test_examples_run(page, tmp_path, monkeypatch, request):
     if request.node.get_closest_marker("framework"):
         pytest.importorskip("agents").set_tracing_disabled(True)
+    if request.node.get_closest_marker("model"):
+        require_local_model()
     monkeypatch.chdir(tmp_path)
     with OpenAIServer() as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)

@@ -12,7 +12,7 @@ from evalkit.core.interrupts import interruptible
 from evalkit.display.cards import Card, Displayable
 from evalkit.runs.retention import outdated
 from evalkit.runs.run import PROMPT_VERSIONS
-from evalkit.store import deletion, manifest, text_search
+from evalkit.store import deletion, manifest, text_search, topics
 from evalkit.store.cache import SqliteCache
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -106,6 +106,8 @@ def drop_metric(rows: Selection, name: str, *, dry_run: bool) -> Removal:
         if not dry_run:
             deletion.carry_out(rows.store, plan)
             rows.store.scrub()
+    if not dry_run:
+        topics.forget_unused(rows.store)
     return Removal(dry_run, metrics=count)
 
 
@@ -130,6 +132,7 @@ def delete_rows(rows: Selection, *, dry_run: bool, with_replaced: bool = False) 
             store.documents.delete(PROMPT_VERSIONS, version)
         deletion.carry_out(store, plan)
         store.scrub()  # Also when no row matched.
+    topics.forget_unused(store)
     if any(counts.values()) and store.jobs.find("*part-*.parquet"):
         copies.append(_READER)
     if store.folder.is_shared and (

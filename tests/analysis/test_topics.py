@@ -184,6 +184,8 @@ def test_a_judge_names_each_topic_in_one_call_that_goes_with_its_rows(ws):
     assert len(ws.evaluator_logs) == 2
     assert holding(ws, "parcel") == []
     assert len(topics(ws.logs)) == 2
+    ws.logs.drop_metric("topic")
+    assert not list(Path(ws.path).glob("topics/*"))
 
 
 def test_an_endpoint_embeds_and_its_calls_go_with_their_rows(ws):
