@@ -24,7 +24,9 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import Names
 from evalkit.stats.drift import WARM_UP, Floats, shifts
 from evalkit.stats.estimate import ALPHA, PASS_FAIL
+from evalkit.store.filters import le
 from evalkit.store.selection import Selection
+from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.topics import NEW
 from evalkit.store.views import POSITION
 
@@ -147,6 +149,7 @@ def find_moves(rows: Selection, metrics: Names = None) -> Moves:
     measures = [m.with_errors_as_failures() for n in names for m in measures_or_errors(rows, n)]
     if statistic := next((measure for measure in measures if measure.statistic), None):
         raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")
+    rows = _ended(rows) if rows.table == "sessions" else rows
     found: list[Move] = []
     kept, watched, notes = [], [], []
     for measure in measures:
@@ -176,6 +179,17 @@ def moves_in(rows: Selection, summary: pd.DataFrame) -> list[Move]:
     shown = dict.fromkeys(summary["metric"])
     names = [name for name in shown if not measures_of(rows, name)[0].statistic]
     return [move for move in find_moves(rows, names).found if move.started_at]
+
+
+def _ended(sessions: Selection) -> Selection:
+    """Those that began long enough ago to be over. The others have only part of their cost yet."""
+    logs = Selection(sessions.store, "logs").with_columns("metadata")
+    spans = f"""select epoch_us(max(created_at)) as last, last - epoch_us(min(created_at)) as span
+        from rows where {SESSION_OF_LOG} is not null group by {SESSION_OF_LOG}"""
+    latest = logs.query(f"select max(last) - quantile_disc(span, 0.95) from ({spans})")[0][
+        0
+    ].as_py()
+    return sessions if latest is None else sessions.matching({"created_at": le(moment(latest))})
 
 
 def _moves(rows: Selection, stream: Stream, alpha: float) -> list[Move]:

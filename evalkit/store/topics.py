@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 from evalkit.core.metric import Definition
 from evalkit.store import deletion, schema
 from evalkit.store.deletion_plan import Deletion, is_marked
+from evalkit.store.selection import Selection
 from evalkit.store.sql import constant, literal
 from evalkit.store.store import Store
+from evalkit.store.views import field
 
 KIND = "topics"
 EVALUATOR = "topics@"  # What follows tells one set of topics from another.
@@ -95,9 +97,8 @@ def forget_unused(store: Store) -> None:
     """Remove the topics that no row has any more, since a small one's vector tells of its text."""
     for key in store.documents.all(KIND):
         table, _, metric = key.partition(".")
-        sql = """select distinct label from metrics
-            where row_table = $table and metric = $metric and label is not null"""
-        names = store.sql(sql, {"table": table, "metric": metric})["label"].to_pylist()
+        rows = Selection(store, table).everything().with_columns(label := field(metric, "label"))
+        names = rows.query(f"select distinct {label} from rows")[0].drop_null().to_pylist()
         saved = SavedTopics.load(store, table, metric)
         if not (saved and (kept := saved.only(set(map(digest, names))))):
             store.documents.delete(KIND, key)

@@ -77,6 +77,14 @@ def test_a_session_counts_once(ws):
     assert len(shifts(np.repeat(thumbs((0.8, 100)) > 0, 20) * 1.0, np.ones(2000), PASS_FAIL))
 
 
+def test_sessions_that_are_under_way_are_not_taken_for_cheap_ones(ws):
+    # One begins each minute and has a call every ten minutes, so fifty are unfinished.
+    calls = [(n, n + 10 * turn) for n in range(300) for turn in range(6) if n + 10 * turn < 300]
+    frame = pd.DataFrame({"session_id": f"s{n}", "created_at": at(time)} for n, time in calls)
+    ws.import_logs(frame.assign(input="Hello", cost=1.0))
+    assert ws.sessions.drift("cost").df().empty
+
+
 def test_the_mix_of_topics_moves_but_a_few_misfits_are_no_change(ws):
     draw = np.random.default_rng(0)
     texts = ["refund please", "parcel late", "password lost"]
