@@ -281,7 +281,9 @@ def main() -> None:
     print(f"{'':28} {'size':>9} {'CPU s':>7} {'peak MB':>7} {'growth':>7} {'x floor':>7}  floor")
     for excess, line in sorted(lines, reverse=True):
         print(line + "  <" * (excess > 1))
-    print(f"< grows over {MOST_GROWTH} times for ten times the input, or is over {MOST_RATIO} floors")
+    print(
+        f"< grows over {MOST_GROWTH} times for ten times the input, or is over {MOST_RATIO} floors"
+    )
     for name, shape in SHAPES.items():
         print(f"{name}: {shape.unit}")
 
