@@ -1,6 +1,7 @@
 """A judge against people: how far they agree, and the judge's mean as people would correct it.
 
-Both allow for labels that were chosen by the judge's verdicts, as when failures are read first.
+Both allow for labels that were chosen by the judge's verdicts, as when failures are read first,
+and for those that a queue chose.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import pandas as pd
 
 from evalkit.analysis.columns import has_cases, key_columns, select_list
 from evalkit.analysis.groups import SETUP, Key
+from evalkit.analysis.label_weights import LabelWeights, usable_labels
 from evalkit.analysis.measures import Measure, listed, measure_of, with_measures
 from evalkit.analysis.tuning_labels import tuned_on
 from evalkit.analysis.units import Units
@@ -22,7 +24,7 @@ from evalkit.stats.clusters import Sums, effective
 from evalkit.stats.estimate import PASS_FAIL, Estimate, Floats, Sample
 from evalkit.stats.means import cluster_padding, mean_estimate
 from evalkit.store import frames
-from evalkit.store.labels import ROW_DIGEST
+from evalkit.store.labels import ROW_DIGEST, people_labels
 from evalkit.store.selection import Selection
 
 RATES = ("caught", "wrongly_failed", "accuracy")
@@ -46,6 +48,7 @@ class RaterStatistics:
         confusion: Counts, with the person's answer down and the judge's across.
         strata: Where the labelled rows fall among the judge's verdicts.
         used_in_tuning: The labelled rows that are left out because the judge was tuned on them.
+        not_queued: Those that are left out because a queue's labels are used, and they are not.
     """
 
     rows: Selection
@@ -56,6 +59,7 @@ class RaterStatistics:
     confusion: pd.DataFrame | None
     strata: Strata
     used_in_tuning: int
+    not_queued: int
 
     @property
     def judge(self) -> str:
@@ -93,7 +97,8 @@ class RaterStatistics:
         shown = {name: name for name in wanted if name in self.rows.stored.columns}
         names: dict[str, str] = {}
         for i, rater in enumerate(self.raters):
-            as_given = "::boolean" if rater.scale.kind == "pass_fail" else ""
+            is_flag = rater.scale.kind == "pass_fail" and not _is_pooled(self.rows, rater.name)
+            as_given = "::boolean" * is_flag
             shown |= {f"rater_{i}": rater.value + as_given, f"reason_{i}": rater.reason}
             names |= {f"rater_{i}": rater.name, f"reason_{i}": f"{rater.name}_reason"}
         widest = f"greatest({', '.join(map(gap, humans))})"
@@ -129,7 +134,8 @@ def agreement(
             {ROW_DIGEST} as digest
         from rows where coalesce({", ".join(human.value for human in humans)}) is not null""")
     labelled = found.to_pandas()
-    is_tuned = labelled["digest"].isin({r for n in names for r in tuned_on(rows, judge, n)})
+    tuned = {digest for name in names for digest in tuned_on(rows, judge, name)}
+    is_tuned = labelled["digest"].isin(tuned)
     labelled = labelled[~is_tuned]
     both = labelled[labelled["rater_0"].notna()]
     if both.empty and is_tuned.any():
@@ -142,35 +148,81 @@ def agreement(
             f"No row has both {judge_metric!r} and {' or '.join(map(repr, names))}. Label some of "
             "the scored rows with ws.label()."
         )
+    verdicts, scored = _verdict_counts(rows, [], Units(), judge)[()], len(both)
+    # Several people's metrics are weighed by the first of them that came from a queue.
+    queued = next(filter(None, (LabelWeights.of(rows, name, tuned) for name in names)), None)
+    both, draw = usable_labels(queued, both, verdicts["n"].sum() - is_tuned.sum())
     ratings, kind = labelled.filter(like="rater_"), judge.scale.kind
-    levels = sorted(set(ratings.stack().dropna()))
+    is_pooled = len(names) == 1 and _is_pooled(rows, names[0])
+    is_split = is_pooled and kind == humans[0].scale.kind == "pass_fail"
+    levels = [0.0, 1.0] if is_split else sorted(set(ratings.stack().dropna()))
     if kind == "label" and len(levels) > _MOST_LABELS:
         raise InputError(f"There are over {_MOST_LABELS:,} different labels: this is free text.")
     # On different scales, the same number does not mean the same.
     alike = not any(_ends(human) not in (None, _ends(judge)) and _ends(judge) for human in humans)
     table = None
     if alike and len(humans) == 1 and (kind == "label" or len(levels) <= _MOST_LEVELS):
-        table = _confusion(both, levels, np.ones(len(both), int))
+        counted = both, np.ones(len(both), int)
+        counted = _split_votes(*counted, humans[0]) if is_split else counted
+        table = _confusion(counted[0], levels, counted[1])
         if kind == "pass_fail" and set(levels) <= {0, 1}:
             table = table.reindex(index=[0, 1], columns=[0, 1], fill_value=0)
             table = table.set_axis([False, True]).set_axis([False, True], axis=1)
         table = table.rename_axis(index=names[0], columns=judge_metric)
 
     share = _independent_share(both, kind == "label")
-    strata = _strata(
-        _verdict_counts(rows, [], Units(), judge)[()], both["verdict"], kind == "label"
-    )
+    strata = _strata(verdicts, both["verdict"], kind == "label", draw is not None)
+    strata = strata.split(draw) if draw else strata
 
     def statistics(weights: Floats) -> dict[str, Estimate]:
-        return _statistics(both, levels, weights, share, kind, alike, table is not None)
+        # Unequal weights tell as much as fewer rows.
+        n, independent = len(both), share / (len(both) * float(weights @ weights))
+        votes = _split_votes(both, weights, humans[0]) if is_split else (both, weights)
+        found = _statistics(*votes, levels, n, independent, kind, alike, table is not None)
+        return found | ({} if kind == "label" else _correlations(both, weights, independent))
 
     estimates = _for_all_rows(statistics, strata, kind == "pass_fail")
     if len(humans) > 1:
         people, ones = ratings.iloc[:, 1:], np.ones(len(ratings))
         estimates["human_alpha"] = _alpha(people, levels, kind == "label", ones, share)
-    errors = int(labelled["broken"].sum())
-    tuned = int(is_tuned.sum())
-    return RaterStatistics(rows, raters, len(both), errors, estimates, table, strata, tuned)
+    elif is_pooled and (among_people := people_agreement(rows, names[0]))[0]:
+        estimates["human_alpha"] = among_people[1]
+    errors, left_out = int(labelled["broken"].sum()), (int(is_tuned.sum()), scored - len(both))
+    return RaterStatistics(rows, raters, len(both), errors, estimates, table, strata, *left_out)
+
+
+def people_agreement(rows: Selection, metric: str) -> tuple[int, Estimate]:
+    """How many rows several people gave a metric, and Krippendorff's alpha among those labels."""
+    if not _is_pooled(rows, metric):
+        return 0, Estimate()
+    given = people_labels(rows, metric, "value is not null or label is not null").to_pandas()
+    if (given := given[given.duplicated("id", keep=False)]).empty:
+        return 0, Estimate()
+    column = "label" if given["label"].notna().any() else "value"
+    # Alpha does not ask who gave which label, so a column for each person would only be sparser.
+    given = given.assign(turn=given.groupby("id").cumcount().astype(str))
+    ratings = given.pivot(index="id", columns="turn", values=column)
+    if len(levels := sorted(set(given[column].dropna()))) > _MOST_LABELS:
+        return 0, Estimate()
+    return len(ratings), _alpha(ratings, levels, column == "label", np.ones(len(ratings)), 1.0)
+
+
+def _is_pooled(rows: Selection, metric: str) -> bool:
+    column = rows.store.catalog()[rows.stored_table].get(metric)
+    return column is not None and column.is_pooled
+
+
+def _split_votes(both: pd.DataFrame, weights: Any, human: Measure) -> tuple[pd.DataFrame, Any]:
+    """The rows, of which each on which people differ counts as true in part and false in part."""
+    shares = both["rater_1"].to_numpy(float)
+    if np.isin(shares, (0, 1)).all():
+        return both, weights
+    halves = [
+        both.assign(rater_1=value, passed_1=float(value == human.higher_is_better))
+        for value in (1.0, 0.0)
+    ]
+    weights = np.concatenate([weights * shares, weights * (1 - shares)])
+    return pd.concat(halves, ignore_index=True)[weights > 0], weights[weights > 0]
 
 
 def _for_all_rows(
@@ -201,16 +253,15 @@ def _for_all_rows(
 
 def _statistics(
     both: pd.DataFrame,
-    levels: list[Any],
     weights: Floats,
+    levels: list[Any],
+    n: int,
     share: float,
     kind: str,
     alike: bool,
     tabled: bool,
 ) -> dict[str, Estimate]:
-    """Every statistic that applies, with the rows weighed by shares that add up to 1."""
-    n = len(both)
-    share /= n * float(weights @ weights)  # Unequal weights tell as much as fewer rows.
+    """The rates, kappa and alpha of `n` rows, which are weighed by shares that add up to 1."""
 
     def rate(hits: Any, among: Any) -> Estimate:
         total = float(weights[among].sum())
@@ -226,19 +277,24 @@ def _statistics(
         found |= {"caught": rate(failed, votes < 0.5), "wrongly_failed": rate(failed, votes > 0.5)}
     if tabled:
         same = (both["rater_0"] == both["rater_1"]).to_numpy()
-        found["accuracy"] = rate(same, np.ones(n, bool))
+        found["accuracy"] = rate(same, np.ones(len(both), bool))
         found["kappa"] = cohens_kappa(_confusion(both, levels, n * weights).to_numpy(), share)
     if alike:
         found["alpha"] = _alpha(ratings, levels, kind == "label", n * weights, share)
-    if kind != "label":
-        picks = np.arange(n)
-        if np.ptp(weights) > 1e-12:  # Ranks take no weights, so rows are repeated in proportion.
-            size = max(n, _SPREAD_OVER)
-            picks = np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) / size)
-        judged, people = ratings["rater_0"].to_numpy(), ratings.iloc[:, 1:].mean(axis=1).to_numpy()
-        for name in _CORRELATIONS:
-            found[name] = correlation(judged[picks], people[picks], name, share * n / len(picks))
     return found
+
+
+def _correlations(both: pd.DataFrame, weights: Floats, share: float) -> dict[str, Estimate]:
+    n, ratings = len(both), both.filter(like="rater_")
+    picks = np.arange(n)
+    if np.ptp(weights) > 1e-12:  # Ranks take no weights, so rows are repeated in proportion.
+        size = max(n, _SPREAD_OVER)
+        picks = np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) / size)
+    judged, people = ratings["rater_0"].to_numpy(), ratings.iloc[:, 1:].mean(axis=1).to_numpy()
+    return {
+        name: correlation(judged[picks], people[picks], name, share * n / len(picks))
+        for name in _CORRELATIONS
+    }
 
 
 def _independent_share(both: pd.DataFrame, nominal: bool) -> float:
@@ -325,12 +381,16 @@ def _by_key(found: Any, keys: Sequence[str]) -> dict[Key, pd.DataFrame]:
     return {key: frame.iloc[some] for key, some in places.items()}
 
 
-def _strata(counts: pd.DataFrame, labelled: "pd.Series[Any]", nominal: bool = False) -> Strata:
+def _strata(
+    counts: pd.DataFrame, labelled: "pd.Series[Any]", nominal: bool = False, is_drawn: bool = False
+) -> Strata:
     values, theirs = counts["verdict"].to_numpy(), labelled.to_numpy()
     if nominal:
         values, theirs = np.arange(len(values)), pd.Index(values).get_indexer(pd.Index(theirs))
     rows, weights, passed = (counts[name].to_numpy() for name in ("n", "weight", "passed"))
-    return Strata.of(values.astype(float), rows, weights, passed, theirs.astype(float), nominal)
+    return Strata.of(
+        values.astype(float), rows, weights, passed, theirs.astype(float), nominal, is_drawn
+    )
 
 
 class Calibrated(NamedTuple):
@@ -339,6 +399,7 @@ class Calibrated(NamedTuple):
     estimate: Estimate
     labelled: int
     used_in_tuning: int = 0
+    not_queued: int = 0
 
 
 def calibrated_means(
@@ -362,6 +423,7 @@ def calibrated_means(
     values = {"human": human.value, "judged": judge.value, "verdict": _verdict(judge)}
     values["digest"] = ROW_DIGEST
     tuned = tuned_on(rows, judge, human.name)
+    queued = LabelWeights.of(rows, human.name, tuned)
     found = rows.query(f"""
         select {", ".join([*keys, *values])}, {units.independent_id} as wide,
             {"cluster" if units.named else units.own_id} as unit
@@ -374,9 +436,12 @@ def calibrated_means(
         if labels.empty:
             calibrated[key] = Calibrated(Estimate(), 0, used_in_tuning)
             continue
-        strata = _strata(verdicts[key], labels["verdict"])
+        untuned = len(labels)
+        labels, draw = usable_labels(queued, labels, verdicts[key]["n"].sum() - used_in_tuning)
+        strata = _strata(verdicts[key], labels["verdict"], is_drawn=draw is not None)
         everywhere = units.averages(judged[key])
-        if strata.looks_random and not (judge.scale.kind == "pass_fail" and strata.unlabelled):
+        is_unchecked = judge.scale.kind == "pass_fail" and strata.unlabelled
+        if strata.looks_random and not is_unchecked and not draw:
             estimate = _from_random_labels(labels, everywhere, judge, human)
         else:
             guesses = np.full(len(strata.shares), labels["human"].mean())
@@ -385,9 +450,40 @@ def calibrated_means(
                 guesses = np.interp(strata.judged, *ends)
             given, clusters = labels["human"].to_numpy(), labels["wide"].to_numpy()
             n = effective(everywhere, cluster_padding(judge.scale)).n
-            estimate = stratified_mean(given, clusters, strata, human.scale, guesses, n)
-        calibrated[key] = Calibrated(estimate, labels["unit"].nunique(), used_in_tuning)
+            estimate = stratified_mean(given, clusters, strata, human.scale, guesses, n, draw)
+        left_out = used_in_tuning, untuned - len(labels)
+        calibrated[key] = Calibrated(estimate, labels["unit"].nunique(), *left_out)
     return calibrated
+
+
+def queued_means(
+    rows: Selection, by: Sequence[str], units: Units, human: Measure
+) -> dict[Key, Calibrated]:
+    """The mean of people's labels in each group whose rows a queue chose with unequal chances.
+
+    Their plain mean would be too low, since a queue asks more often about the judge's failures.
+    """
+    if not human.sampled or human.statistic or not (queued := LabelWeights.of(rows, human.name)):
+        return {}
+    keys = key_columns(rows, by)
+    rows = with_measures(rows, human).with_columns(*by, *units.columns)
+    answered = f"(from rows where not {rows.stored.failed})"
+    source = units.select(keys, {"human": human.value, "digest": ROW_DIGEST}, answered)
+    group = f"over (partition by {', '.join(keys) or 'true'})"
+    found = rows.query(f"""select {", ".join([*keys, "human", "digest"])},
+            {units.independent_id} as wide, {"cluster" if units.named else units.own_id} as unit,
+            count(*) {group} as size, count(distinct wide) {group} as independent
+        from ({source}) qualify human is not null""")
+    means = {}
+    for key, given in _by_key(found, list(keys)).items():
+        labels, draw = queued.usable(given, given["size"].iloc[0])
+        if draw:
+            values, one = labels["human"].to_numpy(), np.ones(1)
+            strata = Strata(np.zeros(len(labels), np.int64), one, one, False)
+            clusters, n = labels["wide"].to_numpy(), labels["independent"].iloc[0]
+            estimate = stratified_mean(values, clusters, strata, human.scale, one, n, draw)
+            means[key] = Calibrated(estimate, labels["unit"].nunique(), 0, len(given) - len(labels))
+    return means
 
 
 def _from_random_labels(

@@ -23,6 +23,7 @@ from evalkit.analysis.groups import (
     usual_columns,
     varying,
 )
+from evalkit.analysis.label_weights import comparable
 from evalkit.analysis.measures import (
     Measure,
     choices,
@@ -335,7 +336,8 @@ def compare(
     pairing = Pairing(counted.rows, sides, Units.of(rows, cells, columns, cluster))
 
     found: list[Contrast] = []
-    for names in choices(rows, metrics, columns):
+    for offered in choices(rows, metrics, columns):
+        names = comparable(rows, offered, metrics is not None, notes)
         measures = [m for name in names for m in _measures(pairing, name, include_errors)]
         if len(sides) < 2 or not measures:
             break

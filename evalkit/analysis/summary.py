@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from evalkit.analysis import statistics
-from evalkit.analysis.agreement import Calibrated, calibrated_means
+from evalkit.analysis.agreement import Calibrated, calibrated_means, queued_means
 from evalkit.analysis.columns import has_cases, key_columns, select_list
 from evalkit.analysis.groups import CASE, Cell, Key, case_sets, grouped, grouping, usual_columns
 from evalkit.analysis.measures import (
@@ -35,14 +35,15 @@ _ALWAYS = ("metric", "n", "mean", "low", "high", "pass_rate", "missing", "errors
 _ORDER = (
     *("metric", "evaluator", "label", "n", "clusters", "mean", "low", "high", *PERCENTILES),
     *("pass_rate", "response_rate", "missing", "errors", "cut_off", "not_run"),
-    *("replays", "retries", "labelled", "uncalibrated"),
+    *("replays", "retries", "labelled", "used_in_tuning", "not_queued", "uncalibrated"),
 )
 _TYPES = {
     **dict.fromkeys(("mean", "low", "high", "pass_rate", "uncalibrated", *PERCENTILES), "float64"),
     "response_rate": "float64",
-    "labelled": "Int64",
+    **dict.fromkeys(("labelled", "used_in_tuning", "not_queued"), "Int64"),
 }
-_IF_ANY = ("cut_off", "replays", "retries")  # Counts that get a column only if one is not 0.
+# Counts that get a column only if one is not 0.
+_IF_ANY = ("cut_off", "replays", "retries", "used_in_tuning", "not_queued")
 
 
 def summarize(
@@ -108,6 +109,9 @@ def summarize(
                 record |= _with_interval(
                     statistics.estimate(measure, seen.get(key), anytime), alpha
                 )
+        for key, weighed in queued_means(rows, columns, units, measure).items():
+            if key in found:
+                found[key] |= _calibrated(column[key], weighed, measure, alpha)
         if human := humans.get(measure.name):
             samples = {key: one.sample for key, one in column.items()}
             corrected = calibrated_means(rows, columns, units, measure, human, samples)
@@ -201,6 +205,8 @@ def _calibrated(one: Tally, corrected: Calibrated, human: Measure, alpha: float)
     return _with_interval(corrected.estimate, alpha) | {
         "pass_rate": pass_rate,
         "labelled": corrected.labelled,
+        "used_in_tuning": corrected.used_in_tuning,
+        "not_queued": corrected.not_queued,
         "uncalibrated": one.sample.mean if one.sample.n else None,
     }
 
@@ -215,7 +221,7 @@ def _frame(
 ) -> pd.DataFrame:
     flat = [record for group in records.values() for record in group]
     used = {*_ALWAYS, *(name for record in flat for name in record)}
-    used -= {name for name in _IF_ANY if not any(record[name] for record in flat)}
+    used -= {name for name in _IF_ANY if not any(record.get(name) for record in flat)}
     if all(record["clusters"] == record["n"] for record in flat):
         used.discard("clusters")
     names = [name for name in _ORDER if name in used]

@@ -1,6 +1,5 @@
 """Named, versioned sets of cases."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -106,9 +105,8 @@ class CaseSet(Displayable):
         """
         rows = []
         for change in sorted(self._log().changes, key=lambda change: change.version):
-            counts = Counter(part for entry in change.cases.values() for part in entry)
             time = pd.Timestamp(change.time, unit="us", tz="UTC")
-            rows.append((change.version, time, counts["add"], counts["edit"], counts["remove"]))
+            rows.append((change.version, time, *change.counts().values()))
         return pd.DataFrame(rows, columns=["version", "created_at", *_CHANGES])
 
     def diff(self, old: int | None = None, new: int | None = None) -> pd.DataFrame:

@@ -22,6 +22,7 @@ from evalkit.api.alignment import Alignment
 from evalkit.api.best import Best
 from evalkit.api.collections import Named
 from evalkit.api.comparison import Agreement, Comparison, Slices
+from evalkit.api.label_queue import LabelQueue, labels_table
 from evalkit.api.outcomes import DryRun
 from evalkit.api.ranking import Ranking
 from evalkit.api.removal import Removal, delete_rows, drop_metric
@@ -518,6 +519,32 @@ class Dataset(Displayable):
         >>> ws.results.precision_recall(by="model")
         """
         return classes.precision_recall(self._rows, metric, by)
+
+    def label_queue(
+        self, metric: str, n: int = 300, guide: Names = None, seed: int = 0
+    ) -> LabelQueue:
+        """Choose the rows whose labels say most about all of these, guided by judges' verdicts.
+
+        How each was chosen is recorded, so `summary` and `agreement` weigh the labels rightly.
+        The same call opens the same queue again, and a larger `n` extends it.
+
+        >>> results.label_queue("human_ok", n=300, guide="correct").page("label.html")
+
+        Args:
+            metric: The metric that is to hold the labels.
+            n: How many rows to label.
+            guide: The metric or metrics that people are checking. By default, up to three that
+                evaluators gave. With `[]`, every row has the same chance.
+            seed: Fixes the random choices.
+        """
+        return LabelQueue(self._rows, metric, n, guide, seed)
+
+    def labels(self, metric: str | None = None) -> pd.DataFrame:
+        """Each person's newest label of each row, with `by`, `reason` and `expected`.
+
+        >>> results.labels("human_ok")
+        """
+        return labels_table(self._rows, metric)
 
     def agreement(self, judge_metric: str, human_metric: str | Sequence[str]) -> Agreement:
         """How many bad answers a judge catches, how many good ones it fails, and how far it agrees.

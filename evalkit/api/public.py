@@ -10,6 +10,7 @@ from evalkit.api.dataset import Dataset, SavedDatasets
 from evalkit.api.demo import demo, demo_file, demo_model
 from evalkit.api.evaluation import Evaluation, Evaluations
 from evalkit.api.execution import Execution
+from evalkit.api.label_queue import ImportedLabels, LabelQueue
 from evalkit.api.optimization import Optimization, Optimizations
 from evalkit.api.outcomes import DryRun, Imported, Merged
 from evalkit.api.ranking import PositionBias, Ranking

@@ -16,6 +16,7 @@ from evalkit.api.copies import documents_holding
 from evalkit.api.dataset import Dataset, SavedDatasets, explorer_of
 from evalkit.api.evaluation import Evaluation, Evaluations, source_in_words
 from evalkit.api.execution import Execution
+from evalkit.api.label_queue import ImportedLabels
 from evalkit.api.optimization import Optimization, Optimizations
 from evalkit.api.outcomes import DryRun, Imported, Merged
 from evalkit.api.removal import Removal, clean
@@ -29,6 +30,7 @@ from evalkit.evaluators import Cost, HumanFeedback, Speed
 from evalkit.importers.context import Columns, ImportOptions, MetricOptions, Spelling, checked
 from evalkit.importers.formats.format import Format
 from evalkit.importers.frames import with_frames
+from evalkit.importers.labels import import_labels
 from evalkit.importers.pipeline import ImportSource, import_source
 from evalkit.models.caller import new_caller
 from evalkit.models.context import Logging, check_metadata
@@ -385,6 +387,22 @@ class Workspace(Displayable):
             expected=expected,
         )
 
+    def import_labels(
+        self,
+        source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        by: str | None = None,
+    ) -> ImportedLabels:
+        """Store the labels that people saved from a queue's page. It is safe to repeat.
+
+        >>> ws.import_labels("labels-ann.json")
+
+        Args:
+            source: A path, a glob, a folder or a list of those.
+            by: Who gave them, in place of the name in the file.
+        """
+        return ImportedLabels(*import_labels(self._store, source, by))
+
     # Measuring and improving
 
     def execution(
@@ -622,7 +640,7 @@ class Workspace(Displayable):
 
         Args:
             *views: The tabs to show, of "logs", "results", "steps", "sessions", "compare",
-                "history", "datasets", "evaluations" and "label". By default all.
+                "history", "datasets", "cases", "evaluations" and "label". By default all.
             evaluators: Your own, to offer in the Evaluations view beside the built-in ones.
             judge: The model for those that need one, unless another is named there.
         """

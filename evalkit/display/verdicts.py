@@ -327,6 +327,10 @@ def agreement_card(agreement: RaterStatistics) -> Card:
             "The labelled rows are no random sample of the judge's verdicts, so each is weighed "
             "by how common its verdict is."
         )
+    if count := agreement.used_in_tuning:
+        said.append(f"Left out: {counted(count, 'labelled row')} that the judge was tuned on.")
+    if count := agreement.not_queued:
+        notes.append(f"Left out: {counted(count, 'labelled row')} chosen in another way.")
     if strata.unlabelled and (not strata.looks_random or len(strata.shares) == 2):
         share = quantity(strata.unlabelled, "percent")
         said.append(f"No label checks what the judge said of {share} of the rows. Label some.")

@@ -23,7 +23,7 @@ from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, is_missing, plain, to_json
 from evalkit.importers.cases import as_cases
 from evalkit.runs.replay import cases_of_rows
-from evalkit.store.case_sets import CaseLog, KeptCase, changing
+from evalkit.store.case_sets import KeptCase, changing
 from evalkit.store.labels import corrected_answers
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -88,8 +88,8 @@ def _stored(case: Case) -> Row:
     )
 
 
-def add(store: Store, name: str, offers: Sequence[Offer], expected: Any = None) -> list[str]:
-    """Add what a set lacks, as one version, and return the names of the offers' cases.
+def add(store: Store, name: str, offers: Sequence[Offer], expected: Any = None) -> None:
+    """Add what a set lacks, as one version.
 
     Args:
         store: The workspace.
@@ -104,8 +104,6 @@ def add(store: Store, name: str, offers: Sequence[Offer], expected: Any = None) 
             groups[index.key_for(offer)].append(offer)
         entries = {key: _entry(name, kept.get(key), same, expected) for key, same in groups.items()}
         log.append({key: entry for key, entry in entries.items() if entry})
-        kept = CaseLog.read(store, name).cases()
-        return [kept[key].name for key in groups]
 
 
 class _Index:

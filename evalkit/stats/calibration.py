@@ -1,22 +1,37 @@
 """Correcting a judge's mean with people's labels.
 
 Labels on random rows go through PPI++. Labels that were chosen by the judge's verdicts, as when
-failures are read first, are weighed by how common each verdict is (post-stratification).
+failures are read first, are weighed by how common each verdict is (post-stratification). Labels
+that were drawn with known, unequal chances are weighed by those within each verdict.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.stats.clusters import Sums, effective
-from evalkit.stats.critical import around, critical
+from evalkit.stats.critical import around, critical, student
 from evalkit.stats.estimate import ALPHA, Estimate, Floats, Integers, Sample, Scale
 from evalkit.stats.means import cluster_padding, mean_estimate, padded_at_ends
 
 _MOST_VERDICTS = 12  # A judge with more values than this has its scores cut into ranges.
+
+
+class Draw(NamedTuple):
+    """How some labelled rows were drawn, at random within strata.
+
+    Attributes:
+        weights: How many rows each stands for.
+        strata: The stratum of each.
+        counts: For each, how many labels its stratum has, be they among these rows or not.
+    """
+
+    weights: Floats
+    strata: Integers
+    counts: Integers
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ class Strata:
         passed: NDArray[np.bool_],
         labelled: Floats,
         nominal: bool = False,
+        is_drawn: bool = False,
     ) -> Self:
         """The strata of a judge's values.
 
@@ -54,14 +70,18 @@ class Strata:
             passed: Whether each passes.
             labelled: The values of the labelled rows.
             nominal: Whether the values are the codes of labels.
+            is_drawn: Whether a `Draw` will say how the labels were chosen. Few ranges then do.
         """
         starts = fine = values
         if len(values) > _MOST_VERDICTS and not nominal:
-            tenths = np.searchsorted(np.cumsum(rows), rows.sum() * np.arange(10) / 10, "right")
-            starts = np.union1d(values[tenths], values[1:][passed[1:] != passed[:-1]][:1])
+            ranges = 4 if is_drawn else 10
+            cuts = np.searchsorted(
+                np.cumsum(rows), rows.sum() * np.arange(ranges) / ranges, "right"
+            )
+            starts = np.union1d(values[cuts], values[1:][passed[1:] != passed[:-1]][:1])
             # Labels that crowd one end of a range would speak for all of it.
             crowded = np.quantile(labelled, np.arange(1, 6) / 6, method="higher")
-            fine = np.union1d(starts, crowded)
+            fine = starts if is_drawn else np.union1d(starts, crowded)
 
         def place(some: Floats, starts: Floats) -> Integers:
             return np.maximum(np.searchsorted(starts, some, "right") - 1, 0)
@@ -70,6 +90,16 @@ class Strata:
         is_random = _could_be_random(seen, np.bincount(place(values, starts), rows).astype(int))
         sizes, totals = (np.bincount(place(values, fine), w) for w in (weights, weights * values))
         return cls(place(labelled, fine), sizes / sizes.sum(), totals / sizes, is_random)
+
+    def split(self, draw: Draw) -> "Strata":
+        """These strata cut by those of a draw, whose weights say how large each part is."""
+        pairs = np.column_stack([self.labelled, draw.strata])
+        parts, labelled = np.unique(pairs, axis=0, return_inverse=True)
+        whole, empty = parts[:, 0], np.flatnonzero(self.counts == 0)
+        within = np.bincount(labelled.ravel(), draw.weights)
+        within /= np.bincount(self.labelled, draw.weights)[whole]
+        shares = np.append(self.shares[whole] * within, self.shares[empty])
+        return Strata(labelled.ravel(), shares, self.judged[np.append(whole, empty)], False)
 
     @property
     def counts(self) -> Integers:
@@ -99,7 +129,13 @@ def _could_be_random(seen: Integers, rows: Integers) -> bool:
 
 
 def stratified_mean(
-    human: Floats, clusters: NDArray[Any], strata: Strata, scale: Scale, guesses: Floats, n: int
+    human: Floats,
+    clusters: NDArray[Any],
+    strata: Strata,
+    scale: Scale,
+    guesses: Floats,
+    n: int,
+    draw: Draw | None = None,
 ) -> Estimate:
     """The mean that people would give, from their mean in each stratum.
 
@@ -112,7 +148,13 @@ def stratified_mean(
         scale: The labels' scale.
         guesses: For each stratum, the value that stands in the estimate if it has no label.
         n: How many independent rows the judge scored.
+        draw: How the labels were drawn, if their chances were unequal.
     """
+    of_shares = 0.0
+    if draw:
+        whole, strata = strata, strata.split(draw)
+        guesses = np.append(np.zeros(strata.labelled.max() + 1), guesses[whole.counts == 0])
+        of_shares = _variance_from_shares(human, whole, strata, draw)
     counts, known = strata.counts, strata.counts > 0
     means = np.where(
         known, np.bincount(strata.labelled, human, len(known)) / counts.clip(1), guesses
@@ -120,7 +162,7 @@ def stratified_mean(
     value, residuals = float(strata.shares @ means), human - means[strata.labelled]
     if strata.unlabelled and not scale.bounded:
         return Estimate(value)
-    between = float(strata.shares @ (means - value) ** 2) / n
+    between = float(strata.shares @ (means - value) ** 2) / n + of_shares
 
     errors = Sums.of(residuals * strata.weights * len(human), clusters).sample()
     independent = effective(errors, cluster_padding(scale))
@@ -153,6 +195,27 @@ def stratified_mean(
         return min(max(low, scale.low), value), max(min(high, scale.high), value)
 
     return Estimate(value, limits)
+
+
+def _variance_from_shares(human: Floats, whole: Strata, parts: Strata, draw: Draw) -> float:
+    """What the mean's variance gains because the parts' shares are estimates.
+
+    It is 0 where each of the draw's strata lies whole within one verdict.
+    """
+    weights = parts.weights
+
+    def own_mean(strata: Strata) -> Floats:
+        sums, totals = (np.bincount(strata.labelled, w) for w in (weights * human, weights))
+        return sums[strata.labelled] / totals[strata.labelled]
+
+    pulls = weights * (own_mean(parts) - own_mean(whole))
+    totals = np.bincount(draw.strata, pulls)[draw.strata]
+    return max(float(pulls @ (pulls - totals / draw.counts)), 0.0)
+
+
+def random_labels_needed(rate: float, width: float) -> int:
+    """About how many random labels give a rate an interval of this width."""
+    return round(rate * (1 - rate) * (2 * student(math.inf, ALPHA) / width) ** 2)
 
 
 def calibrated_mean(

@@ -56,6 +56,14 @@ def give_label(
         _ways.setdefault(store, {})[table, metric] = store.listings["metrics"].live, way
 
 
+def refuse_scores(store: Store, table: str, metric: str) -> None:
+    """Raise unless a metric is new, or holds only people's labels."""
+    store.check_metric_names([metric if isinstance(metric, str) else ""], table)
+    known = store.catalog()[table].get(metric)
+    if known and any(way.evaluator != HUMAN for way in known.definitions):
+        raise InputError(f"{metric!r} holds scores that labels would replace. Choose another name.")
+
+
 def labeller_of(by: object) -> str | None:
     """A person's name as it is stored, so that " Ann" and "ann" are one person."""
     if by is not None and (not isinstance(by, str) or not by.strip()):

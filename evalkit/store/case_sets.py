@@ -39,6 +39,11 @@ class CaseChange:
     cases: Mapping[str, Row]
     files: Collection[File] = ()
 
+    def counts(self) -> dict[str, int]:
+        """How many cases it added, edited and removed."""
+        words = {"add": "added", "edit": "edited", "remove": "removed"}
+        return {word: sum(part in e for e in self.cases.values()) for part, word in words.items()}
+
 
 @dataclass
 class KeptCase:

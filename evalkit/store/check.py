@@ -11,6 +11,7 @@ from evalkit.core.errors import EvalkitError
 from evalkit.store import files, id_lists, manifest, parts, schema
 from evalkit.store.case_sets import CASE_SETS, CaseLog
 from evalkit.store.deletion import orphans
+from evalkit.store.label_queues import QueueRecord
 from evalkit.store.listing import damaged
 from evalkit.store.merge import DOCUMENT_KINDS
 from evalkit.store.store import Store
@@ -31,6 +32,7 @@ def find_problems(store: Store) -> list[str]:
     for kind in DOCUMENT_KINDS:
         problems += _caught(partial(store.documents.all, kind))
     if not problems:
+        problems += _caught(partial(QueueRecord.all, store))
         for name in store.documents.all(CASE_SETS):
             problems += _caught(partial(CaseLog.read, store, name))
         problems += _evaluation_problems(store)

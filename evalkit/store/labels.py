@@ -1,6 +1,7 @@
 """Reading each person's labels, and the digests by which records of labelling name their rows."""
 
 import hashlib
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -22,6 +23,15 @@ def row_digest(row_id: str) -> int:
     """What `ROW_DIGEST` is in SQL. Even an id may be someone's name, and a digest is not."""
     text = str(row_id).encode(errors="replace")
     return int(hashlib.md5(text, usedforsecurity=False).hexdigest()[:15], 16)
+
+
+def ids_by_digest(rows: Selection, digests: Sequence[int]) -> dict[int, str]:
+    """The ids of the rows that have these digests."""
+    found = rows.query(
+        f"select {ROW_DIGEST} as digest, id from rows where digest in (from unnest($all::bigint[]))",
+        {"all": list(digests)},
+    )
+    return dict(zip(*found.to_pydict().values(), strict=True))
 
 
 def people_labels(

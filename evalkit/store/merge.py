@@ -8,6 +8,7 @@ from evalkit.store import files, id_lists, parts, schema, tombstones
 from evalkit.store.case_sets import CASE_SETS, merge_changes
 from evalkit.store.deletion import planning
 from evalkit.store.deletion_plan import Deletion
+from evalkit.store.label_queues import LABEL_QUEUES, QueueRecord
 from evalkit.store.labels import TUNING_LABELS
 from evalkit.store.screening import named_ids
 from evalkit.store.staging import Published, Stage, staging
@@ -32,7 +33,7 @@ DOCUMENT_KINDS = (
     "datasets",
     "evaluations",
     "evaluators",
-    "label_samples",
+    LABEL_QUEUES,
     "optimizations",
     "prompts",
     "prompt_versions",
@@ -135,8 +136,10 @@ def _copy_documents(
     store: Store, other: Store, unwanted: set[Document]
 ) -> tuple[list[str], list[str]]:
     conflicts, left_out = [], []
+    for queue in QueueRecord.all(other):
+        queue.save(store)
     for kind in DOCUMENT_KINDS:
-        for name, content in other.documents.all(kind).items():
+        for name, content in other.documents.all(kind).items() if kind != LABEL_QUEUES else ():
             if kind == CASE_SETS and (kind, name) in unwanted:
                 left_out.append(f"{kind}[{name!r}]")
             elif kind == CASE_SETS:

@@ -101,7 +101,7 @@ def test_a_sample_is_fixed_once_begun_and_grows_only_when_asked(ws, unlabelled):
         assert set(again.explorer.dataset.df()["id"]) == labelled
     found = again.show(size=5).ask("current")
     assert (found["position"], found["labelled"], found["total"]) == (3, 3, 5)
-    assert not any("mail.test" in file.read_text() for file in Path(ws.path).glob("label_s*/*"))
+    assert not any(b"mail.test" in file.read_bytes() for file in Path(ws.path).glob("label_q*/*"))
 
 
 def test_a_call_that_failed_without_a_message_is_not_offered(ws):

@@ -83,7 +83,7 @@ def test_every_field_of_a_value_comes_through(ws):
     given |= {"scale_low": 1, "scale_high": 5, "higher_is_better": False, "evaluator": "judge"}
     given = score("a", "grade", 4, **given, created_at=datetime(2026, 3, 1, tzinfo=UTC))
     ws._store.append(logs=[{"id": "a"}], metrics=[given])
-    names = sorted(schema.METRICS.columns.keys() - {"row_id", "row_table", "metric"})
+    names = sorted(schema.METRICS.shown.keys() - {"row_id", "metric"})
     select = ", ".join(f"{field('grade', name)} as {name}" for name in names)
     found = (
         ws.logs._rows.with_columns(*(field("grade", n) for n in names))

@@ -14,6 +14,7 @@ from evalkit.core.values import plain, several
 from evalkit.display.cards import Card
 from evalkit.display.charts import theme
 from evalkit.display.views import (
+    case_sets,
     compare,
     datasets,
     detail,
@@ -35,6 +36,7 @@ _VIEWS = {
     "compare": compare.VIEW,
     "history": history.VIEW,
     "datasets": datasets.VIEW,
+    "cases": case_sets.VIEW,
     "evaluations": evaluations.VIEW,
     "label": label.VIEW,
 }

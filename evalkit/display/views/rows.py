@@ -29,8 +29,8 @@ from evalkit.display.formats import (
 )
 from evalkit.display.totals import totals
 from evalkit.display.transcript import last_answered, last_asked
+from evalkit.display.views import case_sets, filters, payload
 from evalkit.display.views import detail as details
-from evalkit.display.views import filters, payload
 from evalkit.display.views.detail import Scoring, ShownScore
 from evalkit.display.views.payload import Payload
 from evalkit.display.views.scope import View, ViewScope, values_of
@@ -460,5 +460,9 @@ def _scanned_once(rows: Selection) -> Iterator[Selection]:
 
 
 VIEW = View(
-    RowsState, (controls, values, overview, page, detail, feedback, save), code, selection, card
+    RowsState,
+    (controls, values, overview, page, detail, feedback, save, *case_sets.ROW_ACTIONS),
+    code,
+    selection,
+    card,
 )

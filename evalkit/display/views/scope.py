@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.groups import Cell, grouped, survey
+from evalkit.analysis.label_queue import LabelSample
 from evalkit.core.files import File
 from evalkit.core.progress import Watcher
 from evalkit.display.cards import Card
@@ -66,7 +67,7 @@ class ViewScope:
         comparison: The one that is explored alone, if one is.
         width: The pixels that figures are laid out for.
         files: The files in the rows that were shown last.
-        samples: The samples that were drawn for labelling, by their document's name.
+        samples: The queue that is being labelled, by what was chosen for it.
         running: The evaluations that this explorer started, by name.
     """
 
@@ -78,7 +79,7 @@ class ViewScope:
     comparison: Evidence | None = None
     width: int = theme.PAGE
     files: dict[str, File] = field(default_factory=dict)
-    samples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    samples: dict[str, LabelSample] = field(default_factory=dict)
     running: dict[str, Watcher] = field(default_factory=dict)
     _remembered: dict[str, Any] = field(default_factory=dict)
 

@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-_STYLES = ("frame.css", "controls.css", "table.css", "detail.css", "views.css", "topics.css")
+_STYLES = (
+    "frame.css",
+    "controls.css",
+    "table.css",
+    "detail.css",
+    "views.css",
+    "topics.css",
+    "labels.css",
+)
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?function|const) (\w+)", re.MULTILINE)
 

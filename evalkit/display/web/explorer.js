@@ -2,6 +2,7 @@
 
 import { fill, h, icon } from "./dom.js";
 import { button, iconButton } from "./controls.js";
+import { casesView } from "./cases.js";
 import { compareView } from "./compare.js";
 import { datasetsView } from "./datasets.js";
 import { evaluationsView } from "./evaluations.js";
@@ -20,6 +21,7 @@ const VIEWS = {
   compare: compareView,
   history: historyView,
   datasets: datasetsView,
+  cases: casesView,
   evaluations: evaluationsView,
   label: labelView,
 };

@@ -1,6 +1,7 @@
 // Logs, results, steps or sessions: filters, headline figures, charts, a page of rows, and one row in full.
 
 import { fill, h, icon, latest } from "./dom.js";
+import { addToCases } from "./cases.js";
 import { chart } from "./chart.js";
 import { button, empty, form, iconButton, labelled, pager } from "./controls.js";
 import { pill, popover, segments, submit, table, tiles } from "./controls.js";
@@ -148,6 +149,7 @@ export function rowsView(view) {
 
   function onkeydown(event) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (event.target.closest(".ex-popover")) return;
     if (event.key === "Escape" && state.row) choose(null);
     else if (step && !event.target.closest(".ex-detail-body")) stepTo(step);
     else return;
@@ -174,6 +176,7 @@ export function rowsView(view) {
       h(
         "header.ex-row",
         h("strong.ex-text.ex-grow", row.title),
+        addToCases(view, row.id),
         "feedback" in row && [thumb("up", 1), thumb("down", -1)],
         iconButton("close", "Close", () => choose(null)),
       ),
