@@ -47,7 +47,7 @@ def to_html(
             if size > _MOST_BYTES:
                 raise InputError(
                     f"A page may have {_MOST_BYTES >> 20} MiB, which {len(rows):,} of these rows "
-                    f"fill. Hand them out in parts, as with page(path, size={max(len(rows) - 1, 1)})."
+                    f"fill. Hand them out in parts: page(path, size={max(len(rows) - 1, 1)})."
                 )
     saved = {"format": FORMAT, "table": sample.rows.stored_table, "metric": sample.metric}
     data = {"key": f"{FORMAT} {sample.record.name} {by or ''}", "by": by, "rows": rows}

@@ -28,7 +28,7 @@ def row_digest(row_id: str) -> int:
 def ids_by_digest(rows: Selection, digests: Sequence[int]) -> dict[int, str]:
     """The ids of the rows that have these digests."""
     found = rows.query(
-        f"select {ROW_DIGEST} as digest, id from rows where digest in (from unnest($all::bigint[]))",
+        f"select {ROW_DIGEST} as key, id from rows where key in (from unnest($all::bigint[]))",
         {"all": list(digests)},
     )
     return dict(zip(*found.to_pydict().values(), strict=True))

@@ -24,7 +24,7 @@ def progress_chart(metric: str, progress: pd.DataFrame, unit: Unit) -> Figure:
     return theme.figure(
         [{"type": "scatter", "hoverinfo": "skip", **trace} for trace in (band, line)],
         title,
-        f"The mean of all the rows, with its 95% interval: now {interval(low[-1], high[-1], unit)}.",
+        f"The mean of all rows, with its 95% interval: now {interval(low[-1], high[-1], unit)}.",
         height=320,
         xaxis=theme.axis("number", "labels"),
         yaxis=theme.axis(unit, theme.label(metric)),

@@ -75,7 +75,11 @@ function pageView(view) {
     readOnly: data.by !== null,
     oninput: () => sync(() => (progress.by = name.value)),
     // With the keyboard in this box, nothing would be labelled.
-    onkeyup: ({ key }) => key === "Enter" && card.focus(),
+    onkeydown(event) {
+      if (event.key !== "Enter" || event.isComposing) return;
+      event.stopPropagation();
+      card.focus();
+    },
     onchange: () => setTimeout(() => document.activeElement === document.body && card.focus()),
   });
   const confirm = (close) =>
