@@ -177,8 +177,8 @@ def agreement(
     def statistics(weights: Floats) -> dict[str, Estimate]:
         # Unequal weights tell as much as fewer rows.
         n, independent = len(both), share / (len(both) * float(weights @ weights))
-        votes = _split_votes(both, weights, humans[0]) if is_split else (both, weights)
-        found = _statistics(*votes, levels, n, independent, kind, alike, table is not None)
+        votes, parts = _split_votes(both, weights, humans[0]) if is_split else (both, weights)
+        found = _statistics(votes, parts, levels, n, independent, kind, alike, table is not None)
         return found | ({} if kind == "label" else _correlations(both, weights, independent))
 
     estimates = _for_all_rows(statistics, strata, kind == "pass_fail")

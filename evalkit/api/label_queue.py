@@ -138,7 +138,7 @@ class LabelQueue(Displayable):
 
     def _unit(self) -> Unit:
         measure = self._sample.measure()
-        return unit_of(self.metric, measure and measure.scale.kind)
+        return unit_of(self.metric, measure.scale.kind if measure else None)
 
     def _card(self) -> Card:
         sample, steps, unit = self._sample, self.df(), self._unit()

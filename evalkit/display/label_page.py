@@ -50,7 +50,7 @@ def to_html(
                     f"fill. Hand them out in parts: page(path, size={max(len(rows) - 1, 1)})."
                 )
     saved = {"format": FORMAT, "table": sample.rows.stored_table, "metric": sample.metric}
-    data = {"key": f"{FORMAT} {sample.record.name} {by or ''}", "by": by, "rows": rows}
+    data: Payload = {"key": f"{FORMAT} {sample.record.name} {by or ''}", "by": by, "rows": rows}
     data |= {"saved": saved | {"scale": answers.scale}, "answers": answers.keys, "files": files}
     title = question or f"Label {sample.metric}"
     body = f"""<header><h1>{html.escape(title)}</h1></header>

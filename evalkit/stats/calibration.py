@@ -96,8 +96,8 @@ class Strata:
         pairs = np.column_stack([self.labelled, draw.strata])
         parts, labelled = np.unique(pairs, axis=0, return_inverse=True)
         whole, empty = parts[:, 0], np.flatnonzero(self.counts == 0)
-        within = np.bincount(labelled.ravel(), draw.weights)
-        within /= np.bincount(self.labelled, draw.weights)[whole]
+        totals = np.bincount(self.labelled, draw.weights)[whole]
+        within = np.bincount(labelled.ravel(), draw.weights) / totals
         shares = np.append(self.shares[whole] * within, self.shares[empty])
         return Strata(labelled.ravel(), shares, self.judged[np.append(whole, empty)], False)
 

@@ -67,7 +67,7 @@ class QueueRecord:
 
     def strata(self, places: Any) -> NDArray[np.int64]:
         """The stratum of each of some places."""
-        return np.searchsorted(self.starts, places, "right") - 1
+        return np.asarray(np.searchsorted(self.starts, places, "right") - 1)
 
     def taken(self) -> NDArray[np.int64]:
         """How many rows of each stratum have been chosen."""

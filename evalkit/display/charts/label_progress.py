@@ -1,5 +1,7 @@
 """How the interval of a label queue's mean has narrowed."""
 
+from typing import Any
+
 import pandas as pd
 
 from evalkit.display.charts import theme
@@ -13,13 +15,24 @@ def progress_chart(metric: str, progress: pd.DataFrame, unit: Unit) -> Figure:
     if steps.empty:
         return theme.empty(title, "There is no mean yet. Label some rows of queue.next().")
     count, mean, low, high = (steps[name].tolist() for name in ("labelled", "mean", "low", "high"))
-    band = {"x": count + count[::-1], "y": high + low[::-1], "mode": "lines", "fill": "toself"}
+    band: dict[str, Any] = {
+        "x": count + count[::-1],
+        "y": high + low[::-1],
+        "mode": "lines",
+        "fill": "toself",
+    }
     band |= {"fillcolor": theme.tint(theme.PALETTE[0], 0.18), "line": {"width": 0}}
     hover = [
-        theme.hover(counted(n, "label"), f"{quantity(value, unit)} ({interval(*ends, unit)})")
-        for n, value, *ends in zip(count, mean, low, high, strict=True)
+        theme.hover(counted(n, "label"), f"{quantity(value, unit)} ({interval(a, b, unit)})")
+        for n, value, a, b in zip(count, mean, low, high, strict=True)
     ]
-    line = {"x": count, "y": mean, "mode": "lines+markers", "hovertext": hover, "hoverinfo": "text"}
+    line: dict[str, Any] = {
+        "x": count,
+        "y": mean,
+        "mode": "lines+markers",
+        "hovertext": hover,
+        "hoverinfo": "text",
+    }
     line |= {"line": {"color": theme.PALETTE[0], "width": 2}, "marker": {"size": 5}}
     return theme.figure(
         [{"type": "scatter", "hoverinfo": "skip", **trace} for trace in (band, line)],

@@ -1,6 +1,6 @@
 """The Label view: a label queue, a row at a time, with nothing that could sway the labeller."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -68,6 +68,7 @@ def answers_for(sample: LabelSample, wanted: Any = None) -> Answers:
         wanted = sorted(set(given["label"].to_pylist()))
     elif wanted is None and earlier and earlier.kind != "pass_fail":
         wanted = ends
+    choices: Iterable[tuple[str, str, Any]]
     match wanted := plain(wanted):
         case None | "pass_fail":
             is_good = earlier is None or earlier.higher_is_better
