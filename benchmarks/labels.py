@@ -1,6 +1,6 @@
 """How far a label queue makes people's labels go, and what one label costs to store.
 
-    python benchmarks/labels.py --seeds 40
+    python benchmarks/labels.py --seeds 30
 
 The labels are people's verdicts on five systems' answers to TriviaQA questions: EVOUNA/TQ.json of
 github.com/wangcunxiang/QA-Eval (Wang et al., NeurIPS 2023), gzipped. The judge is a rule that
@@ -105,7 +105,7 @@ def cost_of_a_label(folder: Path, count: int = 1000) -> None:
         print(f"{name}() in a loop: {1000 * (time.process_time() - started) / count:.2f} ms each")
 
 
-def main(path: Path = DATA, seeds: int = 40) -> None:
+def main(path: Path = DATA, seeds: int = 30) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         cost_of_a_label(Path(folder, "loop"))
         if path.exists():
@@ -117,6 +117,6 @@ def main(path: Path = DATA, seeds: int = 40) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=DATA)
-    parser.add_argument("--seeds", type=int, default=40)
+    parser.add_argument("--seeds", type=int, default=30)
     options = parser.parse_args()
     main(options.data, options.seeds)

@@ -459,9 +459,9 @@ def calibrated_means(
 def queued_means(
     rows: Selection, by: Sequence[str], units: Units, human: Measure
 ) -> dict[Key, Calibrated]:
-    """The mean of people's labels in each group whose rows a queue chose with unequal chances.
+    """The mean of people's labels in each group where a queue makes their plain mean wrong.
 
-    Their plain mean would be too low, since a queue asks more often about the judge's failures.
+    That tends to be too low, since a queue asks more often about the judge's failures.
     """
     if not human.sampled or human.statistic or not (queued := LabelWeights.of(rows, human.name)):
         return {}
@@ -477,7 +477,7 @@ def queued_means(
     means = {}
     for key, given in _by_key(found, list(keys)).items():
         labels, draw = queued.usable(given, given["size"].iloc[0])
-        if draw:
+        if draw or len(labels) < len(given):
             values, one = labels["human"].to_numpy(), np.ones(1)
             strata = Strata(np.zeros(len(labels), np.int64), one, one, False)
             clusters, n = labels["wide"].to_numpy(), labels["independent"].iloc[0]

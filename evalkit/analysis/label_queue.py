@@ -26,7 +26,7 @@ from evalkit.store.selection import Selection
 
 MOST_ROWS = 10_000
 _MOST_GUIDES, _MOST_STRATA, _MOST_RANGES, _LABELS_PER_STRATUM = 3, 16, 5, 15
-_STEPS = 30
+_STEPS, _ROWS_AHEAD = 30, 200
 
 
 def usual_guides(rows: Selection) -> list[str]:
@@ -67,13 +67,12 @@ class LabelSample:
         else:
             self.record = self._draw(key, size, guides, seed)
 
-    def grow(self, size: int) -> None:
-        """Choose rows until there are so many, by what the labels so far say. It saves nothing."""
+    def grow(self, size: int, chosen: pd.DataFrame) -> None:
+        """Choose rows until there are so many, by the labels in `chosen`. It saves nothing."""
         record = self.record
-        record.catch_up(self.rows.store)
         if size <= len(record.picks) or len(record.picks) == len(record.digests):
             return
-        labelled = self.chosen().dropna(subset="value")
+        labelled = chosen.dropna(subset="value")
         strata, taken = labelled["stratum"].to_numpy(int), record.taken()
         counts = np.bincount(strata, minlength=len(taken))
         squares = np.zeros(len(taken))
@@ -122,11 +121,20 @@ class LabelSample:
         found = people_labels(self.selection(), self.metric, theirs, {"by": person})
         return {row["id"]: row for row in found.to_pylist()}
 
-    def waiting(self, size: int, person: str | None) -> list[str]:
-        """The ids of the chosen rows that a person, or without one anybody, has not labelled."""
-        chosen = self.chosen(size)
-        done = chosen["id"].isin(self.given_by(person)) if person else chosen["value"].notna()
-        return list(chosen["id"][~done])
+    def waiting(self, size: int, most: int, person: str | None) -> list[str]:
+        """The ids of `size` rows that a person, or without one anybody, has not labelled.
+
+        It chooses more rows if need be, up to `most` in all, and saves that.
+        """
+        self.record.catch_up(self.rows.store)
+        while True:
+            chosen, count = self.chosen(most), len(self.record.picks)
+            done = chosen["id"].isin(self.given_by(person)) if person else chosen["value"].notna()
+            ids = list(chosen["id"][~done])
+            if len(ids) >= size or count >= min(most, len(self.record.digests)):
+                self.save()
+                return ids[:size]
+            self.grow(min(count + size - len(ids), most), chosen)
 
     def estimate(self, labelled: pd.DataFrame, measure: Measure) -> Estimate:
         """The mean of all the queue's rows, from some of `chosen` that have a label."""
@@ -163,6 +171,9 @@ class LabelSample:
     def _ids_of(self, record: QueueRecord, size: int | None = None) -> list[str | None]:
         digests = record.digests[record.picks[:size]].tolist()
         if unknown := [digest for digest in digests if digest not in self._ids]:
+            # A search reads every id, so it takes along the rows that may be chosen next.
+            for start in record.starts + record.taken():
+                unknown += record.digests[start : start + _ROWS_AHEAD].tolist()
             self._ids |= dict.fromkeys(unknown) | ids_by_digest(self.rows.everything(), unknown)
         return [self._ids[digest] for digest in digests]
 

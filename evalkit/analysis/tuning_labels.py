@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 
 from evalkit.analysis.measures import Measure, with_measures
-from evalkit.store.labels import TUNING_LABELS, row_digest
+from evalkit.store.labels import TUNING_LABELS, newest_copies, row_digest
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 from evalkit.store.views import field
@@ -52,4 +52,6 @@ def tuned_on(rows: Selection, judge: Measure, label: str) -> set[int]:
         f"select distinct {evaluator} from rows where {scored}"
     )
     used = set(map(_digest, found[0].to_pylist()))
-    return {row for one in records if one["evaluator"] in used for row in one["rows"]}
+    tuned = {row for one in records if one["evaluator"] in used for row in one["rows"]}
+    copies = newest_copies(rows.store)
+    return tuned | {copies.get(row, row) for row in tuned}

@@ -127,14 +127,7 @@ class LabelQueue(Displayable):
         return progress_chart(self.metric, self.df(), self._unit())
 
     def _waiting(self, size: int, by: str | None) -> list[str]:
-        sample, person = self._sample, labeller_of(by)
-        sample.record.catch_up(sample.rows.store)
-        ids = sample.waiting(self.n, person)
-        while len(ids) < size and (chosen := len(sample.record.picks)) < self.n:
-            sample.grow(min(chosen + size - len(ids), self.n))
-            ids = sample.waiting(self.n, person)
-        sample.save()
-        return ids[:size]
+        return self._sample.waiting(size, self.n, labeller_of(by))
 
     def _unit(self) -> Unit:
         measure = self._sample.measure()

@@ -12,7 +12,7 @@ from evalkit.core.values import Row, to_text
 from evalkit.importers.files import PathLike, find_files
 from evalkit.store import schema
 from evalkit.store.annotations import label_fields, labeller_of, refuse_scores
-from evalkit.store.labels import ids_by_digest, people_labels
+from evalkit.store.labels import ids_by_digest, newest_copies, people_labels
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -96,7 +96,8 @@ def _labels_in(store: Store, content: Row, person: str | None) -> tuple[list[Row
     """A file's labels as rows of `metrics`, and how many are of rows that are not here."""
     table, metric, labels = schema.SOURCES[content["table"]], content["metric"], content["labels"]
     refuse_scores(store, table, metric)
-    digests = [int(label["row"]) for label in labels]
+    copies = newest_copies(store)
+    digests = [copies.get(row := int(label["row"]), row) for label in labels]
     ids = ids_by_digest(Selection(store, table).everything(), digests)
     if labels and not ids:
         raise InputError(f"None of its rows is in {store.path}. Open the page's own workspace.")

@@ -19,6 +19,7 @@ from evalkit.store.case_sets import CaseLog, KeptCase
 from evalkit.store.encoding import decode
 from evalkit.store.engine import relation
 from evalkit.store.filters import Match
+from evalkit.store.labels import record_copies
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 from evalkit.store.views import own_columns
@@ -104,6 +105,7 @@ def _copy(store: Store, results: Sequence[Row], cases: dict[str, Case]) -> dict[
     ]
     scores = [row | {"row_id": ids[row["row_id"]]} for row in _unaffected_scores(store, list(ids))]
     store.append(results=copies, runs=records, metrics=scores)
+    record_copies(store, ids)
     return ids
 
 

@@ -6,6 +6,7 @@ removed, and which rows it came from. A version is what the changes up to its nu
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from evalkit.core.errors import InputError, NotFoundError, suggest
-from evalkit.core.files import REFERENCE, File
+from evalkit.core.files import REFERENCE, File, to_inline
 from evalkit.core.stamps import now
 from evalkit.core.values import Row, to_json
 from evalkit.store.documents import file_stem
@@ -79,10 +80,10 @@ class CaseLog:
         if store.documents.get(CASE_SETS, name) is None:
             known = store.documents.all(CASE_SETS)
             raise NotFoundError(f"There is no case set {name!r}. {suggest(str(name), known)}")
-        prefix = f"{file_stem(name)}-"
+        ours = re.compile(rf"{file_stem(name)}-[0-9a-f]{{16}}\.json")
         with store.disk_errors():
             sizes = store.folder.sizes(CASE_SETS)
-            files = {file: size for file, size in sizes.items() if file.startswith(prefix)}
+            files = {file: size for file, size in sizes.items() if ours.fullmatch(file)}
             before = _loaded.setdefault(store, {}).get(name, {})
             # Only an erasure writes a file again, and that changes its size.
             loaded = {at: before.get(at) or _load(store, at[0]) for at in files.items()}
@@ -129,11 +130,11 @@ class CaseLog:
                 self.store.documents.put(CASE_SETS, self.name, {})
 
     def _write(self, change: CaseChange) -> None:
-        cases = to_json(change.cases)
-        files = filter(None, (File.of(found[0]) for found in REFERENCE.finditer(cases)))
+        references = dict.fromkeys(found[0] for found in REFERENCE.finditer(to_json(change.cases)))
+        files = [inline for each in references if (inline := to_inline(each)) != each]
         content = {"id": change.id, "version": change.version, "time": change.time}
         # With its own copy of each file, a set outlives the rows that it came from.
-        content |= {"cases": change.cases, "files": [f.data_url() for f in dict.fromkeys(files)]}
+        content |= {"cases": change.cases, "files": files}
         path = f"{CASE_SETS}/{file_stem(self.name)}-{change.id}.json"
         self.store.folder.write(path, to_json(content).encode())
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from evalkit.core.stamps import now
 from evalkit.store.documents import file_stem
+from evalkit.store.labels import newest_copies
 from evalkit.store.listing import damaged
 from evalkit.store.store import Store
 
@@ -58,6 +60,10 @@ class QueueRecord:
             for name, content in store.documents.all(LABEL_QUEUES).items()
             if wanted.items() <= content.items()
         ]
+        if found and (copies := pd.Series(newest_copies(store), dtype=np.int64)).size:
+            for queue in found:
+                places = copies.index.get_indexer(pd.Index(queue.digests))
+                queue.digests = np.where(places < 0, queue.digests, copies.to_numpy()[places])
         return sorted(found, key=lambda queue: queue.created_at)
 
     @property

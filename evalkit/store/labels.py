@@ -1,21 +1,23 @@
 """Reading each person's labels, and the digests by which records of labelling name their rows."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
 
+from evalkit.core.stamps import new_id
 from evalkit.store import tombstones
 from evalkit.store.engine import Params, relation
 from evalkit.store.label_pooling import newest_by_person
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import literal
+from evalkit.store.store import Store
 from evalkit.store.views import field
 
-TUNING_LABELS = "tuning_labels"
+TUNING_LABELS, COPIED_RESULTS = "tuning_labels", "copied_results"
 ROW_DIGEST = tombstones.digest("id")
 
 
@@ -23,6 +25,20 @@ def row_digest(row_id: str) -> int:
     """What `ROW_DIGEST` is in SQL. Even an id may be someone's name, and a digest is not."""
     text = str(row_id).encode(errors="replace")
     return int(hashlib.md5(text, usedforsecurity=False).hexdigest()[:15], 16)
+
+
+def record_copies(store: Store, ids: Mapping[str, str]) -> None:
+    """Note the ids of some results' copies, which take their place in records of labelling."""
+    pairs = [[row_digest(old), row_digest(new)] for old, new in ids.items()]
+    store.documents.put(COPIED_RESULTS, new_id(), {"pairs": pairs})
+
+
+def newest_copies(store: Store) -> dict[int, int]:
+    """For the digest of each result that has been copied, that of its last copy."""
+    newest: dict[int, int] = {}
+    for record in reversed(store.documents.all(COPIED_RESULTS).values()):
+        newest = {old: newest.get(new, new) for old, new in record["pairs"]} | newest
+    return newest
 
 
 def ids_by_digest(rows: Selection, digests: Sequence[int]) -> dict[int, str]:

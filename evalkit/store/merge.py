@@ -9,7 +9,7 @@ from evalkit.store.case_sets import CASE_SETS, merge_changes
 from evalkit.store.deletion import planning
 from evalkit.store.deletion_plan import Deletion
 from evalkit.store.label_queues import LABEL_QUEUES, QueueRecord
-from evalkit.store.labels import TUNING_LABELS
+from evalkit.store.labels import COPIED_RESULTS, TUNING_LABELS
 from evalkit.store.screening import named_ids
 from evalkit.store.staging import Published, Stage, staging
 from evalkit.store.store import Store
@@ -30,6 +30,7 @@ _IMPORTED = ("row_id", "row_table", "metric", "value", "label", "error")
 _OURS = "our_tombstones"
 DOCUMENT_KINDS = (
     CASE_SETS,
+    COPIED_RESULTS,
     "datasets",
     "evaluations",
     "evaluators",

@@ -109,3 +109,14 @@ def test_intervals_hold_for_a_judge_and_a_group_that_did_not_guide_the_draw():
         low, high = found.interval()
         covered += low <= 0.85 <= high
     assert 186 <= covered < 200
+
+
+def test_a_queued_result_stays_queued_when_its_answer_is_corrected(ws):
+    ids = add_results(ws, [n > 9 for n in range(60)], each=lambda n: {"input": n, "output": "a"})
+    rows = ws.results.label_queue("human_ok", n=20).next(20)
+    give(ws, dict.fromkeys(ids, True), rows["id"])
+    ws.label(rows["id"][:3], "human_ok", False, expected="b")
+    before = ws.results.summary(metrics="human_ok")
+    ws.cases.add("s", ws.results.where(human_ok=False)).rescore(ws.results, [ek.ExactMatch()])
+    assert len(ws.history) == 63
+    assert ws.results.summary(metrics="human_ok")["mean"][0] == pytest.approx(before["mean"][0])

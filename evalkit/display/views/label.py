@@ -229,7 +229,7 @@ def _sample(scope: ViewScope, state: LabelState) -> LabelSample:
     key = to_json([rows.dump(), state.name, state.guide, state.size])
     if key not in scope.samples:
         sample = LabelSample(rows, state.name, size, state.guide, 0)
-        sample.grow(_size(sample, state))
+        sample.grow(_size(sample, state), sample.chosen())
         scope.samples.clear()  # Each holds a digest for every row of its dataset.
         scope.samples[key] = sample
     return scope.samples[key]
