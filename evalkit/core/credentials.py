@@ -79,7 +79,7 @@ NOT_SUSPECT = rf'"\w*{_HARMLESS_WORDS}"|: ?"?(?:{_MEASURED})"?[,}}]'
 _HINT = re.compile("|".join(HINTS))
 
 # The fields of a request or a reply that hold what was said, or the schema to say it in.
-_CONTENT = frozenset(
+CONTENT = frozenset(
     {
         *("messages", "input", "prompt", "instructions", "system", "contents", "prediction"),
         *("choices", "output", "content", "candidates", "data"),
@@ -150,7 +150,7 @@ def body_without_credentials(body: Mapping[str, Any]) -> dict[str, Any]:
     """A request or a reply without headers and credentials. Messages and tools stay as they are."""
     kept = {}
     for name, value in body.items():
-        if name in _CONTENT and not (name == "data" and isinstance(value, Mapping)):
+        if name in CONTENT and not (name == "data" and isinstance(value, Mapping)):
             kept[name] = value
         elif name == "tools" and isinstance(value, list):
             kept[name] = [_tool_without_credentials(tool) for tool in value]
@@ -173,7 +173,7 @@ def credentials_in(value: Any) -> list[str]:
         for name, item in entries
         if isinstance(item, str) and (name_is_credential(name) or is_credential(name, item))
     ]
-    nested = [item for name, item in entries if name not in _CONTENT]
+    nested = [item for name, item in entries if name not in CONTENT]
     for item in value if isinstance(value, list) else nested:
         found += credentials_in(item)
     return found

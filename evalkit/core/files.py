@@ -35,8 +35,8 @@ _ALWAYS_BARE = ('"data"', '"bytes"', '"base64"', '"b64_json"')
 _BASE64 = r"[A-Za-z0-9+/_\\-]{%d,}+=*"
 _JSON_DATA_URL = re.compile(rf'"(?<!\\")(data:[^",]{{3,200}};base64,{_BASE64 % 4})"')
 _JSON_BARE = re.compile(rf'({_BARE_KEY})"({_BASE64 % 60})"')
-# With this, a bulk import chooses in SQL the texts that need `to_references`.
-MAY_HOLD_FILES = rf""";base64,|{PREFIX}|{_BARE_KEY}"[A-Za-z0-9+/_\\-]{{60}}"""
+# With these patterns, a bulk import chooses in SQL the texts that need `to_references`.
+MAY_HOLD_FILES = (";base64,", PREFIX, rf'{_BARE_KEY}"[A-Za-z0-9+/_\\-]{{60}}')
 _JSON_REFERENCE = re.compile(rf'({_BARE_KEY})?"(?<!\\")({REFERENCE.pattern})"')
 # Two spellings of one type, of which providers take only the second.
 _USUAL_TYPES = {"audio/x-wav": "audio/wav", "audio/x-flac": "audio/flac", "image/jpg": "image/jpeg"}

@@ -460,6 +460,9 @@ def canonical(cell: SqlValue) -> str:
     """A value spelled alike whether it came from CSV, JSON or a DataFrame."""
     text = cell.text
     nested = f"WHEN left({cell.json}, 1) = '{{' THEN json_normalize({cell.json})::VARCHAR"
+    if cell.type == JSON:  # Each use of `text` copies it.
+        is_long = f"strlen({cell.sql}::VARCHAR) > 300 AND NOT ends_with({cell.sql}::VARCHAR, '.0\"')"
+        nested += f" WHEN {is_long} THEN {text}"
     return f"""CASE {nested if cell.type == JSON or cell.nested else ""}
         WHEN {text} LIKE '____-__-__%' AND strlen({text}) < 40
         THEN coalesce(epoch_us(try_cast({text} AS TIMESTAMPTZ))::VARCHAR, {text})

@@ -81,7 +81,7 @@ def _without_credentials(ctx: ImportContext, mapping: ColumnMapping, rows: str) 
     # What a tool was given is no conversation, and may well be a key.
     also = ("input", "output") if mapping.kind == "steps" and not mapping.table.exported else ()
     names = [name for name in (*_MAY_HOLD_CREDENTIALS, *also) if name in given]
-    rows = _extended(rows, {f"__lower_{name}": f"lower({name})" for name in names})
+    rows = _extended(rows, {f"__lower_{name}": credentials.searched(name) for name in names})
     rows = _extended(rows, {f"__suspect_{n}": credentials.suspect(f"__lower_{n}") for n in names})
     when = {name: f"__suspect_{name}" for name in names}
     when |= {name: f"contains({name}, '://')" for name in _MAY_BE_A_URL if name in given}
@@ -96,7 +96,7 @@ def _without_credentials(ctx: ImportContext, mapping: ColumnMapping, rows: str) 
     values = [f"if(json_valid({name}), {name}, NULL)" for name in sent]
     values += [f"json_object({literal(n)}, {c.text})" for n, c in mapping.credentials.items()]
     values += [cell.json for cell in _settings(mapping).values()]
-    failed = {"error": "error IS NOT NULL", "response": "contains(__lower_response, 'error')"}
+    failed = {"error": "error IS NOT NULL", "response": "contains(lower(response), 'error')"}
     beside = {}
     for name in failed.keys() & when.keys():
         when[name] += f" OR ({failed[name]} AND ({has_keys}))"

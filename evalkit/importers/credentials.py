@@ -34,6 +34,16 @@ def credential_columns(
     ]
 
 
+def searched(column: str) -> str:
+    """SQL for as much of one of our columns as the rule looks at, in lower case."""
+    if column not in ("request", "response"):
+        return f"lower({column})"
+    said = literal(to_json(dict.fromkeys(sorted(rule.CONTENT - {"data"}))))
+    is_long = f"strlen({column}) > 1000 AND starts_with({column}, '{{')"
+    rest = f"CASE WHEN {is_long} THEN TRY(json_merge_patch({column}, {said})::VARCHAR) END"
+    return f"lower(coalesce({rest}, {column}))"
+
+
 def suspect(lowered: str) -> str:
     """SQL for whether a column of text in lower case may hold a credential."""
     hinted = " OR ".join(f"contains({lowered}, {literal(hint)})" for hint in rule.HINTS)

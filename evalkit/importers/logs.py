@@ -33,7 +33,8 @@ _FAILED = (
     "|rate[ _-]?limit(ed)?|too many requests|throttled|rejected|blocked|denied|unauthorized"
     "|forbidden|expired|incomplete|pending|queued|running|in[ _-]progress"
 )
-_SESSION_KEY = '(?i)(session|conversation|thread|chat)([^a-z]?id)?" ?:'
+# A pattern that starts with one rare character is searched for many times as fast.
+_SESSION_KEY = '"[^"]{0,16}(?i:(session|conversation|thread|chat)([^a-z]?id)?)" ?:'
 _LEADING_CODE = r"^(?:http )?([1-5]\d\d)\b"
 # What two records of one call cannot disagree about.
 _IDENTITY = {

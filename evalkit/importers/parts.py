@@ -135,7 +135,7 @@ class ScratchFiles:
         for name in (name for name in file_columns(table) if name in given):
             is_json = f"list_contains(json_fields, '{name}')" if name in ANY_VALUE else "true"
             public = self._ctx.function(self._take_out, name, f"({is_json})::VARCHAR")
-            may_hold = f"regexp_matches({name}, {literal(files.MAY_HOLD_FILES)})"
+            may_hold = " OR ".join(f"regexp_matches({name}, {literal(x)})" for x in files.MAY_HOLD_FILES)
             replaced.append(f"if({may_hold}, {public}, {name}) AS {name}")
         return f"SELECT * REPLACE ({', '.join(replaced)}) FROM ({rows})" if replaced else rows
 

@@ -5,8 +5,9 @@ import functools
 import json
 from collections.abc import Sequence
 
-from evalkit.core.case import CONTENT_FIELDS, case_name, case_version
+from evalkit.core.case import CONTENT_FIELDS, case_version
 from evalkit.core.errors import InputError
+from evalkit.core.files import PREFIX
 from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
 from evalkit.importers.cells import SqlValue
@@ -27,6 +28,7 @@ from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 
+_DIGITS = 16  # Of the digests in a case's version and name.
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
 
@@ -67,7 +69,7 @@ def _converted(ctx: ImportContext, mapping: ColumnMapping, *kept: str) -> str:
     values = "list_sort([(s.metric, s.value, s.label, s.error) FOR s IN scores])"
     digest = f"md5(json_array({', '.join(content)}, json_normalize(metadata), {values}))"
     # Rows that share only an expected answer, such as "yes", are not one case.
-    named = ctx.function(case_name, "case_version")
+    named = f"'case-' || left(md5(case_version), {_DIGITS})"
     named = f"CASE WHEN coalesce(input, goal, context) IS NOT NULL THEN {named} END"
     return f"""SELECT * REPLACE (coalesce(scenario, {named}) AS scenario), {digest} AS digest
         FROM (SELECT {columns}, {beside} FROM ({rows}))"""
@@ -80,8 +82,13 @@ def _version(ctx: ImportContext, mapping: ColumnMapping) -> str:
         return "NULL"
     # `expected_tool_calls` is always JSON, and `json_fields` lists which of the others are.
     marks = "concat_ws(',', array_to_string(json_fields, ','), 'expected_tool_calls')"
-    marks = f"if(coalesce({', '.join(names)}) IS NULL, NULL, {marks})"
-    return ctx.function(functools.partial(_case_version, names), marks, *names)
+    general = ctx.function(functools.partial(_case_version, names), marks, *names)
+    # Python spells out JSON and files. Plain texts are digested as they are, which SQL can do.
+    texts = (f"coalesce({name}, '')" if name in names else "''" for name in CONTENT_FIELDS)
+    has_files = " OR ".join(f"contains({name}, '{PREFIX}')" for name in names)
+    return f"""CASE WHEN coalesce({", ".join(names)}) IS NULL THEN NULL
+        WHEN json_fields NOT NULL OR expected_tool_calls NOT NULL OR {has_files} THEN {general}
+        ELSE left(md5(concat_ws(chr(31), {", ".join(texts)})), {_DIGITS}) END"""
 
 
 def _case_version(names: list[str], json_fields: str, *texts: str | None) -> str:

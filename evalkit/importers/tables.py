@@ -23,6 +23,7 @@ import duckdb
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic_core
 
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.interrupts import raise_if_interrupted
@@ -540,25 +541,27 @@ class ObjectTable:
         self._path = ctx.folder / f"{ctx.new_name()}.jsonl"
         self._keys: dict[str, str] = {}
         self._not_times: set[str] = set()
-        self._lines: list[str] = []
+        self._lines: list[bytes] = []
         self._size = self._longest = 0
 
     def add(self, values: Row, file: str, place: str) -> None:
         """Add one row."""
         row = {"__file": file, "__place": place}
         for key, value in values.items():
-            row[self._keys.get(key) or self._keys.setdefault(key, f"__{len(self._keys)}")] = value
-            if type(value) is not datetime:
+            if type(value) is datetime:
+                value = str(value)
+            else:
                 self._not_times.add(key)
+            row[self._keys.get(key) or self._keys.setdefault(key, f"__{len(self._keys)}")] = value
         try:
-            line = clean_text(json.dumps(row, ensure_ascii=False, default=_plain))
+            line = _json_line(row)
         except RecursionError:
             return self._problems.report(file, place, TOO_DEEP)
-        if len(line) > MAX_ROW_BYTES:
+        if len(line) > 3 * MAX_ROW_BYTES:  # A log holds its request's text twice.
             return self._problems.report(file, place, f"it is over {MAX_ROW_BYTES >> 20} MiB.")
-        self._lines.append(line + "\n")
+        self._lines += line, b"\n"
         self._size += len(line)
-        self._longest = max(self._longest, len(line) if line.isascii() else len(line.encode()))
+        self._longest = max(self._longest, len(line))
         if self._size > 1 << 22:
             self._flush()
         return None
@@ -575,13 +578,16 @@ class ObjectTable:
         return SourceTable(name, format, sql, columns, placed=True)
 
     def _flush(self) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
+        with self._path.open("ab") as file:
             file.writelines(self._lines)
         self._lines, self._size = [], 0
 
 
-def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, datetime) else plain(value)
+def _json_line(row: Row) -> bytes:
+    try:  # On long texts this takes a fifth of the standard library's time.
+        return pydantic_core.to_json(row, fallback=plain)
+    except ValueError:  # Half of a surrogate pair, or very deep nesting.
+        return clean_text(json.dumps(row, ensure_ascii=False, default=plain)).encode()
 
 
 def read_objects(ctx: ImportContext, paths: Sequence[Path], reading: Reading) -> SourceTable:
