@@ -42,7 +42,7 @@ from evalkit.importers.frames import ArrowFrame, as_dataframe, with_named_index
 from evalkit.importers.mapping import ASSERTION_NOTE, FIELDS, map_columns, without_padding
 from evalkit.importers.tables import Reading, read_table, use_placed_table
 from evalkit.store.encoding import decode
-from evalkit.store.engine import connect
+from evalkit.store.engine import bounded_database, connect
 from evalkit.store.schema import JSON
 
 CaseSource = Iterable[Mapping[str, Any] | Case] | pd.DataFrame | ArrowFrame | PathLike
@@ -138,7 +138,7 @@ def _mapped(source: Path | pd.DataFrame, options: ImportOptions) -> list[dict[st
     name = str(source) if isinstance(source, Path) else "The DataFrame"
     if isinstance(source, Path) and is_gzip(source):
         check_gzip(source)
-    with tempfile.TemporaryDirectory() as folder, connect() as db:
+    with tempfile.TemporaryDirectory() as folder, bounded_database(Path(folder)) as db:
         ctx = ImportContext(db, Path(folder), options, Problems(skip=None))
         with ctx.naming(name):
             table = export.with_types(read_table(ctx, [source], Reading.PLACED))

@@ -18,11 +18,11 @@ from evalkit.store.sql import literal
 
 @dataclass(frozen=True)
 class SqlValue:
-    """SQL for one value of a row, its type, and the column that holds its text, if one does."""
+    """SQL for one value of a row, its type, and SQL for its text, if there is a quicker way."""
 
     sql: str
     type: str
-    text_column: str | None = None
+    quick_text: str | None = None
 
     @property
     def nested(self) -> bool:
@@ -33,7 +33,7 @@ class SqlValue:
     def text(self) -> str:
         """SQL for text as it is, and for anything else as JSON would spell it."""
         if self.type == JSON:
-            return self.text_column or f"({self.sql} ->> '$')"
+            return self.quick_text or f"({self.sql} ->> '$')"
         return self.json if self.nested else f"{self.sql}::VARCHAR"
 
     @property
@@ -64,6 +64,7 @@ class SourceTable:
         reports: Whether each bad row is to be reported. Otherwise the first fails the query.
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
         sampled: Whether its columns were taken from the first rows alone.
+        copied: Whether Python copied its rows to a file of small pieces, without the empty ones.
         files: How many files it joins. If several, the column __origin tells them apart.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
         meant: What `columns=` would say of a tool's table. The other names are matched as usual.
@@ -79,6 +80,7 @@ class SourceTable:
     reports: bool = False
     semicolons: bool = False
     sampled: bool = False
+    copied: bool = False
     files: int = 1
     known: dict[str, str] | None = None
     meant: dict[str, str] = field(default_factory=dict)
@@ -94,6 +96,13 @@ def named_cells(file: str, names: Sequence[str], types: Sequence[str]) -> dict[s
         if uses > 1:
             raise InputError(f"{file} has {uses} columns named {name!r}. Rename all but one.")
     return {name: SqlValue(f"__{n}", types[n]) for n, name in enumerate(names)}
+
+
+def read_by_duckdb(cell: SqlValue) -> SqlValue:
+    """A cell whose JSON DuckDB has just written, so that only a string needs parsing again."""
+    raw = f"{cell.sql}::VARCHAR"
+    text = f"""if(starts_with({raw}, '"'), {cell.text}, {raw})"""
+    return SqlValue(cell.sql, JSON, text) if cell.type == JSON else cell
 
 
 class RowCheck(NamedTuple):
@@ -460,9 +469,11 @@ def canonical(cell: SqlValue) -> str:
     """A value spelled alike whether it came from CSV, JSON or a DataFrame."""
     text = cell.text
     nested = f"WHEN left({cell.json}, 1) = '{{' THEN json_normalize({cell.json})::VARCHAR"
-    if cell.type == JSON:  # Each use of `text` copies it.
-        is_long = f"strlen({cell.sql}::VARCHAR) > 300 AND NOT ends_with({cell.sql}::VARCHAR, '.0\"')"
-        nested += f" WHEN {is_long} THEN {text}"
+    if cell.type == JSON:  # Each use of `text` parses it, and few values need what follows.
+        raw, special = f"{cell.sql}::VARCHAR", r'^"(....-..-..|True|TRUE|False|FALSE|")'
+        whole = f"""ends_with({raw}, '.0') OR ends_with({raw}, '.0"')"""
+        is_plain = f"NOT (regexp_matches({raw}, '{special}') OR {whole})"
+        nested += f" WHEN {is_plain} THEN {text}"
     return f"""CASE {nested if cell.type == JSON or cell.nested else ""}
         WHEN {text} LIKE '____-__-__%' AND strlen({text}) < 40
         THEN coalesce(epoch_us(try_cast({text} AS TIMESTAMPTZ))::VARCHAR, {text})

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError, WorkspaceError, suggest
 from evalkit.models.prices import Price, check_prices
@@ -24,9 +25,13 @@ MAX_COLUMNS = 2000
 # A packed file may unpack to this many times its size, or to the floor if that is more.
 MAX_UNPACK_RATIO, UNPACK_FLOOR_BYTES = 500, 256 << 20
 
+# DuckDB works on up to 2,048 rows at once and keeps dozens of copies of them. It never takes rows
+# from two pieces of a Parquet file or of an Arrow table, so small pieces bound its memory.
+PIECE_BYTES = 1 << 20
+
+_SCRATCH = "ROW_GROUP_SIZE_BYTES '32MB', DICTIONARY_SIZE_LIMIT 256, WRITE_BLOOM_FILTER false"
 _PANDAS_NAMES = {"sep": "delimiter", "sheet_name": "sheet", "dayfirst": "day_first"}
 
-_Result = TypeVar("_Result")
 Columns = Mapping[str, str | None]
 MetricOptions = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
 
@@ -170,6 +175,11 @@ class ImportContext:
     problems: Problems
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
+    def __post_init__(self) -> None:
+        # These would hoist the rarely needed branches out of each CASE, and take a time that grows
+        # with the square of the number of columns.
+        self.db.execute("SET disabled_optimizers = 'common_subexpressions,in_clause'")
+
     def new_name(self) -> str:
         """A name for a scratch table or file."""
         return f"scratch_{next(self._numbers)}"
@@ -217,22 +227,36 @@ class ImportContext:
                 ) from error
             raise InputError(f"{source} could not be imported: {cause:.500}") from error
 
-    def with_memory(self, step: Callable[[], _Result]) -> _Result:
-        """Do a step, and again with more memory if its rows are too long for the usual limit.
-
-        DuckDB spills tables to disk, but not the thousands of rows that it has in hand.
-        """
-        try:
-            return step()
-        except duckdb.OutOfMemoryException:
-            self.db.execute("RESET memory_limit; SET threads = 1")
-            return step()
-
     def save(self, sql: str) -> Path:
         """Write a query's rows to a scratch file, in order."""
         path = self.folder / f"{self.new_name()}.parquet"
-        self.db.execute(f"COPY ({sql}) TO {literal(str(path))} (ROW_GROUP_SIZE_BYTES '32MB')")
+        self.db.execute(f"COPY ({sql}) TO {literal(str(path))} ({_SCRATCH})")
         return path
+
+    def save_in_pieces(self, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Path:
+        """Write rows to a scratch file that is read a little at a time."""
+        path = self.folder / f"{self.new_name()}.parquet"
+        with scratch_writer(path, schema) as writer:
+            for piece in in_small_pieces(batches):
+                writer.write_batch(piece)
+        return path
+
+
+def scratch_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    """A writer that spends no time on making a file small."""
+    plain: dict[str, Any] = {"use_dictionary": False, "write_statistics": False}
+    return pq.ParquetWriter(path, schema, compression="none", **plain)
+
+
+def in_small_pieces(
+    batches: Iterable[pa.RecordBatch], most: int = PIECE_BYTES
+) -> Iterator[pa.RecordBatch]:
+    """The same rows, in batches of at most some bytes, or of one row."""
+    for batch in batches:
+        if len(batch) > 1 and batch.nbytes > most:
+            yield from in_small_pieces([batch[: len(batch) // 2], batch[len(batch) // 2 :]], most)
+        elif len(batch):
+            yield batch
 
 
 def scan(paths: Sequence[Path]) -> str:

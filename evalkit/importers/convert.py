@@ -46,21 +46,14 @@ def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
             tidied["__tokens_in"] += f" + coalesce({count}, 0)"
         if name not in ours:  # Its cost is computed from there.
             spare[to_json(name)] = f"nullif({count}, 0)::VARCHAR"
-    entries = []
-    for number, (key, sql) in enumerate(spare.items()):
-        texts[f"__spare_{number}"] = sql
-        entries += [
-            f"if(__spare_{number} IS NULL, NULL, {literal(f',{key}:')})",
-            f"__spare_{number}",
-        ]
-    read["__entries"] = f"concat({', '.join(entries) or 'NULL'})"
-    tidied["__spare"] = "if(__entries <> '', substr(__entries, 2), NULL)"
+    entries = ", ".join(f"{literal(f'{key}:')} || {sql}" for key, sql in spare.items())
+    read["__spare"] = f"nullif(concat_ws(',', {entries or 'NULL'}), '')"
     values, scored, score_checks = scores.read_scores(ctx, mapping, conventions)
     read |= values
     checks += score_checks
 
     any_value = " OR ".join(f"{cell.sql} IS NOT NULL" for cell in table.columns.values())
-    rows = f"SELECT * FROM ({table.sql}) WHERE {any_value or 'false'}"
+    rows = table.sql if table.copied else f"FROM ({table.sql}) WHERE {any_value or 'false'}"
     # Each step is a query of its own, so that what the next uses twice is computed once.
     for step in (texts, read, tidied):
         rows = _extended(rows, step)
@@ -121,20 +114,20 @@ def _extended(rows: str, columns: dict[str, str]) -> str:
 
 
 def _conventions(ctx: ImportContext, mapping: ColumnMapping) -> Conventions:
-    """What the user said of spellings, and on a slow reading, what the values show."""
+    """What the user said of spellings, and once a row has failed, what the values show."""
     table, options, fields = mapping.table, ctx.options, mapping.fields
     decimal, day_first, zero_is_unrated = (
         options.decimal,
         options.day_first,
         table.known is not None,
     )
-    if decimal is None and table.known is None and (table.placed or table.semicolons):
+    if decimal is None and table.known is None and (table.reports or table.semicolons):
         kinds = FIELDS[mapping.kind]
         counts = [s.cell for name, s in fields.items() if kinds[name] == schema.COUNT]
         others = [s.cell for name, s in fields.items() if kinds[name] == schema.NUMBER]
         others += [source.cell for source in mapping.scores.values()]
         decimal = cells.find_decimal(ctx, table, counts, others)
-    if table.placed and table.known is None:
+    if table.reports and table.known is None:
         if day_first is None and "created_at" in fields:
             day_first = cells.find_day_first(ctx, table, fields["created_at"].cell)
         if "feedback" in fields:
@@ -192,12 +185,13 @@ def _spare_values(ctx: ImportContext, mapping: ColumnMapping) -> dict[str, str]:
     if not isinstance(defaults, dict):
         raise InputError(f"defaults= gives {defaults!r} for metadata, which must be a dict.")
     values = {to_json(str(key)): literal(to_json(value)) for key, value in defaults.items()}
+    settings = _settings(mapping)
     for name, cell in mapping.extras.items():
         key = to_json(name)
         if mapping.table.format in TEXT_FORMATS:  # A stray space would split a group in two.
             cell = SqlValue(f"nullif(trim({cell.sql}, ' '), '')", cell.type)
         value = cell.json
-        if name in _settings(mapping):
+        if name in settings:
             # Rows repeat these, so the rule runs once for many, which it cannot on whole metadata.
             public = credentials.without_credentials(ctx, "metadata", value)
             value = f"if(starts_with({value}, '{{'), {public}, {value})"
@@ -220,8 +214,8 @@ def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
     # Joining text is far cheaper than merging JSON, which is needed only if a key may repeat.
     # Without its first quote, a key is found much faster.
     repeats = "".join(
-        f" OR (__spare_{number} IS NOT NULL AND contains(__metadata, {literal(key[1:])}))"
-        for number, key in enumerate(spare_keys)
+        f" OR (contains(__metadata, {literal(key[1:])}) AND contains(__spare, {literal(f'{key}:')}))"
+        for key in spare_keys
     )
     return f"""CASE WHEN __metadata IS NULL THEN {spare} WHEN __spare IS NULL THEN {own}
         WHEN NOT starts_with(__metadata, '{{"') OR contains(__metadata, '\\u'){repeats}
@@ -262,13 +256,14 @@ def stray_row_checks(mapping: ColumnMapping) -> list[RowCheck]:
 
 def _repeated_header(mapping: ColumnMapping) -> RowCheck:
     """Files that were joined end to end bring their headers and byte-order marks along."""
-    same = (
-        f"coalesce(nullif(trim({cell.sql}, ' \ufeff'), ''), 'column {number}') = {literal(name)}"
-        for number, (name, cell) in enumerate(mapping.table.columns.items(), 1)
-    )
-    name, last = [*mapping.table.columns.items()][-1]
+    columns = mapping.table.columns
+    row = f"[{', '.join(cell.sql for cell in columns.values())}]"
+    named = "coalesce(nullif(trim(cell, ' \ufeff'), ''), 'column ' || number)"
+    header = f"[{', '.join(map(literal, columns))}]"
+    same = f"list_transform({row}, lambda cell, number: {named}) = {header}"
+    name, last = [*columns.items()][-1]
     suspect = f"coalesce(contains({last.sql}, {literal(name)}), true)"
-    failed = f"CASE WHEN {suspect} THEN {' AND '.join(same)} END"
+    failed = f"CASE WHEN {suspect} THEN {same} END"
     return RowCheck(failed, "'it repeats the header. Delete it.'")
 
 
@@ -277,13 +272,12 @@ def _totals(mapping: ColumnMapping) -> RowCheck:
     first, second, *rest = mapping.table.columns.values()
     label = f"coalesce({first.sql}, {second.sql})"
     figures = [f"if({first.sql} IS NULL, NULL, {second.sql})", *(cell.sql for cell in rest)]
-    only_numbers = " AND ".join(
-        f"coalesce(regexp_full_match({sql}, '{_NUMBER}'), true)" for sql in figures
-    )
+    only_numbers = f"regexp_full_match(concat({', '.join(figures)}), '{_NUMBER}')"
     # "sum" can be a case's input or name, so a row with content must also have an empty cell.
     content = [f"__{name}" for name in ("input", "output", "expected") if name in mapping.fields]
     no_content = f"coalesce({', '.join([*content, 'NULL'])}) IS NULL"
-    gaps = [f"{cell.sql} IS NULL" for cell in (second, *rest)] if rest else []
+    after = ", ".join(cell.sql for cell in (second, *rest))
+    gaps = [f"list_count([{after}]) <= {len(rest)}"] if rest else []
     unlike_data = " OR ".join([*gaps, "false" if mapping.kind == "cases" else no_content])
     failed = f"""CASE WHEN regexp_full_match({label}, '{_TOTALS}')
         THEN {only_numbers} AND ({unlike_data}) END"""

@@ -1,7 +1,7 @@
 """Costs for rows that came without one, from a table of rates that is joined in SQL."""
 
+import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import pyarrow as pa
@@ -83,9 +83,16 @@ def with_costs(ctx: ImportContext, rows: str, billed: str) -> str | None:
             AND tokens_in > rate.above AND tokens_in <= rate.upto"""
 
 
-def _tiers(price: Price) -> Iterator[tuple[float | None, ...]]:
+@functools.lru_cache(maxsize=256)
+def _tiers(price: Price) -> list[tuple[float | None, ...]]:
     starts = [(-1, price), *price.tiers]
     ends = [*(start for start, _ in price.tiers), math.inf]
-    for (above, tier), upto in zip(starts, ends, strict=True):
-        rates = map(replace(tier, tiers=(), per_call=0).cost, _KINDS.values())
-        yield above, upto, tier.per_call, *rates
+    return [
+        (
+            above,
+            upto,
+            tier.per_call,
+            *map(replace(tier, tiers=(), per_call=0).cost, _KINDS.values()),
+        )
+        for (above, tier), upto in zip(starts, ends, strict=True)
+    ]

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from evalkit.core.errors import InputError
 from evalkit.core.files import PREFIX, File, to_inline
 from evalkit.core.values import to_json
+from evalkit.importers.context import PIECE_BYTES, in_small_pieces
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
 from evalkit.importers.results import run_details_column
@@ -160,7 +161,8 @@ def _parquet(rows: Selection, path: Path) -> None:
     schema = _whole(rows).query(f"select {_select(rows, *extra)} from rows limit 0").schema
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in _batches(rows, *extra, size=_ROW_GROUP):
-            writer.write_batch(batch)
+            for piece in in_small_pieces([batch], 8 * PIECE_BYTES):  # So that any reader can cope.
+                writer.write_batch(piece)
 
 
 def _json_lines(rows: Selection, path: Path) -> None:

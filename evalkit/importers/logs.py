@@ -147,11 +147,11 @@ def _session_in(text: str) -> str | None:
 
 def _content(ctx: ImportContext, mapping: ColumnMapping) -> str:
     """SQL for a row as its source has it, so that another mapping does not make it a new row."""
-    cells = {folded(name): cell for name, cell in mapping.table.columns.items()}
+    own = {folded(name): cell for name, cell in mapping.table.columns.items()}
     if mapping.table.known is not None:  # A log is the same with and without its result.
-        cells.pop("resultid", None)
-    cells |= {f"={name}": cell for name, cell in mapping.constants.items()}
-    entries = [f"{literal(name)} || ':' || {canonical(cells[name])}" for name in sorted(cells)]
+        own.pop("resultid", None)
+    own |= {f"={name}": cell for name, cell in mapping.constants.items()}
+    entries = [f"{literal(f'{name}:')} || {canonical(own[name])}" for name in sorted(own)]
     defaults = literal(to_json(ctx.options.defaults, sort_keys=True))
     return f"concat_ws(chr(31), {', '.join([defaults, *entries])})"
 

@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from evalkit.core import files
 from evalkit.core.errors import NotFoundError
@@ -82,15 +84,35 @@ def source_file(parts: Sequence[Converted]) -> str:
     return "file_index" + ", __origin" * any(part.files > 1 for part in parts)
 
 
+def _hashes(ctx: ImportContext, rows: str, columns: str) -> "np.ndarray[Any, Any]":
+    return np.asarray(ctx.db.sql(f"SELECT hash({columns}) AS h FROM {rows}").to_arrow_table()["h"])
+
+
 def may_repeat(ctx: ImportContext, rows: str, columns: str) -> bool:
     """Whether two rows may be equal in some columns. If not, they need no grouping or ranking."""
     # Sorting takes half the time of count(DISTINCT), and eight bytes a row.
-    hashes = np.sort(ctx.db.sql(f"SELECT hash({columns}) AS h FROM {rows}").to_arrow_table()["h"])
+    hashes = np.sort(_hashes(ctx, rows, columns))
     return bool((hashes[1:] == hashes[:-1]).any())
 
 
+def numbered(ctx: ImportContext, rows: str, columns: str, name: str) -> str:
+    """SQL for rows in their order, with a column that counts from 1 among those equal in some.
+
+    A window takes five times as long, and loses the order.
+    """
+    hashes = pd.Series(_hashes(ctx, rows, columns))
+    table = ctx.new_name()
+    ctx.db.register(table, pa.table({name: hashes.groupby(hashes, sort=False).cumcount() + 1}))
+    return f"(FROM {rows} POSITIONAL JOIN {table})"
+
+
 def amended(
-    ctx: ImportContext, paths: Sequence[Path], changes: str, columns: Mapping[str, str]
+    ctx: ImportContext,
+    paths: Sequence[Path],
+    changes: str,
+    columns: Mapping[str, str],
+    *,
+    in_order: bool = False,
 ) -> str:
     """SQL for the rows of files in their order, with some dropped and some columns replaced.
 
@@ -101,14 +123,16 @@ def amended(
         paths: Parquet files.
         changes: A query with `file_index`, `file_row_number` and `keep` for every row.
         columns: For each column to replace, the column of `changes` that replaces it if not NULL.
+        in_order: Whether `changes` is sure to be in the order of the files.
     """
     replaced = ", ".join(
         f"coalesce(new.{source}, old.{name}) AS {name}" for name, source in columns.items()
     )
-    narrow = ctx.save(f"""SELECT keep, {", ".join(columns.values())} FROM ({changes})
-        ORDER BY file_index, file_row_number""")
+    narrow = ctx.new_name()
+    ctx.db.execute(f"""CREATE TEMP TABLE {narrow} AS SELECT keep, {", ".join(columns.values())}
+        FROM ({changes}) {"" if in_order else "ORDER BY file_index, file_row_number"}""")
     return f"""SELECT old.* REPLACE ({replaced})
-        FROM {scan(paths)} AS old POSITIONAL JOIN {scan([narrow])} AS new WHERE new.keep"""
+        FROM {scan(paths)} AS old POSITIONAL JOIN {narrow} AS new WHERE new.keep"""
 
 
 def is_made(id: str) -> str:
@@ -135,7 +159,9 @@ class ScratchFiles:
         for name in (name for name in file_columns(table) if name in given):
             is_json = f"list_contains(json_fields, '{name}')" if name in ANY_VALUE else "true"
             public = self._ctx.function(self._take_out, name, f"({is_json})::VARCHAR")
-            may_hold = " OR ".join(f"regexp_matches({name}, {literal(x)})" for x in files.MAY_HOLD_FILES)
+            may_hold = " OR ".join(
+                f"regexp_matches({name}, {literal(x)})" for x in files.MAY_HOLD_FILES
+            )
             replaced.append(f"if({may_hold}, {public}, {name}) AS {name}")
         return f"SELECT * REPLACE ({', '.join(replaced)}) FROM ({rows})" if replaced else rows
 

@@ -5,8 +5,8 @@ import functools
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +61,7 @@ ImportSource = (
     | Mapping[str, Any]
 )
 _FEW_ROWS = 5000
+_SMALL_FILE_BYTES = 1 << 17
 _ROWS = {"logs": logs.log_rows, "steps": logs.step_rows, "results": results.result_rows}
 
 
@@ -102,8 +103,6 @@ class Pipeline:
 
     def __init__(self, store: Store, stage: Stage, table: str, options: ImportOptions) -> None:
         problems = Problems(options.skip_bad_rows)
-        # This optimizer would hoist the rarely needed branches out of each CASE.
-        stage.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.ctx = ImportContext(stage.db, stage.folder, options, problems)
         # The user's arguments are about the table that was asked for, and not about the others.
         self._beside = dataclasses.replace(self.ctx, options=ImportOptions(prices=options.prices))
@@ -137,7 +136,8 @@ class Pipeline:
             with self.ctx.naming(name_of(sources[0])):
                 return use_table(self.ctx, read, convert)
         try:  # Planning the query takes longer than running it on a small file.
-            return convert(read(Reading.QUICK))
+            with _one_thread(self.ctx) if _are_small(sources) else nullcontext():
+                return convert(read(Reading.QUICK))
         except (duckdb.Error, InputError):
             raise_if_interrupted()
         # Each half is tried by itself, which ends at the files that need a slower reading.
@@ -187,6 +187,8 @@ class Pipeline:
     def publish(self) -> ImportOutcome:
         """Add everything to the workspace."""
         outcome, ctx = self.outcome, self.ctx
+        # From here on, a long list of values is one of stored rows, and is better joined.
+        ctx.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         final_results, staged = None, {}
         if parts := self._parts.get("results"):
             final_results = staged["results"] = self._stage_results(parts)
@@ -425,6 +427,22 @@ def _table_for(stage: Stage, options: ImportOptions, item: _Item) -> str:
     names = [*table.columns, *options.columns, *options.defaults]
     scored = table.known is None and bool(options.metrics)
     return "results" if scored or looks_like_results(names) else "logs"
+
+
+def _are_small(sources: Sequence[Source]) -> bool:
+    sizes = [source.stat().st_size for source in sources if isinstance(source, Path)]
+    return sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
+
+
+@contextmanager
+def _one_thread(ctx: ImportContext) -> Iterator[None]:
+    """With several threads, DuckDB spends milliseconds on each file, however few rows it has."""
+    [threads] = ctx.row("SELECT current_setting('threads')")
+    ctx.db.execute("SET threads = 1")
+    try:
+        yield
+    finally:
+        ctx.db.execute(f"SET threads = {threads}")
 
 
 def _linked(rows: str, results: str | None) -> str:

@@ -22,7 +22,7 @@ from evalkit.importers.mapping import (
     find_usage,
     without_padding,
 )
-from evalkit.importers.parts import Converted, amended, indexes, may_repeat, source_file
+from evalkit.importers.parts import Converted, amended, indexes, may_repeat, numbered, source_file
 from evalkit.store import schema
 from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
@@ -115,23 +115,24 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
     unnamed, unnumbered = ctx.row(
         f"SELECT count(*) > count(scenario), count(*) > count(iteration) FROM {scan(paths)}"
     )
-    name = f"'row-' || left(digest, 16) || '-' || {_nth(parts, 'digest')}" if unnamed else "NULL"
-    number = _nth(parts, f"{_VARIANT}, scenario, iteration") if unnumbered else "NULL"
+    file, rows = source_file(parts), f"(SELECT *, file_index, file_row_number FROM {scan(paths)})"
+    if unnamed:
+        rows = f"""(SELECT * REPLACE (
+            coalesce(scenario, 'row-' || left(digest, 16) || '-' || copy_number) AS scenario
+        ) FROM {numbered(ctx, rows, f"{file}, digest", "copy_number")})"""
+    rows = numbered(ctx, rows, f"{file}, {KEY}", "nth") if unnumbered else rows
     made = "concat_ws('-', digest, coalesce(padded_name, scenario), iteration)"
     keys = ctx.new_name()
-    ctx.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH named AS (
-            SELECT * EXCLUDE (scenario), file_index, file_row_number,
-                coalesce(scenario, {name}) AS scenario
-            FROM {scan(paths)}
-        ), numbered AS (
+    ctx.db.execute(f"""CREATE TEMP TABLE {keys} AS WITH numbered AS (
             SELECT * EXCLUDE (iteration), iteration IS NULL AS unnumbered,
-                coalesce(iteration + if({exported}, 0, {shift}), {number}) AS iteration
-            FROM named
+                coalesce(iteration + if({exported}, 0, {shift}), {"nth" if unnumbered else "NULL"})
+                AS iteration
+            FROM {rows}
         )
         SELECT coalesce(id, left(md5({made}), 26)) AS id,
             coalesce(run, {literal(new_run_id())}) AS run, {KEY}, id IS NOT NULL AS had_id,
             case_version, unnumbered,
-            {source_file(parts)}, file_row_number, provider, created_at, {schema.RESULTS.failed} AS failed,
+            {file}, file_row_number, provider, created_at, {schema.RESULTS.failed} AS failed,
             tokens_in, tokens_out, {count_in_metadata("tokens_cached")} AS tokens_cached,
             {count_in_metadata("tokens_cache_write")} AS tokens_cache_write,
             NULL::BIGINT AS tokens_reasoning, cost, cost_source
@@ -139,12 +140,13 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
     _release_borrowed_ids(ctx, keys, stored)
     _refuse_clashes(ctx, parts, f"(FROM {keys} WHERE NOT {exported})")
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
-    rows = f"SELECT *, {first if may_repeat(ctx, keys, 'id') else 'true'} AS keep FROM {keys}"
+    repeats = may_repeat(ctx, keys, "id")
+    rows = f"SELECT *, {first if repeats else 'true'} AS keep FROM {keys}"
     # A source but no cost: its calls were priced one by one, and one has an unpriced model.
     priced = with_costs(ctx, rows, f"NOT failed AND cost_source IS NULL AND NOT {exported}")
     new = {name: name for name in ("id", "run", "scenario", "iteration")}
     new |= {"cost": "new_cost", "cost_source": "new_source"} if priced else {}
-    final = amended(ctx, paths, priced or rows, new)
+    final = amended(ctx, paths, priced or rows, new, in_order=not (priced or repeats))
     # An export of history holds several runs of one case, of which the latest must stay current.
     [order] = ctx.row(f"SELECT list(DISTINCT run ORDER BY run) FROM {keys}")
     ctx.db.execute(f"DROP TABLE {keys}")
@@ -152,12 +154,6 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
     return f"""SELECT * REPLACE (if(cost IS NULL, NULL, cost_source) AS cost_source),
             '{now().isoformat()}'::TIMESTAMPTZ + to_microseconds({later}) AS stored_at
         FROM ({final})"""
-
-
-def _nth(parts: Sequence[Converted], alike: str) -> str:
-    return (
-        f"row_number() OVER (PARTITION BY {source_file(parts)}, {alike} ORDER BY file_row_number)"
-    )
 
 
 def _release_borrowed_ids(ctx: ImportContext, keys: str, stored: str) -> None:

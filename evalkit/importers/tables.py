@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import dataclasses
-import functools
 import gzip
 import io
 import itertools
@@ -29,19 +28,22 @@ from evalkit.core.errors import InputError, suggest
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.metric import Definition
 from evalkit.core.values import Row, clean_text, is_missing, plain, to_json
-from evalkit.importers.cells import SourceTable, SqlValue, named_cells, unpadded
+from evalkit.importers.cells import SourceTable, SqlValue, named_cells, read_by_duckdb, unpadded
 from evalkit.importers.context import (
     MAX_COLUMNS,
     MAX_ROW_BYTES,
+    PIECE_BYTES,
     TOO_DEEP,
     FileRecord,
     ImportContext,
     ImportOptions,
     Problems,
     UnknownColumnError,
+    in_small_pieces,
     path_sql,
     row_place,
     scan,
+    scratch_writer,
 )
 from evalkit.importers.files import (
     check_unpacked_size,
@@ -86,7 +88,7 @@ def use_table(
             table = read(way)
             if table.placed:
                 break
-            return ctx.with_memory(functools.partial(use, table))
+            return _within_memory(ctx, table, use)
         except (duckdb.Error, UnknownColumnError) as error:
             raise_if_interrupted()
             if not (table and table.sampled):
@@ -96,7 +98,7 @@ def use_table(
     if table and table.placed:
         return use_placed_table(ctx, table, use)
     table = dataclasses.replace(read(Reading.PLACED), reports=True)
-    return ctx.with_memory(functools.partial(use, table))
+    return _within_memory(ctx, table, use)
 
 
 def use_placed_table(
@@ -104,10 +106,28 @@ def use_placed_table(
 ) -> _Used:
     """Use rows that say where they are. Looking for bad ones takes a pass, so it comes second."""
     try:
-        return ctx.with_memory(functools.partial(use, table))
+        return _within_memory(ctx, table, use)
     except duckdb.Error:
         raise_if_interrupted()
-        return ctx.with_memory(functools.partial(use, dataclasses.replace(table, reports=True)))
+        return _within_memory(ctx, dataclasses.replace(table, reports=True), use)
+
+
+def _within_memory(
+    ctx: ImportContext, table: SourceTable, use: Callable[[SourceTable], _Used]
+) -> _Used:
+    """Use a table. If its rows prove too long, cut it in pieces, and then lift the limit."""
+    with contextlib.suppress(duckdb.OutOfMemoryException):
+        return use(table)
+    ctx.db.execute("SET threads = least(current_setting('threads'), 2)")
+    with contextlib.suppress(duckdb.OutOfMemoryException):
+        if not table.copied:
+            types, rows = ctx.types(table.sql), ctx.db.sql(table.sql).to_arrow_reader(128)
+            casts = ", ".join(f"{name}::{kind} AS {name}" for name, kind in types.items())
+            path = ctx.save_in_pieces(rows, rows.schema)
+            table = dataclasses.replace(table, sql=f"SELECT {casts} FROM {scan([path])}")
+            return use(table)
+    ctx.db.execute("RESET memory_limit; SET threads = 1")
+    return use(table)
 
 
 def name_of(source: Source) -> str:
@@ -191,7 +211,6 @@ def _files_sql(paths: Sequence[Path]) -> tuple[str, str]:
 
 Line = tuple[int, list[str]]
 HEAD_ROWS = 50
-_BATCH_ROWS = 10_000
 _MOST_LINES_OF_UNITS = 2  # Some files have one for units and one for types.
 _UNIT_WORD = (
     r"[mµμun]s|m?secs?|(milli|micro|nano)?seconds?|millis|min(ute)?s?|hours?|[kmg]b|bytes|percent"
@@ -294,13 +313,21 @@ def load_grid(
     rows = _whole_rows(ctx, file, below, len(columns), padded)
     names = [*(cell.sql for cell in columns.values()), "__place"]
     schema = pa.schema([(name, pa.string()) for name in names])
-    path = ctx.folder / f"{ctx.new_name()}.parquet"
-    with pq.ParquetWriter(path, schema) as writer:
-        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
-            writer.write_table(pa.table(list(zip(*batch, strict=True)), schema=schema))
+    batches = (pa.record_batch(list(zip(*x, strict=True)), schema) for x in _in_lists(rows))
+    path = ctx.save_in_pieces(batches, schema)
     values = ", ".join(f"nullif({name}, '') AS {name}" for name in names)
     sql = f"SELECT {values}, {literal(file)} AS __file FROM {scan([path])}"
-    return SourceTable(file, format, sql, columns, placed=True)
+    return SourceTable(file, format, sql, columns, placed=True, copied=True)
+
+
+def _in_lists(rows: Iterable[list[str]]) -> Iterator[list[list[str]]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        if (size := size + sum(map(len, row))) > PIECE_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield from [batch] * bool(batch)
 
 
 def _whole_rows(
@@ -538,14 +565,15 @@ class ObjectTable:
 
     def __init__(self, ctx: ImportContext) -> None:
         self._problems = ctx.problems
-        self._path = ctx.folder / f"{ctx.new_name()}.jsonl"
+        self._path = ctx.folder / f"{ctx.new_name()}.parquet"
+        self._writer = scratch_writer(self._path, pa.schema({"line": pa.binary()}))
         self._keys: dict[str, str] = {}
         self._not_times: set[str] = set()
         self._lines: list[bytes] = []
-        self._size = self._longest = 0
+        self._size = 0
 
     def add(self, values: Row, file: str, place: str) -> None:
-        """Add one row."""
+        """Add one row, unless it is empty."""
         row = {"__file": file, "__place": place}
         for key, value in values.items():
             if type(value) is datetime:
@@ -553,33 +581,35 @@ class ObjectTable:
             else:
                 self._not_times.add(key)
             row[self._keys.get(key) or self._keys.setdefault(key, f"__{len(self._keys)}")] = value
+        if all(value is None for value in values.values()):
+            return None
         try:
             line = _json_line(row)
         except RecursionError:
             return self._problems.report(file, place, TOO_DEEP)
         if len(line) > 3 * MAX_ROW_BYTES:  # A log holds its request's text twice.
             return self._problems.report(file, place, f"it is over {MAX_ROW_BYTES >> 20} MiB.")
-        self._lines += line, b"\n"
+        self._lines.append(line)
         self._size += len(line)
-        self._longest = max(self._longest, len(line))
-        if self._size > 1 << 22:
+        if self._size > PIECE_BYTES:
             self._flush()
         return None
 
     def table(self, name: str, format: str) -> SourceTable:
         """The rows that were added."""
         self._flush()
+        self._writer.close()
+        pa.default_memory_pool().release_unused()  # What one huge row took would stay reserved.
         kinds = [JSON if key in self._not_times else TIME for key in self._keys]
-        columns = named_cells(name, [clean_text(key) for key in self._keys], kinds)
-        types = "".join(f", {cell.sql}: '{cell.type}'" for cell in columns.values())
-        sql = f"""SELECT * FROM read_json({path_sql(self._path)}, format = 'newline_delimited',
-            columns = {{__file: 'VARCHAR', __place: 'VARCHAR'{types}}}, records = true,
-            hive_partitioning = false, maximum_object_size = {self._longest + 1024})"""
-        return SourceTable(name, format, sql, columns, placed=True)
+        cells = named_cells(name, [clean_text(key) for key in self._keys], kinds)
+        columns = {key: read_by_duckdb(cell) for key, cell in cells.items()}
+        shape = {"__file": TEXT, "__place": TEXT} | {c.sql: c.type for c in columns.values()}
+        row = f"json_transform(decode(line), {literal(to_json(shape))})"
+        sql = f"SELECT row.* FROM (SELECT {row} AS row FROM {scan([self._path])})"
+        return SourceTable(name, format, sql, columns, placed=True, copied=True)
 
     def _flush(self) -> None:
-        with self._path.open("ab") as file:
-            file.writelines(self._lines)
+        self._writer.write_table(pa.table({"line": pa.array(self._lines, pa.binary())}))
         self._lines, self._size = [], 0
 
 
@@ -669,15 +699,20 @@ def unwrapped(record: FileRecord) -> Iterator[FileRecord]:
 # Parquet files and DataFrames, whose columns come with types
 
 DEFINITIONS = "evalkit_metrics"  # The entry of `attrs` in which a dataset's frame has them.
+_LONG_BYTES = 16 * PIECE_BYTES  # The most that DuckDB is to take from a Parquet file at once.
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1e-3}
 _AS_OBJECTS = (pd.CategoricalDtype, pd.PeriodDtype, pd.IntervalDtype, pd.SparseDtype)
 
 
 def read_parquet(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable:
     """A Parquet file."""
-    rows = f"read_parquet({path_sql(path)}, hive_partitioning = false)"
-    with reading(path, duckdb.Error, pa.ArrowException):
-        schema = pq.read_schema(path)
+    with reading(path, duckdb.Error, pa.ArrowException), path.open("rb") as handle:
+        file = pq.ParquetFile(handle, buffer_size=PIECE_BYTES, pre_buffer=False)
+        schema, groups = file.schema_arrow, map(file.metadata.row_group, range(file.num_row_groups))
+        in_hand = (each.total_byte_size * 2048 // max(each.num_rows, 2048) for each in groups)
+        is_long = max(in_hand, default=0) > _LONG_BYTES
+        batches = file.iter_batches(32, use_threads=False)
+        rows = scan([ctx.save_in_pieces(batches, schema) if is_long else path])
         # Parquet has no type for a timedelta: only Arrow's note says what its numbers count.
         spans = ", ".join(
             f"to_microseconds(({name} * {_MICROSECONDS[field.type.unit]})::BIGINT) AS {name}"
@@ -695,7 +730,8 @@ def read_frame(ctx: ImportContext, frame: pd.DataFrame, *, placed: bool) -> Sour
     frame = with_named_index(frame)
     arrays = {f"c{n}": _array(frame.iloc[:, n]) for n in range(frame.shape[1])}
     name = ctx.new_name()
-    ctx.db.register(name, pa.table(arrays or {"c0": []}))
+    whole = pa.table(arrays or {"c0": []})
+    ctx.db.register(name, pa.Table.from_batches(in_small_pieces(whole.to_batches()), whole.schema))
     names = [str(column) for column in frame.columns]
     table = _typed_table(
         name_of(frame), "DataFrame", name, names, ctx.types(f"FROM {name}"), placed

@@ -242,6 +242,9 @@ def find_price(
     return _listed_price(model, provider, minute, service_tier)
 
 
+_converted: dict[tuple[int, int | None], tuple[Any, Price | None]] = {}
+
+
 @functools.lru_cache(maxsize=4096)
 def _listed_price(
     model: str, provider: str | None, at: datetime, service_tier: str | None
@@ -250,6 +253,15 @@ def _listed_price(
     if listing is None:
         return None
     listed = listing.get_prices(at, {"service_tier": service_tier} if service_tier else None)
+    if service_tier:
+        return _as_price(listed, listing.context_window)
+    # A year of imported logs asks for 17,520 half hours, and these few entries answer them all.
+    if (key := (id(listed), listing.context_window)) not in _converted:
+        _converted[key] = listed, _as_price(listed, listing.context_window)
+    return _converted[key][1]
+
+
+def _as_price(listed: Any, context_window: int | None) -> Price | None:
     rates = {ours: getattr(listed, theirs) for ours, theirs in _LISTED_RATES.items()}
     if rates["input"] is None and any(rate is not None for rate in vars(listed).values()):
         return None  # It is sold by the hour or the page. With no rate at all, it is free.
@@ -259,7 +271,7 @@ def _listed_price(
         fee = _rate(listed.requests_kcount or 0, length) / 1000
         search = _rate(listed.web_searches_kcount or 0, length) / 1000
         fields: dict[str, Any] = {"input": 0.0, "per_call": fee, "per_search": search, **given}
-        return Price(**fields, context_window=listing.context_window)
+        return Price(**fields, context_window=context_window)
 
     lengths = {tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())}
     return replace(price_above(-1), tiers=tuple((n, price_above(n)) for n in sorted(lengths)))

@@ -74,8 +74,8 @@ def _as_format(given: Any) -> Format:
 def recognize(source: Source, options: ImportOptions, table: str | None) -> Format | Outline:
     """The format of a source that is to go to a table, or its outline if it is plain rows."""
     formats = [] if options.format else known_formats()
-    is_file = isinstance(source, Path)
-    if by_ending := next((f for f in formats if is_file and suffix(source) in f.endings), None):
+    ending = suffix(source) if isinstance(source, Path) else None
+    if by_ending := next((each for each in formats if ending in each.endings), None):
         return by_ending
     found = outline(source, options)
     # Whoever asks for a table's logs, or names its scores, is reading it as plain rows.
