@@ -64,7 +64,8 @@ class SourceTable:
         reports: Whether each bad row is to be reported. Otherwise the first fails the query.
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
         sampled: Whether its columns were taken from the first rows alone.
-        copied: Whether Python copied its rows to a file of small pieces, without the empty ones.
+        in_pieces: Whether DuckDB gets its rows a few at a time, however long they are.
+        has_empty_rows: Whether some rows may have no value at all.
         files: How many files it joins. If several, the column __origin tells them apart.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
         meant: What `columns=` would say of a tool's table. The other names are matched as usual.
@@ -80,7 +81,8 @@ class SourceTable:
     reports: bool = False
     semicolons: bool = False
     sampled: bool = False
-    copied: bool = False
+    in_pieces: bool = False
+    has_empty_rows: bool = True
     files: int = 1
     known: dict[str, str] | None = None
     meant: dict[str, str] = field(default_factory=dict)

@@ -179,6 +179,7 @@ class ImportContext:
         # These would hoist the rarely needed branches out of each CASE, and take a time that grows
         # with the square of the number of columns.
         self.db.execute("SET disabled_optimizers = 'common_subexpressions,in_clause'")
+        self.db.execute("SET enable_caching_operators = false")  # It would join small pieces.
 
     def new_name(self) -> str:
         """A name for a scratch table or file."""
@@ -227,6 +228,16 @@ class ImportContext:
                 ) from error
             raise InputError(f"{source} could not be imported: {cause:.500}") from error
 
+    @contextmanager
+    def one_thread(self, is_wanted: bool = True) -> Iterator[None]:
+        """For small pieces, of which several threads would make a row group each, and slowly."""
+        [threads] = self.row("SELECT current_setting('threads')")
+        self.db.execute(f"SET threads = {1 if is_wanted else threads}")
+        try:
+            yield
+        finally:
+            self.db.execute(f"SET threads = {threads}")
+
     def save(self, sql: str) -> Path:
         """Write a query's rows to a scratch file, in order."""
         path = self.folder / f"{self.new_name()}.parquet"
@@ -248,13 +259,11 @@ def scratch_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
     return pq.ParquetWriter(path, schema, compression="none", **plain)
 
 
-def in_small_pieces(
-    batches: Iterable[pa.RecordBatch], most: int = PIECE_BYTES
-) -> Iterator[pa.RecordBatch]:
-    """The same rows, in batches of at most some bytes, or of one row."""
+def in_small_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same rows, in batches of at most `PIECE_BYTES`, or of one row."""
     for batch in batches:
-        if len(batch) > 1 and batch.nbytes > most:
-            yield from in_small_pieces([batch[: len(batch) // 2], batch[len(batch) // 2 :]], most)
+        if len(batch) > 1 and batch.nbytes > PIECE_BYTES:
+            yield from in_small_pieces([batch[: len(batch) // 2], batch[len(batch) // 2 :]])
         elif len(batch):
             yield batch
 

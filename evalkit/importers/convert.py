@@ -53,7 +53,7 @@ def convert(ctx: ImportContext, mapping: ColumnMapping) -> str:
     checks += score_checks
 
     any_value = " OR ".join(f"{cell.sql} IS NOT NULL" for cell in table.columns.values())
-    rows = table.sql if table.copied else f"FROM ({table.sql}) WHERE {any_value or 'false'}"
+    rows = f"FROM ({table.sql}) WHERE {any_value or 'false'}" if table.has_empty_rows else table.sql
     # Each step is a query of its own, so that what the next uses twice is computed once.
     for step in (texts, read, tidied):
         rows = _extended(rows, step)

@@ -19,7 +19,6 @@ import pyarrow.parquet as pq
 from evalkit.core.errors import InputError
 from evalkit.core.files import PREFIX, File, to_inline
 from evalkit.core.values import to_json
-from evalkit.importers.context import PIECE_BYTES, in_small_pieces
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
 from evalkit.importers.results import run_details_column
@@ -32,7 +31,8 @@ from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 from evalkit.store.views import field
 
-_ROW_GROUP, _ROWS_WITH_FILES = 100_000, 64
+_ROWS_WITH_FILES = 64
+_BATCH_BYTES, _GROUP_BYTES = 4 << 20, 32 << 20
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 # What XML cannot hold or would change, and text that looks like the escape for it.
@@ -66,9 +66,9 @@ def write_whole(path: PathLike, write: Callable[[Path], None]) -> Path:
     return target
 
 
-def _batches(rows: Selection, *extra: str, size: int = 10_000) -> Iterator[pa.RecordBatch]:
+def _batches(rows: Selection, *extra: str) -> Iterator[pa.RecordBatch]:
     """The rows, with their files in base64, so that the export needs nothing beside it."""
-    for batch in in_pieces(_whole(rows), None, extra, size):
+    for batch in in_pieces(_whole(rows), None, extra, _batch_rows(rows)):
         names = [
             name
             for name in files.columns(rows.stored_table)
@@ -84,6 +84,16 @@ def _batches(rows: Selection, *extra: str, size: int = 10_000) -> Iterator[pa.Re
                 at = piece.schema.get_field_index(name)
                 piece = piece.set_column(at, piece.field(at), pa.array(texts, piece[name].type))
             yield piece
+
+
+def _batch_rows(rows: Selection) -> int:
+    """How many rows make a batch of a few megabytes, going by the first that are stored."""
+    if rows.stored.is_derived:
+        return 100
+    sizes = (f"coalesce(strlen({name}), 0)" for name in files.columns(rows.stored_table))
+    first = f"select {' + '.join(sizes)} as size from rows limit 500"
+    size = rows.everything().query(f"select avg(size) from ({first})")[0][0].as_py()
+    return int(_BATCH_BYTES // ((size or 0) + 400)) + 1
 
 
 def _whole(rows: Selection) -> Selection:
@@ -160,9 +170,14 @@ def _parquet(rows: Selection, path: Path) -> None:
     extra = [*_details(rows), *_types(rows, empty_texts=False)]
     schema = _whole(rows).query(f"select {_select(rows, *extra)} from rows limit 0").schema
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for batch in _batches(rows, *extra, size=_ROW_GROUP):
-            for piece in in_small_pieces([batch], 8 * PIECE_BYTES):  # So that any reader can cope.
-                writer.write_batch(piece)
+        group, size = [], 0
+        for batch in _batches(rows, *extra):
+            group.append(batch)
+            if (size := size + batch.nbytes) > _GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
 
 
 def _json_lines(rows: Selection, path: Path) -> None:

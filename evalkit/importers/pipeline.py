@@ -5,8 +5,8 @@ import functools
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -136,7 +136,7 @@ class Pipeline:
             with self.ctx.naming(name_of(sources[0])):
                 return use_table(self.ctx, read, convert)
         try:  # Planning the query takes longer than running it on a small file.
-            with _one_thread(self.ctx) if _are_small(sources) else nullcontext():
+            with self.ctx.one_thread(_are_small(sources)):
                 return convert(read(Reading.QUICK))
         except (duckdb.Error, InputError):
             raise_if_interrupted()
@@ -189,6 +189,7 @@ class Pipeline:
         outcome, ctx = self.outcome, self.ctx
         # From here on, a long list of values is one of stored rows, and is better joined.
         ctx.db.execute("SET disabled_optimizers = 'common_subexpressions'")
+        ctx.db.execute("RESET enable_caching_operators")
         final_results, staged = None, {}
         if parts := self._parts.get("results"):
             final_results = staged["results"] = self._stage_results(parts)
@@ -432,17 +433,6 @@ def _table_for(stage: Stage, options: ImportOptions, item: _Item) -> str:
 def _are_small(sources: Sequence[Source]) -> bool:
     sizes = [source.stat().st_size for source in sources if isinstance(source, Path)]
     return sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
-
-
-@contextmanager
-def _one_thread(ctx: ImportContext) -> Iterator[None]:
-    """With several threads, DuckDB spends milliseconds on each file, however few rows it has."""
-    [threads] = ctx.row("SELECT current_setting('threads')")
-    ctx.db.execute("SET threads = 1")
-    try:
-        yield
-    finally:
-        ctx.db.execute(f"SET threads = {threads}")
 
 
 def _linked(rows: str, results: str | None) -> str:

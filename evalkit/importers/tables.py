@@ -116,18 +116,18 @@ def _within_memory(
     ctx: ImportContext, table: SourceTable, use: Callable[[SourceTable], _Used]
 ) -> _Used:
     """Use a table. If its rows prove too long, cut it in pieces, and then lift the limit."""
-    with contextlib.suppress(duckdb.OutOfMemoryException):
+    with contextlib.suppress(duckdb.OutOfMemoryException), ctx.one_thread(table.in_pieces):
         return use(table)
-    ctx.db.execute("SET threads = least(current_setting('threads'), 2)")
-    with contextlib.suppress(duckdb.OutOfMemoryException):
-        if not table.copied:
-            types, rows = ctx.types(table.sql), ctx.db.sql(table.sql).to_arrow_reader(128)
-            casts = ", ".join(f"{name}::{kind} AS {name}" for name, kind in types.items())
-            path = ctx.save_in_pieces(rows, rows.schema)
-            table = dataclasses.replace(table, sql=f"SELECT {casts} FROM {scan([path])}")
-            return use(table)
-    ctx.db.execute("RESET memory_limit; SET threads = 1")
-    return use(table)
+    with ctx.one_thread():
+        with contextlib.suppress(duckdb.OutOfMemoryException):
+            if not table.in_pieces:
+                types, rows = ctx.types(table.sql), ctx.db.sql(table.sql).to_arrow_reader(128)
+                casts = ", ".join(f"{name}::{kind} AS {name}" for name, kind in types.items())
+                path = ctx.save_in_pieces(rows, rows.schema)
+                table = dataclasses.replace(table, sql=f"SELECT {casts} FROM {scan([path])}")
+                return use(table)
+        ctx.db.execute("RESET memory_limit")
+        return use(table)
 
 
 def name_of(source: Source) -> str:
@@ -317,7 +317,7 @@ def load_grid(
     path = ctx.save_in_pieces(batches, schema)
     values = ", ".join(f"nullif({name}, '') AS {name}" for name in names)
     sql = f"SELECT {values}, {literal(file)} AS __file FROM {scan([path])}"
-    return SourceTable(file, format, sql, columns, placed=True, copied=True)
+    return SourceTable(file, format, sql, columns, placed=True, in_pieces=True)
 
 
 def _in_lists(rows: Iterable[list[str]]) -> Iterator[list[list[str]]]:
@@ -606,7 +606,9 @@ class ObjectTable:
         shape = {"__file": TEXT, "__place": TEXT} | {c.sql: c.type for c in columns.values()}
         row = f"json_transform(decode(line), {literal(to_json(shape))})"
         sql = f"SELECT row.* FROM (SELECT {row} AS row FROM {scan([self._path])})"
-        return SourceTable(name, format, sql, columns, placed=True, copied=True)
+        return SourceTable(
+            name, format, sql, columns, placed=True, in_pieces=True, has_empty_rows=False
+        )
 
     def _flush(self) -> None:
         self._writer.write_table(pa.table({"line": pa.array(self._lines, pa.binary())}))
@@ -699,7 +701,6 @@ def unwrapped(record: FileRecord) -> Iterator[FileRecord]:
 # Parquet files and DataFrames, whose columns come with types
 
 DEFINITIONS = "evalkit_metrics"  # The entry of `attrs` in which a dataset's frame has them.
-_LONG_BYTES = 16 * PIECE_BYTES  # The most that DuckDB is to take from a Parquet file at once.
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1e-3}
 _AS_OBJECTS = (pd.CategoricalDtype, pd.PeriodDtype, pd.IntervalDtype, pd.SparseDtype)
 
@@ -709,8 +710,7 @@ def read_parquet(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable
     with reading(path, duckdb.Error, pa.ArrowException), path.open("rb") as handle:
         file = pq.ParquetFile(handle, buffer_size=PIECE_BYTES, pre_buffer=False)
         schema, groups = file.schema_arrow, map(file.metadata.row_group, range(file.num_row_groups))
-        in_hand = (each.total_byte_size * 2048 // max(each.num_rows, 2048) for each in groups)
-        is_long = max(in_hand, default=0) > _LONG_BYTES
+        is_long = any(_are_long(each.num_rows, each.total_byte_size) for each in groups)
         batches = file.iter_batches(32, use_threads=False)
         rows = scan([ctx.save_in_pieces(batches, schema) if is_long else path])
         # Parquet has no type for a timedelta: only Arrow's note says what its numbers count.
@@ -721,7 +721,13 @@ def read_parquet(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable
         )
         rows = f"(SELECT * REPLACE ({spans}) FROM {rows})" if spans else rows
         types = ctx.types(f"FROM {rows}")
-    return _typed_table(str(path), "Parquet", rows, list(types), types, placed)
+    table = _typed_table(str(path), "Parquet", rows, list(types), types, placed)
+    return dataclasses.replace(table, in_pieces=is_long)
+
+
+def _are_long(rows: int, size: int) -> bool:
+    """Whether as many of some rows as DuckDB takes at once are too much."""
+    return size * 2048 > 16 * PIECE_BYTES * max(rows, 2048)
 
 
 def read_frame(ctx: ImportContext, frame: pd.DataFrame, *, placed: bool) -> SourceTable:
@@ -731,12 +737,14 @@ def read_frame(ctx: ImportContext, frame: pd.DataFrame, *, placed: bool) -> Sour
     arrays = {f"c{n}": _array(frame.iloc[:, n]) for n in range(frame.shape[1])}
     name = ctx.new_name()
     whole = pa.table(arrays or {"c0": []})
-    ctx.db.register(name, pa.Table.from_batches(in_small_pieces(whole.to_batches()), whole.schema))
+    if is_long := _are_long(len(whole), whole.nbytes):
+        whole = pa.Table.from_batches(in_small_pieces(whole.to_batches()))
+    ctx.db.register(name, whole)
     names = [str(column) for column in frame.columns]
     table = _typed_table(
         name_of(frame), "DataFrame", name, names, ctx.types(f"FROM {name}"), placed
     )
-    return dataclasses.replace(table, definitions=definitions)
+    return dataclasses.replace(table, definitions=definitions, in_pieces=is_long)
 
 
 def _array(column: "pd.Series[Any]") -> pa.Array:
