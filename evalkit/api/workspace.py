@@ -255,8 +255,9 @@ class Workspace(Displayable):
         >>> ws.import_logs("calls.csv", columns={"duration_ms": "secs * 1000"})
 
         Args:
-            source: A path, a glob, a folder, a list of those, a DataFrame or a list of dicts.
-                Formats and the usual names of columns are recognized. Other columns go to metadata.
+            source: A path, a glob, a folder, a list of those, a list of dicts, or a DataFrame of
+                pandas, polars, Arrow or DuckDB. Formats and the usual names of columns are
+                recognized. Other columns go to metadata.
             format: A `Format` or its name, such as "langfuse", in place of recognizing one.
                 "table" reads plain rows, whatever they look like.
             columns: For one of our columns or a metric, the source's column, or SQL over its

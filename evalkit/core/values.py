@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any, cast
 
 import pandas as pd
+import pyarrow as pa
 import pydantic_core
 
 from evalkit.core.errors import InputError
@@ -91,6 +92,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):  # Its text would leave out the middle of a long one.
         table = value.reset_index(allow_duplicates=True) if any(value.index.names) else value
         return plain(table.to_dict("records"))
+    if hasattr(type(value), "__arrow_c_stream__"):  # Such as a frame of polars.
+        return plain(pa.chunked_array(value).to_pylist())
     if isinstance(value, Sequence | MappingView) and not isinstance(value, _TEXT_LIKE):
         return plain(list(cast(Iterable[Any], value)))
     return str(value)

@@ -4,7 +4,7 @@ import glob
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -179,7 +179,8 @@ class ImportContext:
         # These would hoist the rarely needed branches out of each CASE, and take a time that grows
         # with the square of the number of columns.
         self.db.execute("SET disabled_optimizers = 'common_subexpressions,in_clause'")
-        self.db.execute("SET enable_caching_operators = false")  # It would join small pieces.
+        with suppress(duckdb.CatalogException):  # DuckDB does not promise to keep this setting.
+            self.db.execute("SET enable_caching_operators = false")  # They would join small pieces.
 
     def new_name(self) -> str:
         """A name for a scratch table or file."""

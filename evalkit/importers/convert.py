@@ -214,7 +214,7 @@ def _metadata(mapping: ColumnMapping, spare_keys: Collection[str]) -> str:
     # Joining text is far cheaper than merging JSON, which is needed only if a key may repeat.
     # Without its first quote, a key is found much faster.
     repeats = "".join(
-        f" OR (contains(__metadata, {literal(key[1:])}) AND contains(__spare, {literal(f'{key}:')}))"
+        f" OR (contains(__metadata, {literal(key[1:])}) AND contains(__spare, {literal(key)}))"
         for key in spare_keys
     )
     return f"""CASE WHEN __metadata IS NULL THEN {spare} WHEN __spare IS NULL THEN {own}

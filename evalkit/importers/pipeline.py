@@ -189,7 +189,6 @@ class Pipeline:
         outcome, ctx = self.outcome, self.ctx
         # From here on, a long list of values is one of stored rows, and is better joined.
         ctx.db.execute("SET disabled_optimizers = 'common_subexpressions'")
-        ctx.db.execute("RESET enable_caching_operators")
         final_results, staged = None, {}
         if parts := self._parts.get("results"):
             final_results = staged["results"] = self._stage_results(parts)

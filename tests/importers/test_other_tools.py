@@ -69,6 +69,12 @@ def test_azure_harms_rows_that_do_not_apply_and_failed_targets(ws, values, tmp_p
     ]
 
 
+def test_a_tools_table_is_plain_rows_once_its_scores_are_named(ws):
+    columns = {"input": "inputs.query", "overlap": "outputs.f1.f1_score"}
+    done = ws.import_results(SAMPLES / "azure.json", columns=columns, metrics=["overlap"])
+    assert (done.format, done.metrics) == ("JSON", ["overlap"])
+
+
 def test_mlflow_table_keeps_a_failed_judge_as_an_error(ws, values):
     done = ws.import_results(SAMPLES / "mlflow_table.json", columns={"output": "said"})
     assert done.format == "MLflow"
@@ -318,6 +324,11 @@ def test_other_libraries_frames(ws, values, convert):
     joined = "select spy from results join spies using (expected) where level = $level"
     spies = pa.table({"expected": ["007"], "spy": [True]})
     assert ws.sql(joined, {"level": 1}, spies=convert(spies)).spy.tolist() == [True]
+
+
+def test_a_frame_within_a_value_is_its_rows(ws):
+    ws.import_results([{"input": "a", "output": pa.table({"n": [1, 2]})}])
+    assert ws.results.df().output[0] == [{"n": 1}, {"n": 2}]
 
 
 def test_sql_takes_a_frame_among_its_parameters_and_keeps_its_own_tables(ws):

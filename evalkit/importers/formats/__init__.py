@@ -78,12 +78,15 @@ def recognize(source: Source, options: ImportOptions, table: str | None) -> Form
     if by_ending := next((each for each in formats if ending in each.endings), None):
         return by_ending
     found = outline(source, options)
-    # Whoever asks for a table's logs, or names its scores, is reading it as plain rows.
-    is_plain = not {*options.metrics}.isdisjoint(found.names)
+    # Whoever says which columns are scores, or maps a table's logs, is reading it as plain rows.
+    names_scores = not {*options.metrics}.isdisjoint([*found.names, *options.columns])
     for format in formats:
-        by_columns = not is_plain and (table != "logs" or format.holds == "logs")
-        if (by_columns and format.has_columns(found.names)) or (
-            isinstance(source, Path) and format.recognizes(found.first, source)
-        ):
+        is_mapped = names_scores or (format.holds == "logs" and bool(options.columns))
+        if format.has_columns(found.names):
+            if table in (None, format.holds) and not is_mapped:
+                return format
+            if format.holds == "results":
+                continue
+        if isinstance(source, Path) and format.recognizes(found.first, source):
             return format
     return found

@@ -143,7 +143,7 @@ def _score(row: Row, metric: _Metric) -> Row:
 
 
 def _result(reader: FormatReader, row: Row, metrics: list[_Metric]) -> Row:
-    given, made, remarks = {}, {}, {}
+    given, made, remarks = Row(), Row(), Row()
     scored = tuple(stem for metric in metrics for stem in metric.stems if stem.endswith("_"))
     for column, value in row.items():
         side, _, name = column.partition(".")

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,8 +11,6 @@ from evalkit.importers.formats.format import Format, FormatReader
 from evalkit.importers.formats.model_api import call_columns
 from evalkit.models.providers import provider_named, read_exchange
 from evalkit.models.providers.provider import Exchange
-
-_DISCOUNT = 0.5  # Both bill a batch's tokens at half the list price.
 
 
 class _Batch(Format):
@@ -61,13 +58,7 @@ class _Batch(Format):
 
     def _log(self, reader: FormatReader, request: Row, line: Row) -> Row:
         id, call = self.call(request, line)
-        call.service_tier = None  # So that the cost is the list's, whichever tier the reply names.
-        columns = call_columns(reader, call, self.provider)
-        if columns["cost_source"] == "computed" and call.model not in reader.prices:
-            searches = columns["cost"]
-            call.usage = replace(call.usage, web_searches=None)
-            searches -= call.cost(self.provider, columns["created_at"], reader.prices)[0]
-            columns["cost"] = (columns["cost"] - searches) * _DISCOUNT + searches
+        columns = call_columns(reader, call, self.provider, batch=True)
         return columns | {"id": id, "custom_id": line["custom_id"]}
 
 

@@ -92,7 +92,9 @@ def _log(reader: FormatReader, given: Row, body: Any) -> Row:
     return call_columns(reader, call, provider_of(url) if url else None) | own | rest
 
 
-def call_columns(reader: FormatReader, call: Exchange, provider: str | None) -> Row:
+def call_columns(
+    reader: FormatReader, call: Exchange, provider: str | None, *, batch: bool = False
+) -> Row:
     """The columns of a log that its bodies decide, with its time and its cost."""
     usage = call.body.get("usage") or {}
     if any(isinstance(count, str) for name, count in usage.items() if name.endswith("_tokens")):
@@ -100,5 +102,7 @@ def call_columns(reader: FormatReader, call: Exchange, provider: str | None) -> 
     at = instant(call.body.get("created") or call.body.get("created_at"))
     columns = call.columns() | {"provider": provider, "created_at": at}
     if call.reported_cost is None:
-        columns["cost"], columns["cost_source"] = call.cost(provider, at, reader.prices)
+        # The user's own price is what they pay, in a batch too.
+        is_halved = batch and call.model not in reader.prices
+        columns["cost"], columns["cost_source"] = call.cost(provider, at, reader.prices, is_halved)
     return columns
