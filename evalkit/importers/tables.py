@@ -45,6 +45,7 @@ from evalkit.importers.context import (
     scan,
     scratch_writer,
 )
+from evalkit.importers.convert import stray_row_checks
 from evalkit.importers.files import (
     check_unpacked_size,
     first_object,
@@ -57,6 +58,7 @@ from evalkit.importers.files import (
     suffix,
 )
 from evalkit.importers.frames import with_named_index
+from evalkit.importers.mapping import ColumnMapping
 from evalkit.importers.names import is_usual_name
 from evalkit.store.schema import JSON, TEXT, TIME
 from evalkit.store.sql import identifier, literal
@@ -196,9 +198,15 @@ def records_in(ctx: ImportContext, source: Source) -> Iterator[FileRecord]:
         return
     table = read_table(ctx, [source], Reading.PLACED)
     cells = ", ".join(unpadded(cell).json for cell in table.columns.values())
-    for place, *texts in ctx.db.execute(f"SELECT __place, {cells} FROM ({table.sql})").fetchall():
+    checks = stray_row_checks(ColumnMapping(table, "results"))
+    stray = "".join(f"WHEN {check.failed} THEN {check.message} " for check in checks)
+    found = f"SELECT __place, CASE {stray}WHEN false THEN '' END, {cells} FROM ({table.sql})"
+    for place, problem, *texts in ctx.db.execute(found).fetchall():
         values = (text and json.loads(text) for text in texts)
-        yield FileRecord(dict(zip(table.columns, values, strict=True)), table.name, place)
+        if problem:
+            ctx.problems.report(table.name, place, problem)
+        else:
+            yield FileRecord(dict(zip(table.columns, values, strict=True)), table.name, place)
 
 
 def _files_sql(paths: Sequence[Path]) -> tuple[str, str]:

@@ -36,6 +36,9 @@ def test_azure_gives_one_metric_for_the_many_keys_of_a_score(ws, values):
         {"topic": "europe"},
     )
     assert ws.import_results(saved).added == 0
+    assert values("select distinct kind, scale_high from metrics where metric = 'rouge'") == [
+        ("bounded", 1)
+    ]
 
 
 def test_azure_harms_rows_that_do_not_apply_and_failed_targets(ws, values, tmp_path):
@@ -73,6 +76,20 @@ def test_a_tools_table_is_plain_rows_once_its_scores_are_named(ws):
     columns = {"input": "inputs.query", "overlap": "outputs.f1.f1_score"}
     done = ws.import_results(SAMPLES / "azure.json", columns=columns, metrics=["overlap"])
     assert (done.format, done.metrics) == ("JSON", ["overlap"])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("Total,,9", "row of totals"),
+        ("c,d,about 4", "not a number"),
+        ('c,d,"4,5"', "decimal points"),
+    ],
+)
+def test_a_tools_table_that_was_edited_is_refused_by_its_row(ws, write, row, cause):
+    text = f"inputs.query,inputs.response,outputs.fluency.fluency\na,b,5\n{row}\n"
+    with pytest.raises(ek.InputError, match=f"row 2.*{cause}"):
+        ws.import_results(write("rows.csv", text))
 
 
 def test_mlflow_table_keeps_a_failed_judge_as_an_error(ws, values):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalkit.core.values import Row
+from evalkit.core.values import Row, to_text
 from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader
 from evalkit.importers.formats.microsoft import HIGH_IS_BAD, SCALES
@@ -78,6 +78,7 @@ class _Metric(NamedTuple):
     name: str
     column: str
     stems: list[str]
+    has_numbers: bool
 
 
 def _metrics(records: list[FileRecord]) -> list[_Metric]:
@@ -99,7 +100,7 @@ def _metrics(records: list[FileRecord]) -> list[_Metric]:
         if name in _UNTELLING or uses[name] > 1:
             name = who if uses[f".{who}"] == 1 else f"{who}_{name}"
         start = f"outputs.{who}."
-        metrics.append(_Metric(name, start + key, [start + stem for stem in stems]))
+        metrics.append(_Metric(name, start + key, [start + stem for stem in stems], keys[who][key]))
     return metrics
 
 
@@ -129,8 +130,12 @@ def _score(row: Row, metric: _Metric) -> Row:
     # Some versions give a row that does not apply a passing score.
     if any(re.match("(?i)not[ _]applicable", str(x)) for x in (value, verdict, score["reason"])):
         return score | {"reason": score["reason"] or "Not applicable."}
-    if not isinstance(value, int | float) or "error" in (verdict, about("status")):
+    if value in (None, _FAILED) or "error" in (verdict, about("status")):
         return score | {"error": NO_VALUE}
+    if not isinstance(value, int | float):
+        if metric.has_numbers:
+            raise ValueError(f"{metric.column} holds {value!r}, which is not a number")
+        return score | {"value": to_text(value)}
     if isinstance(verdict, str):
         verdict = {"pass": True, "fail": False}.get(verdict.lower())
     limit = about("threshold")
@@ -147,10 +152,10 @@ def _result(reader: FormatReader, row: Row, metrics: list[_Metric]) -> Row:
     scored = tuple(stem for metric in metrics for stem in metric.stems if stem.endswith("_"))
     for column, value in row.items():
         side, _, name = column.partition(".")
-        if column in reader.options.columns.values():
-            given[column] = value
-        elif name == "line_number" or side not in ("inputs", "outputs"):
+        if "line_number" in (column, name) or column in ("column 1", "Unnamed: 0"):
             continue
+        if column in reader.options.columns.values() or side not in ("inputs", "outputs"):
+            given[column] = value
         elif side == "inputs" or "." not in name:
             (given if side == "inputs" else made)[name] = value
         elif not (f"{column}_".startswith(scored) or _ABOUT.search(name.partition(".")[2])):

@@ -100,6 +100,8 @@ class AnthropicBatch(_Batch):
         result = line["result"]
         if result["type"] == "succeeded":
             body = result["message"]
+        elif result["type"] not in ("errored", "canceled", "expired"):
+            raise ValueError(f"a result has no type {result['type']!r}")
         else:
             failure = result.get("error") or {"error": f"The request was {result['type']}."}
             body = {"error": failure.get("error", failure)}

@@ -1,9 +1,11 @@
 """OpenRouter's activity: its export of generations, and its totals for each day and model."""
 
 import dataclasses
+import re
 
 from evalkit.importers.cells import SourceTable
 from evalkit.importers.context import ImportContext
+from evalkit.store.sql import identifier
 
 _COLUMNS = {
     "id": "generation_id",
@@ -18,7 +20,8 @@ _COLUMNS = {
 
 def recognize(ctx: ImportContext, table: SourceTable) -> SourceTable | None:
     """The table with OpenRouter's own names explained, if it is one of these."""
-    names = table.columns.keys()
+    spelled = {re.sub(r"\W+", "_", name.lower()): name for name in table.columns}
+    names = spelled.keys()
     if names >= {"generation_id", "cost_total"}:
         billed = "cost_total"
     elif names >= {"usage", "requests"} and names & {"provider_name", "model_permaslug"}:
@@ -30,11 +33,14 @@ def recognize(ctx: ImportContext, table: SourceTable) -> SourceTable | None:
     else:
         return None
     meant = {
-        ours: theirs for ours, theirs in _COLUMNS.items() if theirs in names and ours not in names
+        ours: spelled[theirs]
+        for ours, theirs in _COLUMNS.items()
+        if theirs in names and ours not in names
     }
+    meant["cost"] = spelled[billed]
     # With the user's own key, OpenRouter bills only its fee, and the provider bills the rest.
-    own_key = " + coalesce(byok_usage_inference, 0)" * ("byok_usage_inference" in names)
-    meant["cost"] = billed + own_key
-    if "finish_reason" in meant:
-        meant["error"] = "if(finish_reason_normalized = 'error', 'The generation failed.', NULL)"
+    if own_key := spelled.get("byok_usage_inference"):
+        meant["cost"] = f"{identifier(spelled[billed])} + coalesce({identifier(own_key)}, 0)"
+    if ending := meant.get("finish_reason"):
+        meant["error"] = f"if({identifier(ending)} = 'error', 'The generation failed.', NULL)"
     return dataclasses.replace(table, meant=meant)

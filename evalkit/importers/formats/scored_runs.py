@@ -61,7 +61,7 @@ def define_metrics(scores: Iterable[Row], scales: Scales, high_is_bad: Collectio
             each["higher_is_better"] = higher
         for each in scored:
             if not isinstance(each["value"], bool):
-                each["scale"] = (low, high) if fits else None
+                each.update({"scale": (low, high), "kind": "bounded"} if fits else {})
             elif each.get("passed") is None:
                 each["passed"] = each["value"] == higher
 
