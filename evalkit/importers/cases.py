@@ -32,6 +32,7 @@ from evalkit.importers.context import (
     ImportContext,
     ImportOptions,
     Problems,
+    Reading,
     Spelling,
     checked,
 )
@@ -40,7 +41,7 @@ from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import export
 from evalkit.importers.frames import ArrowFrame, as_dataframe, with_named_index
 from evalkit.importers.mapping import ASSERTION_NOTE, FIELDS, map_columns, without_padding
-from evalkit.importers.tables import Reading, read_table, use_placed_table
+from evalkit.importers.tables import read_table, use_placed_table
 from evalkit.store.encoding import decode
 from evalkit.store.engine import bounded_database, connect
 from evalkit.store.schema import JSON

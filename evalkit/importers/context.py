@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -34,6 +35,14 @@ _PANDAS_NAMES = {"sep": "delimiter", "sheet_name": "sheet", "dayfirst": "day_fir
 
 Columns = Mapping[str, str | None]
 MetricOptions = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
+
+
+class Reading(Enum):
+    """The ways to read a file, from the quickest to the one that copes with most."""
+
+    QUICK = auto()
+    ALL_KEYS = auto()  # The keys of JSON objects are taken from every row, not from the first.
+    PLACED = auto()  # Python reads it, and each row says where it is.
 
 
 class UnknownColumnError(InputError):
@@ -273,6 +282,12 @@ def scan(paths: Sequence[Path]) -> str:
     """SQL that reads Parquet files. It can be asked for file_index and file_row_number."""
     files = ", ".join(map(path_sql, paths))
     return f"read_parquet([{files}], hive_partitioning = false, union_by_name = true)"
+
+
+def files_sql(paths: Sequence[Path]) -> tuple[str, str]:
+    """SQL for a list of files, and for the column that tells them apart if there are several."""
+    listed = ", ".join(map(path_sql, paths))
+    return f"[{listed}]", ", file_index AS __origin" * (len(paths) > 1)
 
 
 def path_sql(path: Path) -> str:

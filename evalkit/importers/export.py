@@ -22,7 +22,7 @@ from evalkit.core.values import to_json
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
 from evalkit.importers.results import run_details_column
-from evalkit.importers.tables import DEFINITIONS
+from evalkit.importers.typed_tables import DEFINITIONS
 from evalkit.store import files
 from evalkit.store.encoding import decode
 from evalkit.store.frames import in_pieces, select_list
@@ -68,7 +68,8 @@ def write_whole(path: PathLike, write: Callable[[Path], None]) -> Path:
 
 def _batches(rows: Selection, *extra: str) -> Iterator[pa.RecordBatch]:
     """The rows, with their files in base64, so that the export needs nothing beside it."""
-    for batch in in_pieces(_whole(rows), None, extra, _batch_rows(rows)):
+    size = _batch_rows(rows)
+    for batch in in_pieces(_whole(rows), None, extra, size, piece_rows=30 * size):
         names = [
             name
             for name in files.columns(rows.stored_table)

@@ -21,7 +21,14 @@ from evalkit.core.metric import Definition
 from evalkit.core.progress import progress
 from evalkit.importers import corrections, logs, results, scores
 from evalkit.importers.cells import SourceTable
-from evalkit.importers.context import FileRecord, ImportContext, ImportOptions, Problems, scan
+from evalkit.importers.context import (
+    FileRecord,
+    ImportContext,
+    ImportOptions,
+    Problems,
+    Reading,
+    scan,
+)
 from evalkit.importers.files import PathLike, check_gzip, find_files, is_gzip
 from evalkit.importers.formats import (
     chosen_format,
@@ -33,16 +40,15 @@ from evalkit.importers.formats import (
 )
 from evalkit.importers.formats.format import KEY_MARK, Format, FormatReader
 from evalkit.importers.frames import ArrowFrame, as_dataframe
+from evalkit.importers.json_tables import unwrapped
 from evalkit.importers.mapping import ColumnMapping, map_columns
 from evalkit.importers.names import looks_like_results
 from evalkit.importers.parts import Converted, ScratchFiles
 from evalkit.importers.tables import (
     Outline,
-    Reading,
     Source,
     name_of,
     read_table,
-    unwrapped,
     use_placed_table,
     use_table,
 )
@@ -152,9 +158,13 @@ class Pipeline:
             raise InputError(f"{name}: {title} files hold logs. Use import_logs.")
         reader = FormatReader(ctx, paths, takes_results=asked == "results")
         with ctx.naming(name):
-            format.read(reader)
-            for into, rows in reader._tables.items():
-                table = rows.table(name, title)
+            try:
+                format.read(reader)
+                tables = {into: rows.table(name, title) for into, rows in reader._tables.items()}
+            finally:
+                for rows in reader._tables.values():
+                    rows.close()
+            for into, table in tables.items():
                 table = table if format.matches_columns else dataclasses.replace(table, known={})
                 convert = functools.partial(
                     self._convert, ctx if into == asked else self._beside, into

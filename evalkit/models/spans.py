@@ -376,7 +376,7 @@ def _is_tool_offer(turn: Row) -> bool:
 def answer_in(made: Any) -> Any:
     """A log's `output`, from a reply, a message, or what a framework wraps them in."""
     match made:
-        case {"generations": [[first, *_], *_]}:
+        case {"generations": [[dict(first), *_], *_]}:
             return answer_in(first.get("message") or first.get("text"))
         case [{"message": dict()} as choice, *_]:
             return answer_in(choice)
@@ -391,23 +391,33 @@ def answer_in(made: Any) -> Any:
         case [{"type": "message" | "reasoning" | "function_call"}, *_]:
             made = {"object": "response", "status": "completed", "output": made}
     reply = reply_in(made)
-    return reply.output if reply.output is not None else read_output(made)
+    if reply.output is not None or reply.usage.tokens_in is not None:
+        return reply.output
+    answer = read_output(made)
+    # An answer in JSON may well have a key such as `choices` or `candidates` of its own.
+    is_own = isinstance(made, dict) and not made.keys().isdisjoint(
+        ("choices", "candidates", "output")
+    )
+    return made if answer is None and is_own else answer
 
 
 def reply_in(made: Any) -> Exchange:
     """What an output says if it is a provider's whole reply. Otherwise that is nothing."""
-    if isinstance(made, dict) and ("usage_metadata" in made or "candidates" in made):
-        # Google's SDK dumps its replies with underscores.
-        counts = {camel_case(k): n for k, n in (made.get("usage_metadata") or {}).items()}
-        named = {camel_case(key): value for key, value in made.items()}
-        made = named | present(usageMetadata=counts)
+    match made:
+        case {"candidates": list(candidates)}:  # Google's SDK dumps its replies with underscores.
+            made = in_camel_case(made) | {"candidates": list(map(in_camel_case, candidates))}
+            made["usageMetadata"] = in_camel_case(made.get("usageMetadata"))
+        case {"content": dict(), "usage_metadata": counts}:  # Google's agents have only one.
+            return reply_in({"candidates": [made], "usage_metadata": counts})
     is_reply = isinstance(made, dict) and any(api.recognizes({}, made) for api in PROVIDERS)
     return read_exchange(None, made) if is_reply else Exchange(CHAT, {})
 
 
-def camel_case(name: str) -> str:
-    """A name with underscores as JSON APIs spell it."""
-    return re.sub("_(.)", lambda gap: gap[1].upper(), name)
+def in_camel_case(fields: Any) -> Any:
+    """A dict with its keys as JSON APIs spell them, and not with underscores."""
+    if not isinstance(fields, dict):
+        return fields
+    return {re.sub("_(.)", lambda gap: gap[1].upper(), key): value for key, value in fields.items()}
 
 
 # Spans that describe the same call

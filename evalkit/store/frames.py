@@ -96,7 +96,11 @@ _FIRST_ROWS, _BATCH_BYTES = 200, 24 << 20
 
 
 def in_pieces(
-    rows: Selection, columns: list[str] | None, added: Sequence[str], size: int = 10_000
+    rows: Selection,
+    columns: list[str] | None,
+    added: Sequence[str],
+    size: int = 10_000,
+    piece_rows: int = _PIECE_ROWS,
 ) -> Iterator[pa.RecordBatch]:
     """The rows, in order of time within a piece, and pieces as they were added.
 
@@ -105,12 +109,14 @@ def in_pieces(
         columns: The columns to read; by default all that users see.
         added: SQL for more columns.
         size: The most rows in a batch.
+        piece_rows: The most in a piece. Files do not tell how long rows are whose text repeats.
     """
     select = ", ".join([select_list(rows, columns), *added])
     sql = f"select {select} from rows order by {IN_ORDER}"
     rows = rows.with_columns(*(columns or rows.columns()), POSITION)
     with rows.held(sql) as now:
-        for piece in [now] if rows.stored.is_derived else _pieces(now, rows.stored_table):
+        table = rows.stored
+        for piece in [now] if table.is_derived else _pieces(now, table.name, piece_rows):
             yield from relation(now.db, *rows.compile(piece, sql)).to_arrow_reader(size)
 
 
@@ -150,14 +156,16 @@ def by_rank(
                 size = min(_BATCH_BYTES * len(wanted) // (batch.nbytes + 1) + 1, 4 * size, 5000)
 
 
-def _pieces(now: Snapshot, table: str) -> list[Snapshot]:
-    if len(pieces := _spans(now, table, _PIECE_BYTES)) == 1:
+def _pieces(now: Snapshot, table: str, most_rows: int) -> list[Snapshot]:
+    if len(pieces := _spans(now, table, _PIECE_BYTES, most_rows)) == 1:
         return [now]
     between = "file_row_number >= {0.start} and file_row_number < {0.stop}".format
     return [now.part(table, {i: between(span) for i, span in piece.items()}) for piece in pieces]
 
 
-def _spans(now: Snapshot, table: str, most_bytes: int) -> list[dict[int, range]]:
+def _spans(
+    now: Snapshot, table: str, most_bytes: int, most_rows: int = _PIECE_ROWS
+) -> list[dict[int, range]]:
     """Runs of row groups, of one file or of several."""
     pieces: list[dict[int, range]] = [{}]
     count = size = 0
@@ -168,7 +176,7 @@ def _spans(now: Snapshot, table: str, most_bytes: int) -> list[dict[int, range]]
             from parquet_metadata({literal(pattern)})
             group by row_group_id order by row_group_id""")
         for group_rows, group_bytes in groups.fetchall():
-            if count and (count + group_rows > _PIECE_ROWS or size + group_bytes > most_bytes):
+            if count and (count + group_rows > most_rows or size + group_bytes > most_bytes):
                 pieces.append({})
                 count = size = 0
             first = pieces[-1][index].start if index in pieces[-1] else start

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.importers import tables
+from evalkit.importers import json_tables
 from evalkit.models.prices import Usage, find_price
 
 ROWS = [

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.importers import context, tables
+from evalkit.importers import context, typed_tables
 from evalkit.store import store
 
 HEADER = "timestamp,model,prompt,tokens_in\n"
@@ -67,7 +67,7 @@ def test_long_rows_need_little_memory(ws, tmp_path, monkeypatch, ending):
     usual, save, cut = store.bounded_database, context.ImportContext.save_in_pieces, []
     monkeypatch.setattr(store, "bounded_database", small_database)
     monkeypatch.setattr(context.ImportContext, "save_in_pieces", record)
-    monkeypatch.setattr(tables, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(typed_tables, "PIECE_BYTES", 1 << 16)
     turns = [[{"role": "user", "content": f"{n} " + "word " * 2000}] for n in range(1000)]
     frame = pd.DataFrame(
         {"model": "m", "request": [{"messages": t, "api_key": KEY} for t in turns]}

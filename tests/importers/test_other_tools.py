@@ -242,10 +242,10 @@ def test_langfuse_reads_each_frameworks_question_and_answer(ws, write, values):
         ("Hi", {"type": "ai", "content": "Hello", "usage_metadata": {"input_tokens": 3}}),
     ]
     fields = [{"input": json.dumps(given), "output": json.dumps(made)} for given, made in shapes]
-    import_generations(ws, write, [*fields, {"input": "Hi", "output": {"message": {"a": 1}}}])
+    import_generations(ws, write, [*fields, {"input": "Hi", "output": {"candidates": ["Ann"]}}])
     assert values("select input, output from logs order by id") == [
         *[("Hi", "Hello")] * len(shapes),
-        ("Hi", '{"message":{"a":1}}'),
+        ("Hi", '{"candidates":["Ann"]}'),
     ]
 
 
@@ -292,6 +292,15 @@ def test_langfuse_counts_each_token_once(ws, write, values):
         "select tokens_in, tokens_cached, tokens_out, tokens_reasoning from logs order by id"
     )
     assert found == [(100, 40, 20, 15)] * 7
+
+
+def test_langfuse_observations_as_csv(ws, write, values):
+    text = (
+        "id,traceId,type,startTime,latency,model,input,output,usageDetails,totalCost\n"
+        'g,t,GENERATION,2026-03-01T10:00:00Z,1.5,m,Hi,Hello,"{""input"":9,""output"":2}",0.5\n'
+    )
+    ws.import_logs(write("export.csv", text))
+    assert values("select output, tokens_total, cost from logs") == [("Hello", 11, 0.5)]
 
 
 def test_opentelemetry_events_give_a_call_its_text_and_scores(ws, write, values):

@@ -38,6 +38,7 @@ _ABOUT = re.compile(
 )
 _VERDICT = re.compile(r"(^|_)(result|passed)$")
 _UNTELLING = ("score", "value", "output", "result", "passed", "label")
+_SIDES = ("inputs.", "outputs.")
 _FAILED = "(Failed)"
 
 
@@ -55,10 +56,14 @@ class AzureEvaluation(Format):
         return False
 
     def has_columns(self, names: Collection[str]) -> bool:
+        names = list(map(_as_written, names))
         return bool(_inputs(names)) and any(re.match(r"outputs\.[^.]+\.", name) for name in names)
 
     def read(self, reader: FormatReader) -> None:
-        for records in reader.tables():
+        for table in reader.tables():
+            records = [
+                r._replace(value={_as_written(k): x for k, x in r.value.items()}) for r in table
+            ]
             metrics, results = _metrics(records), []
             for record in records:
                 with reader.reading(record):
@@ -66,6 +71,12 @@ class AzureEvaluation(Format):
                     scores = [] if row["error"] else [_score(record.value, m) for m in metrics]
                     results.append((record._replace(value=row), scores))
             add_run(reader, self.name, results, _SCALES, high_is_bad=_HIGH_IS_BAD)
+
+
+def _as_written(name: str) -> str:
+    """A column's name, though a spreadsheet's user has capitalized it."""
+    is_changed = name.lower().startswith(_SIDES) and not name.startswith(_SIDES)
+    return name.lower().replace(" ", "_") if is_changed else name
 
 
 def _inputs(names: Collection[str]) -> list[str]:

@@ -12,7 +12,8 @@ from evalkit.core.errors import InputError, describe
 from evalkit.core.values import Row, present
 from evalkit.importers.context import TOO_DEEP, FileRecord, ImportContext
 from evalkit.importers.files import first_object, open_text
-from evalkit.importers.tables import ObjectTable, Source, name_of, records_in, unwrapped
+from evalkit.importers.json_tables import ObjectTable, unwrapped
+from evalkit.importers.tables import Source, name_of, records_in
 from evalkit.store import schema
 
 KEY_MARK = "key:"  # How a `result_id` starts until its result has an id.

@@ -16,7 +16,7 @@ from evalkit.importers.formats.values import (
     total,
 )
 from evalkit.models.prices import Usage, find_price
-from evalkit.models.spans import answer_in, camel_case, documents_in, question_in, reply_in
+from evalkit.models.spans import answer_in, documents_in, in_camel_case, question_in, reply_in
 
 _CALLS = ("GENERATION", "EMBEDDING")
 _KINDS = {name.upper(): name for name in ("agent", "chain", "tool", "retriever")}
@@ -33,7 +33,7 @@ class Langfuse(Format):
         return any(map(self.has_columns, _observations(first)[:1]))
 
     def has_columns(self, names: Collection[str]) -> bool:
-        return {"id", "traceId", "startTime", "type"} <= _camel_case(dict.fromkeys(names)).keys()
+        return {"id", "traceId", "startTime", "type"} <= set(in_camel_case(dict.fromkeys(names)))
 
     def read(self, reader: FormatReader) -> None:
         traces: dict[str, Row] = {}
@@ -53,12 +53,8 @@ class Langfuse(Format):
 def _observations(document: Row) -> list[Row]:
     listed = document.get("observations", document.get("data"))
     items = listed if isinstance(listed, list) else [document]
-    return [_camel_case(item) for item in items if isinstance(item, dict)]
-
-
-def _camel_case(item: Row) -> Row:
     # Exports to blob storage spell the keys with underscores.
-    return {camel_case(key): value for key, value in item.items()}
+    return [in_camel_case(item) for item in items if isinstance(item, dict)]
 
 
 def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord]) -> None:
