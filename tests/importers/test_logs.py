@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
-from evalkit.importers import json_tables
+from evalkit.importers import json_tables, text_tables
 from evalkit.models.prices import Usage, find_price
 
 ROWS = [
@@ -28,8 +28,8 @@ def test_every_container_gives_the_same_logs(ws, write, tmp_path, values, monkey
     (tmp_path / "a.xlsx").unlink()
 
     # Tidy files never need the slow readers.
-    monkeypatch.delattr(tables, "load_grid")
-    monkeypatch.delattr(tables, "ObjectTable")
+    monkeypatch.delattr(text_tables, "load_grid")
+    monkeypatch.delattr(json_tables, "ObjectTable")
     done = ws.import_logs(tmp_path)
     assert (done.added, done.duplicates) == (0, 12)
     assert ws.import_logs(typed).duplicates == 2
@@ -115,7 +115,7 @@ def test_keys_that_differ_only_in_case_keep_their_names(ws, write, before):
 def test_a_late_key_is_kept_though_a_column_is_unused_and_needs_no_slow_reader(
     ws, write, values, monkeypatch
 ):
-    monkeypatch.delattr(tables, "ObjectTable")
+    monkeypatch.delattr(json_tables, "ObjectTable")
     lines = [{"id": n, "model": "m", "api_key": "sk"} for n in range(4200)]
     path = write("a.jsonl", [*lines, {"id": "last", "cost": 1.5, "it's": [1], "good": True}])
     found = "select count(*), sum(cost), max(metadata) from logs"
