@@ -10,6 +10,7 @@ import pandas as pd
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.grouping import independent_unit
+from evalkit.analysis.label_weights import comparable
 from evalkit.analysis.measures import (
     MOST_LABELS,
     Measure,
@@ -146,12 +147,14 @@ def quality_metrics(rows: Selection) -> list[str]:
 def find_moves(rows: Selection, metrics: Names = None) -> Moves:
     """What `Dataset.drift` does."""
     names = listed([*quality_metrics(rows), "cost", "duration_ms"] if metrics is None else metrics)
+    notes: list[str] = []
+    names = comparable(rows, names, metrics is not None, notes)
     measures = [m.with_errors_as_failures() for n in names for m in measures_or_errors(rows, n)]
     if statistic := next((measure for measure in measures if measure.statistic), None):
         raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")
     rows = _ended(rows) if rows.table == "sessions" else rows
     found: list[Move] = []
-    kept, watched, notes = [], [], []
+    kept, watched = [], []
     for measure in measures:
         count, streams = _streams(rows, measure)
         for stream in streams:
@@ -178,6 +181,7 @@ def moves_in(rows: Selection, summary: pd.DataFrame) -> list[Move]:
     """The changes in the metrics of a summary of some rows, as far as they have a time."""
     shown = dict.fromkeys(summary["metric"])
     names = [name for name in shown if not measures_of(rows, name)[0].statistic]
+    names = comparable(rows, names, False, [])
     return [move for move in find_moves(rows, names).found if move.started_at]
 
 
@@ -186,9 +190,8 @@ def _ended(sessions: Selection) -> Selection:
     logs = Selection(sessions.store, "logs").with_columns("metadata")
     spans = f"""select epoch_us(max(created_at)) as last, last - epoch_us(min(created_at)) as span
         from rows where {SESSION_OF_LOG} is not null group by {SESSION_OF_LOG}"""
-    latest = logs.query(f"select max(last) - quantile_disc(span, 0.95) from ({spans})")[0][
-        0
-    ].as_py()
+    found = logs.query(f"select max(last) - quantile_disc(span, 0.95) from ({spans})")
+    latest = found[0][0].as_py()
     return sessions if latest is None else sessions.matching({"created_at": le(moment(latest))})
 
 

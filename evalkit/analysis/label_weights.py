@@ -109,7 +109,7 @@ def comparable(rows: Selection, names: Sequence[str], asked: bool, notes: list[s
             labels = pd.DataFrame({"digest": _labelled(rows, name)})
             if weights.usable(labels, rows.where(f"not {rows.stored.failed}").count()).draw:
                 cause = (
-                    f"{name!r} cannot be compared row by row, since a queue chose its rows by the "
+                    f"{name!r} cannot be read row by row, since a queue chose its rows by the "
                     "judge's verdicts. summary(by=...) weighs them, and gives each variant's mean."
                 )
                 if asked:

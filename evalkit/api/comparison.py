@@ -121,7 +121,7 @@ class Comparison(Displayable, Generic[Opened]):
         return self._evidence.cases(variant, metric, change, limit, offset)
 
     def slices(self, metric: str | None = None, variant: Any = None) -> "Slices[Opened]":
-        """Search tags, metadata, scenario groups and input length for where a candidate regressed.
+        """Search as `Dataset.slices` does, for where a candidate regressed.
 
         >>> change.slices().names
 
