@@ -50,7 +50,7 @@ class Cell:
 
     def key(self, columns: Iterable[str]) -> Key:
         """Its values in some columns."""
-        return tuple(self.values[name] for name in columns)
+        return tuple(map(self.values.__getitem__, columns))
 
 
 def survey(rows: Selection, by: Sequence[str] = ()) -> list[Cell]:

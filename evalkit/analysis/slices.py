@@ -126,7 +126,7 @@ def _input_length(rows: Selection) -> Facet:
 
 SMALLEST = 10
 MOST_SLICES = 2000
-_MOST_TRAITS = 1_000_000  # Of all the cases, in one query.
+_MOST_TRAITS = 500_000  # Of all the cases, in one query.
 _FEW = SMALLEST // 2  # Fewer cases than this cannot make a slice.
 
 

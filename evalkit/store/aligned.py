@@ -32,6 +32,7 @@ from evalkit.store.sql import literal
 
 # Below this many values, the join takes a tenth of a second.
 LEAST_VALUES = 500_000
+_SLOW_TO_MAKE = 1_000_000
 _FOLDER, _INDEX = "aligned", "index.json"
 _DAMAGE = (OSError, ValueError, TypeError, AttributeError, LookupError)
 
@@ -52,9 +53,16 @@ class AlignedMetrics:
         self._bulk_database = bulk_database
         self._root = folder.state_dir / _FOLDER
         self._pruned_for: Mapping[str, Files] = {}
+        self._put_off: set[str] = set()
 
-    def files(self, table: str, names: Sequence[str], metric: str, column: Column) -> list[Path]:
-        """A metric's file for each of a table's files, or none if it must be joined by id."""
+    def files(
+        self, table: str, names: Sequence[str], metric: str, column: Column, *, at_once: bool
+    ) -> list[Path] | None:
+        """A metric's file for each of a table's files, or none if it must be joined by id.
+
+        Making a whole cache takes as long as three joins. So unless it is wanted `at_once`, the
+        first call gives None: join this time, and ask again afterwards.
+        """
         if column.size < LEAST_VALUES:
             return []
         # With the fields, so that a release never reads files that another laid out differently.
@@ -63,6 +71,9 @@ class AlignedMetrics:
             index = _read(home)
             if index.sources == column.files and index.files.keys() >= set(names):
                 return [home / index.files[name] for name in names]
+        if not (at_once or index.files or key in self._put_off) and column.size >= _SLOW_TO_MAKE:
+            self._put_off.add(key)
+            return None
         try:
             with self._lock():
                 index = self._update(home, table, metric, names, column)

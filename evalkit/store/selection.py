@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from evalkit.core.errors import InputError, suggest, whole_number
 from evalkit.core.metric import Definition
+from evalkit.core.values import several
 from evalkit.store import filters, id_lists, schema
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, connect, execute, relation
@@ -144,7 +145,7 @@ class Selection:
     def held(self, sql: str) -> Iterator[Snapshot]:
         """A snapshot on which a query over `rows` may take its time, whatever is merged."""
         # First without the lock, since bringing the cache of metrics up to date can take seconds.
-        self.store.read(lambda now: self.compile(now, sql))
+        self.store.read(lambda now: self.compile(replace(now, needs_cache=True), sql))
         with self.store.scratch() as scratch, ExitStack() as stack:
             with self.store.exclusive():
                 now = stack.enter_context(self.store.snapshot())
@@ -208,7 +209,7 @@ class Selection:
 
         tests = [self._test(now, condition, bind) for condition in self.conditions]
         where = " and ".join(f"({test}\n)" for test in tests) or "true"
-        table, needs = self.stored_table, self.needs(now)
+        table, needs, now = self.stored_table, self.needs(now), self._narrowest(now)
         replaced = now.replaced() if self.table == "results" else None
         joined = wide(
             table,
@@ -264,6 +265,14 @@ class Selection:
         """The selection that `dump` wrote."""
         return cls(store, data["table"], tuple(map(filters.load, data["conditions"])))
 
+    def _narrowest(self, now: Snapshot) -> Snapshot:
+        for condition in reversed(self.conditions) if self.stored_table == "results" else ():
+            if isinstance(condition, Match) and condition.column == "execution":
+                names = several(condition.wanted)
+                if all(isinstance(name, str) for name in names):
+                    return now.of_executions(names)
+        return now
+
     def _columns(self, catalog: Catalog) -> dict[str, str]:
         metrics = catalog[self.stored_table].values()
         types = {
@@ -294,7 +303,7 @@ class Selection:
         if self.stored.is_derived or any(isinstance(c, Expression) for c in self.conditions):
             return schema.stored()
         needs = self.needs(now)
-        cached = now.with_metrics(self.stored_table, needs).metrics
+        cached = self._narrowest(now).with_metrics(self.stored_table, needs).metrics
         joined = {"metrics": set(needs.named) - set(cached), "feedback": needs.feedback}
         return [self.stored_table, *(table for table, needed in joined.items() if needed)]
 

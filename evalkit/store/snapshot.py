@@ -1,6 +1,7 @@
 """A workspace's files at one moment, and a cursor for querying them."""
 
 import glob
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,12 +18,25 @@ from evalkit.store.engine import Connection, Params, relation
 from evalkit.store.folder import Folder
 from evalkit.store.listing import SMALL_BYTES, Files
 from evalkit.store.sessions import sessions
+from evalkit.store.sql import literal
 from evalkit.store.views import POSITION, Needs, Stored, columns_mentioned, mentions
 
 ROW_BITS = 40
 
-# The ids of replaced results, by the files from which they were worked out.
-ReplacedCache = dict[tuple[str, ...], pa.Table]
+# With fewer results than this, a query gains nothing by setting a few executions apart.
+_MANY_RESULTS = 50_000
+_MOST_KNOWN = 100
+
+
+@dataclass
+class Known:
+    """What has been worked out from one set of files, for some executions or, under (), for all."""
+
+    replaced: dict[tuple[str, ...], pa.Table] = field(default_factory=dict)
+    sizes: dict[tuple[str, ...], int] = field(default_factory=dict)
+
+
+ReplacedCache = dict[tuple[str, ...], Known]  # By the files of results and runs.
 
 
 @dataclass
@@ -38,6 +52,8 @@ class Snapshot:
     copies: dict[str, str] = field(default_factory=dict)
     aligned_files: dict[tuple[str, str], list[Path]] = field(default_factory=dict)
     tables_named: set[str] = field(default_factory=set)  # For the hints of an error.
+    needs_cache: bool = False  # Whether a large metric must be cached now, and not joined.
+    put_off: set[tuple[str, str]] = field(default_factory=set)  # Those that were joined.
 
     def patterns(self, table: str) -> list[str]:
         """What DuckDB must be given to read each of a table's files."""
@@ -102,20 +118,38 @@ class Snapshot:
             table, {i: f"file_row_number in ({', '.join(rows)})" for i, rows in by_file.items()}
         )
 
+    def of_executions(self, names: Iterable[str]) -> "Snapshot":
+        """A snapshot for a query of these executions, which years of others do not slow down."""
+        names, known = tuple(sorted(names)), self._known()
+        if not names or not _MANY_RESULTS < (total := self.most_rows("results")) < math.inf:
+            return self
+        part = _Executions(**vars(self), whole=self, names=names)
+        if (size := known.sizes.get(names)) is None:
+            [(size,)] = self.db.execute(f"select count(*) from {part.stored('results')}").fetchall()
+            known.sizes[names] = size
+        return part if size < total / 10 else self
+
     def replaced(self) -> str | None:
         """The name of a table of replaced results' ids, or None if there are none."""
+        return self._replaced((), "_replaced")
+
+    def _replaced(self, executions: tuple[str, ...], name: str) -> str | None:
         if not self.files["results"]:
             return None
-        key = (*self.files["results"], *self.files["runs"])
-        ids = self.replaced_cache.get(key)
-        if ids is None:
-            ids = self._find_replaced()
-            self.replaced_cache.clear()
-            self.replaced_cache[key] = ids
+        known = self._known().replaced
+        if (ids := known.get((), known.get(executions))) is None:
+            ids = known[executions] = self._find_replaced()
         if not len(ids):
             return None
-        self.db.register("_replaced", ids)
-        return "_replaced"
+        self.db.register(name, ids)
+        return name
+
+    def _known(self) -> Known:
+        key = (*self.files["results"], *self.files["runs"])
+        if (known := self.replaced_cache.get(key)) is None or len(known.sizes) > _MOST_KNOWN:
+            self.replaced_cache.clear()
+            known = self.replaced_cache[key] = Known()
+        return known
 
     def create_views(self, sql: str) -> None:
         """Give the cursor those of the workspace's views that a query names."""
@@ -177,9 +211,10 @@ class Snapshot:
             return []
         if (table, metric) not in self.aligned_files:
             names = list(self.files[table])
-            self.aligned_files[table, metric] = self.aligned_cache.files(
-                table, names, metric, column
-            )
+            found = self.aligned_cache.files(table, names, metric, column, at_once=self.needs_cache)
+            if found is None:
+                self.put_off.add((table, metric))
+            self.aligned_files[table, metric] = found or []
         return [glob.escape(str(path)) for path in self.aligned_files[table, metric]]
 
     def _can_zip(self, needs: Needs) -> bool:
@@ -214,6 +249,9 @@ class _Part(Snapshot):
     def replaced(self) -> str | None:
         return self.whole.replaced()
 
+    def of_executions(self, names: Iterable[str]) -> Snapshot:
+        return self
+
     def create_views(self, sql: str) -> None:
         self.whole.create_views(sql)
 
@@ -227,3 +265,29 @@ class _Part(Snapshot):
             for index, condition in (self.rows or {0: "false"}).items()
         )
         return f"({' union all '.join(selects)})"
+
+
+@dataclass(kw_only=True)
+class _Executions(Snapshot):
+    """A snapshot in which a selection sees only the results of a few executions."""
+
+    whole: Snapshot
+    names: tuple[str, ...]
+
+    def stored(self, table: str) -> str:
+        rows = self.whole.stored(table)
+        if table == "metrics":
+            return f"(from {rows} where row_id in (select id from {self.stored('results')}))"
+        return self._theirs(rows) if table == "results" else rows
+
+    def with_positions(self, table: str) -> str:
+        return self._theirs(self.whole.with_positions(table))
+
+    def replaced(self) -> str | None:
+        return self._replaced(self.names, "_replaced_in_executions")
+
+    def _aligned(self, table: str, metric: str) -> list[str]:
+        return []  # A fresh clone, as in CI, would first have to cache the values of all.
+
+    def _theirs(self, results: str) -> str:
+        return f"(from {results} where execution in ({', '.join(map(literal, self.names))}))"

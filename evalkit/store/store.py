@@ -8,8 +8,10 @@ import os
 import re
 import shutil
 import sqlite3
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +19,7 @@ import duckdb
 import pyarrow as pa
 from filelock import FileLock
 
-from evalkit.core.errors import InputError, WorkspaceError, suggest
+from evalkit.core.errors import EvalkitError, InputError, WorkspaceError, suggest
 from evalkit.core.files import sources as file_sources
 from evalkit.core.interrupts import interruptible, raise_if_interrupted
 from evalkit.store import catalog, files, layout, schema
@@ -211,7 +213,10 @@ class Store:
         """Call a function that queries a snapshot, again if a merge took files from under it."""
         with self.snapshot(cursor) as snapshot:
             try:
-                return query(snapshot)
+                found = query(snapshot)
+                for table, metric in snapshot.put_off:
+                    flush_soon(functools.partial(self._prepare_if_idle, table, metric))
+                return found
             except duckdb.Error as error:
                 raise_if_interrupted()
                 if not snapshot.has_lost_files(self.flush()):
@@ -223,7 +228,15 @@ class Store:
     def prepare(self, table: str, metrics: Iterable[str]) -> None:
         """Do now the work that the first query of these metrics would do, if they are large."""
         needs = Needs(tuple(metrics), feedback=False)
-        self.read(lambda now: now.with_metrics(schema.SOURCES[table], needs))
+        self.read(
+            lambda now: replace(now, needs_cache=True).with_metrics(schema.SOURCES[table], needs)
+        )
+
+    def _prepare_if_idle(self, table: str, metric: str) -> None:
+        """Make a cache while the user reads the first answer, unless the program is ending."""
+        if threading.main_thread().is_alive():
+            with suppress(EvalkitError):  # The next query will say what is wrong.
+                self.prepare(table, [metric])
 
     def sql(self, sql: str, params: Params | None = None) -> pa.Table:
         """Run a query over the workspace's views."""

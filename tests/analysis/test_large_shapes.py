@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from scipy.optimize import linear_sum_assignment
 import evalkit as ek
 from evalkit.analysis import columns, slices
 from evalkit.evaluators.structure import json_key, same_json
-from evalkit.store import frames
+from evalkit.store import aligned, frames, snapshot, store
+from tests.support.rows import add_logs, score
 
 METRICS = [f"s{n}" for n in range(20)]
 
@@ -142,3 +144,32 @@ def test_tool_calls_are_paired_as_well_as_by_trying_every_pair():
         for ordered, count in most.items():
             score = ek.ToolCalls(ordered=ordered, arguments="subset", allow_extra=True)
             assert score(wanted, made).value == count / len(wanted)
+
+
+def test_a_few_executions_among_many_read_as_they_do_with_all(ws, monkeypatch):
+    def night(name, passes):
+        return [{"execution": name, "scenario": f"c{n}", "ok": n < passes} for n in range(4)]
+
+    ws.import_results([row for n in range(40) for row in night(f"n{n}", n % 5)], metrics=["ok"])
+    ws.import_results([row | {"output": "again"} for row in night("n'7", 1)], metrics=["ok"])
+    ws.import_results([row | {"output": "anew"} for row in night("n'7", 3)], metrics=["ok"])
+    monkeypatch.setattr(snapshot, "_MANY_RESULTS", 10)
+    fresh = ek.open(ws.path)
+    two = fresh.results.where(execution=["n2", "n'7"])
+    assert two.summary().set_index("execution")["mean"].to_dict() == {"n2": 0.5, "n'7": 0.75}
+    assert len(fresh.history.where(execution="n'7")) == 8
+    assert len(two.where("ok < (select count(*) from results) / 164")) == 3
+    assert len(fresh.results) == 164
+
+
+def test_a_large_metric_is_joined_at_first_and_cached_afterwards(ws, monkeypatch):
+    add_logs(ws, list("abc"), metrics=[score(row, "grade", n) for n, row in enumerate("abc")])
+    ws.flush()
+    monkeypatch.setattr(aligned, "LEAST_VALUES", 1)
+    monkeypatch.setattr(aligned, "_SLOW_TO_MAKE", 1)
+    monkeypatch.setattr(store, "flush_soon", (later := []).append)
+    for is_cached in (False, True):
+        assert len(ws.logs.where(grade=ek.gt(0))) == 2
+        assert any(Path(ws.path).glob(".state/aligned/*/*.parquet")) == is_cached
+        assert len(later) == 1
+        later[0]()

@@ -4,9 +4,12 @@ import functools
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.compare import Evidence
@@ -28,6 +31,7 @@ from evalkit.store.selection import Selection
 
 MOST_BYTES, MOST_CASES, MOST_LETTERS = 19_000_000, 20_000, 4000
 _MOST_CONTRASTS, _MOST_SAMPLED = 120, 3
+_DECODED_ROWS = 1000
 _MOST_STEPS, _STEP_LETTERS = 60, 400
 
 # Makes the plain data that a format keeps of a row, given its scores.
@@ -78,9 +82,8 @@ def collect(report: Report, describe: Describe, room: int, most: int = MOST_CASE
         return end
 
     whole = scoring.joined(report.rows).with_columns(*columns)
-    for batch in frames.by_rank(whole, select, list(ranked), still_wanted):
-        wanted = [row for row in decode(batch) if places[row["id"]] < end]
-        wanted.sort(key=lambda row: places[row["id"]])
+    for batch in _decoded(frames.by_rank(whole, select, list(ranked), still_wanted), places):
+        wanted = [row for row in batch if places[row["id"]] < end]
         steps = step_trees(report.rows, wanted, {}, most=_MOST_STEPS, letters=_STEP_LETTERS)
         for row in wanted:
             if places[row["id"]] >= end:  # The end has moved since this batch was read.
@@ -101,6 +104,14 @@ def collect(report: Report, describe: Describe, room: int, most: int = MOST_CASE
     marked = sum(c["change"] in REGRESSIONS for one in listed for c in one.get("changes", ()))
     counts = {"rows": left.total(), "failed": left["failed"], "errors": left["error"]}
     return Cases(listed, counts | {"regressions": count_regressions(report.comparisons) - marked})
+
+
+def _decoded(batches: Iterable[pa.Table], places: Mapping[str, int]) -> Iterator[list[Row]]:
+    """Rows by their places, and fewer at a time: metadata takes ten times the memory as dicts."""
+    for batch in batches:
+        order = np.argsort([places[row_id] for row_id in batch["id"].to_pylist()])
+        for start in range(0, len(order), _DECODED_ROWS):
+            yield decode(batch.take(order[start : start + _DECODED_ROWS]))
 
 
 def _ranked(

@@ -7,7 +7,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import islice, repeat, starmap
 from types import CoroutineType
 from typing import Any
 
@@ -195,15 +195,17 @@ class BoundEvaluator:
         columns = self._argument_columns(batch)
         function = self._by_position(checks_needs=self._may_lack(columns))
         pending = zip(*columns.values(), strict=True) if columns else repeat((), len(ids))
-        # A built-in makes no call that would have to be logged under its row.
-        row_ids = repeat(None) if self._is_built_in else iter(ids.to_pylist())
+        row_ids = iter(() if self._is_built_in else ids.to_pylist())
         done = 0
         while done < len(ids):
             values = []
             try:
-                self._call_for_a_while(
-                    function, zip(row_ids, pending, strict=False), caller, values
-                )
+                if self._is_built_in:
+                    self._call_built_in(function, pending, values)
+                else:
+                    self._call_for_a_while(
+                        function, zip(row_ids, pending, strict=False), caller, values
+                    )
             finally:
                 keep(ids.slice(done, len(values)), values)
             done += len(values)
@@ -320,6 +322,21 @@ class BoundEvaluator:
             return (checks_needs and self._lacking(arguments)) or self._function(**arguments)
 
         return by_name
+
+    def _call_built_in(
+        self, function: Callable[..., Any], rows: Iterator[tuple[Any, ...]], values: list[Any]
+    ) -> None:
+        """Like `_call_for_a_while`, for one that makes no call to be logged under its row."""
+        due, size = time.monotonic() + HAND_OVER_SECONDS, 1
+        while True:
+            before = len(values)
+            try:
+                values.extend(starmap(function, islice(rows, size)))  # It keeps those it has got.
+            except _FAILURES as error:
+                values.append(_failure(error, None))
+            if len(values) == before or time.monotonic() > due:
+                return
+            size = min(2 * size, 128)
 
     def _call_for_a_while(
         self,
