@@ -163,7 +163,8 @@ def test_a_few_executions_among_many_read_as_they_do_with_all(ws, monkeypatch):
 
 
 def test_a_large_metric_is_joined_at_first_and_cached_afterwards(ws, monkeypatch):
-    add_logs(ws, list("abc"), metrics=[score(row, "grade", n) for n, row in enumerate("abc")])
+    add_logs(ws, {}, {}, {})
+    ws._store.append(metrics=[score(f"log-{n}", "grade", n) for n in range(3)])
     ws.flush()
     monkeypatch.setattr(aligned, "LEAST_VALUES", 1)
     monkeypatch.setattr(aligned, "_SLOW_TO_MAKE", 1)
