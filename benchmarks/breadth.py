@@ -84,10 +84,10 @@ FEATURES = [
     Feature("summary by key", "short wide", "text", "rows.summary(by='app')"),
     Feature("summary by week", "short", "means", "rows.summary(by='week', percentiles=True)"),
     Feature("compare", f"short agent {PAIRS}", "means", "rows.compare().df()"),
-    Feature("regressions", PAIRS, "load", "change.regressions()", COMPARED),
+    Feature("regressions", f"{PAIRS} shared", "load", "change.regressions()", COMPARED),
     Feature("check", "cases grid", "means", "change.markdown(max_broken=0, at_least=.5)", COMPARED),
     Feature("previous", "nightly", "means", "rows.compare(baseline='previous').problems()"),
-    Feature("slices", "short long cases documents wide", "text", "rows.slices('ok')"),
+    Feature("slices", "short long cases documents wide shared", "text", "rows.slices('ok')"),
     Feature("regressed slices", PAIRS, "text", "change.slices()", COMPARED),
     Feature("tradeoffs", "cases grid", "means", "rows.tradeoffs('ok')"),
     Feature("reliability", "cases", "means", "rows.reliability('ok'), rows.flaky('ok')"),
@@ -95,17 +95,27 @@ FEATURES = [
     Feature("calibrate", "cases", "means", "rows.summary(calibrate={'ok': 'human_ok'})"),
     Feature("confusions", "cases", "text", "rows.confusions('output')"),
     Feature("evaluation", "short long", "means", "ws.evaluation('e', [rows]).summary()"),
+    Feature("best", "cases grid", "means", "rows.best('ok').df()"),
+    Feature("drift", "short", "means", "rows.drift('ok').df()"),
+    Feature("topics", "short long", "load", "rows.sample(size // 10).topics(embed=letters).df()"),
+    Feature("label queue", "short cases", "load", "rows.label_queue('fine', guide='ok').next(20)"),
+    Feature("case set", "short long", "load", "ws.cases.add('kept', rows.sample(size // 10)).df()"),
     # Showing
     Feature("plot scores", "short nightly grid", "means", "rows.plot.scores()"),
-    Feature("plot trend", "short nightly", "means", "rows.plot.trend()"),
+    Feature("plot trend", "nightly", "means", "rows.plot.trend()"),
     Feature("plot latency", "short", "means", "rows.plot.latency(), rows.plot.traffic()"),
-    Feature("report", ALL, "load", "rows.report('report.html')"),
+    Feature("report", f"{ALL} huge shared", "load", "rows.report('report.html')"),
     Feature("report markdown", "documents grid", "means", "rows.report('report.md')"),
-    Feature("explorer rows", ALL, "text", "ask(table, 'controls', 'overview', 'page', 'detail')"),
+    Feature(
+        "explorer rows",
+        f"{ALL} huge shared",
+        "text",
+        "ask(table, 'controls', 'overview', 'page', 'detail')",
+    ),
     Feature("explorer filter", "long wide", "text", "ask(table, 'page', filters=[app])"),
     Feature("explorer compare", RESULTS, "means", "ask('compare', 'overview', 'cases')"),
     Feature("explorer history", "cases nightly grid", "means", "ask('history', 'trend', 'tree')"),
-    Feature("explorer label", "long cases", "text", "ask('label', 'choices', 'current')"),
+    Feature("explorer label", "long documents", "text", "ask('label', 'choices', 'current')"),
     # Writing
     Feature("import", ALL, "copy", "import_source(ek.open('new'), shape, source)"),
     Feature("export parquet", "short long agent wide", "copy", "rows.export('out.parquet')"),
@@ -123,6 +133,12 @@ FEATURES = [
     Feature("cli report", "nightly", "load", "cli('report', 'evals')"),
     Feature("cli sql", "short", "means", "cli('sql', 'evals', 'select count(ok) from logs')"),
     # Running
+    Feature(
+        "run in a loop",
+        "nightly",
+        "means",
+        "for n in 'abc': ws.execution(n).run([{'input': 1}], target=lambda input: input)",
+    ),
     Feature("run", "prompts 100kB", "sdk", RUN, PREPARED),
     Feature("run cached", "prompts 100kB", "sdk", RUN, RUN),
     Feature("client", "prompts 100kB", "sdk", "ask_all(ws.client(openai.OpenAI()), cases)"),
@@ -152,11 +168,15 @@ def namespace(shape: str, size: int, folder: Path) -> dict[str, Any]:
             messages = [{"role": "user", "content": case["input"]}]
             client.chat.completions.create(model="gpt-4o-mini", messages=messages)
 
+    def letters(texts: list[str]) -> list[list[int]]:
+        """A stand-in for a model of embeddings, whose own time is not evalkit's."""
+        return [list(map(each.count, "etaoinshrdlucmfw")) for each in texts]
+
     def brief(input: Any, output: str) -> bool:
         return len(output) < len(input)
 
     names = {"ek": ek, "ws": ws, "size": size, "COPY": COPY, "import_source": import_source}
-    names |= {function.__name__: function for function in (ask, cli, ask_all, brief)}
+    names |= {function.__name__: function for function in (ask, cli, ask_all, letters, brief)}
     names |= {name: importlib.import_module(name) for name in ("json", "openai")}
     if shape in SHAPES:
         table = SHAPES[shape].table
@@ -165,8 +185,8 @@ def namespace(shape: str, size: int, folder: Path) -> dict[str, Any]:
         return names | {"app": where("metadata", "is", "app", "app-1")}
     if shape == "calls":
         return names | {"calls": [{"name": "read", "arguments": {"line": n}} for n in range(size)]}
-    letters = 100_000 if shape == "100kB" else 200
-    cases = [{"input": f"{text(letters)} {n}", "expected": str(n)} for n in range(size)]
+    length = 100_000 if shape == "100kB" else 200
+    cases = [{"input": f"{text(length)} {n}", "expected": str(n)} for n in range(size)]
     return names | {"cases": cases}
 
 

@@ -65,6 +65,10 @@ def long_logs(count: int) -> Iterator[Row]:
     return (_log(n, input=text(50_000)) for n in range(count))
 
 
+def huge_logs(count: int) -> Iterator[Row]:
+    return (_log(n, input=text(200_000)) for n in range(count))
+
+
 def agent_logs(count: int) -> Iterator[Row]:
     """Sessions of twenty calls, each of which sends all that went before: 30 kB on average."""
     history: list[Row] = []
@@ -91,7 +95,8 @@ def image_logs(count: int) -> Iterator[Row]:
 def short_results(count: int) -> Iterator[Row]:
     """Two models, which try each case twice."""
     for n in range(count):
-        scores = {"human_ok": _random.random() < 0.8 if n % 20 == 0 else None}
+        scores: Row = {"human_ok": _random.random() < 0.8 if n % 20 == 0 else None}
+        scores["output"] = "yes" if n // 4 % 3 else "no"
         yield _result(n // 4, model=f"m{n % 2}", iteration=1 + n // 2 % 2, **scores)
 
 
@@ -99,6 +104,12 @@ def long_results(count: int) -> Iterator[Row]:
     for case in range(count // 2):
         asked = text(50_000)
         yield from (_result(case, model=model, input=asked) for model in ("m0", "m1"))
+
+
+def shared_results(count: int) -> Iterator[Row]:
+    """Questions about one long document, which a file holds only once."""
+    document = text(50_000)
+    return (_result(n // 2, model=f"m{n % 2}", input=document) for n in range(count))
 
 
 def wide_results(count: int) -> Iterator[Row]:
@@ -131,10 +142,12 @@ class Shape(NamedTuple):
 SHAPES = {
     "short": Shape("logs", short_logs, 100_000, "logs of 300 B"),
     "long": Shape("logs", long_logs, 2000, "logs of 50 kB"),
+    "huge": Shape("logs", huge_logs, 2000, "logs of 200 kB"),
     "agent": Shape("logs", agent_logs, 2000, "logs that repeat their history"),
     "images": Shape("logs", image_logs, 500, "logs with an image"),
     "cases": Shape("results", short_results, 100_000, "short results"),
     "documents": Shape("results", long_results, 2000, "results of 50 kB"),
+    "shared": Shape("results", shared_results, 10_000, "results with one input of 50 kB"),
     "wide": Shape("results", wide_results, 10_000, "results with 300 keys"),
     "nightly": Shape("results", nightly_results, 2000, "executions"),
     "grid": Shape("results", grid_results, 40, "variants with 50 metrics"),

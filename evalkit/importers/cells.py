@@ -65,6 +65,7 @@ class SourceTable:
         semicolons: Whether it was saved where 1.234 may mean a thousand and more.
         sampled: Whether its columns were taken from the first rows alone.
         in_pieces: Whether DuckDB gets its rows a few at a time, however long they are.
+        has_short_rows: Whether they are known to average under two kilobytes.
         has_empty_rows: Whether some rows may have no value at all.
         files: How many files it joins. If several, the column __origin tells them apart.
         known: In a known format, which of its columns is which of ours. Nothing is guessed then.
@@ -82,6 +83,7 @@ class SourceTable:
     semicolons: bool = False
     sampled: bool = False
     in_pieces: bool = False
+    has_short_rows: bool = False
     has_empty_rows: bool = True
     files: int = 1
     known: dict[str, str] | None = None

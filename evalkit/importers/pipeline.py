@@ -184,7 +184,9 @@ class Pipeline:
         )
         is_staged = into == self.outcome.table == "logs" and not mapping.scored and table.files == 1
         if is_staged:  # Most logs need no second pass.
-            path = self._stage.write(into, rows, unique=["id"], complete=True)
+            path = self._stage.write(
+                into, rows, unique=["id"], complete=True, is_short=table.has_short_rows
+            )
         else:
             path = ctx.save(rows)
         self._definitions |= table.definitions

@@ -35,7 +35,9 @@ def read_parquet(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable
     """A Parquet file."""
     with reading(path, duckdb.Error, pa.ArrowException), path.open("rb") as handle:
         file = pq.ParquetFile(handle, buffer_size=PIECE_BYTES, pre_buffer=False)
-        schema, groups = file.schema_arrow, map(file.metadata.row_group, range(file.num_row_groups))
+        schema = file.schema_arrow
+        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        is_short = all(each.total_byte_size < 2000 * each.num_rows for each in groups)
         is_long = any(_are_long(each.num_rows, each.total_byte_size) for each in groups)
         batches = file.iter_batches(32, use_threads=False)
         rows = scan([ctx.save_in_pieces(batches, schema) if is_long else path])
@@ -48,7 +50,7 @@ def read_parquet(ctx: ImportContext, path: Path, *, placed: bool) -> SourceTable
         rows = f"(SELECT * REPLACE ({spans}) FROM {rows})" if spans else rows
         types = ctx.types(f"FROM {rows}")
     table = _typed_table(str(path), "Parquet", rows, list(types), types, placed)
-    return dataclasses.replace(table, in_pieces=is_long)
+    return dataclasses.replace(table, in_pieces=is_long, has_short_rows=is_short)
 
 
 def _are_long(rows: int, size: int) -> bool:

@@ -331,6 +331,6 @@ class _Publisher:
             self._publishing.result()
 
     def _publish(self, tables: list[pa.Table]) -> None:
-        with staging(self._store) as stage:
+        with staging(self._store, is_light=True) as stage:
             stage.write("metrics", pa.concat_tables(tables))
             stage.publish()

@@ -14,7 +14,7 @@ from evalkit.core.files import File
 from evalkit.core.interrupts import raise_if_interrupted
 from evalkit.core.stamps import now
 from evalkit.store import files, parts, schema, tombstones
-from evalkit.store.engine import Connection, Params, execute
+from evalkit.store.engine import Connection, Params, bounded_database, connect, execute
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.store import Store
 
@@ -63,6 +63,7 @@ class Stage:
         unique: Sequence[str] = (),
         replaces: Collection[str] = (),
         complete: bool = False,
+        is_short: bool = False,
     ) -> Path:
         """Stage the rows of a query or of Arrow data, and return the Parquet file that holds them.
 
@@ -73,6 +74,7 @@ class Stage:
             unique: Rows that equal a stored row in these columns are not published.
             replaces: Stored files whose place these rows take.
             complete: Whether the query has every column, which spares planning it twice.
+            is_short: Whether the rows have no long texts, so that light compression will do.
         """
         path = self.folder / f"draft-{next(self._numbers)}.parquet"
         if isinstance(source, pa.Table) and table == "metrics" and not replaces:
@@ -90,7 +92,9 @@ class Stage:
             _conform(table, name, name in given) for name in schema.TABLES[table].columns
         )
         select = f"select {columns} from ({source}\n)"
-        count = parts.write_query(self.db, select, path, params, replaces, table=table)
+        count = parts.write_query(
+            self.db, select, path, params, replaces, table=None if is_short else table
+        )
         self._drafts.append(_Draft(table, path, count, unique, replaces))
         return path
 
@@ -198,10 +202,14 @@ class Stage:
 
 
 @contextmanager
-def staging(store: Store) -> Iterator[Stage]:
-    """A stage for a bulk write. What is not published is thrown away."""
+def staging(store: Store, *, is_light: bool = False) -> Iterator[Stage]:
+    """A stage for a bulk write. What is not published is thrown away.
+
+    One that `is_light` only stores Arrow data, and is spared the start of a database of its own.
+    """
     store.refuse_read_only()
-    with store.bulk_database() as (db, scratch):
+    with store.scratch() as scratch, connect() if is_light else bounded_database(scratch) as db:
+        store.folder.attach(db)
         try:
             yield Stage(store, db, scratch)
         except duckdb.IOException as error:
