@@ -37,4 +37,4 @@ else:
         from evalkit.core.interrupts import interruptible
 
         public = vars(interruptible(importlib.import_module)("evalkit.api.public"))
-        return [name for name in public if not name.startswith("_")]
+        return [name for name in public if name[0].isalpha()]

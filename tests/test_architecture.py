@@ -62,7 +62,7 @@ def test_every_type_that_a_method_returns_is_exported():
         word
         for owner in owners
         for method in methods(owner).values()
-        for word in re.findall(r"(?<!pa\.)\b\w+", str(inspect.signature(method).return_annotation))
+        for word in re.findall(r"(?<!pyarrow\.lib\.)\b\w+", str(inspect.signature(method).return_annotation))
     }
     assert returned & set(ours) - exported == set()
 
