@@ -60,8 +60,8 @@ class AlignedMetrics:
     ) -> list[Path] | None:
         """A metric's file for each of a table's files, or none if it must be joined by id.
 
-        Making a whole cache takes as long as three joins. So unless it is wanted `at_once`, the
-        first call gives None: join this time, and ask again afterwards.
+        Making a whole cache takes as long as two or three joins. So unless it is wanted `at_once`,
+        the first call gives None: join this time, and ask again afterwards.
         """
         if column.size < LEAST_VALUES:
             return []
