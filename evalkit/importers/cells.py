@@ -10,7 +10,7 @@ import duckdb
 from evalkit.core.errors import InputError
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
-from evalkit.importers.context import MAX_COLUMNS, MAX_NESTING, ImportContext
+from evalkit.importers.context import MAX_COLUMNS, MAX_NESTING, PIECE_BYTES, ImportContext
 from evalkit.store import schema
 from evalkit.store.schema import FLAG, JSON, TEXT
 from evalkit.store.sql import literal
@@ -458,6 +458,7 @@ def nesting_check(name: str, text: str) -> RowCheck:
     # The depth stays where it is once it has passed the limit.
     depth = f"list_reduce({steps}, lambda at_, step: if(at_ > {MAX_NESTING}, at_, at_ + step), 0)"
     many = f"strlen({text}) - strlen(replace(replace({text}, '[', ''), '{{', '')) > {MAX_NESTING}"
+    many = f"if(strlen({text}) > {4 * PIECE_BYTES}, true, {many})"  # Counting copies the text.
     failed = f"""CASE WHEN strlen({text}) <= {2 * MAX_NESTING} THEN false
         WHEN {many} THEN {depth} > {MAX_NESTING} END"""
     problem = f"{name} is nested more than {MAX_NESTING} levels deep, which is the limit."

@@ -162,6 +162,7 @@ class ScratchFiles:
             may_hold = " OR ".join(
                 f"regexp_matches({name}, {literal(x)})" for x in files.MAY_HOLD_FILES
             )
+            may_hold = f"if(strlen({name}) >= {files.SHORTEST}, {may_hold}, false)"
             replaced.append(f"if({may_hold}, {public}, {name}) AS {name}")
         return f"SELECT * REPLACE ({', '.join(replaced)}) FROM ({rows})" if replaced else rows
 

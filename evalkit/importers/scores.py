@@ -132,6 +132,7 @@ def read_scores(
     if details and not mapping.table.exported:
         lists.append("__details")
     listed = f"list_concat({', '.join(lists)}, [])" if lists else f"NULL::{_LIST}"
+    listed = lists[0] if entries and len(lists) == 1 else listed  # Joining lists copies them.
     return values, listed, checks
 
 
