@@ -58,12 +58,12 @@ def test_editors_can_show_every_keyword(function):
 def test_every_type_that_a_method_returns_is_exported():
     ours, exported = dict(classes()), set(dir(ek)) | {"Figure", "Plots", "Explorer"}
     owners = [getattr(ek, name) for name in dir(ek) if ours.get(name, "").startswith("api/")]
-    returned = {
-        word
+    annotations = [
+        inspect.signature(method).return_annotation
         for owner in owners
         for method in methods(owner).values()
-        for word in re.findall(r"(?<!pyarrow\.lib\.)\b\w+", str(inspect.signature(method).return_annotation))
-    }
+    ]
+    returned = set(re.findall(r"\w+", str(annotations).replace("pyarrow.lib.Table", "")))
     assert returned & set(ours) - exported == set()
 
 

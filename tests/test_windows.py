@@ -112,3 +112,4 @@ def test_the_command_line_relies_on_no_default_encoding(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "is better than" in done.stdout
     assert str(Path(ek.__file__).parent) not in done.stderr
+    assert str(Path(ek.__file__).parent) not in done.stderr

@@ -6,7 +6,7 @@ import pandas as pd
 
 from evalkit.analysis.columns import key_columns
 from evalkit.analysis.groups import grouping, poolable
-from evalkit.analysis.measures import classifier
+from evalkit.analysis.measures import MOST_CLASSES, classifier
 from evalkit.analysis.repeats import observed
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError, whole_number
@@ -16,7 +16,6 @@ from evalkit.stats.means import mean_estimate
 from evalkit.store.selection import Selection
 
 ERROR = "(error)"
-MOST_CLASSES = 1000
 _MEASURED = ("precision", "recall")
 _RATES = (*(f"{name}{part}" for name in _MEASURED for part in ("", "_low", "_high")), "f1")
 

@@ -1,6 +1,7 @@
 """What can be summarized, as SQL over a selection's rows: stored metrics and numeric columns."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -10,18 +11,21 @@ from evalkit.analysis.columns import has_any, has_cases, of_files, require_name,
 from evalkit.analysis.evaluator_records import scoring_again
 from evalkit.core.errors import InputError, suggest
 from evalkit.core.metric import Definition
+from evalkit.core.thoughts import THOUGHT_MARKS, without_thoughts
 from evalkit.stats.estimate import PASS_FAIL, Scale
 from evalkit.store import schema
+from evalkit.store.label_pooling import HUMAN
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier, literal
 from evalkit.store.topics import are_topics
 from evalkit.store.views import field
 
-HUMAN = "human"
+ERROR_RATE = "error_rate"
 NEVER = "false"
 OTHER_LABELS = "(other)"
 MOST_LABELS = 100
+MOST_CLASSES = 1000
 _CUT_OFF = "in ('length', 'content_filter')"
 _SPENT = ("cost", "duration_ms", "ttft_ms")
 _DEFINING = ("kind", "scale_low", "scale_high", "higher_is_better", "evaluator")
@@ -177,7 +181,9 @@ def choices(
     usage = [["cost", "duration_ms", "thumbs_up"], ["tokens_in", "tokens_out"]]
     own = {*rows.stored.columns, *(["thumbs_up"] if "feedback" in rows.stored.columns else [])}
     usage = [[name for name in names if name in own] for names in usage]
-    stored = [name for name in rows.definitions() if name not in by]
+    metrics_of_rows = rows.definitions().items()
+    # Topics say what was asked, and not how it went.
+    stored = [name for name, ways in metrics_of_rows if name not in by and not are_topics(ways)]
     return [names for names in ([*stored, *reported], *usage) if names]
 
 
@@ -302,7 +308,7 @@ def classifier(rows: Selection, metric: str | None) -> Measure:
         way.kind for ways in rows.definitions().values() if not are_topics(ways) for way in ways
     }
     if metric == "output" or (metric is None and "label" not in kinds):
-        label = Measure("output", Scale("label"), True, "output", error=failed(rows))
+        label = Measure("output", Scale("label"), True, _answer(rows), error=failed(rows))
     else:
         label = measure_of(rows, main_metric(rows, metric, "label"))
     if label.scale.kind != "label":
@@ -320,6 +326,25 @@ def classifier(rows: Selection, metric: str | None) -> Measure:
         columns=(*label.columns, "expected"),
         classes=(expected, predicted),
     )
+
+
+def _answer(rows: Selection) -> str:
+    """SQL for the output less any thoughts, which are told apart in Python."""
+    marked = " or ".join(f"contains(output, {literal(mark)})" for mark in THOUGHT_MARKS)
+    found = rows.with_columns("output").query(
+        f"select distinct output, hash(output) as digest from rows where {marked}"
+    )
+    digests = defaultdict(list)
+    for row in found.to_pylist():
+        if (answer := without_thoughts(row["output"])) != row["output"]:
+            digests[answer].append(f"{row['digest']}::ubigint")
+    if len(digests) > MOST_CLASSES:
+        raise InputError(
+            f"The outputs hold over {MOST_CLASSES:,} different answers, which is too many for "
+            "classes. Name a label metric that takes the class out of each."
+        )
+    cases = (f"when hash(output) in ({', '.join(d)}) then {literal(a)}" for a, d in digests.items())
+    return f"(case {' '.join(cases)} else output end)" if digests else "output"
 
 
 def _statistic(rows: Selection, name: str, include_errors: bool) -> list[Measure]:
@@ -348,12 +373,15 @@ def _column(rows: Selection, name: str, include_errors: bool) -> Measure:
         )
         up = "(feedback > 0)"
         return thumb if name == "feedback" else replace(thumb.as_pass_fail(up), passed=up)
+    if name == ERROR_RATE:
+        test = "(errors > 0)" if rows.table == "sessions" else failed(rows)
+        return Measure(name, PASS_FAIL, False, f"{test}::double", passed=f"(not {test})")
     columns = schema.COMMON | rows.stored.shown
     usable = [
         c for c, kind in columns.items() if kind in (schema.NUMBER, schema.COUNT, schema.FLAG)
     ]
     if name not in usable:
-        known = [*rows.definitions(), *usable, "thumbs_up"]
+        known = [*rows.definitions(), *usable, "thumbs_up", ERROR_RATE]
         raise InputError(f"{name!r} is no metric or numeric column. {suggest(str(name), known)}")
     value = f"{identifier(name)}::double"
     if columns[name] == schema.FLAG:

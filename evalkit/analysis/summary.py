@@ -254,8 +254,11 @@ def tradeoffs(
     left_out: dict[Key, int] = {}
     sets: dict[Key, int] = {}
     if has_cases(rows):
-        by = grouping(rows, by)[0]
-        if len(set((sets := case_sets(rows, by)).values())) > 1:
+        by, cells = grouping(rows, by)
+        # A race's variants ran the first cases of one random order, so each mean is of them all.
+        # Narrowing to the few that the first to be dropped ran would misjudge the leaders.
+        is_race = provenance(rows, cells).one_race(cells)
+        if not is_race and len(set((sets := case_sets(rows, by)).values())) > 1:
             rows, left_out = _shared_cases(rows, by)
     summary = summarize(rows, by, [quality.name, "cost", "duration_ms"], errors_fail=True)
     scores, costs, times = (summary.iloc[start::3].reset_index(drop=True) for start in range(3))

@@ -237,7 +237,7 @@ class Comparison(Displayable, Generic[Opened]):
     ) -> str:
         """A comment for a pull request: how `check` ends with these limits, then the comparison.
 
-        >>> Path("comment.md").write_text(change.markdown(max_errors=0.005))
+        >>> Path("comment.md").write_text(change.markdown(max_errors=0.005), "utf-8")
         """
         problems = self.problems(tolerance, max_errors, max_broken, at_least)
         return f"{verdicts.outcome_markdown(self._evidence, problems)}\n\n{self._card().markdown()}"

@@ -371,9 +371,9 @@ class Dataset(Displayable):
         Args:
             by: Columns, metadata keys, or "hour", "day", "week" or "month". By default, whichever
                 of execution, target, model and prompt vary.
-            metrics: Metrics, their evaluators, numeric columns, `ek.MacroF1` or `ek.Percentile`.
-                By default, every metric present or, if there is none, `cost`, `duration_ms` and
-                `thumbs_up`.
+            metrics: Metrics, their evaluators, numeric columns, "error_rate", `ek.MacroF1` or
+                `ek.Percentile`. By default, every metric present but topics or, if there is none,
+                `cost`, `duration_ms` and `thumbs_up`.
             include_errors: Whether the cost, duration and tokens of failed calls count too.
             cluster: A column or metadata key whose rows are not independent, such as a user's id.
                 Each cluster then weighs the same in the mean, and `n` counts those.

@@ -47,7 +47,6 @@ from evalkit.runs.evaluate import evaluate, scorer_for
 from evalkit.runs.execution import Settings, list_executions
 from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import Scorer
-from evalkit.store import sqlite
 from evalkit.store.annotations import give_feedback, give_label
 from evalkit.store.check import find_problems
 from evalkit.store.engine import new_database
@@ -709,8 +708,7 @@ class Workspace(Displayable):
 
         >>> ws.close()
         """
-        self.flush()
-        sqlite.close_all(self._store.state_dir)
+        self._store.close()
 
     def __enter__(self) -> Self:
         return self

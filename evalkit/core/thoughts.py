@@ -6,6 +6,8 @@ from typing import Any
 
 from evalkit.core.message import read_messages
 
+# A text with none of these has no thoughts.
+THOUGHT_MARKS = ("<", "◁", "THINK]")
 # These mark thoughts wherever they stand in a reply.
 _OPENS = (
     r"<(?:\w+:)?think(?:ing)?>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|START_THINKING\|>"
@@ -117,7 +119,7 @@ def turns_without_thoughts(messages: Any) -> Any:
 
 
 def _may_think(text: str) -> bool:
-    return "<" in text or "◁" in text or ("[" in text and "THINK]" in text)
+    return any(map(text.__contains__, THOUGHT_MARKS))
 
 
 def _is_thought(part: Any) -> bool:

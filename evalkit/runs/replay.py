@@ -9,6 +9,7 @@ import pandas as pd
 
 from evalkit.core.case import CONTENT_FIELDS, REPLAYED_SESSION, TIMES_ASKED
 from evalkit.core.errors import InputError, warn
+from evalkit.core.message import read_messages, to_input
 from evalkit.core.values import to_json
 from evalkit.importers.cases import answer_of, find_conversation
 from evalkit.models.providers import read_exchange
@@ -19,7 +20,7 @@ from evalkit.store.selection import Selection
 
 def to_cases(rows: Selection) -> pd.DataFrame:
     """A row for each case. A log's answer becomes `previous_output`: it may well be wrong."""
-    found = cases_of_rows(rows).values()
+    found = cases_of_rows(rows, whole_turns=rows.table == "sessions").values()
     if rows.stored_table == "results":
         cases, always = (
             list({case["scenario"]: case for case in found}.values()),
@@ -31,13 +32,27 @@ def to_cases(rows: Selection) -> pd.DataFrame:
     return frame.reindex(columns=list(dict.fromkeys([*always, *frame.columns])))
 
 
-def cases_of_rows(rows: Selection) -> dict[str, dict[str, Any]]:
-    """Each row that can be asked again as a case, by the row's id and in order of time."""
+def cases_of_rows(rows: Selection, *, whole_turns: bool = True) -> dict[str, dict[str, Any]]:
+    """Each row that can be asked again as a case, by the row's id and in order of time.
+
+    With `whole_turns`, the tool calls and results that follow the user's last message are left
+    out. An agent that was handed the old ones would never call its mended tool.
+    """
     if rows.stored_table == "results":
         results = frames.load(rows, ["id", "scenario", *CONTENT_FIELDS, "tags", "metadata"])
         return {result.pop("id"): result for result in decode(results)}
     cases = _from_logs(rows) if "request" in rows.stored.columns else _from_steps_or_sessions(rows)
+    for case in cases if whole_turns else ():
+        case["input"] = _without_last_tool_calls(case["input"])
     return {case["scenario"]: case for case in cases}
+
+
+def _without_last_tool_calls(asked: Any) -> Any:
+    turns = read_messages(asked) if isinstance(asked, list) else []
+    questions = [number for number, turn in enumerate(turns) if turn.role == "user"]
+    if not questions or turns[-1].role != "tool":
+        return asked
+    return to_input(turns[: questions[-1] + 1])
 
 
 def _from_steps_or_sessions(rows: Selection) -> list[dict[str, Any]]:

@@ -15,6 +15,11 @@ from evalkit.models.providers import read_reply_object
 
 CASE_FIELDS = ("input", "scenario", "context", "goal", "tags", "metadata")
 ANSWER_KEYS = ("expected", "expected_tool_calls")
+# The attribute that holds the answer, in what a framework's agent returns.
+_FINAL_ANSWERS = {
+    ("pydantic_ai.run", "AgentRunResult"): "output",
+    ("agents.result", "RunResult"): "final_output",
+}
 
 
 class Stopwatch:
@@ -148,6 +153,8 @@ def case_values(case: Case) -> dict[str, Any]:
 
 def as_output(returned: Any) -> Output:
     """What a target returned, as it is now, and known to be storable."""
+    if answer := _FINAL_ANSWERS.get((type(returned).__module__, type(returned).__name__)):
+        returned = getattr(returned, answer)
     if isinstance(returned, str):
         return Output(returned)
     given = returned if isinstance(returned, Output) else _read_reply(returned) or Output(returned)

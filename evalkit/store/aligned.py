@@ -121,7 +121,7 @@ class AlignedMetrics:
                     files[name] = parts.final_name(parts.new_stem(), draft)
                     draft.replace(home / files[name])
             index = _Index(column.files, files)
-            (scratch / _INDEX).write_text(json.dumps(index))
+            (scratch / _INDEX).write_text(json.dumps(index), "utf-8")
             (scratch / _INDEX).replace(home / _INDEX)
         for path in set(home.glob("*.parquet")) - {home / name for name in files.values()}:
             path.unlink()

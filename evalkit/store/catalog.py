@@ -94,7 +94,7 @@ class CatalogReader:
         if size >= _REMEMBER_FROM_BYTES:
             with suppress(OSError):
                 memo.parent.mkdir(exist_ok=True)
-                memo.write_text(json.dumps(entries))
+                memo.write_text(json.dumps(entries), "utf-8")
         return entries
 
 

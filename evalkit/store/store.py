@@ -22,7 +22,7 @@ from filelock import FileLock
 from evalkit.core.errors import EvalkitError, InputError, WorkspaceError, suggest
 from evalkit.core.files import sources as file_sources
 from evalkit.core.interrupts import interruptible, raise_if_interrupted
-from evalkit.store import catalog, files, layout, schema
+from evalkit.store import catalog, files, layout, schema, sqlite
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer, flush_soon
 from evalkit.store.catalog import Catalog
@@ -67,6 +67,7 @@ class Store:
         self._inventory = Inventory(self.folder, self.buffer, self.bulk_database)
         self.listings = self._inventory.listings
         self._replaced: ReplacedCache = {}
+        self._is_closed = False
         self._aligned = AlignedMetrics(self.folder, self.listings["metrics"], self.bulk_database)
         self.screen = Screen(self.folder, self.buffer, self._unscreened_deletion, self.scrub)
         self._checked_names: dict[str, set[str]] = {table: set() for table in schema.TABLES}
@@ -84,7 +85,7 @@ class Store:
         self.state_dir.mkdir(parents=True, exist_ok=True)
         ignored = self.state_dir / ".gitignore"
         if not ignored.exists() or not ignored.stat().st_size:  # Its writing was cut short.
-            ignored.write_text("*\n")
+            ignored.write_bytes(b"*\n")
         if not exists:
             with self.lock():
                 if not layout.exists(self.folder):
@@ -128,7 +129,18 @@ class Store:
         except Exception:
             with self.disk_errors():  # Not around the call, of which it would be a tenth.
                 raise
+        self._is_closed = False
         flush_soon(self._flush_if_still_there)
+
+    def close(self) -> None:
+        """Flush, and close the buffer and the caches until they are next needed."""
+        self._is_closed = True  # Or the flush that is already arranged would open them again.
+        try:
+            self.flush()
+        except BaseException:
+            self._is_closed = False
+            raise
+        sqlite.close_all(self.state_dir)
 
     def read_file(self, sha256: str) -> bytes | None:
         """The bytes of a file that a row refers to, if this workspace has it."""
@@ -283,7 +295,8 @@ class Store:
 
     def _flush_if_still_there(self) -> None:
         # A workspace that was moved took its buffer along, and one that was removed stays so.
-        if self.buffer.database.path.exists() and not self.buffer.is_empty():
+        is_there = not self._is_closed and self.buffer.database.path.exists()
+        if is_there and not self.buffer.is_empty():
             self.flush()
 
     @contextmanager

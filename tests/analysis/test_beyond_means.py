@@ -220,3 +220,17 @@ def test_a_dropped_metric_is_gone_and_stays_gone(ws, tmp_path):
     assert build.results.evaluate([ek.Sql("draft", "true")]).df()["draft"].tolist() == [1] * 4
     with pytest.raises(ek.NotFoundError, match="exact_match"):
         ws.results.drop_metric("exact_mach")
+
+
+def test_classes_are_read_from_the_answer_and_not_from_the_thoughts(ws):
+    said = ["<think>It's good?</think>no", "<think>Hm.</think> yes", "<think>So.</think>yes", "no"]
+    cases = [{"input": text, "expected": "yes"} for text in said]
+    results = ws.execution().run(cases, target=lambda input: input)
+    assert results.confusion().loc["yes"].to_dict() == {"no": 2, "yes": 2}
+    # The F1 of "yes" is 2/3, and that of "no" is 0.
+    assert results.summary(metrics=ek.MacroF1())["mean"].tolist() == approx([1 / 3])
+
+
+def test_the_error_rate_is_a_metric(ws):
+    add_logs(ws, [{"success": number > 2} for number in range(10)])
+    assert ws.logs.summary(metrics="error_rate")[["n", "mean"]].values.tolist() == [[10, 0.3]]

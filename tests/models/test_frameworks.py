@@ -50,7 +50,7 @@ def openai_agents(server):
     agent = agents.Agent("a", model=model, tools=[agents.function_tool(sky)])
 
     async def app(input):
-        return (await agents.Runner.run(agent, input)).final_output
+        return await agents.Runner.run(agent, input)
 
     return app
 
@@ -64,7 +64,7 @@ def pydantic_ai(server):
     agent = module.Agent(OpenAIChatModel("gpt-4o", provider=provider), tools=[sky])
 
     async def app(input):
-        return (await agent.run(input)).output
+        return await agent.run(input)
 
     return app
 

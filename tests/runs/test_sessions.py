@@ -65,6 +65,19 @@ def test_tool_calls_are_no_turns_and_a_last_failure_leaves_no_answer(ws, server)
     assert (session["messages"], session["output"], session["cost"]) == (messages, None, None)
 
 
+def test_a_case_from_an_agents_turn_starts_before_its_tools_ran(ws):
+    call = {"id": "c", "type": "function", "function": {"name": "pay", "arguments": "{}"}}
+    turn = [
+        {"role": "user", "content": "Refund me."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "Payments are down."},
+    ]
+    ws.import_logs([{"input": turn, "output": "Sorry.", "session_id": "s"}])
+    assert ws.cases.add("kept", ws.logs).df()["input"].tolist() == ["Refund me."]
+    assert ws.sessions.to_cases()["input"].tolist() == ["Refund me."]
+    assert len(ws.logs.to_cases()["input"][0]) == 3  # One call, to replay on another model.
+
+
 def test_sessions_are_judged_labelled_and_deleted(ws, server):
     client = ws.client(server.client())
     for name, last in (("a", "thanks, solved"), ("b", "Jane Doe gives up")):

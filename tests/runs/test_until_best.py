@@ -136,3 +136,11 @@ def test_best_of_imported_results(ws):
     assert ws.results.where(model="a").best().contenders == ["a"]
     with pytest.raises(ek.InputError, match="compare"):
         ws.logs.best("cost")
+
+
+def test_tradeoffs_keep_every_case_that_the_leaders_of_a_race_ran(build):
+    results = race(build, {"poor": 0.1, "a": 0.8, "b": 0.8}, count=60)
+    by_hand = results.df().groupby("model")["exact_match"].agg(["mean", "size"])
+    found = results.tradeoffs().set_index("model").loc[by_hand.index]
+    assert found["n"].tolist() == by_hand["size"].tolist() != [60] * 3
+    assert found["exact_match"].tolist() == pytest.approx(by_hand["mean"].tolist())
