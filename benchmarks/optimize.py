@@ -26,13 +26,13 @@ from optimize_tasks import CASES, TASKS, World
 import evalkit as ek
 from evalkit.core.case import Case
 from evalkit.core.metric import Definition
+from evalkit.optimize.gain import find
 from evalkit.optimize.objective import Objective
 from evalkit.optimize.plan import MAX_CANDIDATES
 from evalkit.optimize.proposers import FUNCTION_PATIENCE, CandidateSource
 from evalkit.optimize.search import Rules, Search
 from evalkit.optimize.splits import fit, split
 from evalkit.optimize.state import Candidate, SearchState, Trial
-from evalkit.optimize.verdict import find
 
 MAX_CALLS = 3000
 FIRST_SEED = 10_000  # The search's constants were chosen on seeds below 100.

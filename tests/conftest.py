@@ -16,6 +16,9 @@ NO_DATA = "the public data sets are not at"
 # A shell ignores SIGINT in what it starts in the background, and some tests interrupt a run.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Waiting for the disk matters only in a power cut, which no test makes, and is a tenth of the time.
+os.fsync = lambda descriptor: None
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

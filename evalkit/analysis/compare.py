@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 
 from evalkit.analysis.columns import has_cases, key_columns, require_name, select_list, trimmed
-from evalkit.analysis.consistency import require_consistent
 from evalkit.analysis.contrasts import Contrast, contrasts
+from evalkit.analysis.evaluator_changes import require_consistent
 from evalkit.analysis.groups import (
     IDENTITY,
     SETUP,

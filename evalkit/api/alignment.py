@@ -8,9 +8,9 @@ from evalkit.display.formats import counted, interval, quantity
 from evalkit.display.optimization import GAIN_COLUMNS
 from evalkit.evaluators.judged import Rubric
 from evalkit.optimize.alignment import AlignmentPlan
+from evalkit.optimize.gain import Gain, gain_of
 from evalkit.optimize.record import KIND
 from evalkit.optimize.state import BASELINE
-from evalkit.optimize.verdict import Gain, gain_of
 from evalkit.stats.estimate import ALPHA, PASS_FAIL
 from evalkit.store.store import Store
 

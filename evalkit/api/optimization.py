@@ -12,7 +12,8 @@ from evalkit.display.cards import Card, Displayable
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import spending
-from evalkit.optimize.parts import unified_diff
+from evalkit.optimize.gain import Gain
+from evalkit.optimize.prompt_parts import unified_diff
 from evalkit.optimize.record import (
     KIND,
     Record,
@@ -22,7 +23,6 @@ from evalkit.optimize.record import (
     with_true_status,
 )
 from evalkit.optimize.state import BASELINE, Journal
-from evalkit.optimize.verdict import Gain
 from evalkit.store.store import Store
 
 if TYPE_CHECKING:

@@ -46,8 +46,8 @@ from evalkit.models.model import Model
 from evalkit.models.prices import Price
 from evalkit.models.prompt import Prompt
 from evalkit.models.steps import Step, step
+from evalkit.optimize.gain import Gain
 from evalkit.optimize.plan import OptimizerConfig
-from evalkit.optimize.verdict import Gain
 from evalkit.runs.case import ScenarioClient
 from evalkit.runs.conversation import SimulatedUser
 from evalkit.stats.power import cases_needed

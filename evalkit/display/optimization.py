@@ -9,10 +9,10 @@ from evalkit.display.cards import Card
 from evalkit.display.diff import Piece, word_diff
 from evalkit.display.formats import Unit, counted, interval, quantity, shorten
 from evalkit.display.transcript import clipped
-from evalkit.optimize.parts import unified_diff
+from evalkit.optimize.gain import Finding
+from evalkit.optimize.prompt_parts import unified_diff
 from evalkit.optimize.record import Record, candidate_of, finding_of
 from evalkit.optimize.state import BASELINE
-from evalkit.optimize.verdict import Finding
 
 _STOPS = {
     "max_calls": "The search ran until max_calls.",

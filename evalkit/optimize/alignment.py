@@ -26,8 +26,8 @@ from evalkit.models.caller import current_scope
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import job
-from evalkit.optimize.parts import Tuned
 from evalkit.optimize.plan import OptimizerConfig, SearchPlan, identity_of
+from evalkit.optimize.prompt_parts import Tuned
 from evalkit.optimize.proposers import Attempt
 from evalkit.optimize.record import KIND, candidate_of
 from evalkit.optimize.splits import question

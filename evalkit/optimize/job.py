@@ -17,8 +17,8 @@ from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize import spending
 from evalkit.optimize.objective import Objective
-from evalkit.optimize.parts import TEXT_KINDS, texts
 from evalkit.optimize.plan import SearchPlan
+from evalkit.optimize.prompt_parts import TEXT_KINDS, texts
 from evalkit.optimize.proposers import (
     Attempt,
     CandidateSource,

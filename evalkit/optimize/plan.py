@@ -18,7 +18,7 @@ from evalkit.models.caller import DEFAULT_CONCURRENCY, new_caller
 from evalkit.models.model import Model, as_model
 from evalkit.models.prompt import Prompt
 from evalkit.optimize.objective import USAGE
-from evalkit.optimize.parts import KINDS, TEXT_KINDS, Tuned, by_prefix, version
+from evalkit.optimize.prompt_parts import KINDS, TEXT_KINDS, Tuned, by_prefix, version
 from evalkit.optimize.proposers import Attempt, as_example
 from evalkit.optimize.spending import SearchLog
 from evalkit.optimize.splits import fit, question, split

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.optimize.parts import Edit
+from evalkit.optimize.prompt_parts import Edit
 
 Array = NDArray[np.float64]
 

@@ -5,12 +5,12 @@ from statistics import fmean
 from typing import Any
 
 from evalkit.models.model import as_model
+from evalkit.optimize.gain import Finding, Gain, find
 from evalkit.optimize.objective import USAGE, Objective, mean_of
-from evalkit.optimize.parts import dump_prompts, load_prompts
 from evalkit.optimize.plan import SearchPlan
+from evalkit.optimize.prompt_parts import dump_prompts, load_prompts
 from evalkit.optimize.search import DUPLICATE, ValidationScores
 from evalkit.optimize.state import BASELINE, Candidate, SearchState
-from evalkit.optimize.verdict import Finding, Gain, find
 from evalkit.store.store import Store
 
 KIND = "optimizations"

@@ -15,8 +15,8 @@ from evalkit.core.case import Case
 from evalkit.core.errors import BudgetError
 from evalkit.optimize import acquisition
 from evalkit.optimize.objective import Objective
-from evalkit.optimize.parts import edit_of, objection
 from evalkit.optimize.posterior import ScoreMatrix
+from evalkit.optimize.prompt_parts import edit_of, objection
 from evalkit.optimize.proposers import (
     Attempt,
     CandidateSource,
