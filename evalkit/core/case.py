@@ -67,8 +67,7 @@ def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str
     imported result, whose file cannot tell the case's metadata from the result's, still pairs.
     Files count as their data URLs, so that a case is the same once it has been stored.
     """
-    values = (x.reference if type(x) is File else x for x in map(content.get, CONTENT_FIELDS))
-    texts = ["" if x is None else to_inline(to_text(x, sort_keys=True) or "") for x in values]
+    texts = ["" if x is None else _content_text(x) for x in map(content.get, CONTENT_FIELDS)]
     version = _digest("\x1f".join(texts))
     if not metadata:
         return version
@@ -78,6 +77,11 @@ def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str
 def case_name(version: str) -> str:
     """The name of a case that was given none."""
     return f"case-{_digest(version)}"
+
+
+def _content_text(value: Any) -> str:
+    text = value.reference if type(value) is File else to_text(value, sort_keys=True)
+    return to_inline(text or "")
 
 
 def _digest(text: str) -> str:

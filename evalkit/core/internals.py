@@ -10,7 +10,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any, cast
 
 # asyncio
 
@@ -99,6 +99,14 @@ def aiohttp_response(request: Any, content_type: str, body: bytes) -> Any:
     response.content.feed_data(body)
     response.content.feed_eof()
     return response
+
+
+# openpyxl
+
+
+def sheet_xml(sheet: Any) -> IO[bytes]:
+    """The XML of a sheet of a workbook that was opened read-only, as a newly opened file."""
+    return cast(IO[bytes], sheet._get_source())
 
 
 # The OpenAI and Anthropic SDKs

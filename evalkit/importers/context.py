@@ -210,7 +210,8 @@ class ImportContext:
         """
 
         def on_columns(*columns: pa.ChunkedArray) -> pa.Array:
-            rows = list(zip(*(column.to_pylist() for column in columns), strict=True))
+            # By way of numpy, which makes texts several times as fast as `to_pylist` does.
+            rows = list(zip(*(column.to_numpy().tolist() for column in columns), strict=True))
             found = {row: None if row[0] is None else python(*row) for row in set(rows)}
             return pa.array([found[row] for row in rows], result_type)
 

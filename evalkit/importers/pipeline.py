@@ -386,7 +386,7 @@ def _items(given: Any, table: str | None, options: ImportOptions) -> list[_Item]
     ):
         found = chosen or recognize(source, options, table)
         if isinstance(found, Outline):
-            same = items[-1:] if found.dialect and found == last and not by_file else []
+            same = items[-1:] if found.layout and found == last and not by_file else []
         else:
             same = [item for item in items if item.format is found]
         if same:

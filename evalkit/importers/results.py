@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from evalkit.core.case import CONTENT_FIELDS, case_version
 from evalkit.core.errors import InputError
-from evalkit.core.files import PREFIX
 from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
 from evalkit.importers.cells import SqlValue
@@ -28,7 +27,7 @@ from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier, literal
 
-_DIGITS = 16  # Of the digests in a case's version and name.
+_DIGITS = 16  # Of the digest in a case's name.
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
 
@@ -82,21 +81,15 @@ def _version(ctx: ImportContext, mapping: ColumnMapping) -> str:
         return "NULL"
     # `expected_tool_calls` is always JSON, and `json_fields` lists which of the others are.
     marks = "concat_ws(',', array_to_string(json_fields, ','), 'expected_tool_calls')"
-    general = ctx.function(functools.partial(_case_version, names), marks, *names)
-    # Python spells out JSON and files. Plain texts are digested as they are, which SQL can do.
-    texts = (f"coalesce({name}, '')" if name in names else "''" for name in CONTENT_FIELDS)
-    has_files = " OR ".join(f"contains({name}, '{PREFIX}')" for name in names)
-    return f"""CASE WHEN coalesce({", ".join(names)}) IS NULL THEN NULL
-        WHEN json_fields NOT NULL OR expected_tool_calls NOT NULL OR {has_files} THEN {general}
-        ELSE left(md5(concat_ws(chr(31), {", ".join(texts)})), {_DIGITS}) END"""
+    version = ctx.function(functools.partial(_case_version, names), marks, *names)
+    return f"CASE WHEN coalesce({', '.join(names)}) IS NOT NULL THEN {version} END"
 
 
 def _case_version(names: list[str], json_fields: str, *texts: str | None) -> str:
-    are_json = json_fields.split(",")
-    content = {
-        name: json.loads(text) if text and name in are_json else text
-        for name, text in zip(names, texts, strict=True)
-    }
+    content = dict(zip(names, texts, strict=True))
+    for name in json_fields.split(","):
+        if text := content.get(name):
+            content[name] = json.loads(text)
     return case_version(content, {})
 
 

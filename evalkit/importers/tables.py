@@ -35,7 +35,7 @@ from evalkit.importers.files import (
 )
 from evalkit.importers.json_tables import is_tidy, read_objects, rows_key
 from evalkit.importers.mapping import ColumnMapping
-from evalkit.importers.text_tables import dialect_of, read_delimited, read_excel
+from evalkit.importers.text_tables import csv_layout, read_delimited, read_excel
 from evalkit.importers.typed_tables import FRAME, read_frame, read_parquet
 
 _Used = TypeVar("_Used")
@@ -111,12 +111,12 @@ class Outline:
     Attributes:
         names: Its columns, as far as they are seen.
         first: Its first JSON object, if it has any.
-        dialect: How it is written, if DuckDB can read it together with others of the same outline.
+        layout: How it is written, if DuckDB can read it together with others of the same outline.
     """
 
     names: tuple[str, ...] = ()
     first: Row = dataclasses.field(default_factory=dict, compare=False)
-    dialect: object = None
+    layout: object = None
 
 
 def outline(source: Source, options: ImportOptions) -> Outline:
@@ -125,9 +125,9 @@ def outline(source: Source, options: ImportOptions) -> Outline:
         return Outline(tuple(map(str, source.columns)))
     match kind_of(source, options.encoding):
         case "text":
-            dialect = dialect_of(source, options)
-            names = tuple(name.strip() for name in dialect.header)
-            return Outline(names, dialect=(dialect, is_gzip(source)) if dialect.is_tidy else None)
+            table = csv_layout(source, options)
+            names = tuple(name.strip() for name in table.header)
+            return Outline(names, layout=(table, is_gzip(source)) if table.is_tidy else None)
         case "json":
             first, shape = first_object(source, options.encoding), layout(source, options.encoding)
             rows = first[key][0] if (key := rows_key(first)) else first
@@ -140,7 +140,7 @@ def outline(source: Source, options: ImportOptions) -> Outline:
 
 
 def read_table(ctx: ImportContext, sources: Sequence[Source], reading: Reading) -> SourceTable:
-    """The rows of a file or a DataFrame, or of files that share an outline with a dialect."""
+    """The rows of a file or a DataFrame, or of files that share an outline with a layout."""
     path, placed = sources[0], reading is Reading.PLACED
     if isinstance(path, pd.DataFrame):
         return read_frame(ctx, path, placed=placed)

@@ -19,6 +19,7 @@ from xml.etree.ElementTree import iterparse
 import pyarrow as pa
 
 from evalkit.core.errors import InputError, suggest
+from evalkit.core.internals import sheet_xml
 from evalkit.importers.cells import SourceTable, SqlValue, named_cells
 from evalkit.importers.context import (
     MAX_ROW_BYTES,
@@ -186,7 +187,7 @@ _HEAD_CHARACTERS = 1 << 18
 _PROBE_EVERY_BYTES, _PROBE_BYTES = 8 << 20, 2 << 20
 
 
-class Dialect(NamedTuple):
+class CsvLayout(NamedTuple):
     """How a text table is written. DuckDB can read one that is tidy."""
 
     delimiter: str
@@ -195,7 +196,7 @@ class Dialect(NamedTuple):
     is_tidy: bool
 
 
-def dialect_of(path: Path, options: ImportOptions) -> Dialect:
+def csv_layout(path: Path, options: ImportOptions) -> CsvLayout:
     """What the start of a text table shows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with open_text(path, options.encoding) as text:
@@ -213,13 +214,13 @@ def dialect_of(path: Path, options: ImportOptions) -> Dialect:
     line, header = head[at]
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     untidy = spaced or line > 1 or lines_of_units(head[at + 1 :]) or options.encoding
-    return Dialect(delimiter, tuple(header), spaced, not (untidy or _has_a_huge_line(path)))
+    return CsvLayout(delimiter, tuple(header), spaced, not (untidy or _has_a_huge_line(path)))
 
 
 def read_delimited(ctx: ImportContext, paths: Sequence[Path], *, placed: bool) -> SourceTable:
     """A text table: through DuckDB if it is tidy, and line by line if places are asked for."""
     path, file = paths[0], str(paths[0])
-    delimiter, header, spaced, is_tidy = dialect_of(path, ctx.options)
+    delimiter, header, spaced, is_tidy = csv_layout(path, ctx.options)
     format = "TSV" if delimiter == "\t" else "CSV"
     if placed or not is_tidy:
         with open_text(path, ctx.options.encoding) as text:
@@ -353,7 +354,7 @@ def _merges_and_uncomputed(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[
 
     merges: dict[int, dict[int, int]] = {}
     uncomputed: dict[int, str] = {}
-    with sheet._get_source() as source:
+    with sheet_xml(sheet) as source:
         for _, element in iterparse(source):
             tag = element.tag.rpartition("}")[2]
             if tag == "mergeCell":

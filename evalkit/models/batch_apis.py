@@ -115,19 +115,23 @@ class BatchApi:
             try:
                 text = await self._send("GET", path)
             except BatchRequestError as error:
-                if error.response.status != 404:  # Else its replies have been deleted.
+                if error.response.status != 404:  # 404: the provider has deleted the replies.
                     raise
                 continue
             for line in self._lines(text):
-                yield line["custom_id"], self._reply(line)
+                status, body = self.read_result(line)
+                text = error_message(body["error"]) if status is None else to_json(body)
+                yield line["custom_id"], Response(status, text)
+
+    @staticmethod
+    def read_result(line: Json) -> tuple[int | None, Json]:
+        """The status and body in a line of results. With no status, `error` says why none came."""
+        raise NotImplementedError
 
     def _mark(self, batch: Json) -> str:
         raise NotImplementedError
 
     def _state(self, batch: Json) -> BatchState:
-        raise NotImplementedError
-
-    def _reply(self, line: Json) -> Response:
         raise NotImplementedError
 
     def _lines(self, text: str) -> Iterator[Json]:
@@ -192,10 +196,11 @@ class OpenAIBatchApi(BatchApi):
             is_too_large=any(error.get("code") == "token_limit_exceeded" for error in errors),
         )
 
-    def _reply(self, line: Json) -> Response:
-        if response := line.get("response"):
-            return Response(response["status_code"], to_json(response["body"]))
-        return Response(None, error_message(line.get("error")))
+    @staticmethod
+    def read_result(line: Json) -> tuple[int | None, Json]:
+        response = line.get("response") or {}
+        body = response.get("body") or {"error": line.get("error") or "The batch gave no reply."}
+        return response.get("status_code"), body
 
 
 class AnthropicBatchApi(BatchApi):
@@ -223,15 +228,16 @@ class AnthropicBatchApi(BatchApi):
             paths=[] if batch.get("archived_at") else [f"{self._root}/{batch['id']}/results"],
         )
 
-    def _reply(self, line: Json) -> Response:
+    @staticmethod
+    def read_result(line: Json) -> tuple[int | None, Json]:
         result = line["result"]
         if result["type"] == "succeeded":
-            return Response(200, to_json(result["message"]))
-        if result["type"] == "errored":
-            error = result["error"].get("error") or result["error"]
+            return 200, result["message"]
+        if failure := result.get("error"):
+            error = failure.get("error") or failure
             status = _ANTHROPIC_STATUSES.get(error.get("type"), 500)
-            return Response(status, to_json({"type": "error", "error": error}))
-        return Response(None, f"The request's batch ended it as {result['type']}, with no reply.")
+            return status, {"type": "error", "error": error}
+        return None, {"error": f"The request was {result['type']}."}
 
 
 def batch_api(model: Model) -> type[BatchApi]:

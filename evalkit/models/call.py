@@ -358,7 +358,8 @@ class Call:
             return None
         self.cost, self.duration_ms = entry.cost, entry.duration_ms
         if self.cost is None or self.route.prices:  # The user may have given a price since.
-            self.cost = exchange.cost(self.route.provider, self.created_at, self.route.prices)[0]
+            route, was_batched = self.route, entry.duration_ms is None
+            self.cost = exchange.cost(route.provider, self.created_at, route.prices, was_batched)[0]
         try:
             if self.accept:
                 self.accept(exchange)

@@ -41,6 +41,7 @@ class Entry(NamedTuple):
     """A reply, with what the original call took.
 
     Attributes:
+        duration_ms: None if, and only if, the reply came from a batch.
         waited_ms: The time that the call added to its result. It is less than `duration_ms`
             where calls ran side by side.
         asker: Who made the call, as `models.cache.may_share` takes it, if that is known.

@@ -92,3 +92,16 @@ def test_a_copy_of_googles_client_wraps_its_calls_and_leaves_the_original_open()
         gc.collect()
         original.models.generate_content(model="m", contents="hi")
     assert (len(calls), len(server.requests)) == (2, 3)
+
+
+def test_a_streamed_sheet_gives_its_xml_and_can_still_be_read(tmp_path):
+    openpyxl = pytest.importorskip("openpyxl")
+    book = openpyxl.Workbook()
+    book.active["A1"] = 7
+    book.active.merge_cells("A1:A2")
+    book.save(tmp_path / "book.xlsx")
+    streamed = openpyxl.load_workbook(tmp_path / "book.xlsx", read_only=True)
+    with internals.sheet_xml(streamed.active) as xml:
+        assert b'<mergeCell ref="A1:A2"' in xml.read()
+    assert next(streamed.active.values) == (7,)
+    streamed.close()

@@ -364,3 +364,12 @@ def test_sql_takes_a_frame_among_its_parameters_and_keeps_its_own_tables(ws):
         ws.sql("from logs", logs=frame)
     with pytest.raises(ek.InputError, match="go in a dict"):
         ws.sql("select $n", n=2)
+
+
+@pytest.mark.parametrize(
+    "theirs", ["query_answer", "trim(query_answer, 'query')", '"query_answer"']
+)
+def test_a_mapped_field_leaves_alone_one_whose_name_is_part_of_its_own(ws, values, write, theirs):
+    text = "inputs.query,inputs.query_answer,outputs.fluency.fluency\nCapital?,Paris,5\n"
+    ws.import_results(write("rows.csv", text), columns={"output": theirs})
+    assert values("select input, output from results") == [("Capital?", "Paris")]

@@ -92,7 +92,9 @@ def test_a_run_and_its_judge_pay_half_and_fill_the_cache(ws, server, api):
             ((logs["tokens_in"] + 4 * logs["tokens_out"]) / 1e6).tolist()
         )
     assert set(ws.logs.df()["result_id"]) == set(results["id"])
-    assert build.run(cases, models=model).df()["cached"].all()
+    replayed = build.run(cases, models=model).df()
+    assert replayed["cached"].all()
+    assert replayed["cost"].sum() == pytest.approx(results["cost"].sum())
     assert not server.requests
 
 

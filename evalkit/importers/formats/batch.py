@@ -9,6 +9,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.values import Row
 from evalkit.importers.formats.format import Format, FormatReader
 from evalkit.importers.formats.model_api import call_columns
+from evalkit.models.batch_apis import AnthropicBatchApi, OpenAIBatchApi
 from evalkit.models.providers import provider_named, read_exchange
 from evalkit.models.providers.provider import Exchange
 
@@ -75,9 +76,9 @@ class OpenAIBatch(_Batch):
         )
 
     def call(self, request: Row, line: Row) -> tuple[str | None, Exchange]:
-        response = line["response"] or {}
-        body = response.get("body") or {"error": line.get("error") or "The batch gave no reply."}
-        status = response.get("status_code")
+        if "response" not in line:  # Else a line of any other kind would pass for a failed request.
+            raise KeyError("response")
+        status, body = OpenAIBatchApi.read_result(line)
         return line.get("id"), read_exchange(request.get("body"), body, status, request.get("url"))
 
 
@@ -97,14 +98,9 @@ class AnthropicBatch(_Batch):
         return False
 
     def call(self, request: Row, line: Row) -> tuple[str | None, Exchange]:
-        result = line["result"]
-        if result["type"] == "succeeded":
-            body = result["message"]
-        elif result["type"] not in ("errored", "canceled", "expired"):
-            raise ValueError(f"a result has no type {result['type']!r}")
-        else:
-            failure = result.get("error") or {"error": f"The request was {result['type']}."}
-            body = {"error": failure.get("error", failure)}
+        if (kind := line["result"]["type"]) not in ("succeeded", "errored", "canceled", "expired"):
+            raise ValueError(f"a result has no type {kind!r}")
+        _, body = AnthropicBatchApi.read_result(line)  # The status is inferred, not in the file.
         api = provider_named("anthropic")
         return body.get("id"), read_exchange(request.get("params"), body, api=api)
 

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,11 +16,12 @@ from evalkit.importers.cells import UNKNOWN
 from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import FormatReader, metric_name
 from evalkit.importers.formats.values import result_input, result_output, tool_calls
-from evalkit.importers.names import usual_column
+from evalkit.importers.names import find_column, usual_column
 from evalkit.importers.scores import usually_bad
 
 Scales = Mapping[str, tuple[int, int]]
 NO_VALUE = "The evaluator gave no value."
+_SQL_NAME = re.compile(r"""'[^']*'|"([^"]+)"|(\w+)""")  # A text in single quotes names nothing.
 _CONTENT = ("input", "output", "expected", "context", "retrieved", "scenario", "model")
 
 
@@ -117,9 +119,8 @@ def own_columns(reader: FormatReader, fields: Row, other_names: Mapping[str, str
         other_names: For our columns, what this tool calls them beside the usual names.
     """
     asked = reader.options.columns
-    row = {
-        name: fields[name] for name in fields if any(name in (sql or "") for sql in asked.values())
-    }
+    named = {name for theirs in filter(None, asked.values()) for name in _named_by(theirs, fields)}
+    row = {name: value for name, value in fields.items() if name in named}
     rest = {name: value for name, value in fields.items() if name not in row}
     for ours in (name for name in _CONTENT if name not in asked):
         if theirs := usual_column(ours, rest, other_names.get(ours, "").split()):
@@ -131,6 +132,14 @@ def own_columns(reader: FormatReader, fields: Row, other_names: Mapping[str, str
         row["input"] = result_input(to_chat(turns))
     kept = {name: value for name, value in rest.items() if typed(value) is not None}
     return {name: None if x != x else x for name, x in row.items()} | {"metadata": kept or None}
+
+
+def _named_by(theirs: str, fields: Row) -> list[str]:
+    """The fields that a value of `columns=` names: it is a field's name, or else SQL."""
+    if column := find_column(theirs, fields):
+        return [column]
+    words = {(quoted or bare).lower() for quoted, bare in _SQL_NAME.findall(theirs)}
+    return [name for name in fields if name.lower() in words]
 
 
 def _conversation_or(cell: Any) -> Any:
