@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.grouping import independent_unit
+from evalkit.analysis.groups import CASE
 from evalkit.analysis.label_weights import comparable
 from evalkit.analysis.measures import (
     MOST_LABELS,
@@ -21,10 +22,12 @@ from evalkit.analysis.measures import (
     with_measures,
 )
 from evalkit.analysis.topics import is_new, topic_columns
+from evalkit.analysis.units import independent_unit
 from evalkit.core.errors import InputError
+from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Names
-from evalkit.stats.drift import WARM_UP, Floats, shifts
-from evalkit.stats.estimate import ALPHA, PASS_FAIL
+from evalkit.stats.drift import WARM_UP, shifts
+from evalkit.stats.estimate import ALPHA, PASS_FAIL, Floats
 from evalkit.store.filters import le
 from evalkit.store.selection import Selection
 from evalkit.store.sessions import SESSION_OF_LOG
@@ -32,9 +35,9 @@ from evalkit.store.topics import NEW
 from evalkit.store.views import POSITION
 
 ERROR_RATE = "error_rate"
-# Every row had a topic at first. Later a few in a hundred fit none, even if nothing has changed.
+# The rows from which topics were made all have one, but a few later rows fit none even in unchanged
+# traffic. So the label `new`, and a topic made of such rows, are drift only above these shares.
 _USUAL_MISFITS, _USUAL_NEW_TOPIC = 0.1, 0.03
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class Moves:
 
 def moment(microseconds: float) -> datetime | None:
     """One of a stream's times."""
-    return None if np.isnan(microseconds) else _EPOCH + timedelta(microseconds=int(microseconds))
+    return None if np.isnan(microseconds) else EPOCH + timedelta(microseconds=int(microseconds))
 
 
 def measures_or_errors(rows: Selection, name: str) -> list[Measure]:
@@ -147,8 +150,13 @@ def quality_metrics(rows: Selection) -> list[str]:
 def find_moves(rows: Selection, metrics: Names = None) -> Moves:
     """What `Dataset.drift` does."""
     names = listed([*quality_metrics(rows), "cost", "duration_ms"] if metrics is None else metrics)
+    return _watch(rows, names, asked=metrics is not None)
+
+
+def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> Moves:
+    """A metric that cannot be watched is refused if it was asked for, and otherwise noted."""
     notes: list[str] = []
-    names = comparable(rows, names, metrics is not None, notes)
+    names = comparable(rows, names, asked, notes)
     measures = [m.with_errors_as_failures() for n in names for m in measures_or_errors(rows, n)]
     if statistic := next((measure for measure in measures if measure.statistic), None):
         raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")
@@ -156,7 +164,19 @@ def find_moves(rows: Selection, metrics: Names = None) -> Moves:
     found: list[Move] = []
     kept, watched = [], []
     for measure in measures:
-        count, streams = _streams(rows, measure)
+        values = _values(rows, measure)
+        if len(values) and not values["is_shared"].to_numpy().any():
+            cause = (
+                f"The executions that have {measure.name} have no case in common, so a change may "
+                "be one of cases. Keep some that ran the same ones, with where(execution=[...])."
+            )
+            if asked:
+                raise InputError(cause)
+            notes.append(cause)
+            continue
+        if len(shared := values.filter(values["is_shared"])) < len(values):
+            notes.append("Only the cases that every execution has are watched.")
+        count, streams = _streams(shared, measure)
         for stream in streams:
             if len(stream.sizes) <= WARM_UP:
                 notes.append(
@@ -169,20 +189,19 @@ def find_moves(rows: Selection, metrics: Names = None) -> Moves:
             found += moves
             kept += [stream] * (bool(moves) or stream.measure.label is None)
             watched.append(measure.name)
-        if not count and metrics is not None:
+        if not count and asked:
             notes.append(f"No row has {measure.name}.")
     if has_cases(rows):
         notes.append("Results are read an execution at a time. compare() pairs their cases.")
-    found.sort(key=lambda move: (move.detected_at or _EPOCH, -abs(move.after - move.before)))
-    return Moves(found, kept, list(dict.fromkeys(watched)), notes)
+    found.sort(key=lambda move: (move.detected_at or EPOCH, -abs(move.after - move.before)))
+    return Moves(found, kept, list(dict.fromkeys(watched)), list(dict.fromkeys(notes)))
 
 
 def moves_in(rows: Selection, summary: pd.DataFrame) -> list[Move]:
     """The changes in the metrics of a summary of some rows, as far as they have a time."""
     shown = dict.fromkeys(summary["metric"])
     names = [name for name in shown if not measures_of(rows, name)[0].statistic]
-    names = comparable(rows, names, False, [])
-    return [move for move in find_moves(rows, names).found if move.started_at]
+    return [move for move in _watch(rows, names, asked=False).found if move.started_at]
 
 
 def _ended(sessions: Selection) -> Selection:
@@ -209,26 +228,34 @@ def _moves(rows: Selection, stream: Stream, alpha: float) -> list[Move]:
     return moves
 
 
-def _streams(rows: Selection, measure: Measure) -> tuple[int, Iterator[Stream]]:
-    """How many streams a measure has, and each: one, or one for each of its commonest labels."""
+def _values(rows: Selection, measure: Measure) -> pa.Table:
+    """Each value, its unit's rank in time, its time, and whether every execution has its case."""
     rows, unit = independent_unit(with_measures(rows, measure).with_columns(POSITION))
-    time, place = "epoch_us(created_at)", POSITION
+    time, place, case, is_shared = "epoch_us(created_at)", POSITION, "", "true"
     if has_cases(rows):
         # Cases are run in the order of their file, which says nothing of time.
         began = "min(coalesce(created_at, stored_at)) over (partition by execution)"
         time, unit = f"epoch_us({began})", f"hash(execution, {unit})"
-        place = unit
+        place, case = unit, f", hash(execution) as execution_id, hash({CASE}) as case_id"
+        is_shared = """count(distinct execution_id) over (partition by case_id)
+            = (select count(distinct execution_id) from timed)"""
     # Rows without a time have no place among those with one, but alone they are as they were added.
-    found = rows.query(f"""with scored as materialized (
+    return rows.query(f"""with scored as materialized (
             from (select {unit} as unit, {time} as time, {place} as place, {measure.value} as value
-                from rows) where value is not null
+                {case} from rows) where value is not null
         ), timed as (from scored where time is not null or (select count(time) from scored) = 0)
-        select dense_rank() over (order by last, latest, unit) - 1 as unit, time::double, value
+        select dense_rank() over (order by last, latest, unit) as unit, time::double, value,
+            {is_shared} as is_shared
         from (select *, max(time) over own as last, max(place) over own as latest
             from timed window own as (partition by unit))""")
+
+
+def _streams(found: pa.Table, measure: Measure) -> tuple[int, Iterator[Stream]]:
+    """How many streams `_values` make, and each: one, or one for each of the commonest labels."""
     if not len(found):
         return 0, iter(())
-    units, times = found[0].to_numpy(), found[1].to_numpy()
+    ranks, times = found[0].to_numpy(), found[1].to_numpy()
+    units = np.cumsum(np.bincount(ranks) > 0)[ranks] - 1  # Without the gaps of unshared cases.
     sizes = np.bincount(units).astype(float)
     starts, ends = np.full((2, len(sizes)), np.nan)
     np.fmin.at(starts, units, times)

@@ -18,11 +18,11 @@ from evalkit.analysis.grouping import (
     Request,
     RowGroup,
     RowGroups,
-    independent_unit,
     shares,
 )
 from evalkit.analysis.measures import Measure, cut_off, with_measures
 from evalkit.analysis.pairing import REGRESSIONS
+from evalkit.analysis.units import independent_unit
 from evalkit.core.errors import EvalkitError, InputError, whole_number
 from evalkit.core.message import ToolResult, read_messages
 from evalkit.core.values import Row, to_text
@@ -30,20 +30,26 @@ from evalkit.models.budget import CallEstimate
 from evalkit.models.caller import LocalCaller
 from evalkit.models.embeddings import Embed, Embedder, embedder_for
 from evalkit.models.model import Model, as_model
-from evalkit.stats.clustering import find_centres, unit
+from evalkit.stats.clustering import find_centres, normalized
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.filters import Expression, Match
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
-from evalkit.store.topics import distinct
+from evalkit.store.topics import claim_name
 
 JUDGED_SAMPLE, SAMPLE = 200, 10_000
+ANY_FAILURE = "an error, a thumb down or a failed metric"
 _SAME_MODE = 0.7  # The cosine above which two groups say the same thing.
 _LINE_LETTERS, _NAME_LETTERS, _SHOWN_LETTERS = 400, 100, 40_000
 _SHOWN = ("input", "context", "messages", "tool_calls", "output", "expected", "error")
 _ERROR_CLASS = re.compile(r"^[\w.]*(?:Error|Exception|Timeout)\b")
 _STATUS = re.compile(r"(?i)(?:^|http|status|code)\W{0,3}([45]\d\d)\b")
+# "Error: no such file" and "Error running it", but not "Errors: 0", "Error: none" or "Error rate".
+_REPORTS_ERROR = re.compile(
+    r"(?i)\s*error\b(?!\W*(code\W*)?(0|none|null|false)\b)"
+    r"(?! *-?(free|rates?|counts?|logs?|levels?|budgets?|bars?)\b)"
+)
 _MEANINGS = {"thumbs_up": "a thumb down", "feedback": "a thumb down", ERROR_RATE: "an error"}
 _ASKING = """\
 This work of an AI system was marked as a failure. Say in one short sentence what went wrong. \
@@ -108,7 +114,7 @@ def failures_of(rows: Selection, metric: str | None) -> Failures:
             )
     tests = [fails(measure, metric is not None) for measure in measures]
     reasons = (f"if({test}, {m.reason}, null)" for test, m in zip(tests, measures, strict=True))
-    meaning = "an error, a thumb down or a failed metric"
+    meaning = ANY_FAILURE
     if metric is not None:
         meaning = _MEANINGS.get(first.name, f"an error, or a failure of {metric}")
         if first.scale.kind == "bounded" and not first.volunteered:
@@ -174,7 +180,7 @@ def find_failure_modes(
     found, taken = [], set[str]()
     for number, numbers in shares(groups, np.array([r["unit"] for r in records], "u8")).items():
         typical = accounts[modes[number][0]]
-        name = distinct(_name(typical), taken)
+        name = claim_name(_name(typical), taken)
         texts = dict.fromkeys(accounts[place].text for place in modes[number])
         numbers |= {"examples": list(texts)[:EXAMPLES], "source": typical.source}
         ids = [records[place]["id"] for place in modes[number]]
@@ -250,7 +256,7 @@ def _tool_error(messages: Any) -> tuple[str, str] | None:
     for turn in read_messages(messages):
         names |= {call.id: call.name for call in turn.tool_calls}
         for result in turn.parts_of(ToolResult):
-            if result.is_error or result.text.lstrip().lower().startswith("error"):
+            if result.is_error or _REPORTS_ERROR.match(result.text):
                 return result.name or names.get(result.call_id, "tool"), result.text
     return None
 
@@ -325,6 +331,6 @@ def _modes(accounts: Sequence[_Account], ids: Sequence[str], embedder: Embedder)
         groups, vectors = centres.nearest(seen.vectors)[0][seen.places], seen.vectors[seen.places]
         for group in np.unique(groups):
             own = np.flatnonzero(groups == group)
-            cosines = vectors[own] @ unit(vectors[own].mean(axis=0, keepdims=True))[0]
+            cosines = vectors[own] @ normalized(vectors[own].mean(axis=0, keepdims=True))[0]
             modes.append([places[at] for at in own[np.argsort(-cosines, kind="stable")]])
     return modes

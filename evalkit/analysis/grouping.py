@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases
-from evalkit.analysis.groups import CASE
-from evalkit.analysis.units import Units
 from evalkit.core.concurrency import run_sync, work_through
 from evalkit.core.errors import CallError
 from evalkit.core.progress import progress
@@ -73,13 +70,6 @@ class RowGroups:
         columns = ["topic", "n", "share", "low", "high", "examples", *self.more_columns]
         records = [{"topic": group.name, **group.numbers} for group in self.found]
         return pd.DataFrame(records, columns=columns)
-
-
-def independent_unit(rows: Selection) -> tuple[Selection, str]:
-    """The rows, and SQL over them for a number that those of one session or case share."""
-    units = Units.of(rows, ())
-    own = f"hash({CASE})" if has_cases(rows) else "hash(id)"
-    return rows.with_columns(*units.columns), f"coalesce({units.cluster or 'null'}, {own})"
 
 
 def shares(groups: Numbers, units: Numbers) -> dict[int, dict[str, Any]]:

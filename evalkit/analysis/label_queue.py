@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalkit.analysis.columns import has_cases
 from evalkit.analysis.measures import HUMAN, Measure, measure_of, measures_of, with_measures
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
@@ -33,8 +32,8 @@ def usual_guides(rows: Selection) -> list[str]:
     """The metrics that evaluators gave, apart from classes."""
     return [
         name
-        for name, ways in rows.definitions().items()
-        if ways and all(way.evaluator != HUMAN and way.kind != "label" for way in ways)
+        for name, definitions in rows.definitions().items()
+        if definitions and all(d.evaluator != HUMAN and d.kind != "label" for d in definitions)
     ]
 
 
@@ -84,7 +83,7 @@ class LabelSample:
         ):
             new.append(int(starts[stratum] + taken[stratum]))
             taken[stratum] += 1
-        # Or the order would tell a labeller what the judge said.
+        # Shuffled, since rows that came stratum by stratum would give away the judge's verdicts.
         np.random.default_rng([abs(record.seed), len(record.picks)]).shuffle(new)
         record.picks += new
 
@@ -108,7 +107,7 @@ class LabelSample:
         ids, measure = self._ids_of(self.record, size), self.measure()
         rows = self.selection(size).with_columns(*self._units.columns)
         found = (with_measures(rows, measure) if measure else rows).query(
-            f"""select id, {self._cluster} as cluster,
+            f"""select id, {self._units.of_row} as cluster,
             {measure.value if measure else "null::double"} as value from rows"""
         )
         strata = self.record.strata(self.record.picks[:size])
@@ -163,11 +162,6 @@ class LabelSample:
     def _units(self) -> Units:
         return Units.of(self.rows, ())
 
-    @property
-    def _cluster(self) -> str:
-        own = "hash(scenario)" if has_cases(self.rows) else "hash(id)"
-        return f"coalesce({self._units.cluster or 'null'}, {own})"
-
     def _ids_of(self, record: QueueRecord, size: int | None = None) -> list[str | None]:
         digests = record.digests[record.picks[:size]].tolist()
         if unknown := [digest for digest in digests if digest not in self._ids]:
@@ -188,7 +182,7 @@ class LabelSample:
         measures = [measure for name in names for measure in measures_of(self.rows, name)]
         rows = with_measures(self.rows, *measures).with_columns(*self._units.columns)
         counts = "".join(f", count({measure.value})" for measure in measures)
-        totals = rows.query(f"select count(distinct {self._cluster}){counts} from rows")
+        totals = rows.query(f"select count(distinct {self._units.of_row}){counts} from rows")
         independent, *scored = (column[0].as_py() for column in totals.columns)
         measures = [measure for measure, count in zip(measures, scored, strict=True) if count]
         if guides is None:

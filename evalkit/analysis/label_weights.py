@@ -100,11 +100,13 @@ def _places(queue: QueueRecord, labelled: Integers) -> tuple[Integers, np.ndarra
     return stratum, is_pick
 
 
-def comparable(rows: Selection, names: Sequence[str], asked: bool, notes: list[str]) -> list[str]:
+def comparable(
+    rows: Selection, names: Sequence[str], asked: bool = True, notes: list[str] | None = None
+) -> list[str]:
     """The metrics whose rows all had the same chance of a label. Others are refused, or noted."""
     kept, definitions = [], rows.definitions()
     for name in names:
-        by_people = any(way.evaluator == HUMAN for way in definitions.get(name, ()))
+        by_people = any(each.evaluator == HUMAN for each in definitions.get(name, ()))
         if by_people and (weights := LabelWeights.of(rows, name)):
             labels = pd.DataFrame({"digest": _labelled(rows, name)})
             if weights.usable(labels, rows.where(f"not {rows.stored.failed}").count()).draw:
@@ -114,7 +116,8 @@ def comparable(rows: Selection, names: Sequence[str], asked: bool, notes: list[s
                 )
                 if asked:
                     raise InputError(cause)
-                notes.append(cause)
+                if notes is not None:
+                    notes.append(cause)
                 continue
         kept.append(name)
     return kept

@@ -16,9 +16,9 @@ from evalkit.analysis.grouping import (
     Request,
     RowGroup,
     RowGroups,
-    independent_unit,
     shares,
 )
+from evalkit.analysis.units import independent_unit
 from evalkit.core.errors import InputError, warn, whole_number
 from evalkit.core.stamps import new_id
 from evalkit.models.caller import LocalCaller
@@ -27,10 +27,19 @@ from evalkit.models.model import Model, as_model
 from evalkit.stats.clustering import Centres, find_centres, new_centres
 from evalkit.store.encoding import decode_columns
 from evalkit.store.filters import Expression, Match
+from evalkit.store.label_pooling import HUMAN
 from evalkit.store.selection import Selection
-from evalkit.store.sql import identifier, literal
+from evalkit.store.sql import constant, identifier, literal
 from evalkit.store.staging import staging
-from evalkit.store.topics import EVALUATOR, NEW, SavedTopics, are_topics, digest, distinct
+from evalkit.store.topics import (
+    EVALUATOR,
+    NEW,
+    SavedTopics,
+    are_topics,
+    claim_name,
+    digest,
+    rename_in_datasets,
+)
 from evalkit.store.views import field
 
 SAMPLE = 50_000
@@ -223,13 +232,13 @@ class _Column:
     def extend(self, saved: SavedTopics, rows: Selection) -> None:
         """Place the rows that have no topic yet, and make topics of those that fit none."""
         in_use = self._names(saved)
-        names, has_strangers = [in_use[key] for key in saved.names], False
+        names, has_unplaced = [in_use[key] for key in saved.names], False
         for texts in self._without_topic(rows, saved):
             seen = self._embedded(texts, saved.template)
             if seen.vectors.shape[1] != saved.vectors.shape[1]:
                 raise InputError(f"{saved.embed} now gives vectors of another length. Use name=.")
-            has_strangers |= NEW in self._place(saved, names, texts, seen, strict=True)
-        if not has_strangers:
+            has_unplaced |= NEW in self._place(saved, names, texts, seen, strict=True)
+        if not has_unplaced:
             return
         # With those of earlier calls, so that a subject that trickles in is seen in the end.
         texts = next(_texts(self.table.narrow(Match(self.name, NEW)), self.of))
@@ -263,7 +272,7 @@ class _Column:
             warn(f"The judge named only some of the topics. Its last failure: {failure}")
         taken = set(names)
         renamed = {
-            old: distinct(f"{NEW}: " * is_new(old) + line[:_NAME_LETTERS].strip(), taken)
+            old: claim_name(f"{NEW}: " * is_new(old) + line[:_NAME_LETTERS].strip(), taken)
             for old, line in zip(asked, lines, strict=True)
             if line and line != old
         }
@@ -284,6 +293,7 @@ class _Column:
             )
         )
         self._write(saved, [(row["id"], renamed[row["label"]], row["reason"]) for row in changed])
+        rename_in_datasets(self.table.store, self.table.stored_table, self.name, renamed)
 
     def _place(
         self,
@@ -308,7 +318,10 @@ class _Column:
         return labels
 
     def _write(self, saved: SavedTopics, labels: list[tuple[str, str | None, str | None]]) -> None:
-        if not labels:
+        """Store some rows' topics and reasons, unless a person gave the row its topic."""
+        by_people = self._having(f"{field(self.name, 'evaluator')} = {literal(HUMAN)}")
+        kept = set(by_people["id"].to_pylist())
+        if not (labels := [label for label in labels if label[0] not in kept]):
             return
         columns = dict(zip(("row_id", "label", "reason"), zip(*labels, strict=True), strict=True))
         constants = {"metric": self.name, "kind": "label", "evaluator": saved.evaluator}
@@ -350,7 +363,7 @@ class _Column:
     def _without_topic(self, rows: Selection, saved: SavedTopics) -> Iterator[dict[str, str]]:
         """The rows that have none of these topics, unless a person gave them their label."""
         label, _, evaluator = fields = self._fields()
-        known = f"{label} is not null and {evaluator} in ({literal(saved.evaluator)}, 'human')"
+        known = f"{label} is not null and {evaluator} in {constant([saved.evaluator, HUMAN])}"
         return _texts(rows.with_columns(*fields), self.of, f"({known}) is not true")
 
 
@@ -365,4 +378,4 @@ def _named(seen: Embedded, centres: Centres, prefix: str, taken: set[str]) -> li
         seen.texts, groups, cosines >= centres.floors[groups], strict=True
     ):
         members[group] += [text] * bool(fits)
-    return [distinct(prefix + words, taken) for words in topic_texts.telling_words(members)]
+    return [claim_name(prefix + words, taken) for words in topic_texts.telling_words(members)]

@@ -16,7 +16,7 @@ from evalkit.analysis.columns import (
     of_files,
     select_list,
 )
-from evalkit.analysis.groups import Cell
+from evalkit.analysis.groups import CASE, Cell
 from evalkit.core.case import REPLAYED_SESSION
 from evalkit.core.errors import InputError
 from evalkit.core.sessions import session_keys
@@ -96,6 +96,11 @@ class Units:
     def independent_id(self) -> str:
         """Like `own_id`, for the cluster if the row has one."""
         return f"coalesce(cluster, {self.own_id})" if self.cluster else self.own_id
+
+    @property
+    def of_row(self) -> str:
+        """Like `independent_id`, over the rows themselves."""
+        return f"coalesce({self.cluster or 'null'}, hash({CASE if self.cases else 'id'}))"
 
     def count(self, sample: Sample) -> int:
         """The `n` of a sample."""
@@ -180,6 +185,12 @@ class Units:
             sample = replace(sample, clusters=None)
         between = sample.mean * (1 - sample.mean) - sample.variance > 100 * ROUNDING
         return replace(sample, averaged=scale.kind == "pass_fail" and between)
+
+
+def independent_unit(rows: Selection) -> tuple[Selection, str]:
+    """The rows, and SQL over them for a number that those of one session or case share."""
+    units = Units.of(rows, ())
+    return rows.with_columns(*units.columns), units.of_row
 
 
 def moments(value: str) -> dict[str, str]:

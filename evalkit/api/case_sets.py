@@ -14,7 +14,7 @@ from evalkit.core.interrupts import interruptible
 from evalkit.core.values import Row, several
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.transcript import last_asked
-from evalkit.importers.case_export import export_cases
+from evalkit.importers.case_export import export_cases, is_given
 from evalkit.importers.cases import CaseSource, as_cases, cases_in
 from evalkit.importers.context import Columns, Spelling
 from evalkit.importers.files import PathLike
@@ -202,7 +202,7 @@ def _columns(records: Sequence[Row]) -> list[str]:
     return [
         name
         for name in case_sets.FIELDS
-        if name in _ALWAYS or any(record[name] not in (None, []) for record in records)
+        if name in _ALWAYS or any(is_given(record, name) for record in records)
     ]
 
 
@@ -229,7 +229,7 @@ class CaseSets(Named[CaseSet]):
     ) -> CaseSet:
         """Create a set, or extend it as a new version. Duplicates are merged.
 
-        Adding the same cases again changes nothing, and undoes no edit.
+        Adding the same cases again undoes no edit, but brings back any that were removed.
 
         >>> kept = ws.cases.add("regressions", ws.logs.where(feedback=-1))
 

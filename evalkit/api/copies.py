@@ -134,7 +134,8 @@ class _Search:
             return
         cleaned = f"(metadata ->> '{CLEANED_SCENARIO}')"
         is_left = f"result_id in (from absent) and {_JOB} is null"
-        # `new_result_id` says how an id ends. Older ones are told by a call that was made again.
+        # An id from `new_result_id` ends in a digest of its case's name. One from an earlier
+        # release does not, so its case is known only by a marked call with the same input.
         self._plan.run(f"""create temp table unfinished as
             select result_id from {self._stored("logs")} where {is_left} and {cleaned} is null
             and input in (select input from {self._stored("logs")} where {is_marked("logs")})
@@ -294,13 +295,19 @@ class _Search:
         return set(self._column(found))
 
     def _datasets(self, texts: Sequence[str]) -> Iterator[Copy]:
-        for name, saved in self._store.documents.all("datasets").items():
+        datasets = self._store.documents.all("datasets")
+        gone_topics = topics.names_of_deleted(self._plan) if datasets else set()
+        for name, saved in datasets.items():
             conditions = Selection.load(self._store, saved).conditions
             listed = [each for each in conditions if _is_list_of_ids(each)]
             rest = [each for each in conditions if not _is_list_of_ids(each)]
-            quotes = text_search.quoted_texts(rest)
+            quotes, filters = text_search.quoted_texts(rest), list(map(dump, rest))
             words, document = f"the filter of the saved dataset {name!r}", ("datasets", name)
-            if _holds([name, list(map(dump, rest))], texts) or any(map(self._is_theirs, quotes)):
+            if (
+                _holds([name, filters], texts)
+                or any(map(self._is_theirs, quotes))
+                or gone_topics.intersection(_strings(filters))
+            ):
                 discard = partial(self._store.documents.delete, *document)
                 yield Copy(words, discard=discard, document=document)
             elif ids := self._own_ids(

@@ -22,7 +22,7 @@ def export_cases(cases: Sequence[Row], columns: Sequence[str], path: PathLike) -
         if kind in (".jsonl", ".ndjson"):
             with open_text(draft, "utf-8") as file:
                 for case in cases:
-                    given = {name: case[name] for name in columns if case[name] not in (None, [])}
+                    given = {name: case[name] for name in columns if is_given(case, name)}
                     file.write(to_inline(to_json(given)) + "\n")
             return
         header, grid = [*columns, "json_fields"], [_cells(case, columns) for case in cases]
@@ -35,6 +35,11 @@ def export_cases(cases: Sequence[Row], columns: Sequence[str], path: PathLike) -
             write_csv([header, *grid], draft)
 
     return write_whole(path, write)
+
+
+def is_given(case: Row, name: str) -> bool:
+    """Whether a case has a field. Except in tags, an empty list is a value like any other."""
+    return bool(case[name]) if name == "tags" else case[name] is not None
 
 
 def _cells(case: Row, columns: Sequence[str]) -> list[str | None]:

@@ -18,7 +18,7 @@ from evalkit.core.errors import EvalkitError, InputError
 from evalkit.core.progress import progress
 from evalkit.models.caller import LocalCaller
 from evalkit.models.model import Model, as_model
-from evalkit.stats.clustering import Vectors, unit
+from evalkit.stats.clustering import Vectors, normalized
 from evalkit.store.deletion_plan import QUOTED_ROWS
 
 Embed = Model | str | os.PathLike[str] | Callable[[list[str]], Any] | None
@@ -53,7 +53,7 @@ class Embedder:
             vectors = np.zeros(0, np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
             raise InputError(f"{self.name} must give each text a list of numbers of one length.")
-        return unit(vectors)
+        return normalized(vectors)
 
 
 def embedder_for(embed: Embed, caller: LocalCaller) -> Embedder:

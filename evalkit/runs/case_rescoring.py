@@ -10,10 +10,10 @@ from evalkit.analysis.evaluator_records import EVALUATORS
 from evalkit.analysis.measures import HUMAN
 from evalkit.core.case import Case, lasting_metadata
 from evalkit.core.errors import InputError, warn
-from evalkit.core.stamps import new_result_id, new_run_id
+from evalkit.core.stamps import new_id, new_result_id, new_run_id
 from evalkit.core.values import Row, plain
 from evalkit.importers.cases import as_cases
-from evalkit.runs.case_sets import ANSWERS, question, record_of
+from evalkit.runs.case_sets import ANSWERS, is_same, question_digest, record_of
 from evalkit.store import frames
 from evalkit.store.case_sets import CaseLog, KeptCase
 from evalkit.store.encoding import decode
@@ -46,7 +46,7 @@ def with_answers(given: Selection, log: CaseLog, version: int) -> Selection:
     wanted = set(given.query(same, {"all": list(kept)})["same"].to_pylist())
     found = current.query(same, {"all": list(kept)}).to_pylist()
     current = current.narrow(Match("id", [row["id"] for row in found if row["same"] in wanted]))
-    results = decode(frames.load(current, list(own_columns("results", store.catalog()["results"]))))
+    results = _stored_rows(current)
     fitting = [result for result in results if _answers(result, kept[result["scenario"]])]
     if not fitting:
         raise InputError(
@@ -62,21 +62,27 @@ def with_answers(given: Selection, log: CaseLog, version: int) -> Selection:
     return current.everything().narrow(Match("id", ids, words))
 
 
+def _stored_rows(rows: Selection) -> list[Row]:
+    columns = own_columns(rows.table, rows.store.catalog()[rows.table])
+    return decode(frames.load(rows, list(columns)))
+
+
 def _answers(result: Row, case: KeptCase) -> bool:
     """Whether a result was asked what a case asks now. Its metadata has the answer's own too."""
     own, theirs = lasting_metadata(case.fields["metadata"]), plain(result["metadata"]) or {}
     # The fields that were edited must match, and all of them where they are the whole question.
     keys = set(own) if case.fields["input"] is None else set()
     for state in case.states:
-        keys |= {k for k, old in lasting_metadata(state["metadata"]).items() if old != own.get(k)}
-    if any(theirs.get(key) != own.get(key) for key in keys):
+        earlier = lasting_metadata(state["metadata"])
+        keys |= {k for k, old in earlier.items() if not is_same(old, own.get(k))}
+    if not all(is_same(theirs.get(key), own.get(key)) for key in keys):
         return False
-    return question(plain(result) | {"metadata": own}) == question(case.fields)
+    return question_digest(plain(result) | {"metadata": own}) == question_digest(case.fields)
 
 
 def _is_outdated(result: Row, case: Case) -> bool:
-    is_same = case.version.startswith(result["case_version"] or "")
-    return not is_same or any(plain(result[name]) != plain(getattr(case, name)) for name in ANSWERS)
+    is_current = case.version.startswith(result["case_version"] or "")
+    return not (is_current and all(is_same(result[name], getattr(case, name)) for name in ANSWERS))
 
 
 def _copy(store: Store, results: Sequence[Row], cases: dict[str, Case]) -> dict[str, str]:
@@ -104,9 +110,23 @@ def _copy(store: Store, results: Sequence[Row], cases: dict[str, Case]) -> dict[
         for row in recorded.to_pylist()
     ]
     scores = [row | {"row_id": ids[row["row_id"]]} for row in _unaffected_scores(store, list(ids))]
-    store.append(results=copies, runs=records, metrics=scores)
+    store.append(results=copies, runs=records, metrics=scores, steps=_copied_steps(store, ids))
     record_copies(store, ids)
     return ids
+
+
+def _copied_steps(store: Store, ids: dict[str, str]) -> list[Row]:
+    """The steps of some results, as those of their copies."""
+    steps = _stored_rows(Selection(store, "steps").narrow(Match("result_id", list(ids))))
+    # In traces of their own and in no session, or the logs of those would have each step twice.
+    links = ("id", "parent_id", "event_id")
+    new = {old: new_id() for old in sorted({s[name] for s in steps for name in links} - {None})}
+    return [
+        step
+        | {name: new.get(step[name]) for name in links}
+        | {"result_id": ids[step["result_id"]], "session_id": None}
+        for step in steps
+    ]
 
 
 def _unaffected_scores(store: Store, ids: list[str]) -> list[Row]:

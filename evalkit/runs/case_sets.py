@@ -19,6 +19,7 @@ from evalkit.core.case import (
 )
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.files import paths_as_files, with_files
+from evalkit.core.message import read_messages, to_input
 from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, is_missing, plain, to_json
 from evalkit.importers.cases import as_cases
@@ -40,7 +41,7 @@ class Offer:
     Attributes:
         fields: As they are stored.
         source: The table and id of the row that it came from.
-        home: The set that it was read from.
+        from_set: The set that it was read from.
         is_named: Whether its name was given, and not made from its content.
         is_row: Whether it is straight from a dataset, whose answers may be out of date.
         corrected_at: When a person gave its answer in a label.
@@ -48,7 +49,7 @@ class Offer:
 
     fields: Row
     source: tuple[str, str] | None
-    home: str | None
+    from_set: str | None
     is_named: bool
     is_row: bool = False
     corrected_at: datetime | None = None
@@ -58,10 +59,11 @@ def offers_of_cases(cases: Iterable[Case]) -> list[Offer]:
     """Cases from a file, a frame or a list."""
     offers = []
     for case in cases:
-        home = case.metadata.get(CASE_SET) if CASE_SET_VERSION in case.metadata else None
-        table, row_id = (home and case.metadata.get(name) for name in SOURCE_FIELDS)
+        from_set = case.metadata.get(CASE_SET) if CASE_SET_VERSION in case.metadata else None
+        table, row_id = (from_set and case.metadata.get(name) for name in SOURCE_FIELDS)
         source = (str(table), str(row_id)) if table and row_id else None
-        offers.append(Offer(_stored(case), source, home, case.scenario != case_name(case.version)))
+        is_named = case.scenario != case_name(case.version)
+        offers.append(Offer(_stored(case), source, from_set, is_named))
     return offers
 
 
@@ -122,21 +124,23 @@ class _Index:
     def key_for(self, offer: Offer) -> str:
         """The key of its case, which is a new one if there is none."""
         fields = offer.fields
-        key = self._find(offer) or _digest([question(fields), fields["scenario"], _own(fields)])
+        key = self._find(offer) or _digest(
+            [question_digest(fields), fields["scenario"], _own(fields)]
+        )
         if key not in self._offered:
             self._enter(key, fields)
         self._offered.add(key)
         return key
 
     def _enter(self, key: str, fields: Row) -> None:
-        asked = question(fields)
+        asked = question_digest(fields)
         self._states[key].append(fields)
         for place in (("any",), ("name", fields["scenario"]), ("metadata", _own(fields))):
             self._keys.setdefault((asked, *place), key)
 
     def _find(self, offer: Offer) -> str | None:
-        fields, asked = offer.fields, question(offer.fields)
-        if offer.home == self._name and fields["scenario"] in self._by_name:
+        fields, asked = offer.fields, question_digest(offer.fields)
+        if offer.from_set == self._name and fields["scenario"] in self._by_name:
             return self._by_name[fields["scenario"]]
         key = self._keys.get((asked, "name", fields["scenario"]))
         if key and (offer.is_row or any(_agree(fields, state) for state in self._states[key])):
@@ -145,38 +149,44 @@ class _Index:
         own = _own(fields)
         places = [("metadata", own), ("metadata", "") if own else ("any",)]
         found, loosely = (self._keys.get((asked, *place)) for place in places)
-        if loosely and not found and (not own or _is_traffic(self._states[loosely][0])):
+        if loosely and not found and (not own or _is_from_log(self._states[loosely][0])):
             found = loosely
         if found is None or offer.corrected_at or fields["expected"] is None:
             return found
         # Two answers to one question are two cases, unless the second is plainly a correction.
         answers = [state["expected"] for state in self._states[found]]
-        differs = fields["expected"] not in answers and answers[-1] is not None
+        differs = answers[-1] is not None and not any(
+            is_same(fields["expected"], x) for x in answers
+        )
         return None if differs and (offer.is_named or found in self._offered) else found
 
 
-def question(fields: Row) -> str:
+def question_digest(fields: Row) -> str:
     """A digest of what a case asks. A lone message of the user's asks what its text does."""
-    match asked := fields["input"]:
-        case [{"role": "user", "content": str() as text}]:
-            asked = text
-        case None:
-            asked = [None, lasting_metadata(fields["metadata"])]
+    if (asked := fields["input"]) is None:
+        asked = [None, lasting_metadata(fields["metadata"])]
+    elif isinstance(text := to_input(read_messages(asked)), str):
+        asked = text
     return _digest([asked, fields["context"], fields["goal"], fields["metadata"].get("prefill")])
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two values are equal as JSON, in which True is not 1."""
+    return to_json(one, sort_keys=True) == to_json(other, sort_keys=True)
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(to_json(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _is_traffic(fields: Row) -> bool:
+def _is_from_log(fields: Row) -> bool:
     return _OLD_ANSWER in fields["metadata"] or "previous_model" in fields["metadata"]
 
 
 def _own(fields: Row) -> str:
     """A digest of a case's own fields; empty if it has none. A log's say only who asked."""
     own = lasting_metadata(fields["metadata"])
-    return _digest(own) if own and not _is_traffic(fields) else ""
+    return _digest(own) if own and not _is_from_log(fields) else ""
 
 
 def _agree(one: Row, other: Row) -> bool:
@@ -191,13 +201,13 @@ def _entry(name: str, case: KeptCase | None, offers: Sequence[Offer], expected: 
     for offer in sorted(offers, key=lambda offer: offer.corrected_at or EPOCH):
         given = {field: x for field, x in offer.fields.items() if x is not None}
         del given["scenario"]
-        if offer.home != name:
+        if offer.from_set != name:
             given = {field: given[field] for field in ANSWERS if field in given}
             given["tags"] = list(dict.fromkeys([*wanted["tags"], *offer.fields["tags"]]))
             if offer.is_row:
                 stale = ANSWERS[1:] if offer.corrected_at else ANSWERS
                 given |= {field: wanted[field] for field in stale if wanted[field] is not None}
-            elif not _is_traffic(offer.fields):
+            elif not _is_from_log(offer.fields):
                 given["metadata"] = offer.fields["metadata"] | wanted["metadata"]
         wanted |= given
     forced = {} if expected is None else {"expected": plain(expected)}
@@ -205,7 +215,7 @@ def _entry(name: str, case: KeptCase | None, offers: Sequence[Offer], expected: 
     if case is None:
         return {"add": wanted | forced, "sources": list(sources)}
     edit = {f: x for f, x in wanted.items() if all(_differs(f, x, old[f]) for old in case.states)}
-    edit = {field: value for field, value in (edit | forced).items() if value != start[field]}
+    edit = {field: x for field, x in (edit | forced).items() if not is_same(x, start[field])}
     entry = {"edit": edit, "sources": [each for each in sources if each not in case.sources]}
     return {part: content for part, content in entry.items() if content}
 
@@ -213,7 +223,7 @@ def _entry(name: str, case: KeptCase | None, offers: Sequence[Offer], expected: 
 def _differs(field: str, one: Any, other: Any) -> bool:
     if field == "metadata":
         one, other = lasting_metadata(one), lasting_metadata(other)
-    return bool(one != other)
+    return not is_same(one, other)
 
 
 def edit(store: Store, name: str, scenario: str, changes: Mapping[str, Any]) -> None:
@@ -227,7 +237,7 @@ def edit(store: Store, name: str, scenario: str, changes: Mapping[str, Any]) -> 
         metadata = old["metadata"] | {k: v for k, v in changes.items() if k not in FIELDS}
         record = old | {"metadata": {k: v for k, v in metadata.items() if not is_missing(v)}}
         [case] = as_cases([record | {k: v for k, v in changes.items() if k in FIELDS}])
-        edited = {field: value for field, value in _stored(case).items() if value != old[field]}
+        edited = {field: x for field, x in _stored(case).items() if not is_same(x, old[field])}
         log.append({key: {"edit": edited}} if edited else {})
 
 
@@ -259,7 +269,7 @@ def differences(old: Mapping[str, KeptCase], new: Mapping[str, KeptCase]) -> Ite
     for key, case in {**old, **new}.items():
         before, after = (_flat(side[key]) if key in side else {} for side in (old, new))
         change = "edited" if before and after else "added" if after else "removed"
-        edited = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+        edited = [name for name in before | after if not is_same(before.get(name), after.get(name))]
         for name in edited if change == "edited" else ["input"]:
             values = {"before": before.get(name), "after": after.get(name)}
             yield {"scenario": case.name, "change": change, "field": name, **with_files(values)}

@@ -36,7 +36,7 @@ class Centres(NamedTuple):
         return Centres(self.vectors[kept], self.floors[kept])
 
 
-def unit(vectors: Numbers) -> Vectors:
+def normalized(vectors: Numbers) -> Vectors:
     """Each row at length 1, unless it is all zeros."""
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
@@ -57,7 +57,8 @@ def find_centres(
         random = np.random.default_rng(0)
         drawn = random.choice(len(vectors), _MOST_POINTS, replace=False, p=counts / counts.sum())
         vectors, counts = vectors[drawn], counts[drawn]
-    # Or each template would make a group of its own, since its fillings are so close together.
+    # Texts that are worded almost alike, such as one form with different names in it, count as one
+    # point. Otherwise they would lie so close together as to make a group of their own.
     wordings = _alike(vectors)
     if n is not None and wordings.max() + 1 < n:
         wordings = np.arange(len(vectors))
@@ -113,7 +114,7 @@ def _centres(vectors: Vectors, groups: Numbers) -> Vectors:
     places = np.unique(groups, return_inverse=True)[1]
     sums = np.zeros((places.max() + 1, vectors.shape[1]), np.float32)
     np.add.at(sums, places, vectors)
-    return unit(sums)
+    return normalized(sums)
 
 
 def _linked(vectors: Vectors, cosine: float) -> Numbers:
@@ -136,7 +137,7 @@ def _cuts(points: Vectors, sizes: Any) -> Iterator[Numbers]:
     if len(points) <= min(sizes):
         yield np.arange(len(points))
         return
-    moved = unit(points - points.mean(axis=0))
+    moved = normalized(points - points.mean(axis=0))
     if (count := min(_NEIGHBOURS, len(points) // 10)) > 1 and max(sizes) * 2 < len(points):
         nearest = np.argpartition(-(moved @ moved.T), count, axis=1)[:, :count].flatten()
         starts, shape = np.arange(0, len(nearest) + 1, count), (len(points), len(points))
@@ -144,7 +145,7 @@ def _cuts(points: Vectors, sizes: Any) -> Iterator[Numbers]:
         # Points that choose each other weigh most, so that few cross from one group to the next.
         weights = (links + links.T) ** 2
         for _ in range(_SMOOTHINGS):
-            moved = unit(weights @ moved)
+            moved = normalized(weights @ moved)
     distances = squareform(np.sqrt(np.maximum(2 - 2 * moved @ moved.T, 0)), checks=False)
     tree = linkage(distances, "ward")
     for size in sizes:
@@ -155,7 +156,7 @@ def _best_cut(points: Vectors) -> Vectors:
     most = min(_MOST_GROUPS, max(len(points) // _POINTS_PER_GROUP, _ALWAYS_TRIED))
     sizes = np.unique(np.geomspace(2, most, 32).round().astype(int))
     choices = [_centres(points, groups) for groups in _cuts(points, sizes)]
-    centred = unit(points - points.mean(axis=0))
+    centred = normalized(points - points.mean(axis=0))
     scores = np.array([silhouette(centred, (points @ each.T).argmax(axis=1)) for each in choices])
     good = np.flatnonzero(scores >= scores.max() - (1 - _NEARLY_BEST) * abs(scores.max()))
     # Among very few groups, one too few hides a subject, and one too many costs a line.
@@ -180,7 +181,7 @@ def _from_the_others(vectors: Vectors) -> Numbers:
     """Each vector's cosine with the centre of the rest, as a later one's would be with theirs."""
     if len(vectors) < 2:
         return np.ones(1)
-    return np.asarray((vectors * unit(vectors.sum(axis=0) - vectors)).sum(axis=1))
+    return np.asarray((vectors * normalized(vectors.sum(axis=0) - vectors)).sum(axis=1))
 
 
 def _floors(points: Vectors, centres: Vectors) -> Numbers:

@@ -14,11 +14,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evalkit.stats.estimate import ALPHA, Scale
-
-Floats = NDArray[np.float64]
+from evalkit.stats.estimate import ALPHA, Floats, Scale
 
 # The first values of a score set the scale for later ones, and raise no alarm themselves.
 WARM_UP = 30

@@ -52,15 +52,19 @@ def give_label(
     }
     store.append(metrics=[row | fields[row["row_table"]] | said for row in rows])
     for table, given in fields.items() if value is not None else ():
-        way = Definition(**{name: given.get(name) for name in Definition.__annotations__})  # type: ignore[arg-type]
-        _ways.setdefault(store, {})[table, metric] = store.listings["metrics"].live, way
+        parts = {name: given.get(name) for name in Definition.__annotations__}
+        definition = Definition(**parts)  # type: ignore[arg-type]
+        _definitions.setdefault(store, {})[table, metric] = (
+            store.listings["metrics"].live,
+            definition,
+        )
 
 
 def refuse_scores(store: Store, table: str, metric: str) -> None:
     """Raise unless a metric is new, or holds only people's labels."""
     store.check_metric_names([metric if isinstance(metric, str) else ""], table)
     known = store.catalog()[table].get(metric)
-    if known and any(way.evaluator != HUMAN for way in known.definitions):
+    if known and any(each.evaluator != HUMAN for each in known.definitions):
         raise InputError(f"{metric!r} holds scores that labels would replace. Choose another name.")
 
 
@@ -84,20 +88,20 @@ def label_fields(
         raise InputError(f"A label must be finite, not {value}. None clears one.")
     value = plain(value)
     # Asking the catalog would write a file for each label of a loop.
-    files, earlier = _ways.get(store, {}).get((table, metric), (None, None))
+    files, earlier = _definitions.get(store, {}).get((table, metric), (None, None))
     if files is store.listings["metrics"].live:
         with suppress(InputError):  # Another process may have dropped the metric.
             return _on_scale(metric, earlier, value, scale, higher_is_better)
     known = store.catalog()[table].get(metric)
     earlier = known.definitions[0] if known and known.definitions else None
     if earlier:
-        _ways.setdefault(store, {})[table, metric] = store.listings["metrics"].live, earlier
+        _definitions.setdefault(store, {})[table, metric] = store.listings["metrics"].live, earlier
     return _on_scale(metric, earlier, value, scale, higher_is_better)
 
 
 # For a table and a metric, its newest definition, which holds while the live files are these.
-_ways: WeakKeyDictionary[Store, dict[tuple[str, str], tuple[Files, Definition]]]
-_ways = WeakKeyDictionary()
+_definitions: WeakKeyDictionary[Store, dict[tuple[str, str], tuple[Files, Definition]]]
+_definitions = WeakKeyDictionary()
 
 
 def _on_scale(

@@ -21,7 +21,8 @@ def newest_by_person(metrics: str, where: str) -> str:
 def pooled(metrics: str, names: Iterable[str]) -> str:
     """SQL for the rows of `metrics`, with one for all people's labels of some metrics.
 
-    It has their mean or, for classes, the commonest, and of equally common ones the newest.
+    It has their mean or, for classes, the commonest, and of equally common ones the newest. It
+    passes by their majority, and with people evenly split it neither passes nor fails.
     """
     if not (listed := ", ".join(map(literal, sorted(set(names))))):
         return metrics
@@ -38,7 +39,8 @@ def pooled(metrics: str, names: Iterable[str]) -> str:
     return f"""(select * from {metrics} where not ({is_pooled})
 union all by name
 select row_table, row_id, metric, evaluator, max(created_at) as created_at, avg(value) as value,
-    arg_max(label, (votes, created_at)) as label, avg(passed::int) > 0.5 as passed,
+    arg_max(label, (votes, created_at)) as label,
+    nullif(avg(passed::int), 0.5) > 0.5 as passed,
     if(count(*) = 1, any_value(reason), string_agg(
         coalesce(labeller || ': ', '') || reason, chr(10) order by created_at)) as reason,
     {definition}

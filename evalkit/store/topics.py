@@ -7,8 +7,9 @@ The document has a digest of it, and vectors. A topic whose rows are all gone is
 import base64
 import hashlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -20,7 +21,7 @@ from evalkit.store.deletion_plan import Deletion, is_marked
 from evalkit.store.selection import Selection
 from evalkit.store.sql import constant, literal
 from evalkit.store.store import Store
-from evalkit.store.views import field
+from evalkit.store.views import field, mentions
 
 KIND = "topics"
 EVALUATOR = "topics@"  # What follows tells one set of topics from another.
@@ -108,7 +109,7 @@ def forget_unused(store: Store) -> None:
 
 def words_of_deleted(plan: Deletion) -> set[str]:
     """The words in topics' names that the marked rows have, and no row that stays."""
-    if not any(are_topics(c.definitions) for t in plan.now.catalog.values() for c in t.values()):
+    if not _columns(plan):
         return set()
     words = {word.lower() for name in _names(plan, True) for word in WORD.findall(name)} - {NEW}
     theirs: set[str] = set()
@@ -120,6 +121,11 @@ def words_of_deleted(plan: Deletion) -> set[str]:
     return theirs
 
 
+def names_of_deleted(plan: Deletion) -> set[str]:
+    """The names of the topics that only the marked rows have."""
+    return {*_names(plan, False)} - {*_names(plan, True), NEW} if _columns(plan) else set()
+
+
 def remove_words(store: Store, words: Collection[str]) -> None:
     """Rename the topics that have some words, in all that their rows have ever been labelled."""
     with deletion.planning(store) as plan:
@@ -127,9 +133,11 @@ def remove_words(store: Store, words: Collection[str]) -> None:
         for name in sorted(taken):
             if (rest := WORD.sub(lambda m: "" if m[0].lower() in words else m[0], name)) != name:
                 rest = " ".join(re.sub(r"\s*,[\s,]*", ", ", rest).replace(":,", ":").split())
-                renamed[name] = distinct(rest.strip(" ,:") or "topic", taken)
+                renamed[name] = claim_name(rest.strip(" ,:") or "topic", taken)
         if not renamed:
             return
+        for table, metric in _columns(plan):
+            rename_in_datasets(store, table, metric, renamed)
         old, new = constant(list(renamed)), constant(list(renamed.values()))
         named = f"from {plan.now.stored('metrics')} where {_ARE_TOPICS} and label in {old}"
         plan.add_exactly("metrics", named)
@@ -148,13 +156,47 @@ def remove_words(store: Store, words: Collection[str]) -> None:
         store.scrub()
 
 
-def distinct(name: str, taken: set[str]) -> str:
+def rename_in_datasets(store: Store, table: str, metric: str, renamed: Mapping[str, str]) -> None:
+    """Have the saved datasets that filter by a column's topics follow them to their new names."""
+    quoted = {literal(old): literal(new) for old, new in renamed.items()}
+
+    def values(wanted: Any) -> Any:
+        if isinstance(wanted, dict):
+            return {operator: values(operands) for operator, operands in wanted.items()}
+        return (
+            list(map(values, wanted)) if isinstance(wanted, list) else renamed.get(wanted, wanted)
+        )
+
+    def follow(condition: dict[str, Any]) -> dict[str, Any]:
+        if condition.get("column") == metric:
+            return condition | {"wanted": values(condition["wanted"])}
+        if mentions(sql := condition.get("sql", ""), metric):
+            return {"sql": re.sub("'(?:[^']|'')*'", lambda text: quoted.get(text[0], text[0]), sql)}
+        return condition
+
+    for name, saved in store.documents.all("datasets").items():
+        conditions = list(map(follow, saved["conditions"]))
+        if schema.SOURCES[saved["table"]] == table and conditions != saved["conditions"]:
+            store.documents.put("datasets", name, saved | {"conditions": conditions})
+
+
+def claim_name(name: str, taken: set[str]) -> str:
     """A name, with a number after it if it is taken. It is then taken too."""
     free, count = name, 1
     while free in taken or free == NEW:
         free = f"{name} ({(count := count + 1)})"
     taken.add(free)
     return free
+
+
+def _columns(plan: Deletion) -> list[tuple[str, str]]:
+    """The table and the name of each column of topics."""
+    return [
+        (table, name)
+        for table, metrics in plan.now.catalog.items()
+        for name, metric in metrics.items()
+        if are_topics(metric.definitions)
+    ]
 
 
 def _names(plan: Deletion, staying: bool) -> list[str]:

@@ -132,3 +132,15 @@ def test_unchanged_streams_rarely_alarm_whatever_their_shape():
         alarms.append(bool(shifts(rates, sizes, PASS_FAIL)))
         alarms.append(bool(shifts(draw.lognormal(0, 2, 2000), np.ones(2000), Scale("unbounded"))))
     assert np.mean(alarms) <= 0.05
+
+
+def test_executions_are_watched_on_the_cases_that_they_share(ws):
+    add_results(ws, [True] * 60, execution="easy", created_at=at(0))
+    add_results(ws, [True] * 60 + [False] * 60, execution="more", created_at=at(1))
+    assert not ws.results.drift("score")
+    assert "Only the cases that every execution has" in repr(ws.results.drift("score"))
+    add_results(ws, [False] * 60, execution="hard", first=60, created_at=at(2))
+    with pytest.raises(ek.InputError, match="no case in common"):
+        ws.results.drift("score")
+    assert "no case in common" in repr(ws.results.drift())
+    assert not ws.results.plot.trend("score", by="day").layout.shapes

@@ -56,6 +56,9 @@ def test_queued_labels_are_weighed_for_the_mean_and_for_any_judge(ws, truth):
     assert "chosen in another way" in repr(agreement)
     with pytest.raises(ek.InputError, match="a queue chose its rows"):
         ws.results.compare(by="model", metrics="human_ok")
+    for unweighted in (ws.results.best, ws.results.slices):
+        with pytest.raises(ek.InputError, match="a queue chose its rows"):
+            unweighted("human_ok")
 
 
 def test_a_second_queue_on_some_rows_does_not_tilt_the_whole(ws, truth):

@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import adjusted_mutual_info_score, silhouette_score
 
 import evalkit as ek
-from evalkit.stats.clustering import find_centres, silhouette, unit
+from evalkit.stats.clustering import find_centres, normalized, silhouette
 from tests.support.embeddings import bag_of_words, require_local_model
 from tests.support.openai_server import OpenAIServer
 from tests.support.results import add_logs, add_results
@@ -174,13 +174,15 @@ def test_a_session_is_read_whole_and_widens_the_interval_of_its_logs(ws):
 def test_a_judge_names_each_topic_in_one_call_that_goes_with_its_rows(ws):
     add(ws)
     words = topics(ws.logs)
+    words[next(name for name in words.names if "parcel" in name)].save("saved")
     with OpenAIServer(lambda r: next(f'"About {s}"' for s in USUAL if s in r.text)) as server:
         for _ in range(2):
             named = topics(ws.logs, judge=server.model("gpt-4o-mini"))
     assert len(server.requests) == 3
     assert {name: truths(named[name]) for name in named.names} == {f"About {s}": {s} for s in USUAL}
     assert len(words) == 3
-    ws.logs.where(id=ws.logs.where(truth="parcel").df()["id"].tolist()).delete()
+    assert truths(ws.datasets["saved"]) == {"parcel"}
+    ws.logs.where(id=ws.logs.where(truth="parcel").df()["id"].tolist()).delete().delete_copies()
     assert len(ws.evaluator_logs) == 2
     assert holding(ws, "parcel") == []
     assert len(topics(ws.logs)) == 2
@@ -202,11 +204,14 @@ def test_words_that_only_deleted_rows_had_are_listed_and_leave_the_names(ws):
     add(ws, USUAL[1:])
     theirs = add(ws, ["refund"], each=30, wrap=lambda text: f"{text} Zanzibar")
     add(ws, ["refund"], each=10, seed=1)
-    assert "zanzibar" in " ".join(topics(ws.logs, n=3).names)
+    [name] = [name for name in topics(ws.logs, n=3).names if "zanzibar" in name]
+    ws.logs.where(topic=name).save("matched")
+    ws.logs.where(f"topic <> '{name}'").save("others")
     removal = ws.logs.where(id=theirs).delete()
     assert removal.copies == ["the names of topics, which have 1 word of theirs alone"]
     assert removal.delete_copies().copies == []
     assert holding(ws, "zanzibar") == []
+    assert (len(ws.datasets["matched"]), len(ws.datasets["others"])) == (10, 80)
     add(ws, ["refund"], each=5, seed=2)
     found = topics(ws.logs)
     assert (found.names[2].split(",")[0], len(found[2])) == ("refund", 15)
@@ -251,7 +256,9 @@ def test_no_rows_and_one_text(ws):
 def test_separate_groups_are_recovered_and_the_silhouette_is_scikit_learns(seed):
     draw = np.random.default_rng(seed)
     truth = np.repeat(np.arange(count := draw.integers(3, 12)), 30)
-    vectors = unit(draw.normal(size=(count, 64))[truth] + 0.8 * draw.normal(size=(len(truth), 64)))
+    vectors = normalized(
+        draw.normal(size=(count, 64))[truth] + 0.8 * draw.normal(size=(len(truth), 64))
+    )
     groups = find_centres(vectors, np.ones(len(truth))).nearest(vectors)[0]
     assert adjusted_mutual_info_score(truth, groups) == pytest.approx(1)
     expected = silhouette_score(vectors, groups, metric="cosine")
@@ -281,3 +288,11 @@ def test_a_model_is_read_from_a_folder(ws, tmp_path):
     assert ws.logs.topics(embed=folder).df()["n"].tolist() == [2, 2]
     with pytest.raises(ek.InputError, match=r"must hold tokenizer\.json"):
         ws.logs.topics(embed=tmp_path)
+
+
+def test_new_topics_leave_the_one_that_a_person_gave(ws):
+    first, *_ = add(ws, each=4)
+    topics(ws.logs)
+    ws.label(first, "topic", "by hand")
+    topics(ws.logs, n=2)
+    assert ws.logs.where(topic="by hand").df()["id"].tolist() == [first]

@@ -150,3 +150,40 @@ def test_deleting_a_row_lists_its_cases_and_can_erase_them_from_every_version(ws
     max(Path(ws.path, "cases").iterdir(), key=lambda file: len(file.name)).write_text("{")
     with pytest.raises(ek.WorkspaceError, match="is damaged"):
         ws.check()
+
+
+def test_a_rescored_result_keeps_its_steps(ws):
+    @ek.step(kind="tool")
+    def look_up():
+        raise ValueError("down")
+
+    @ek.step
+    def plan():
+        with pytest.raises(ValueError, match="down"):
+            look_up()
+
+    def failed_within_plan(steps):
+        names = {step["id"]: step["name"] for step in steps}
+        return [names[step["parent_id"]] for step in steps if step["error"]] == ["plan"]
+
+    kept = ws.cases.add("s", SUMS[1:])
+    ws.execution("e", [failed_within_plan]).run(kept, target=lambda input: plan() or "4")
+    kept.edit("two", expected="4").rescore(ws.results, [failed_within_plan])
+    [result] = ws.results.df().itertuples()
+    assert (result.expected, result.failed_within_plan) == ("4", 1)
+    assert ws.steps.df()["id"].is_unique
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet", None])
+def test_an_empty_list_is_an_answer_that_survives_an_export(ws, tmp_path, ending):
+    kept = ws.cases.add("s", [{"input": "Hi", "expected": [], "expected_tool_calls": []}])
+    [case] = ek.read_cases(kept.export(tmp_path / f"cases.{ending}") if ending else kept.df())
+    assert (case.expected, case.expected_tool_calls) == ([], [])
+
+
+def test_true_is_another_answer_than_one(ws):
+    kept = ws.cases.add("s", [{"scenario": "a", "input": "Hi", "expected": 1}])
+    assert answers(kept.edit("a", expected=True))["a"] is True
+    ws.cases.add("s", [{"scenario": "a", "input": "Hi", "expected": 0}])
+    ws.cases.add("s", [{"scenario": "a", "input": "Hi", "expected": False}])
+    assert answers(kept)["a"] is False

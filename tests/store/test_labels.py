@@ -20,7 +20,8 @@ def test_the_column_is_the_mean_of_each_person_s_newest_label(ws, tmp_path, monk
     assert list(ws.results.df()["ok"]) == [0.5, 0]
     assert ws.results.df()["tone"][0] == "rude"
     assert ws.results.summary(metrics="ok")["mean"][0] == 0.25
-    stored = ws.sql("select reason from metrics where metric = 'ok' and value = 0.5")
+    stored = ws.sql("select reason, passed from metrics where metric = 'ok' and value = 0.5")
+    assert stored["passed"].isna().all()
     assert list(stored["reason"]) == ["ann: Fine.\nbob: Rude."]
     copy = ek.open(tmp_path / "copy")
     copy.import_results(ws.results.export(tmp_path / "all.csv"))

@@ -6,6 +6,7 @@ from typing import Any
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.failure_modes import (
+    ANY_FAILURE,
     fails,
     failure_measures,
     find_failure_modes,
@@ -93,7 +94,7 @@ def listing(scope: ViewScope, state: TopicsState) -> Payload:
     lines = [_line(group, *tallies[group.name,]) for group in groups.found]
     lines.sort(key=lambda line: -(line[state.sort]["value"] or 0))
     anything = {"value": None, "label": "Anything"}
-    meaning = "an error, a thumb down or a failed metric" if metric is None else metric
+    meaning = ANY_FAILURE if metric is None else metric
     return found | {
         "topics": lines,
         "columns": {"chosen": column, "options": payload.options(columns)},
