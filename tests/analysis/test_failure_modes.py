@@ -147,6 +147,6 @@ def test_a_tool_that_only_speaks_of_errors_has_not_failed(ws):
     failed = ["Error: no such file", "ERROR 503", "Error running the query"]
     for text in [*failed, "Errors: 0", "Error: none", "Error rate: 2%", "error_count=0"]:
         turns = [{"role": "user", "content": "Hi"}, {"role": "tool", "content": text}]
-        add_logs(ws, [{"messages": turns, "output": "Done", "feedback": -1}])
-    table = ws.logs.failure_modes(embed=bag_of_words).df()
+        add_results(ws, [False], messages=turns, output="Done", scenario=text)
+    table = ws.results.failure_modes(embed=bag_of_words).df()
     assert table["n"][table["topic"].str.startswith("tool failed")].sum() == len(failed)
