@@ -8,7 +8,7 @@ import pandas as pd
 
 from evalkit.analysis.columns import has_cases, key_columns, trimmed
 from evalkit.analysis.groups import grouping
-from evalkit.analysis.label_weights import comparable
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import Measure, main_metric, measure_of, with_measures
 from evalkit.analysis.provenance import Provenance, provenance
 from evalkit.analysis.repeats import observed
@@ -83,7 +83,7 @@ def best(rows: Selection, metric: str | None, by: str | Sequence[str] | None) ->
 
 def _measure(rows: Selection, metric: str | None) -> Measure:
     name = main_metric(rows, metric, "pass_fail", "bounded", "unbounded", "label")
-    comparable(rows, [name])
+    evenly_labelled(rows, [name])
     measure = measure_of(rows, name, every_failure=True)
     if measure.statistic:
         raise InputError(f"best() goes by means, and {name!r} is none. compare() can test it.")

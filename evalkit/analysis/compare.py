@@ -23,7 +23,7 @@ from evalkit.analysis.groups import (
     usual_columns,
     varying,
 )
-from evalkit.analysis.label_weights import comparable
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import (
     Measure,
     choices,
@@ -337,7 +337,7 @@ def compare(
 
     found: list[Contrast] = []
     for offered in choices(rows, metrics, columns):
-        names = comparable(rows, offered, metrics is not None, notes)
+        names = evenly_labelled(rows, offered, metrics is not None, notes)
         measures = [m for name in names for m in _measures(pairing, name, include_errors)]
         if len(sides) < 2 or not measures:
             break

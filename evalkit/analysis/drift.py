@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.groups import CASE
-from evalkit.analysis.label_weights import comparable
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import (
     MOST_LABELS,
     Measure,
@@ -156,7 +156,7 @@ def find_moves(rows: Selection, metrics: Names = None) -> Moves:
 def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> Moves:
     """A metric that cannot be watched is refused if it was asked for, and otherwise noted."""
     notes: list[str] = []
-    names = comparable(rows, names, asked, notes)
+    names = evenly_labelled(rows, names, asked, notes)
     measures = [m.with_errors_as_failures() for n in names for m in measures_or_errors(rows, n)]
     if statistic := next((measure for measure in measures if measure.statistic), None):
         raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")

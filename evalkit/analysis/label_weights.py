@@ -1,5 +1,6 @@
 """What each label of a queue stands for: one over the chance that its row had of being chosen."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -100,18 +101,20 @@ def _places(queue: QueueRecord, labelled: Integers) -> tuple[Integers, np.ndarra
     return stratum, is_pick
 
 
-def comparable(
+def evenly_labelled(
     rows: Selection, names: Sequence[str], asked: bool = True, notes: list[str] | None = None
 ) -> list[str]:
     """The metrics whose rows all had the same chance of a label. Others are refused, or noted."""
     kept, definitions = [], rows.definitions()
     for name in names:
-        by_people = any(each.evaluator == HUMAN for each in definitions.get(name, ()))
-        if by_people and (weights := LabelWeights.of(rows, name)):
-            labels = pd.DataFrame({"digest": _labelled(rows, name)})
+        # The name of a percentile is that of its metric, after such as `p95_`.
+        metric = name if name in definitions else re.sub(r"^p[\d.]+_", "", name)
+        by_people = any(each.evaluator == HUMAN for each in definitions.get(metric, ()))
+        if by_people and (weights := LabelWeights.of(rows, metric)):
+            labels = pd.DataFrame({"digest": _labelled(rows, metric)})
             if weights.usable(labels, rows.where(f"not {rows.stored.failed}").count()).draw:
                 cause = (
-                    f"{name!r} cannot be read row by row, since a queue chose its rows by the "
+                    f"{metric!r} cannot be read row by row, since a queue chose its rows by the "
                     "judge's verdicts. summary(by=...) weighs them, and gives each variant's mean."
                 )
                 if asked:

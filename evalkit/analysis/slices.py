@@ -18,7 +18,7 @@ from evalkit.analysis.columns import (
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.groups import CASE, VARIANT, poolable, survey, varying
-from evalkit.analysis.label_weights import comparable
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import NEVER, Measure, describe_measures, main_metric, measure_of
 from evalkit.analysis.pairing import change_sql
 from evalkit.analysis.repeats import observed
@@ -195,7 +195,7 @@ def find_slices(rows: Selection, metric: str | None = None) -> SliceSearch:
         raise InputError(f"{measure.name!r} holds labels, and no label is worse than another.")
     if measure.statistic:
         raise InputError(f"{measure.name!r} is of a whole group. Name a metric of single rows.")
-    comparable(rows, [measure.name])
+    evenly_labelled(rows, [measure.name])
     cells = poolable(rows)
     units, rows = Units.of(rows, cells), observed(rows, [], cells).rows
     _require_even_mix(rows, measure)

@@ -10,6 +10,7 @@ from evalkit.analysis import statistics
 from evalkit.analysis.agreement import Calibrated, calibrated_means, queued_means
 from evalkit.analysis.columns import has_cases, key_columns, select_list
 from evalkit.analysis.groups import CASE, Cell, Key, case_sets, grouped, grouping, usual_columns
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import (
     Measure,
     choices,
@@ -103,6 +104,7 @@ def summarize(
             continue
         found = _records(measure, column, groups, runs, units, alpha)
         if measure.statistic:
+            evenly_labelled(rows, [measure.name])
             seen = statistics.by_group(rows, columns, units, measure)
             for key, record in found.items():
                 anytime = runs.looked_early(groups.get(key, []))
@@ -112,6 +114,7 @@ def summarize(
         for key, weighed in queued_means(rows, columns, units, measure).items():
             if key in found:
                 found[key] |= _calibrated(column[key], weighed, measure, alpha)
+                found[key] |= {name: None for name in PERCENTILES if name in found[key]}
         if human := humans.get(measure.name):
             samples = {key: one.sample for key, one in column.items()}
             corrected = calibrated_means(rows, columns, units, measure, human, samples)

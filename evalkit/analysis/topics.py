@@ -21,6 +21,7 @@ from evalkit.analysis.grouping import (
 from evalkit.analysis.units import independent_unit
 from evalkit.core.errors import InputError, warn, whole_number
 from evalkit.core.stamps import new_id
+from evalkit.evaluators.identity import code_digest
 from evalkit.models.caller import LocalCaller
 from evalkit.models.embeddings import Embed, Embedder, embedder_for
 from evalkit.models.model import Model, as_model
@@ -74,7 +75,10 @@ def find_topics(
         raise InputError(f"There is a metric {name!r} already. Give the topics another name=.")
     writer = None if judge is None else LineWriter(_NAMING, as_model(judge), caller)
     caller.check([writer.model] if writer else [])
-    column = _Column(rows.everything(), name, of, embedder_for(embed, caller))
+    embedder = embedder_for(embed, caller)
+    if callable(embed):  # Two functions may have one name, as all lambdas do.
+        embedder = replace(embedder, name=f"{embedder.name}#{code_digest(embed)}")
+    column = _Column(rows.everything(), name, of, embedder)
     chosen, notes = _sampled(rows, sample), []
 
     saved = column.saved()

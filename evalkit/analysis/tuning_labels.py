@@ -10,7 +10,13 @@ from evalkit.store.store import Store
 from evalkit.store.views import field
 
 
-def record(store: Store, evaluator_identity: str, label: str, row_ids: Iterable[str]) -> None:
+def record(
+    store: Store,
+    evaluator_identity: str,
+    label: str,
+    row_ids: Iterable[str],
+    example_ids: Iterable[str] = (),
+) -> None:
     """Note that an evaluator was tuned on some rows' labels. Records add up.
 
     Args:
@@ -18,10 +24,18 @@ def record(store: Store, evaluator_identity: str, label: str, row_ids: Iterable[
         evaluator_identity: The evaluator's text in `metrics.evaluator`.
         label: The metric that holds the labels.
         row_ids: The rows.
+        example_ids: Those of them that it shows the judge as examples.
     """
     # Digests, so that no text stays behind when a row or an evaluator's record is deleted.
-    rows = sorted(set(map(row_digest, row_ids)))
-    _put(store, {"evaluator": _digest(evaluator_identity), "label": label, "rows": rows})
+    rows, shown = (sorted(set(map(row_digest, ids))) for ids in (row_ids, example_ids))
+    evaluator = _digest(evaluator_identity)
+    _put(store, {"evaluator": evaluator, "label": label, "rows": rows, "examples": shown})
+
+
+def examples(store: Store) -> set[int]:
+    """The digests of the rows that any judge has been given as examples."""
+    records = store.documents.all(TUNING_LABELS).values()
+    return _with_copies(store, {row for one in records for row in one["examples"]})
 
 
 def inherit(store: Store, old_identity: str, new_identity: str) -> None:
@@ -53,5 +67,9 @@ def tuned_on(rows: Selection, judge: Measure, label: str) -> set[int]:
     )
     used = set(map(_digest, found[0].to_pylist()))
     tuned = {row for one in records if one["evaluator"] in used for row in one["rows"]}
-    copies = newest_copies(rows.store)
-    return tuned | {copies.get(row, row) for row in tuned}
+    return _with_copies(rows.store, tuned)
+
+
+def _with_copies(store: Store, digests: set[int]) -> set[int]:
+    copies = newest_copies(store)
+    return digests | {copies.get(row, row) for row in digests}

@@ -12,10 +12,12 @@ from typing import Any, TypeGuard
 
 import pyarrow as pa
 
+from evalkit.analysis import tuning_labels
 from evalkit.analysis.evaluator_records import EVALUATORS
 from evalkit.api.optimization import Optimizations
 from evalkit.core.values import plain, to_text
 from evalkit.display.formats import counted
+from evalkit.evaluators.verdicts import ABOUT_EXAMPLES
 from evalkit.optimize import state
 from evalkit.optimize.record import KIND as OPTIMIZATIONS
 from evalkit.optimize.spending import calls_of
@@ -26,8 +28,10 @@ from evalkit.runs.run import PROMPT_VERSIONS
 from evalkit.store import case_sets, deletion, schema, text_search, tombstones, topics
 from evalkit.store.case_sets import CASE_SETS, CaseLog
 from evalkit.store.deletion_plan import CALLS, CLEANED_SCENARIO, Deletion, is_marked
-from evalkit.store.engine import Params, execute
+from evalkit.store.encoding import decode
+from evalkit.store.engine import Params, execute, relation
 from evalkit.store.filters import Condition, Match, dump
+from evalkit.store.labels import ROW_DIGEST
 from evalkit.store.merge import Document
 from evalkit.store.selection import Selection
 from evalkit.store.sessions import SESSION_OF_LOG
@@ -69,7 +73,7 @@ def find_copies(plan: Deletion, rows: Selection) -> list[Copy]:
     if words := topics.words_of_deleted(plan):
         in_names = f"the names of topics, which have {counted(len(words), 'word')} of theirs alone"
         traced.append(Copy(in_names, discard=partial(topics.remove_words, rows.store, words)))
-    return [*traced, *search.holders(search.texts_of(rows))]
+    return [*traced, *search.holders(search.texts_of(rows)), *search.calls_with_examples()]
 
 
 def find_texts(rows: Selection) -> list[Copy]:
@@ -175,6 +179,27 @@ class _Search:
             *self._evaluations(texts),
             *self._prompts_and_evaluators(texts),
         ]
+
+    def calls_with_examples(self) -> Iterator[Copy]:
+        """The calls in which an aligned judge was shown a marked row, to score another by."""
+        digests, texts = list(tuning_labels.examples(self._store)), []
+        for table in ("results", "logs", "steps") if digests else ():
+            found = relation(
+                self._plan.now.db,
+                f"""select input, output, json_fields from {self._stored(table)}
+                where {is_marked(table)} and {ROW_DIGEST} in (from unnest($all::bigint[]))""",
+                {"all": digests},
+            )
+            for row in decode(found.to_arrow_table()):
+                # A request lays out a conversation or an object anew, so one text in it is sought.
+                strings = (_strings(row[name], skip=()) for name in ("input", "output"))
+                texts += filter(None, (max(each, key=len, default="") for each in strings))
+        if texts:
+            quoting = " and ".join(
+                text_search.in_row("evaluator_logs", any_of) for any_of in ([ABOUT_EXAMPLES], texts)
+            )
+            words = "in evaluator_logs, which showed a judge these rows as examples"
+            yield from self._rows("evaluator_logs", quoting, "call", words)
 
     def _rest_of_traces(self) -> Iterator[Copy]:
         """What one step of a trace was given or found, the others pass on."""

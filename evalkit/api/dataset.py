@@ -22,7 +22,7 @@ from evalkit.api.alignment import Alignment
 from evalkit.api.best import Best
 from evalkit.api.collections import Named
 from evalkit.api.comparison import Agreement, Comparison, Slices
-from evalkit.api.label_queue import LabelQueue, labels_table
+from evalkit.api.label_queue import LabelQueue
 from evalkit.api.outcomes import DryRun
 from evalkit.api.ranking import Ranking
 from evalkit.api.removal import Removal, delete_rows, drop_metric
@@ -52,6 +52,7 @@ from evalkit.runs.scoring.grading import Interpret
 from evalkit.runs.scoring.scorer import model_of
 from evalkit.store import frames, frozen
 from evalkit.store.frames import in_pieces
+from evalkit.store.labels import labels_table
 from evalkit.store.selection import Selection, rescored
 from evalkit.store.store import Store
 

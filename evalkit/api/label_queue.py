@@ -11,16 +11,16 @@ import pandas as pd
 from evalkit.analysis.agreement import people_agreement
 from evalkit.analysis.label_queue import MOST_ROWS, LabelSample
 from evalkit.analysis.measures import listed
-from evalkit.core.errors import InputError, suggest, whole_number
+from evalkit.core.errors import InputError, whole_number
 from evalkit.core.interrupts import interruptible
 from evalkit.core.values import Names, clean_text
 from evalkit.display.cards import Card, Displayable
 from evalkit.display.formats import Unit, counted, interval, quantity, unit_of
+from evalkit.importers.export import replace_file
 from evalkit.stats.calibration import random_labels_needed
 from evalkit.store import frames
 from evalkit.store.annotations import labeller_of
 from evalkit.store.filters import Match
-from evalkit.store.labels import people_labels
 from evalkit.store.selection import Selection
 
 if TYPE_CHECKING:
@@ -102,12 +102,7 @@ class LabelQueue(Displayable):
                 "person with by= for a second opinion."
             )
         text = clean_text(to_html(self._sample, ids, answers, labeller_of(by), question))
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(text.encode())
-        except OSError as error:
-            raise InputError(f"{target} cannot be written: {error.strerror or error}.") from None
-        return target
+        return replace_file(target, lambda draft: draft.write_bytes(text.encode()))
 
     def df(self) -> pd.DataFrame:
         """The `mean` of all the rows, with `low` and `high`, at each number of `labelled` ones.
@@ -168,31 +163,6 @@ class LabelQueue(Displayable):
         units = dict.fromkeys(("mean", "low"), unit)
         title = f"Label queue for {self.metric}"
         return Card(title, shown, facts=facts, sentences=said, notes=notes, units=units)
-
-
-def labels_table(rows: Selection, metric: str | None) -> pd.DataFrame:
-    """The table behind `Dataset.labels`."""
-
-    def value(row: dict[str, object]) -> object:
-        is_flag = row["kind"] == "pass_fail" and row["value"] in (0, 1)
-        return (
-            bool(row["value"])
-            if is_flag
-            else row["label"]
-            if row["value"] is None
-            else row["value"]
-        )
-
-    if metric is not None and metric not in rows.definitions():
-        raise InputError(
-            f"There is no metric {metric!r}. {suggest(str(metric), rows.definitions())}"
-        )
-    found = people_labels(
-        rows, metric, "coalesce(label, value::varchar, reason, corrected) is not null"
-    )
-    table = frames.as_pandas(found).rename(columns={"labeller": "by", "corrected": "expected"})
-    table["value"] = pd.Series(list(map(value, found.to_pylist())), dtype=object)
-    return table[["id", "metric", "by", "value", "reason", "expected", "created_at"]]
 
 
 @dataclass(frozen=True, repr=False)

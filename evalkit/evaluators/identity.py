@@ -145,6 +145,12 @@ def identify(
     )
 
 
+def code_digest(function: Callable[..., Any]) -> str:
+    """A digest of a function's code, and of the constants, data and helpers that it reads."""
+    code = _Code(function) if isinstance(function, FunctionType) else function
+    return hashlib.sha256(_with_installed_code(code).encode()).hexdigest()[:12]
+
+
 def same_name(identity: str | None, evaluator: Evaluator) -> bool:
     """Whether a stored identity belongs to some version of this evaluator."""
     return identity is not None and identity.startswith(f"{evaluator.name}(")

@@ -45,7 +45,7 @@ def export(rows: Selection, path: PathLike) -> Path:
 
 
 def write_whole(path: PathLike, write: Callable[[Path], None]) -> Path:
-    """Have a function write a draft with the same ending, and then put that in a file's place."""
+    """Like `replace_file`, for a path whose ending must be that of an export."""
     target = Path(path).expanduser()
     writer = _WRITERS.get(suffix(target))
     if writer is None or (is_gzip(target) and writer in (_parquet, _excel)):
@@ -53,6 +53,11 @@ def write_whole(path: PathLike, write: Callable[[Path], None]) -> Path:
             f"Cannot export to {target.name!r}. End the name in {', '.join(_WRITERS)}; "
             "text formats may also end in .gz."
         )
+    return replace_file(target, write)
+
+
+def replace_file(target: Path, write: Callable[[Path], object]) -> Path:
+    """Have a function write a draft with the same ending, and then put that in a file's place."""
     draft = target.with_name(f".{os.urandom(4).hex()}-{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

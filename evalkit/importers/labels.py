@@ -2,17 +2,23 @@
 
 import json
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalkit.core.errors import InputError
-from evalkit.core.stamps import EPOCH, now
+from evalkit.core.stamps import EPOCH, new_id, now
 from evalkit.core.values import Row, to_text
 from evalkit.importers.files import PathLike, find_files
 from evalkit.store import schema
 from evalkit.store.annotations import label_fields, labeller_of, refuse_scores
-from evalkit.store.labels import ids_by_digest, newest_copies, people_labels
+from evalkit.store.labels import (
+    LABEL_TIMES,
+    ids_by_digest,
+    newest_copies,
+    people_labels,
+    row_digest,
+)
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
 
@@ -48,6 +54,7 @@ def import_labels(
             ) from None
         given += rows
         skipped += gone
+    _correct_future_times(store, given)
     newest = {
         _whose(row): row
         for table, metric in {(row["row_table"], row["metric"]) for row in given}
@@ -65,6 +72,23 @@ def import_labels(
         store.flush()
     people = sorted({row["labeller"] for row in given})
     return LabelCounts(len(news), len(given) - len(news), skipped, people)
+
+
+def _correct_future_times(store: Store, labels: list[Row]) -> None:
+    """Date the labels from a clock that ran ahead by their first import, which is recorded.
+
+    Otherwise they would outrank what their person says later, at once or when imported again.
+    """
+    records = store.documents.all(LABEL_TIMES).values()
+    known, new = {key: time for record in records for key, time in record.items()}, {}
+    for label in sorted(labels, key=lambda label: label["created_at"]):
+        key = str(row_digest(f"{label['labeller']} {label['created_at']}"))
+        if key not in known and label["created_at"] > (time := now()):
+            known[key] = new[key] = time.isoformat()
+        if key in known:
+            label["created_at"] = datetime.fromisoformat(known[key])
+    if new:
+        store.documents.put(LABEL_TIMES, new_id(), new)
 
 
 def _whose(row: Row) -> tuple[str, ...]:
@@ -110,8 +134,7 @@ def _labels_in(store: Store, content: Row, person: str | None) -> tuple[list[Row
     for digest, label in zip(digests, labels, strict=True):
         if (value := repr(label["value"])) not in fields:
             fields[value] = label_fields(store, table, metric, label["value"], scale)
-        # A clock that runs ahead must not outrank the labels that the person gives from now on.
-        when = min(EPOCH + timedelta(milliseconds=label["at"]), now())
+        when = EPOCH + timedelta(milliseconds=label["at"])
         said = {"reason": label.get("reason"), "corrected": label.get("expected")}
         said = {name: to_text(text) or None for name, text in said.items()}
         if digest in ids:

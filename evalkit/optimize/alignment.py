@@ -81,10 +81,12 @@ def align(
     job.optimize(rows.store, plan)
     record = rows.store.documents.get(KIND, plan.name) or {}
     if record["best"] != BASELINE:
-        best = plan.rubric_of(candidate_of(record, record["best"]).prompt)
+        prompt = candidate_of(record, record["best"]).prompt
+        assert isinstance(prompt, Prompt)
+        best, examples = plan.rubric_of(prompt), [each["input"] for each in prompt.examples]
         before, after = (identify(each, plan.judge, None) for each in (rubric, best))
         used = (case.scenario for case in (*plan.splits.train, *plan.splits.validation))
-        tuning_labels.record(rows.store, after, label, used)
+        tuning_labels.record(rows.store, after, label, used, examples)
         tuning_labels.inherit(rows.store, before, after)
     return plan
 

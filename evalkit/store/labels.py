@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
+from evalkit.core.errors import InputError, suggest
 from evalkit.core.stamps import new_id
-from evalkit.store import tombstones
+from evalkit.store import frames, tombstones
 from evalkit.store.engine import Params, relation
 from evalkit.store.label_pooling import newest_by_person
 from evalkit.store.selection import Selection
@@ -18,6 +20,7 @@ from evalkit.store.store import Store
 from evalkit.store.views import field
 
 TUNING_LABELS, COPIED_RESULTS = "tuning_labels", "copied_results"
+LABEL_TIMES = "label_times"
 ROW_DIGEST = tombstones.digest("id")
 
 
@@ -78,14 +81,32 @@ def corrected_answers(rows: Selection) -> dict[str, tuple[Any, datetime]]:
         labelled = rows.with_columns(*parts).query(f"""select id, {", ".join(parts)} from rows
             where {parts[1]} is not null or {parts[2]} is not null""")
         for row_id, when, label, value, kind in zip(*labelled.to_pydict().values(), strict=True):
-            if label is None:
-                label = (
-                    bool(value)
-                    if kind == "pass_fail"
-                    else int(value)
-                    if value.is_integer()
-                    else value
-                )
-            found.append((when, row_id, label))
+            found.append((when, row_id, _as_given(label, value, kind)))
     found.sort(key=lambda entry: entry[0])
     return {row_id: (answer, when) for when, row_id, answer in found}
+
+
+def labels_table(rows: Selection, metric: str | None) -> pd.DataFrame:
+    """The table behind `Dataset.labels`."""
+    if metric is not None and metric not in rows.definitions():
+        raise InputError(
+            f"There is no metric {metric!r}. {suggest(str(metric), rows.definitions())}"
+        )
+    found = people_labels(
+        rows, metric, "coalesce(label, value::varchar, reason, corrected) is not null"
+    )
+    table = frames.as_pandas(found).rename(columns={"labeller": "by", "corrected": "expected"})
+    values = [_as_given(row["label"], row["value"], row["kind"]) for row in found.to_pylist()]
+    table["value"] = pd.Series(values, dtype=object)
+    return table[["id", "metric", "by", "value", "reason", "expected", "created_at"]]
+
+
+def _as_given(
+    label: str | None, value: float | None, kind: str | None
+) -> bool | float | str | None:
+    """A stored label as the Python value that `ws.label` took."""
+    if value is None:
+        return label
+    if kind == "pass_fail" and value in (0, 1):
+        return bool(value)
+    return int(value) if value.is_integer() else value

@@ -9,7 +9,7 @@ from evalkit.store.case_sets import CASE_SETS, merge_changes
 from evalkit.store.deletion import planning
 from evalkit.store.deletion_plan import Deletion
 from evalkit.store.label_queues import LABEL_QUEUES, QueueRecord
-from evalkit.store.labels import COPIED_RESULTS, TUNING_LABELS
+from evalkit.store.labels import COPIED_RESULTS, LABEL_TIMES, TUNING_LABELS
 from evalkit.store.screening import named_ids
 from evalkit.store.staging import Published, Stage, staging
 from evalkit.store.store import Store
@@ -35,6 +35,7 @@ DOCUMENT_KINDS = (
     "evaluations",
     "evaluators",
     LABEL_QUEUES,
+    LABEL_TIMES,
     "optimizations",
     "prompts",
     "prompt_versions",

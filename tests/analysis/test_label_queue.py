@@ -123,3 +123,12 @@ def test_a_queued_result_stays_queued_when_its_answer_is_corrected(ws):
     ws.cases.add("s", ws.results.where(human_ok=False)).rescore(ws.results, [ek.ExactMatch()])
     assert len(ws.history) == 63
     assert ws.results.summary(metrics="human_ok")["mean"][0] == pytest.approx(before["mean"][0])
+
+
+def test_unequally_drawn_labels_give_no_percentiles(ws, truth):
+    ids = ws.results.label_queue("minutes", n=60, guide="strict").next(60)["id"]
+    ws.label(ids, "minutes", 3)
+    table = ws.results.summary(by=[], metrics="minutes", percentiles=True)
+    assert table.reindex(columns=["mean", "p50"]).isna().to_numpy().tolist() == [[False, True]]
+    with pytest.raises(ek.InputError, match="a queue chose its rows"):
+        ws.results.summary(metrics=ek.Percentile("minutes", 50))

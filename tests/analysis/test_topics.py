@@ -296,3 +296,11 @@ def test_new_topics_leave_the_one_that_a_person_gave(ws):
     ws.label(first, "topic", "by hand")
     topics(ws.logs, n=2)
     assert ws.logs.where(topic="by hand").df()["id"].tolist() == [first]
+
+
+def test_another_function_of_the_same_name_replaces_the_topics(ws):
+    add(ws, each=4)
+    first = ws.logs.topics(embed=lambda texts: [["refund" in t, "refund" not in t] for t in texts])
+    assert truths(first[1]) == {"refund"}
+    then = ws.logs.topics(embed=lambda texts: [["parcel" in t, "parcel" not in t] for t in texts])
+    assert truths(then[1]) == {"parcel"}

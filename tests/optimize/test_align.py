@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import evalkit as ek
+from tests.support.leaks import holders
 
 RUBRIC = ek.Rubric("It follows {policy}.", name="good")
 FAULTS = ("rude", "vague")
@@ -64,8 +65,11 @@ def test_examples_alone_align_it_and_tuned_labels_stay_out_of_calibration(ws, ro
     untouched = 100 - cases["train"] - cases["validation"]
     assert rows.agreement("tuned", "human_ok").df()["n"][0] == untouched
     assert "question" not in ws.sql("select max(evaluator) from metrics").iloc[0, 0]
-    removal = rows.where(output=aligned.best.examples[0]["output"]).delete(dry_run=True)
+    example = aligned.best.examples[0]["output"]
+    removal = rows.where(id=list(rows.where(output=example).df()["id"])).delete()
     assert aligned.search.name in repr(removal)
+    assert "showed a judge these rows as examples" in removal.copies[-1]
+    assert (removal.delete_copies().copies, holders(ws, example)) == ([], set())
 
 
 @pytest.mark.parametrize("kind", ["model", "function"])

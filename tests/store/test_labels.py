@@ -1,7 +1,11 @@
+import json
+import time
+
 import duckdb
 import pytest
 
 import evalkit as ek
+from evalkit.store.labels import row_digest
 from tests.support.results import add_logs, add_results
 
 
@@ -46,3 +50,16 @@ def test_a_loop_finds_new_rows_writes_few_files_and_refuses_deleted_rows(ws):
     ek.open(ws.path).logs.where(id=ids[0]).delete()
     with pytest.raises(ek.NotFoundError):
         ws.feedback(ids[0], 1)
+
+
+def test_a_file_from_a_clock_that_runs_ahead_never_undoes_a_later_label(ws, tmp_path):
+    [row_id] = add_logs(ws, [{}])
+    label = {"row": str(row_digest(row_id)), "value": True, "at": (time.time() + 3600) * 1000}
+    content = {"format": "evalkit-labels", "table": "logs", "metric": "ok", "by": "ann"}
+    (path := tmp_path / "labels.json").write_text(json.dumps(content | {"labels": [label]}))
+    assert ws.import_labels(path).added == 1
+    ws.label(row_id, "ok", False, by="ann")
+    (other := ek.open(tmp_path / "other")).merge(ws)
+    for each in (ws, other):
+        assert (each.import_labels(path).added, each.logs.df()["ok"][0]) == (0, 0)
+    ws.check()
