@@ -64,7 +64,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Move:
+class MetricShift:
     """One change of a stream.
 
     Attributes:
@@ -99,7 +99,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Moves:
+class MetricShifts:
     """The changes that were found, in the order in which they were, and what was watched.
 
     Attributes:
@@ -109,18 +109,18 @@ class Moves:
         notes: What could not be watched, and why.
     """
 
-    found: Sequence[Move]
+    found: Sequence[MetricShift]
     streams: Sequence[Stream]
     watched: Sequence[str]
     notes: Sequence[str]
 
     def df(self) -> pd.DataFrame:
         """A row for each change."""
-        measures = [move.stream.measure for move in self.found]
+        measures = [shift.stream.measure for shift in self.found]
         columns = {"metric": pd.Series([measure.name for measure in measures], dtype="str")}
         kinds = dict.fromkeys(("started_at", "detected_at"), "datetime64[us, UTC]")
         for name, kind in (kinds | {"before": "float64", "after": "float64"}).items():
-            columns[name] = pd.Series([getattr(move, name) for move in self.found], dtype=kind)
+            columns[name] = pd.Series([getattr(shift, name) for shift in self.found], dtype=kind)
         for name in ("label", "evaluator"):
             if any(values := [getattr(measure, name) for measure in measures]):
                 columns[name] = pd.Series(values)
@@ -147,13 +147,13 @@ def quality_metrics(rows: Selection) -> list[str]:
     return [ERROR_RATE, *["thumbs_up"] * ("feedback" in rows.stored.columns), *rows.definitions()]
 
 
-def find_moves(rows: Selection, metrics: Names = None) -> Moves:
+def find_shifts(rows: Selection, metrics: Names = None) -> MetricShifts:
     """What `Dataset.drift` does."""
     names = listed([*quality_metrics(rows), "cost", "duration_ms"] if metrics is None else metrics)
     return _watch(rows, names, asked=metrics is not None)
 
 
-def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> Moves:
+def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> MetricShifts:
     """A metric that cannot be watched is refused if it was asked for, and otherwise noted."""
     notes: list[str] = []
     names = evenly_labelled(rows, names, asked, notes)
@@ -161,7 +161,7 @@ def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> Moves:
     if statistic := next((measure for measure in measures if measure.statistic), None):
         raise InputError(f"{statistic.name!r} is of a whole group. Name a metric of single rows.")
     rows = _ended(rows) if rows.table == "sessions" else rows
-    found: list[Move] = []
+    found: list[MetricShift] = []
     kept, watched = [], []
     for measure in measures:
         values = _values(rows, measure)
@@ -185,23 +185,23 @@ def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> Moves:
                 )
                 break
             # By the count of metrics, not of those that have values, which more rows could change.
-            moves = _moves(rows, stream, ALPHA / len(measures) / count)
-            found += moves
-            kept += [stream] * (bool(moves) or stream.measure.label is None)
+            own = _shifts(rows, stream, ALPHA / len(measures) / count)
+            found += own
+            kept += [stream] * (bool(own) or stream.measure.label is None)
             watched.append(measure.name)
         if not count and asked:
             notes.append(f"No row has {measure.name}.")
     if has_cases(rows):
         notes.append("Results are read an execution at a time. compare() pairs their cases.")
-    found.sort(key=lambda move: (move.detected_at or EPOCH, -abs(move.after - move.before)))
-    return Moves(found, kept, list(dict.fromkeys(watched)), list(dict.fromkeys(notes)))
+    found.sort(key=lambda shift: (shift.detected_at or EPOCH, -abs(shift.after - shift.before)))
+    return MetricShifts(found, kept, list(dict.fromkeys(watched)), list(dict.fromkeys(notes)))
 
 
-def moves_in(rows: Selection, summary: pd.DataFrame) -> list[Move]:
+def shifts_in(rows: Selection, summary: pd.DataFrame) -> list[MetricShift]:
     """The changes in the metrics of a summary of some rows, as far as they have a time."""
     shown = dict.fromkeys(summary["metric"])
     names = [name for name in shown if not measures_of(rows, name)[0].statistic]
-    return [move for move in _watch(rows, names, asked=False).found if move.started_at]
+    return [shift for shift in _watch(rows, names, asked=False).found if shift.started_at]
 
 
 def _ended(sessions: Selection) -> Selection:
@@ -214,18 +214,18 @@ def _ended(sessions: Selection) -> Selection:
     return sessions if latest is None else sessions.matching({"created_at": le(moment(latest))})
 
 
-def _moves(rows: Selection, stream: Stream, alpha: float) -> list[Move]:
+def _shifts(rows: Selection, stream: Stream, alpha: float) -> list[MetricShift]:
     measure = stream.measure
     found = shifts(stream.totals / stream.sizes, stream.sizes, measure.scale, alpha)
     stretches = list(pairwise([0, *(shift.start for shift in found), len(stream.sizes)]))
-    moves = [
-        Move(stream, before[0], shift.start, shift.detected, after[1])
-        for shift, (before, after) in zip(found, pairwise(stretches), strict=True)
+    dated = [
+        MetricShift(stream, before[0], one.start, one.detected, after[1])
+        for one, (before, after) in zip(found, pairwise(stretches), strict=True)
     ]
-    if moves and is_new(measure.label or "") and measure.name in topic_columns(rows):
+    if dated and is_new(measure.label or "") and measure.name in topic_columns(rows):
         usual = _USUAL_MISFITS if measure.label == NEW else _USUAL_NEW_TOPIC
-        return [move for move in moves if max(move.before, move.after) > usual]
-    return moves
+        return [shift for shift in dated if max(shift.before, shift.after) > usual]
+    return dated
 
 
 def _values(rows: Selection, measure: Measure) -> pa.Table:

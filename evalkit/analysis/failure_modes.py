@@ -11,7 +11,9 @@ import numpy as np
 from evalkit.analysis import topic_texts
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.drift import ERROR_RATE, measures_or_errors, quality_metrics
-from evalkit.analysis.grouping import (
+from evalkit.analysis.measures import Measure, cut_off, with_measures
+from evalkit.analysis.pairing import REGRESSIONS
+from evalkit.analysis.row_groups import (
     EXAMPLES,
     Embedded,
     LineWriter,
@@ -20,8 +22,6 @@ from evalkit.analysis.grouping import (
     RowGroups,
     shares,
 )
-from evalkit.analysis.measures import Measure, cut_off, with_measures
-from evalkit.analysis.pairing import REGRESSIONS
 from evalkit.analysis.units import independent_unit
 from evalkit.core.errors import EvalkitError, InputError, whole_number
 from evalkit.core.message import ToolResult, read_messages

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from evalkit.analysis import topic_texts
 from evalkit.analysis.columns import column_sql, metadata_keys, require_name
-from evalkit.analysis.grouping import (
+from evalkit.analysis.row_groups import (
     EXAMPLES,
     Embedded,
     LineWriter,

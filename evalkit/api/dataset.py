@@ -12,7 +12,7 @@ import pyarrow as pa
 from evalkit.analysis import agreement, classes, repeats
 from evalkit.analysis.best import best
 from evalkit.analysis.compare import Evidence, compare, compare_datasets
-from evalkit.analysis.drift import find_moves
+from evalkit.analysis.drift import find_shifts
 from evalkit.analysis.failure_modes import failures_of
 from evalkit.analysis.measures import MacroF1, Percentile
 from evalkit.analysis.slices import find_slices
@@ -700,7 +700,7 @@ class Dataset(Displayable):
                 column, "thumbs_up" and "error_rate". By default every metric, those two, `cost`
                 and `duration_ms`.
         """
-        return Drift(find_moves(self._rows, metric))
+        return Drift(find_shifts(self._rows, metric))
 
     # Showing them
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic
 import pandas as pd
 from typing_extensions import TypeVar
 
-from evalkit.analysis.drift import Moves
+from evalkit.analysis.drift import MetricShifts
 from evalkit.analysis.failure_modes import Failures, estimate_failure_modes, find_failure_modes
-from evalkit.analysis.grouping import RowGroups
+from evalkit.analysis.row_groups import RowGroups
 from evalkit.api.outcomes import DryRun
 from evalkit.core.errors import NotFoundError, suggest
 from evalkit.core.interrupts import interruptible
@@ -113,8 +113,8 @@ def modes_of(
 class Drift(Displayable):
     """The changes that `dataset.drift()` found. It is true if there are any."""
 
-    def __init__(self, moves: Moves) -> None:
-        self._moves = moves
+    def __init__(self, shifts: MetricShifts) -> None:
+        self._shifts = shifts
 
     def df(self) -> pd.DataFrame:
         """A row for each change: `metric`, `started_at`, `detected_at`, `before` and `after`.
@@ -124,14 +124,14 @@ class Drift(Displayable):
 
         >>> ws.logs.drift("thumbs_up").df()
         """
-        return self._moves.df()
+        return self._shifts.df()
 
     def sentences(self) -> list[str]:
         """What each row of `df()` says, in words.
 
         >>> print(*ws.logs.drift().sentences())
         """
-        return list(map(cards.move_sentence, self._moves.found))
+        return list(map(cards.shift_sentence, self._shifts.found))
 
     def plot(self) -> "Figure":
         """Each metric that moved, over time, with a mark at each change.
@@ -140,10 +140,10 @@ class Drift(Displayable):
         """
         from evalkit.display.charts.drift import drift
 
-        return drift(self._moves)
+        return drift(self._shifts)
 
     def __len__(self) -> int:
-        return len(self._moves.found)
+        return len(self._shifts.found)
 
     def _card(self) -> Card:
-        return cards.drift_card(self._moves)
+        return cards.drift_card(self._shifts)

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from evalkit.analysis.drift import ERROR_RATE, Move, Moves
-from evalkit.analysis.grouping import RowGroups
+from evalkit.analysis.drift import ERROR_RATE, MetricShift, MetricShifts
 from evalkit.analysis.measures import Measure
+from evalkit.analysis.row_groups import RowGroups
 from evalkit.display.cards import Card
 from evalkit.display.formats import Unit, counted, quantity, shown, unit_of
 
-_MOST_ROWS, _MOST_MOVES = 20, 12
+_MOST_ROWS, _MOST_SHIFTS = 20, 12
 
 
 def topics_card(groups: RowGroups) -> Card:
@@ -46,32 +46,34 @@ def unit_of_measure(measure: Measure) -> Unit:
     return unit_of(measure.name, measure.scale.kind)
 
 
-def levels(move: Move) -> list[str]:
+def levels(shift: MetricShift) -> list[str]:
     """The mean before a change and after it."""
-    return [quantity(x, unit_of_measure(move.stream.measure)) for x in (move.before, move.after)]
+    return [quantity(x, unit_of_measure(shift.stream.measure)) for x in (shift.before, shift.after)]
 
 
-def move_sentence(move: Move) -> str:
+def shift_sentence(shift: MetricShift) -> str:
     """What moved, by how much, from when, and how soon that was clear."""
-    measure, sizes = move.stream.measure, move.stream.sizes
+    measure, sizes = shift.stream.measure, shift.stream.sizes
     name = heading_of(measure) if measure.label is None else f"The share of {heading_of(measure)}"
-    verb, (before, after) = "rose" if move.after > move.before else "fell", levels(move)
-    since = shown(move.started_at) if move.started_at else f"row {sizes[: move.start].sum():,.0f}"
-    later = counted(int(sizes[move.start : move.detected + 1].sum()), "row")
+    verb, (before, after) = "rose" if shift.after > shift.before else "fell", levels(shift)
+    since = (
+        shown(shift.started_at) if shift.started_at else f"row {sizes[: shift.start].sum():,.0f}"
+    )
+    later = counted(int(sizes[shift.start : shift.detected + 1].sum()), "row")
     return f"{name} {verb} from {before} to {after}, from about {since}. It took {later} to tell."
 
 
-def drift_card(moves: Moves) -> Card:
+def drift_card(shifts: MetricShifts) -> Card:
     """The newest changes, or that there are none."""
-    notes = [*moves.notes]
-    if moves.watched:
+    notes = [*shifts.notes]
+    if shifts.watched:
         notes.append(
-            f"Watched: {', '.join(moves.watched)}. Rows that never change raise an alarm at most "
+            f"Watched: {', '.join(shifts.watched)}. Rows that never change raise an alarm at most "
             "5% of the time, however often you look."
         )
-    if not moves.found:
-        return Card("No drift found" if moves.watched else "Too few rows to tell", notes=notes)
-    if (earlier := len(moves.found) - _MOST_MOVES) > 0:
+    if not shifts.found:
+        return Card("No drift found" if shifts.watched else "Too few rows to tell", notes=notes)
+    if (earlier := len(shifts.found) - _MOST_SHIFTS) > 0:
         notes.insert(0, f"df() also has {counted(earlier, 'earlier change')}.")
-    sentences = list(map(move_sentence, moves.found[-_MOST_MOVES:]))
-    return Card(f"Drift: {counted(len(moves.found), 'change')}", sentences=sentences, notes=notes)
+    sentences = list(map(shift_sentence, shifts.found[-_MOST_SHIFTS:]))
+    return Card(f"Drift: {counted(len(shifts.found), 'change')}", sentences=sentences, notes=notes)

@@ -9,7 +9,7 @@ import pandas as pd
 from evalkit.analysis.classes import confusion
 from evalkit.analysis.columns import has_cases, is_period
 from evalkit.analysis.compare import compare
-from evalkit.analysis.drift import moves_in
+from evalkit.analysis.drift import shifts_in
 from evalkit.analysis.groups import case_sets, grouped, grouping, usual_columns
 from evalkit.analysis.measures import listed
 from evalkit.analysis.slices import find_slices
@@ -130,9 +130,9 @@ class Plots(Displayable):
             )
         over = over or ("run" if self._rows.table == "history" else "execution")
         summary = trend_table(self._rows, [over, *lines_of(self._rows, by)], metrics)
-        moves = moves_in(self._rows, summary) if is_period(self._rows, over) else []
+        shifts = shifts_in(self._rows, summary) if is_period(self._rows, over) else []
         order = list(in_time_order(self._rows, over))
-        return charts.trend(summary, order, over, self._width, moves)
+        return charts.trend(summary, order, over, self._width, shifts)
 
     def distribution(
         self, metric: str = "duration_ms", by: Names = None, *, include_errors: bool = False

@@ -1,6 +1,6 @@
 """The shares of topics or of failure modes, as bars with their intervals."""
 
-from evalkit.analysis.grouping import RowGroups
+from evalkit.analysis.row_groups import RowGroups
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.figure import Figure
 from evalkit.display.formats import counted, interval, quantity

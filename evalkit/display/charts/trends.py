@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from evalkit.analysis.columns import key_text
-from evalkit.analysis.drift import Move
+from evalkit.analysis.drift import MetricShift
 from evalkit.core.values import Row, is_missing
 from evalkit.display.charts import frames, theme
 from evalkit.display.charts.drift import mark
@@ -27,7 +27,7 @@ def trend(
     order: Sequence[Any],
     over: str = "execution",
     width: int = theme.PAGE,
-    moves: Sequence[Move] = (),
+    shifts: Sequence[MetricShift] = (),
 ) -> Figure:
     """A line for each variant through the values of `over`, in a panel for each metric.
 
@@ -38,7 +38,7 @@ def trend(
         order: The values of `over`, oldest first.
         over: The column along the horizontal axis.
         width: The pixels to lay it out for.
-        moves: The changes to mark, if `over` is a period.
+        shifts: The changes to mark, if `over` is a period.
     """
     title = f"Trend by {over}"
     if summary.empty:
@@ -118,7 +118,11 @@ def trend(
         )
         cut += f" The cases changed at a dashed line ({steps}{', …' * (len(changes) > 3)})."
     marked = [
-        [(_period_of(move, order), move) for move in moves if heading_of(move.stream.measure) == h]
+        [
+            (_period_of(shift, order), shift)
+            for shift in shifts
+            if heading_of(shift.stream.measure) == h
+        ]
         for h in list(measures)[: theme.MAX_PANELS]
     ]
     if any(marked):
@@ -153,13 +157,13 @@ def trend(
     return figure
 
 
-def _period_of(move: Move, order: Sequence[Any]) -> float:
+def _period_of(shift: MetricShift, order: Sequence[Any]) -> float:
     """Where a change began on the axis. A period reaches half a step to each side of its point."""
-    assert move.started_at is not None
+    assert shift.started_at is not None
     starts = [start for start in order if start is not None]
-    place = max(bisect_right(starts, move.started_at) - 1, 0)
+    place = max(bisect_right(starts, shift.started_at) - 1, 0)
     length = min((end - start for start, end in pairwise(starts)), default=None)
-    within = min((move.started_at - starts[place]) / length, 1.0) if length else 0.5
+    within = min((shift.started_at - starts[place]) / length, 1.0) if length else 0.5
     return float(order.index(starts[place]) - 0.5 + within)
 
 

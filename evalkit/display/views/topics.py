@@ -12,8 +12,8 @@ from evalkit.analysis.failure_modes import (
     find_failure_modes,
     regressions_of,
 )
-from evalkit.analysis.grouping import RowGroup
 from evalkit.analysis.measures import Measure, measure_of
+from evalkit.analysis.row_groups import RowGroup
 from evalkit.analysis.tallies import Tally, tally
 from evalkit.analysis.topics import describe_topics, find_topics, topic_columns
 from evalkit.core.errors import InputError
