@@ -182,7 +182,8 @@ class _Search:
 
     def calls_with_examples(self) -> Iterator[Copy]:
         """The calls in which an aligned judge was shown a marked row, to score another by."""
-        digests, texts = list(tuning_labels.examples(self._store)), []
+        digests = list(tuning_labels.examples(self._store))
+        texts: list[str] = []
         for table in ("results", "logs", "steps") if digests else ():
             found = relation(
                 self._plan.now.db,
