@@ -21,7 +21,7 @@ from evalkit.evaluators.text import as_text, listed
 from evalkit.models.caller import Reply, Scope
 from evalkit.models.model import Model
 from evalkit.models.prompt import Prompt
-from evalkit.optimize import parts
+from evalkit.optimize import prompt_parts as parts
 from evalkit.optimize.state import Candidate, Trial
 
 # Where candidates come from: what a source is given, and the two that need no proposer

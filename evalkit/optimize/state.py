@@ -10,7 +10,7 @@ from typing import Any
 
 from evalkit.core.metric import Definition
 from evalkit.core.values import to_json
-from evalkit.optimize import parts
+from evalkit.optimize import prompt_parts as parts
 from evalkit.store.sqlite import Database
 from evalkit.store.store import Store
 
