@@ -25,10 +25,13 @@ FileList = Literal["searched", "screened"]
 # piece of it as Python's values. A smaller claim would make files that have to be merged.
 _CLAIM_BYTES, _PIECE_BYTES = 32 << 20, 2 << 20
 _MOST_UNUSED_BYTES = 1 << 20
+# SQLite writes a long row a page at a time, and a short one as a whole page.
+_PAGE_BYTES = 8192
 # Some builds of SQLite overwrite all that is deleted. `Database.scrub` does that when it matters.
 _SCHEMA = """
     pragma secure_delete = off;
-    create table if not exists pending (seq integer primary key autoincrement, rows blob not null);
+    pragma wal_autocheckpoint = 500;
+    create table if not exists pending (seq integer primary key, rows blob not null);
     create table if not exists claim (stem text not null, last_seq integer not null);
     create table if not exists searched (one integer primary key, paths text not null);
     create table if not exists screened (one integer primary key, paths text not null);
@@ -39,7 +42,7 @@ class Buffer:
     """Encoded rows by table, kept in SQLite."""
 
     def __init__(self, path: Path, lock: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.database = Database(path, _SCHEMA, lock)
+        self.database = Database(path, _SCHEMA, lock, _PAGE_BYTES)
 
     def append(self, rows: Rows) -> None:
         """Add rows of any tables in one transaction."""
@@ -109,17 +112,19 @@ class Buffer:
             return stem, last_seq
 
     def _read(self, last_seq: int) -> Iterator[Rows]:
-        query = "select seq, rows from pending where seq > ? and seq <= ? order by seq"
-        seq = 0
-        while seq < last_seq:
-            payloads, size = [], 0
-            with self.database.connection() as db, closing(db.execute(query, (seq, last_seq))) as c:
-                while size < _PIECE_BYTES and (found := c.fetchone()):
-                    seq, size = found[0], size + len(found[1])
-                    payloads.append(found[1])
-            if not payloads:
-                return
-            yield by_table(payloads)
+        # By their sizes, as a cursor that is left early has read one more payload for nothing.
+        sizes = self._select("seq, length(rows)", 0, last_seq)
+        after = size = 0
+        for seq, length in sizes:
+            size += length
+            if size >= _PIECE_BYTES or seq == sizes[-1][0]:
+                yield by_table(payload for (payload,) in self._select("rows", after, seq))
+                after, size = seq, 0
+
+    def _select(self, columns: str, after: int, last: int) -> list[Any]:
+        query = f"select {columns} from pending where seq > ? and seq <= ? order by seq"
+        with self.database.connection() as db:
+            return db.execute(query, (after, last)).fetchall()
 
     def _shrink(self) -> None:
         """Give back the disk that a backlog took, unless rows are still pouring in."""

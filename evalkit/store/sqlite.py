@@ -22,14 +22,20 @@ class Database:
         path: The database's file.
         schema: Statements that create its tables if they do not exist.
         lock: Held while opening: processes that create a database at once fail despite a timeout.
+        page_bytes: The size of its pages, if it is new.
     """
 
     def __init__(
-        self, path: Path, schema: str, lock: Callable[[], AbstractContextManager[Any]]
+        self,
+        path: Path,
+        schema: str,
+        lock: Callable[[], AbstractContextManager[Any]],
+        page_bytes: int = 4096,
     ) -> None:
         self.path = path
         self._schema = schema
         self._lock = lock
+        self._page_bytes = page_bytes
         self._mutex = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         _databases.add(self)
@@ -75,6 +81,7 @@ class Database:
     def _open(self) -> sqlite3.Connection:
         db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
         try:
+            db.execute(f"pragma page_size={self._page_bytes}")
             db.executescript(f"pragma journal_mode=wal; pragma synchronous=normal; {self._schema}")
         except sqlite3.Error:
             db.close()
