@@ -70,7 +70,7 @@ class Buffer:
         while last_seq < newest:
             stem, last_seq = self._claim()
             write(stem, self._read(last_seq))
-            self._release(last_seq)
+            self._release(stem)
         if newest:
             with suppress(sqlite3.Error):  # On a full disk, the space is used again later.
                 self._shrink()
@@ -137,11 +137,13 @@ class Buffer:
         if unused * page_bytes > _MOST_UNUSED_BYTES > (size - unused) * page_bytes:
             self.database.scrub()
 
-    def _release(self, last_seq: int) -> None:
+    def _release(self, stem: str) -> None:
         with self.database.connection() as db, db:
             db.execute("begin immediate")
-            db.execute("delete from pending where seq <= ?", (last_seq,))
-            db.execute("delete from claim")
+            # By the claim's name, as numbers start again whenever the buffer has been empty.
+            last_seq = "select last_seq from claim where stem = ?"
+            db.execute(f"delete from pending where seq <= ({last_seq})", (stem,))
+            db.execute("delete from claim where stem = ?", (stem,))
 
 
 def peek(path: Path) -> dict[str | None, list[bytes]]:
