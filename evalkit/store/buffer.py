@@ -31,7 +31,7 @@ _PAGE_BYTES = 8192
 _SCHEMA = """
     pragma secure_delete = off;
     pragma wal_autocheckpoint = 500;
-    create table if not exists pending (seq integer primary key, rows blob not null);
+    create table if not exists pending (seq integer primary key autoincrement, rows blob not null);
     create table if not exists claim (stem text not null, last_seq integer not null);
     create table if not exists searched (one integer primary key, paths text not null);
     create table if not exists screened (one integer primary key, paths text not null);
@@ -70,7 +70,7 @@ class Buffer:
         while last_seq < newest:
             stem, last_seq = self._claim()
             write(stem, self._read(last_seq))
-            self._release(stem)
+            self._release(last_seq)
         if newest:
             with suppress(sqlite3.Error):  # On a full disk, the space is used again later.
                 self._shrink()
@@ -137,13 +137,11 @@ class Buffer:
         if unused * page_bytes > _MOST_UNUSED_BYTES > (size - unused) * page_bytes:
             self.database.scrub()
 
-    def _release(self, stem: str) -> None:
+    def _release(self, last_seq: int) -> None:
         with self.database.connection() as db, db:
             db.execute("begin immediate")
-            # By the claim's name, as numbers start again whenever the buffer has been empty.
-            last_seq = "select last_seq from claim where stem = ?"
-            db.execute(f"delete from pending where seq <= ({last_seq})", (stem,))
-            db.execute("delete from claim where stem = ?", (stem,))
+            db.execute("delete from pending where seq <= ?", (last_seq,))
+            db.execute("delete from claim")
 
 
 def peek(path: Path) -> dict[str | None, list[bytes]]:

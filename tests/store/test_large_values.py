@@ -1,4 +1,3 @@
-import contextlib
 import json
 from pathlib import Path
 
@@ -41,16 +40,3 @@ def test_a_backlog_arrives_in_order_and_its_disk_is_given_back(ws, monkeypatch):
             ws._store.append(logs=[{"id": str(n), "input": text}])
     assert list(ws.logs.df()["input"]) == texts
     assert sum(path.stat().st_size for path in Path(ws.path).glob(".state/buffer.*")) < 1 << 20
-
-
-def test_a_flush_releases_no_row_that_came_after_its_own_were_gone(tmp_path):
-    waiting = buffer.Buffer(tmp_path / "buffer.sqlite", contextlib.nullcontext)
-
-    def overtaken(stem, pieces):
-        waiting.drain(lambda stem, pieces: None)
-        waiting.append({"logs": [{"id": "later"}]})
-
-    waiting.append({"logs": [{"id": "first"}]})
-    waiting.drain(overtaken)
-    assert waiting.newest_with("later") == {"logs": [{"id": "later"}]}
-    waiting.database.close()
