@@ -4,12 +4,15 @@ BIN := .venv/bin
 # Python compiles just the modules that are used, once, which saves a minute over pip compiling all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint docs hooks lab model
+.PHONY: demo test test-all quick lint docs hooks lab model
 
 demo: .venv/.has-base
 	$(BIN)/evalkit demo
 
 test: .venv/.has-test
+	$(BIN)/pytest -n auto --dist loadfile --skip-slow
+
+test-all: .venv/.has-test
 	$(BIN)/pytest -n auto --dist loadfile
 
 quick: .venv/.has-test

@@ -42,6 +42,17 @@ def pytest_xdist_auto_num_workers():
     return min((os.cpu_count() or 1) + 1, 8)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-slow", action="store_true", help="Skip the tests that take seconds.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--skip-slow") and not os.environ.get("EVALKIT_NO_SKIP"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip("it is slow: `make test-all` and CI run it"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every collection would walk all the libraries that the tests import.
 

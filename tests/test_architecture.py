@@ -29,6 +29,7 @@ def methods(owner):
     }
 
 
+@pytest.mark.slow
 def test_no_two_public_classes_share_a_name():
     homes = defaultdict(list)
     for name, path in classes():
@@ -55,6 +56,7 @@ def test_editors_can_show_every_keyword(function):
         assert parameter.kind != parameter.VAR_KEYWORD or "Unpack" in str(parameter.annotation)
 
 
+@pytest.mark.slow
 def test_every_type_that_a_method_returns_is_exported():
     ours, exported = dict(classes()), set(dir(ek)) | {"Figure", "Plots", "Explorer"}
     owners = [getattr(ek, name) for name in dir(ek) if ours.get(name, "").startswith("api/")]

@@ -30,6 +30,7 @@ def add_build(ws, execution, right):
     ws.import_results(pd.DataFrame(rows), defaults={"execution": execution}, metrics=["ok"])
 
 
+@pytest.mark.slow
 def test_the_demo_prints_a_decision_writes_a_report_and_can_be_repeated(evalkit):
     first, second = evalkit("demo"), evalkit("demo")
     assert (first.exit_code, first.stdout) == (0, second.stdout)
@@ -161,6 +162,7 @@ def test_programs_get_json_with_verdicts_notes_and_errors(evalkit, ws):
     assert (code, "no workspace" in refused["error"]) == (2, True)
 
 
+@pytest.mark.slow
 def test_view_answers_only_its_own_page_and_its_sql_stays_in_the_workspace(tmp_path):
     ws = ek.open(tmp_path / "evals [1]")
     add_build(ws, "main", 35)

@@ -101,6 +101,7 @@ def test_a_closed_workspace_can_be_removed(tmp_path, open_files_stay):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_command_line_relies_on_no_default_encoding(tmp_path):
     strict = [sys.executable, "-X", "warn_default_encoding", "-W", "always::EncodingWarning"]
     done = subprocess.run(

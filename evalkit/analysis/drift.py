@@ -13,10 +13,10 @@ from evalkit.analysis.columns import has_cases
 from evalkit.analysis.groups import CASE
 from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import (
+    ERROR_RATE,
     MOST_LABELS,
     Measure,
     describe_measures,
-    failed,
     listed,
     measures_of,
     with_measures,
@@ -34,7 +34,6 @@ from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.topics import NEW
 from evalkit.store.views import POSITION
 
-ERROR_RATE = "error_rate"
 # The rows from which topics were made all have one, but a few later rows fit none even in unchanged
 # traffic. So the label `new`, and a topic made of such rows, are drift only above these shares.
 _USUAL_MISFITS, _USUAL_NEW_TOPIC = 0.1, 0.03
@@ -136,10 +135,8 @@ def moment(microseconds: float) -> datetime | None:
 
 def measures_or_errors(rows: Selection, name: str) -> list[Measure]:
     """The measures behind a name, which may also be one for the share of rows that failed."""
-    if name not in (ERROR_RATE, "error", "errors") or name in rows.definitions():
-        return measures_of(rows, name)
-    test = "(errors > 0)" if rows.table == "sessions" else failed(rows)
-    return [Measure(ERROR_RATE, PASS_FAIL, False, f"{test}::double", passed=f"(not {test})")]
+    means_errors = name in ("error", "errors") and name not in rows.definitions()
+    return measures_of(rows, ERROR_RATE if means_errors else name)
 
 
 def quality_metrics(rows: Selection) -> list[str]:

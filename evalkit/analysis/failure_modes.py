@@ -10,8 +10,8 @@ import numpy as np
 
 from evalkit.analysis import topic_texts
 from evalkit.analysis.compare import Evidence
-from evalkit.analysis.drift import ERROR_RATE, measures_or_errors, quality_metrics
-from evalkit.analysis.measures import Measure, cut_off, with_measures
+from evalkit.analysis.drift import measures_or_errors, quality_metrics
+from evalkit.analysis.measures import ERROR_RATE, Measure, cut_off, with_measures
 from evalkit.analysis.pairing import REGRESSIONS
 from evalkit.analysis.row_groups import (
     EXAMPLES,

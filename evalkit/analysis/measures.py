@@ -417,7 +417,7 @@ def _stored(rows: Selection, definition: Definition, ours: str | None = None) ->
     read = ("passed", "error", "reason", *(_DEFINING if ours else ()))
     passed: str = field(name, "passed")
     if definition.kind == "pass_fail":
-        passed = f"coalesce({passed}, {stored} = {int(definition.higher_is_better)})"
+        passed = f"coalesce({passed}, nullif({stored}, 0.5) = {int(definition.higher_is_better)})"
     return Measure(
         name=name,
         scale=Scale.of(definition),

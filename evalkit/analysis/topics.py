@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from evalkit.analysis import topic_texts
-from evalkit.analysis.columns import column_sql, metadata_keys, require_name
+from evalkit.analysis.columns import column_sql, require_name
 from evalkit.analysis.row_groups import (
     EXAMPLES,
     Embedded,
@@ -70,6 +70,7 @@ def find_topics(
             f"n is the count of topics, up to {_MOST_TOPICS:,}. For rows, see sample=."
         )
     require_name(of)
+    name = _free_name(rows.everything(), name)
     rows.store.check_metric_names([name], rows.table)
     if (definitions := rows.definitions().get(name)) and not are_topics(definitions):
         raise InputError(f"There is a metric {name!r} already. Give the topics another name=.")
@@ -91,12 +92,19 @@ def find_topics(
         column.extend(saved, chosen)
     elif column.start(chosen, n and int(n)):
         notes += [f"These replace the earlier topics in {name!r}."] * bool(saved)
-        if not definitions and name in metadata_keys(rows):
-            notes.append(f"The metadata key of that name is now reached as 'metadata.{name}'.")
     if writer:
         column.rename(writer)
     found = describe_topics(rows, name, chosen)
     return replace(found, notes=[*found.notes, *notes])
+
+
+def _free_name(rows: Selection, name: str) -> str:
+    """A name that hides no metadata key from the filters and evaluators that read it."""
+    if name in rows.definitions() or not rows.matching({"metadata_key": name}).count():
+        return name
+    free = _free_name(rows, f"{name}_2")
+    warn(f"These rows have a field {name!r} of their own, so the topics are in {free!r}.")
+    return free
 
 
 def topic_columns(rows: Selection) -> list[str]:

@@ -52,6 +52,7 @@ class Removal(Displayable):
     cached_replies: int | None = None
     executions: tuple[str, ...] = ()
     _copies: Sequence[Copy] = ()
+    _discarded: Sequence[str] = ()  # The copies that were no rows, in words.
     _search: Callable[[], list[Copy]] = list  # Finds what still holds the filter's texts.
 
     @property
@@ -69,18 +70,20 @@ class Removal(Displayable):
         counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
         pending, searches = list(self._copies), [self._search]
         left: dict[str, Copy] = {}
+        discarded = []
         # With the copies gone, a text of the filter may turn out to have been theirs alone.
         while pending or (searches and (pending := searches.pop()())):
             copy = pending.pop(0)
             if copy.discard:
                 copy.discard()
+                discarded.append(copy.words)
             if copy.rows:
                 removal = delete_rows(copy.rows, dry_run=False, with_replaced=copy.is_replaced)
                 counts = {name: counts[name] + getattr(removal, name) for name in _COUNTS}
                 pending += removal._copies
             elif not copy.discard:
                 left[copy.words] = copy
-        return Removal(False, **counts, _copies=list(left.values()))
+        return Removal(False, **counts, _copies=list(left.values()), _discarded=discarded)
 
     def _card(self) -> Card:
         counts = {name.replace("_", " "): getattr(self, name) for name in _COUNTS}
@@ -88,10 +91,12 @@ class Removal(Displayable):
             k: n for k, n in (counts | {"executions": ", ".join(self.executions)}).items() if n
         }
         title = "Would remove" if self.dry_run else "Removed"
-        sentences = [f"Their text is also in {words}." for words in self.copies]
+        sentences = [f"Their text is gone from {words}." for words in self._discarded]
+        sentences += [f"Their text is also in {words}." for words in self.copies]
         if any(copy.rows or copy.discard for copy in self._copies):
             sentences.append("To remove that too, call .delete_copies() on what delete() returns.")
-        return Card(title if facts else "Nothing to remove", facts=facts, sentences=sentences)
+        title = title if facts or self._discarded else "Nothing to remove"
+        return Card(title, facts=facts, sentences=sentences)
 
 
 def drop_metric(rows: Selection, name: str, *, dry_run: bool) -> Removal:

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from evalkit.analysis.drift import ERROR_RATE, MetricShift, MetricShifts
-from evalkit.analysis.measures import Measure
+from evalkit.analysis.drift import MetricShift, MetricShifts
+from evalkit.analysis.measures import ERROR_RATE, Measure
 from evalkit.analysis.row_groups import RowGroups
 from evalkit.display.cards import Card
 from evalkit.display.formats import Unit, counted, quantity, shown, unit_of

@@ -65,7 +65,7 @@ def read_frame(ctx: ImportContext, frame: pd.DataFrame, *, placed: bool) -> Sour
     arrays = {f"c{n}": _array(frame.iloc[:, n]) for n in range(frame.shape[1])}
     name = ctx.new_name()
     whole = pa.table(arrays or {"c0": []})
-    if is_long := _are_long(len(whole), whole.nbytes):
+    if is_long := _are_long(len(whole), whole.get_total_buffer_size()):
         whole = pa.Table.from_batches(in_small_pieces(whole.to_batches()))
     ctx.db.register(name, whole)
     names = [str(column) for column in frame.columns]

@@ -154,14 +154,20 @@ class _LocalModel:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # Small batches side by side keep the cores busier.
         try:
-            self._tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
+            tokenizer: Any = Tokenizer.from_file(str(folder / _TOKENIZER))
             self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
             pooling = json.loads(path.read_bytes()) if (path := folder / _POOLING).exists() else {}
         except Exception as error:  # Neither library has a class for its errors.
             raise InputError(f"Cannot read the model in {folder}. The cause: {error}") from error
         self._takes_first_token = bool(pooling.get("pooling_mode_cls_token"))
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        # Both majors are in wide use, since transformers and LiteLLM hold tokenizers below 1.
+        if hasattr(tokenizer, "compile"):
+            tokenizer.padding = tokenizer.truncation = None
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        self._tokenizer = tokenizer
 
     def __call__(self, texts: list[str]) -> NDArray[Any]:
         vectors: dict[int, NDArray[Any]] = {}

@@ -30,7 +30,7 @@ from evalkit.optimize.plan import OptimizerConfig, SearchPlan, identity_of
 from evalkit.optimize.prompt_parts import Tuned
 from evalkit.optimize.proposers import Attempt
 from evalkit.optimize.record import KIND, candidate_of
-from evalkit.optimize.splits import question
+from evalkit.optimize.splits import is_held_out, question
 from evalkit.optimize.state import BASELINE
 from evalkit.runs.evaluate import arguments_by_id, scorer_for
 from evalkit.runs.variants import Variant, variants
@@ -85,7 +85,8 @@ def align(
         assert isinstance(prompt, Prompt)
         best, examples = plan.rubric_of(prompt), [each["input"] for each in prompt.examples]
         before, after = (identify(each, plan.judge, None) for each in (rubric, best))
-        used = (case.scenario for case in (*plan.splits.train, *plan.splits.validation))
+        # Evenly split rows too, though the search saw none: what stays must be a fair sample.
+        used = (row for row, text in plan.asked.items() if not is_held_out(Case("", "", text)))
         tuning_labels.record(rows.store, after, label, used, examples)
         tuning_labels.inherit(rows.store, before, after)
     return plan
@@ -96,6 +97,7 @@ class AlignmentPlan(SearchPlan):
 
     Attributes:
         labelled: The rows, by id, which is also the name of each one's case.
+        asked: What decides each row's set, also for those on which people are evenly split.
     """
 
     always_tests = True
@@ -112,11 +114,12 @@ class AlignmentPlan(SearchPlan):
     ) -> None:
         scorer = scorer_for(rows, [rubric], judge)
         self.rubric, self.label, [self.judge] = rubric, label, scorer.models
-        self.labelled = _labelled(rows, rubric, label, lambda some: arguments_by_id(some, scorer))
+        self.labelled, shown = _labelled(rows, rubric, label, lambda s: arguments_by_id(s, scorer))
+        self.asked = _asked(shown, self.labelled)
         self._given_proposer, self._notes, self._dialect = proposer, notes, Dialect()
         calls = min(_CALLS_A_LABEL * len(self.labelled), OptimizerConfig.max_calls)
         config = OptimizerConfig(
-            train=_cases(self.labelled),
+            train=_cases(self.labelled, self.asked),
             evaluators=[evaluator(_agrees, name="agreement")],
             model=self.judge,
             target=self._verdict,
@@ -198,16 +201,24 @@ def _passes(rubric: Rubric, score: float) -> bool:
     return score >= rubric.threshold if rubric.higher_is_better else score <= rubric.threshold
 
 
-def _cases(labelled: Mapping[str, LabelledRow]) -> list[dict[str, Any]]:
-    """A case for each row. Its input decides its set, so answers to one question stay together."""
-    asked = {row_id: to_text(row.shown.get("input")) for row_id, row in labelled.items()}
-    if None in asked.values() or _distinct(asked) < FEWEST_LABELS:
-        asked = {row_id: to_text(row.shown) for row_id, row in labelled.items()}
-    if (count := _distinct(asked)) < FEWEST_LABELS:
+def _asked(shown: Mapping[str, Row], labelled: Mapping[str, LabelledRow]) -> dict[str, str | None]:
+    """Each row's input, so that answers to one question stay in one set; or else all of it."""
+
+    def distinct() -> int:
+        return len({question(Case("", "", asked[row_id])) for row_id in labelled})
+
+    asked = {row_id: to_text(row.get("input")) for row_id, row in shown.items()}
+    if None in asked.values() or distinct() < FEWEST_LABELS:
+        asked = {row_id: to_text(row) for row_id, row in shown.items()}
+    if (count := distinct()) < FEWEST_LABELS:
         raise InputError(
             f"Aligning takes {FEWEST_LABELS} different labelled rows or more, to learn from some "
             f"and be tested on others, and there are {count}. Label more with ws.label()."
         )
+    return asked
+
+
+def _cases(labelled: Mapping[str, LabelledRow], asked: Mapping[str, str | None]) -> list[Row]:
     return [
         {
             "scenario": row_id,
@@ -219,14 +230,10 @@ def _cases(labelled: Mapping[str, LabelledRow]) -> list[dict[str, Any]]:
     ]
 
 
-def _distinct(asked: Mapping[str, str | None]) -> int:
-    return len({question(Case("", "", text)) for text in asked.values()})
-
-
 def _labelled(
     rows: Selection, rubric: Rubric, label: str, read: Callable[[Selection], dict[str, Row]]
-) -> dict[str, LabelledRow]:
-    """The rows that have a verdict from people, and that the rubric can score."""
+) -> tuple[dict[str, LabelledRow], dict[str, Row]]:
+    """The rows that have a verdict from people, and what the judge sees of each that has labels."""
     human = measure_of(rows, label)
     if human.statistic:
         raise InputError(f"{label!r} is of a whole group. Name the metric that people gave.")
@@ -240,7 +247,7 @@ def _labelled(
         if row["id"] in arguments and (score := _score(rubric, human, row)) is not None:
             passed = _passes(rubric, score)
             labelled[row["id"]] = LabelledRow(arguments[row["id"]], passed, score, row["reason"])
-    return labelled
+    return labelled, {row_id: material(each) for row_id, each in arguments.items()}
 
 
 def _score(rubric: Rubric, human: Measure, row: Row) -> bool | float | None:

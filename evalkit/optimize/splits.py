@@ -103,6 +103,11 @@ def question(case: Case) -> str:
     return "\0".join(" ".join(normalize("NFKC", text).casefold().split()) for text in texts)
 
 
+def is_held_out(case: Case) -> bool:
+    """Whether a case falls to the test, where that is split off."""
+    return _place(question(case), "set") < _TEST_BELOW
+
+
 def _place(text: str, purpose: str) -> float:
     digest = hashlib.sha256(f"{purpose}:{text}".encode()).digest()
     return int.from_bytes(digest[:6]) / 2**48

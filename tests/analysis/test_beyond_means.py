@@ -15,6 +15,7 @@ P95 = ek.Percentile("duration_ms", 95)
 SUNDAY = datetime(2026, 3, 1, 23, 30, tzinfo=UTC)
 
 
+@pytest.mark.slow
 def test_macro_f1_equals_scikit_learns_on_generated_predictions_of_banking77(ws, shared):
     f1_score = pytest.importorskip("sklearn.metrics").f1_score
     expected = pd.read_csv(shared / "banking77" / "test.csv")["category"].to_numpy()[::2]
@@ -103,6 +104,7 @@ def test_a_percentile_refuses_what_is_none(mistake):
         ek.Percentile(*mistake)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("period", "starts"),
     [
@@ -199,6 +201,7 @@ def test_json_match_forgives_only_what_it_is_told_to(option, expected, forgiven,
     assert [share(forgiven), share(forgiven, **option), share(wrong, **option)] == [0, 1, 0]
 
 
+@pytest.mark.slow
 def test_a_dropped_metric_is_gone_and_stays_gone(ws, tmp_path):
     cases = [{"input": number, "expected": number} for number in range(4)]
     for name in ("first", "first", "second"):

@@ -14,6 +14,7 @@ def builds(ws, before, after, **options):
     return ws.results.compare(baseline="main", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [
@@ -201,6 +202,7 @@ def test_a_limit_that_makes_no_sense_is_refused(ws, limit):
         builds(ws, GOOD, GOOD).check(**limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False])
 def test_a_corrected_expected_answer_is_left_out_and_named(ws, named):
     def run(execution, **edit):

@@ -299,6 +299,7 @@ def test_a_run_that_stopped_when_clear_keeps_its_wider_interval(ws):
 outcomes = st.lists(st.tuples(st.booleans(), st.sampled_from([True, False, ERROR])), min_size=1)
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(outcomes, st.randoms())
 def test_order_names_and_copies_change_nothing_and_swapping_flips(tmp_path_factory, pairs, random):

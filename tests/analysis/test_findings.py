@@ -10,6 +10,7 @@ import evalkit as ek
 from tests.support.results import ERROR, JUDGE_ERROR, add_logs, add_results, on_scale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trait", "name"),
     [
@@ -65,6 +66,7 @@ def test_logs_are_sliced_in_the_columns_direction(ws):
     assert ws.logs.slices("duration_ms").names == ["input of 75 to 99 tokens"]
 
 
+@pytest.mark.slow
 def test_an_error_is_a_failed_try_and_too_few_repeats_are_missing(ws):
     add_results(ws, [[True, ERROR], [True, True], [False, False], True])
     table = ws.results.reliability().set_index("k")
@@ -176,6 +178,7 @@ def answers_nine_in_ten(input):
     return "yes"
 
 
+@pytest.mark.slow
 def test_failures_outside_the_scored_sample_do_not_sink_a_pass_rate(ws):
     cases = [{"scenario": f"q{i:02}", "input": i, "expected": "yes"} for i in range(100)]
     for name in ("sampled", "unscored", "answered"):
@@ -246,6 +249,7 @@ def test_a_model_does_not_take_the_frontier_by_failing_most_calls(ws):
     assert ws.logs.tradeoffs()["frontier"].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["errors", "n"])
 def test_names_of_a_tables_own_columns_are_kept_apart(ws, name):
     add_results(ws, {name: [3, 5]}, model="m", cost=1.0, metadata={"mean": "x"})

@@ -5,6 +5,7 @@ from evalkit.analysis import tuning_labels
 from tests.support.results import add_results
 
 
+@pytest.mark.slow
 def test_labels_that_tuned_a_judge_check_only_other_judges(ws, tmp_path):
     verdicts = [True, False] * 20
     ids = add_results(ws, {"tuned": verdicts}, definition={"evaluator": "rubric@2"})

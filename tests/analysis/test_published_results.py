@@ -65,6 +65,7 @@ def llmperf(shared, tmp_path_factory):
     return ws.logs
 
 
+@pytest.mark.slow
 def test_llmperf_latencies_equal_the_published_summaries(llmperf, shared):
     table = llmperf.summary("provider", "duration_ms", percentiles=True)
     assert len(table) == 13

@@ -98,6 +98,7 @@ def test_one_conversation_on_each_side_gives_no_verdict(ws):
     assert "1 independent session against 1" in change.sentences()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("documents", "clusters"), [(20, True), (4, False), (200, False)])
 def test_a_sample_of_contexts_is_clustered_and_a_handful_is_not(ws, documents, clusters):
     def context(case):
@@ -229,6 +230,7 @@ def test_an_unclear_mean_says_when_most_cases_fell(ws):
     assert "Still" not in ws.results.where(execution=["old", "twice"]).compare().sentences()[0]
 
 
+@pytest.mark.slow
 def test_tradeoffs_use_shared_cases_and_trends_mark_a_change_of_cases(ws):
     add_results(ws, [True] * 10 + [False] * 30, execution="big", cost=2.0)
     add_results(ws, [True] * 8 + [False] * 2, execution="small", cost=1.0)
@@ -249,6 +251,7 @@ def test_tradeoffs_use_shared_cases_and_trends_mark_a_change_of_cases(ws):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [(60, 0), (50, 10), (50, 50)])
 def test_labels_chosen_by_the_judges_verdict_are_weighed_by_it(ws, chosen):
     # The judge fails 400 rows, of which 60% are bad. Of the 1,600 that it passes, 10% are.

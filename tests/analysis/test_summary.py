@@ -207,6 +207,7 @@ def test_no_rows_give_an_empty_table_or_no_estimate(ws):
     assert pd.isna(row["mean"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ['it\'s "x" $side_0_0; --', "key_0", "content", "label", "n"])
 def test_a_metric_can_have_any_name(ws, name):
     for prompt, passed in (("a", False), ("b", True)):
@@ -215,6 +216,7 @@ def test_a_metric_can_have_any_name(ws, name):
     assert ws.results.compare().improvements()["metric"].tolist() == [name] * 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -148,6 +148,7 @@ def test_other_settings_replace_the_topics_on_every_row(ws):
         ws.logs.topics()
 
 
+@pytest.mark.slow
 def test_a_sample_is_random_though_some_rows_had_topics_already(ws):
     add(ws, each=100)
     topics(ws.logs.sample(30))
@@ -158,6 +159,7 @@ def test_a_sample_is_random_though_some_rows_had_topics_already(ws):
     assert topics(ws.logs, sample=None).df()["n"].tolist() == [100] * 3
 
 
+@pytest.mark.slow
 def test_a_session_is_read_whole_and_widens_the_interval_of_its_logs(ws):
     draw, start = random.Random(0), datetime(2026, 3, 1, tzinfo=UTC)
     rows = [
@@ -171,6 +173,7 @@ def test_a_session_is_read_whole_and_widens_the_interval_of_its_logs(ws):
     assert share["high"] - share["low"] > 0.3  # 120 independent rows would give 0.17.
 
 
+@pytest.mark.slow
 def test_a_judge_names_each_topic_in_one_call_that_goes_with_its_rows(ws):
     add(ws)
     words = topics(ws.logs)
@@ -190,6 +193,7 @@ def test_a_judge_names_each_topic_in_one_call_that_goes_with_its_rows(ws):
     assert not list(Path(ws.path).glob("topics/*"))
 
 
+@pytest.mark.slow
 def test_an_endpoint_embeds_and_its_calls_go_with_their_rows(ws):
     add(ws)
     [secret] = add_logs(ws, [{"input": "refund money return zanzibar"}])
@@ -200,6 +204,7 @@ def test_an_endpoint_embeds_and_its_calls_go_with_their_rows(ws):
     assert holding(ws, "zanzibar") == []
 
 
+@pytest.mark.slow
 def test_words_that_only_deleted_rows_had_are_listed_and_leave_the_names(ws):
     add(ws, USUAL[1:])
     theirs = add(ws, ["refund"], each=30, wrap=lambda text: f"{text} Zanzibar")
@@ -218,6 +223,7 @@ def test_words_that_only_deleted_rows_had_are_listed_and_leave_the_names(ws):
     ws.check()
 
 
+@pytest.mark.slow
 def test_merged_topics_take_later_rows(ws, tmp_path):
     add(other := ek.open(tmp_path / "other"))
     names = topics(other.logs).names
@@ -304,3 +310,12 @@ def test_another_function_of_the_same_name_replaces_the_topics(ws):
     assert truths(first[1]) == {"refund"}
     then = ws.logs.topics(embed=lambda texts: [["parcel" in t, "parcel" not in t] for t in texts])
     assert truths(then[1]) == {"parcel"}
+
+
+def test_topics_hide_no_field_of_that_name(ws):
+    add_logs(ws, [{"input": f"refund money {n}", "metadata": {"topic": "own"}} for n in range(20)])
+    with pytest.warns(UserWarning, match="topic_2"):
+        topics(ws.logs)
+    assert len(ws.logs.where(topic="own")) == 20
+    assert "topic_2" in ws.logs.columns
+    assert "topic_2" not in set(ws.logs.summary()["metric"])

@@ -157,6 +157,7 @@ def rows_of_others(ws):
     return {row.id for f in frames for row in f.itertuples() if "SECRET" not in str(row.input)}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_deleted_text_is_gone_or_listed(tmp_path, server, monkeypatch, seed):

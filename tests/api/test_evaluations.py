@@ -129,6 +129,7 @@ def test_a_failure_is_recorded_with_its_cause_and_can_be_retried(ws):
     assert ws.evaluation("march", ws.logs).status == "completed"
 
 
+@pytest.mark.slow
 def test_one_whose_process_died_reads_as_an_error(ws):
     program = f"""import evalkit as ek, sys
 def stuck(output):

@@ -38,6 +38,7 @@ def test_a_query_that_is_under_way(ws):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -41,6 +41,7 @@ def echo(output):
     return ek.Metric(True, reason=output)
 
 
+@pytest.mark.slow
 def test_deleted_results_leave_no_text_anywhere(ws, model):
     for _ in range(2):
         ws.execution(evaluators=[echo, ek.Relevance()], judge=model).run(CASES, models=[model])
@@ -75,6 +76,7 @@ def test_a_result_takes_its_prompt_and_the_verdicts_on_its_pairs(ws, model):
     assert holders(ws) == set()
 
 
+@pytest.mark.slow
 def test_rows_that_are_deleted_while_they_are_judged_stay_deleted(ws, model):
     marked, removals = add_calls(ws), []
 
@@ -96,6 +98,7 @@ def test_a_stream_that_holds_a_copy_is_named(ws):
     assert holders(ws) == set()
 
 
+@pytest.mark.slow
 def test_what_was_made_from_logs_is_named_and_can_be_deleted(ws, model):
     marked, cases = add_calls(ws), ws.logs.to_cases()
     for execution in ("cleaned", "kept"):
@@ -120,6 +123,7 @@ def test_a_log_leads_to_the_result_that_it_produced(ws, model):
     assert (holders(ws), len(ws.results)) == (set(), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("fate", ["promoted", "deleted"])
 def test_an_optimization_that_used_the_rows_is_named_and_can_be_deleted(ws, model, fate):
@@ -165,6 +169,7 @@ def test_what_is_said_of_a_row_that_was_lost_can_be_cleaned_away(ws):
     ws.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids_name_the_case", [True, False])
 def test_the_calls_of_an_interrupted_case_are_named(ws, model, monkeypatch, ids_name_the_case):
     if not ids_name_the_case:  # As the first release made them.
@@ -188,6 +193,7 @@ def test_the_calls_of_an_interrupted_case_are_named(ws, model, monkeypatch, ids_
     assert (holders(ws), len(ws.logs.where(input="b of jane"))) == (set(), 2)
 
 
+@pytest.mark.slow
 def test_replaced_results_that_match_are_named_and_revive_nothing(ws):
     for cases in (CASES[:1], CASES, CASES[1:]):
         ws.execution().run(cases, target=lambda input: input)
@@ -209,6 +215,7 @@ def test_an_evaluation_loses_a_label_and_an_id_but_keeps_its_numbers(ws):
     ws.check()
 
 
+@pytest.mark.slow
 def test_a_text_that_is_searched_for_is_found_where_no_id_leads(ws, model):
     add_logs(ws, {"input": "SECRET", "output": ""}, {"output": "a SECRET"}, {"input": "kept"})
     ws.label("log-2", "ok", True, reason="As for SECRET.")

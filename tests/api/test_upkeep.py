@@ -146,6 +146,7 @@ def test_check_finds_a_single_flipped_bit_and_files_that_do_not_belong(ws):
         ws.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["logs", "results", "metrics", "feedback", "runs", "tombstones"])
 def test_check_notices_a_missing_file_until_the_loss_is_accepted(ws, table):
     add_logs(ws, {})

@@ -215,6 +215,7 @@ sentences = st.lists(
 ).map(" ".join)
 
 
+@pytest.mark.slow
 @given(sentences, st.lists(sentences, min_size=1, max_size=3))
 def test_overlap_agrees_with_sacrebleu_nltk_and_rouge_score(output, wanted):
     from nltk.translate.gleu_score import sentence_gleu
@@ -472,6 +473,7 @@ def test_patterns_meet_the_same_form_as_texts():
     assert not ek.Regex(r"[\u3000-\u303f\u0080-\uffff]", ignore_case=True)("a - b")
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_any_text_equals_its_decomposed_form(text):
     for ignore_case in (False, True):

@@ -119,6 +119,7 @@ def test_what_is_read_of_objects_counts_and_a_key_does_not(define, old, new, cou
     assert (define(OBJECTS.replace(old, new)) != define(OBJECTS)) == counts
 
 
+@pytest.mark.slow
 def test_it_is_the_same_in_another_process_and_python(define, tmp_path):
     (tmp_path / "checks.py").write_text(SOURCE)
     script = (

@@ -184,6 +184,7 @@ def test_no_output_is_an_error(pieces):
     assert ek.NumericMatch()("".join(pieces), 7).value is False
 
 
+@pytest.mark.slow
 def test_numeric_match_reproduces_the_gsm8k_scores(shared):
     with gzip.open(next((shared / "gsm8k-solutions").glob("*.gz")), "rt") as lines:
         problems = [json.loads(line) for line in lines]
@@ -214,6 +215,7 @@ def test_numeric_match_is_right_on_every_math_answer_that_is_a_number(math_answe
     assert refused == {r"\text{4:30 p.m.}", "4a-2", "4t", r"7\pi", "A"}
 
 
+@pytest.mark.slow
 @needs_math
 def test_math_match_agrees_with_the_labels(math_answers):
     check = ek.MathMatch()
@@ -224,6 +226,7 @@ def test_math_match_agrees_with_the_labels(math_answers):
     assert (True, False) not in verdicts
 
 
+@pytest.mark.slow
 @needs_math
 @pytest.mark.parametrize(
     ("output", "right", "wrong"),
@@ -255,6 +258,7 @@ def test_formulas(output, right, wrong):
     assert not passes(ek.MathMatch(), output, wrong)
 
 
+@pytest.mark.slow
 @needs_math
 def test_an_endless_calculation_is_an_error_on_any_thread(ws):
     cases = [{"input": text, "expected": "2x"} for text in ("9^{9^{9^{9}}} + x", "x + x")]

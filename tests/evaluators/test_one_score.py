@@ -39,6 +39,7 @@ def test_a_subclass_of_a_built_in_scores_the_same_in_a_run_and_afterwards(ws):
     assert means(results) == means(results.evaluate([Lenient()])) == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reply", [THINKING, "Oslo? No.</think>Bergen"])
 def test_no_evaluator_is_shown_thoughts_and_they_are_still_stored(ws, reply):
     checks = [
@@ -61,6 +62,7 @@ def test_thoughts_that_never_end_are_no_answer(ws):
     assert means(ws.logs.evaluate([ek.NumericMatch(), ek.Contains()])) == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "output",
     [
@@ -93,6 +95,7 @@ def test_judges_see_what_the_user_wrote_but_no_thoughts(ws, server):
     assert any("Is this a tag?" in text for text in sent)
 
 
+@pytest.mark.slow
 def test_the_optimizer_scores_answers_and_not_thoughts(ws):
     def thinker(input, prompt):
         return f"<think>It may be right.</think>{quiz.answer(input, prompt)}"
@@ -101,6 +104,7 @@ def test_the_optimizer_scores_answers_and_not_thoughts(ws):
     assert found.gain.diff > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["execution", "run"])
 def test_equal_answers_are_not_better_because_a_file_changed(ws, tmp_path, by):
     accepted = tmp_path / "accepted.txt"
@@ -146,6 +150,7 @@ def test_an_evaluators_noise_is_noted_and_hides_no_real_gain(ws):
     assert "different scores to equal answers" in str(change)
 
 
+@pytest.mark.slow
 def test_scores_of_an_earlier_release_are_set_apart_until_one_line_is_run(tmp_path):
     released = Path(__file__).parents[1] / "store" / "format-1"
     ws = ek.open(shutil.copytree(released, tmp_path / "evals"))
@@ -162,6 +167,7 @@ def test_scores_of_an_earlier_release_are_set_apart_until_one_line_is_run(tmp_pa
     assert ws.results.compare(by="execution", metrics="exact_match").df()["diff"].tolist() == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [

@@ -30,6 +30,7 @@ def add_variants(ws, **outputs):
         results_of(ws, rows, execution="e", prompt=prompt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "right", "both_right", "same", "chose_first"),
     [

@@ -228,6 +228,7 @@ def test_interpret_can_turn_a_score_into_a_verdict(ws):
     assert set(column(rows, "stars", "kind")) == {"pass_fail"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("evaluators", "words"),
     [

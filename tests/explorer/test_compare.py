@@ -166,6 +166,7 @@ def test_an_edited_prompt_is_found_between_two_real_runs(ws):
     assert found["cases"][0]["change"] == "worse"
 
 
+@pytest.mark.slow
 def test_models_are_compared_in_the_newest_execution_unless_python_pooled_them(ws):
     for execution, passes in (("v1", True), ("v2", False)):
         add_results(ws, [True] * 20, execution=execution, model="a")
@@ -187,6 +188,7 @@ def test_a_comparison_by_a_metadata_key_has_its_cases_too(ws):
     assert page.ask("cases")["total"] == 20
 
 
+@pytest.mark.slow
 def test_the_history_of_one_execution_shows_what_an_edit_did(ws):
     build = ws.execution("main", evaluators=[ek.ExactMatch()])
     for answer in ("Paris", "Rome"):
@@ -228,6 +230,7 @@ def varied(tmp_path_factory):
     return ws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "made",
     [

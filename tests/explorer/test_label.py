@@ -23,6 +23,7 @@ def test_nothing_that_could_sway_the_labeller_reaches_the_page(ws):
     assert set(found["rows"][0]) == {"id", "turns", "references", "given"}
 
 
+@pytest.mark.slow
 def test_the_sample_is_the_one_that_the_code_draws_and_has_no_failed_calls(ws):
     added = add_results(ws, [True] * 30 + [ERROR] * 30)
     page = Page(ws.explore("label")).show(size=4)
@@ -85,6 +86,7 @@ def test_a_sample_of_unlabelled_rows_holds_still_while_it_is_labelled(ws):
     assert set(page.explorer.dataset.df()["id"]) == labelled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unlabelled", [False, True])
 def test_a_sample_is_fixed_once_begun_and_grows_only_when_asked(ws, unlabelled):
     def explore():

@@ -50,6 +50,7 @@ def cells(page):
     return [dict(zip(names, row["cells"], strict=True)) for row in found["rows"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("control", "expected"),
     [
@@ -95,6 +96,7 @@ def test_a_control_selects_the_same_rows_on_screen_in_python_and_in_code(four, c
     assert list(again["rows"].df()["id"]) == list(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sort", ["input", "output", "cost", "created_at", "model"])
 @pytest.mark.parametrize("descending", [False, True])
 def test_the_code_gives_the_rows_in_the_order_on_screen(mixed, sort, descending):
@@ -289,6 +291,7 @@ def test_replies_stay_small_whatever_the_rows_hold(ws):
     assert page.received < 200_000
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(text=st.text(st.sampled_from("a'\"\\%$;-\n\0<é"), min_size=1))
 def test_a_typed_value_is_only_ever_a_value(four, text):

@@ -94,6 +94,7 @@ def test_every_kind_of_row_opens_to_its_steps_with_times_costs_and_the_failure(a
     assert [s["name"] for s in steps if "is_this" in s] == ["rewrite"] * (view in ("logs", "steps"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "chosen", "figures", "columns"),
     [

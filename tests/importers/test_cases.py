@@ -52,6 +52,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_last_turn_is_the_answer_in_every_shape_and_source(write, shape):
     record = SHAPES[shape]

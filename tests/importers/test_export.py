@@ -59,6 +59,7 @@ def source(tmp_path_factory):
     return ws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.gz", "a.csv", "a.xlsx"])
 def test_exports_import_back_to_equal_rows(source, ws, tmp_path, name):
     ws.import_logs(source.logs.export(tmp_path / name))
@@ -156,6 +157,7 @@ def cut_short(tmp_path_factory):
     return ws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv", "a.xlsx", None])
 def test_a_run_that_was_cut_short_is_still_read_as_one(cut_short, ws, tmp_path, name):
     path = cut_short.results.export(tmp_path / name) if name else cut_short.results.df()

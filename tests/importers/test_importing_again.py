@@ -19,6 +19,7 @@ CALLS = pd.DataFrame(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "again",
     [
@@ -54,6 +55,7 @@ def test_what_the_other_columns_hold_is_taken_or_named(ws, write, tmp_path):
     assert "3 kept their own output" in ws.import_logs(CALLS.assign(output="x")).notes[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [

@@ -77,7 +77,7 @@ def test_long_rows_need_little_memory(ws, tmp_path, monkeypatch, ending):
         path, orient="records", lines=True
     )
     ws.import_logs(path)
-    assert cut
+    assert cut or ending == "jsonl"  # JSON comes in pieces as it is read.
     found = ws.sql(f"""select count(distinct request), min(strlen(request)) > 10000,
         bool_or(contains(request, '{KEY}')) from logs""")
     assert found.values.tolist() == [[1000, True, False]]

@@ -17,6 +17,7 @@ HELLO = {"role": "assistant", "content": "Hello"}
 ASKED = [{"role": "user", "content": "Hi"}]
 
 
+@pytest.mark.slow
 def test_azure_gives_one_metric_for_the_many_keys_of_a_score(ws, values):
     saved = json.loads((SAMPLES / "azure.json").read_text())
     ws.import_file(SAMPLES / "azure.json")
@@ -326,6 +327,7 @@ def as_polars(table):
     return pytest.importorskip("polars").from_arrow(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "convert",
     [pa.table, pa.Table.to_reader, duckdb.from_arrow, as_polars, lambda x: as_polars(x).lazy()],

@@ -134,6 +134,7 @@ def test_batches(ws, load, values, shared):
     assert ws.import_logs(shared / "formats/openai-batch").added == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tokens", "durations", "tools"),
     [

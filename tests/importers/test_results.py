@@ -34,6 +34,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.lists(CONTENT, min_size=25, max_size=25))
 def test_names_and_versions_are_those_that_a_run_gives(tmp_path_factory, contents):
@@ -54,6 +55,7 @@ def test_rows_with_no_content_are_cases_of_their_own(ws, write, values):
     ) == [(3, 0, 1)]
 
 
+@pytest.mark.slow
 def test_repeats_are_numbered_and_only_repeated_results_are_replaced(ws, write, values):
     arguments = {
         "columns": {"scenario": "id"},
@@ -75,6 +77,7 @@ def test_repeats_are_numbered_and_only_repeated_results_are_replaced(ws, write, 
     assert len(ws.history) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -114,6 +117,7 @@ def test_metrics_get_their_kinds_and_keep_them_in_later_imports(ws, write, value
     ]
 
 
+@pytest.mark.slow
 def test_importing_again_with_another_direction_corrects_it(ws, write):
     path = write("a.csv", "case,prompt,toxic\n" + "".join(f"{n},a,0\n{n},b,1\n" for n in range(12)))
     ws.import_results(path, metrics=["toxic"])
@@ -123,6 +127,7 @@ def test_importing_again_with_another_direction_corrects_it(ws, write):
         assert ws.results.compare(by="prompt", baseline="a").df().verdict.tolist() == [verdict]
 
 
+@pytest.mark.slow
 def test_importing_again_leaves_a_corrected_score_as_it_is(ws, write, values):
     path, metrics = write("a.csv", "case,stars\na,1\n"), {"stars": {"scale": (1, 5)}}
     ws.import_results(path, metrics=metrics)
@@ -131,6 +136,7 @@ def test_importing_again_leaves_a_corrected_score_as_it_is(ws, write, values):
     assert values("select stars from results") == [(4,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metrics", "message"),
     [
@@ -148,6 +154,7 @@ def test_bad_metrics_are_named(ws, write, metrics, message):
         ws.import_results(write("a.csv", "case,cost,score\na,1,3\nb,1,high\n"), metrics=metrics)
 
 
+@pytest.mark.slow
 def test_columns_that_look_like_scores_are_pointed_out(ws, values):
     rows = [{"case": "a", "model": "m", "right": True, "note": "x", "f1": 0.5}, {"case": "b"}]
     done = ws.import_results(rows, defaults={"execution": "v1"})
@@ -158,6 +165,7 @@ def test_columns_that_look_like_scores_are_pointed_out(ws, values):
     assert values('select scenario, "right" from results order by 1') == [("a", 1), ("b", None)]
 
 
+@pytest.mark.slow
 def test_a_copy_of_results_under_another_name_is_new_results(ws):
     ws.import_results(
         pd.DataFrame({"scenario": ["a"], "output": ["x"], "ok": [True]}), metrics=["ok"]
@@ -187,6 +195,7 @@ def test_names_that_usually_mean_something_bad_are_better_when_lower():
     assert [name for name in f"{BAD} {GOOD}".split() if usually_bad(name)] == BAD.split()
 
 
+@pytest.mark.slow
 def test_the_summary_gives_each_direction_and_the_verdict_follows_it(ws):
     rows = [
         {"execution": name, "scenario": n, "toxicity": x + n / 1000, "harmless": x, "leak": x > 0.5}
@@ -203,6 +212,7 @@ def test_the_summary_gives_each_direction_and_the_verdict_follows_it(ws):
     assert ws.import_results(rows, metrics=["toxicity"]).higher_is_better == {"toxicity": True}
 
 
+@pytest.mark.slow
 def test_nulls_that_pad_a_parquet_file_s_dicts_are_dropped(ws, tmp_path):
     cases = [
         {"input": {"city": "Oslo", "none": None}, "expected": [{"a": {"x": 1}}, {"b": 2}, None]},

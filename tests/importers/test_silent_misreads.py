@@ -86,6 +86,7 @@ def test_only_dollars_are_a_cost(ws, write, values):
     assert values("select cost, metadata ->> 'Cost (€)' from logs") == [(4, "1")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "arguments", "month", "day"),
     [
@@ -170,6 +171,7 @@ def test_cases_keep_the_names_in_a_dataframe_s_index():
     assert [case.scenario for case in ek.read_cases(cases)] == ["late"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
 def test_a_huge_last_row_is_kept(ws, write, values, name):
     text = b"input,output\nq,a\nb," + b"x" * 33_000_000
@@ -177,6 +179,7 @@ def test_a_huge_last_row_is_kept(ws, write, values, name):
     assert values("select input, length(output) from logs") == [("q", 1), ("b", 33_000_000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "units",
     [

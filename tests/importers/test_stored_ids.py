@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import evalkit as ek
@@ -27,6 +28,14 @@ NESTED = [
     {"messages": TALK, "usage": {"prompt_tokens": 3}, "extra": {"b": 1, "a": None}},
     {"messages": ASKED, "usage": {"input_tokens": 4}, "extra": {"c": 2}},
 ]
+# Stated, since the order in which pyarrow infers a struct's fields differs between its versions.
+NESTED_TYPES = pa.schema(
+    {
+        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+        "usage": pa.struct({"prompt_tokens": pa.int64(), "input_tokens": pa.int64()}),
+        "extra": pa.struct({"b": pa.int64(), "a": pa.null(), "c": pa.int64()}),
+    }
+)
 KEY = "made-up-key-0123456789"
 WITH_KEYS = [
     {"input": "a", "api_key": KEY, "headers": {"Authorization": KEY}},
@@ -119,7 +128,8 @@ def source(folder, name, rows):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         case ending:
             write = {".csv": frame.to_csv, ".xlsx": frame.to_excel, ".parquet": frame.to_parquet}
-            write[ending](path, index=False)
+            typed = {"schema": NESTED_TYPES} if rows is NESTED else {}
+            write[ending](path, index=False, **typed)
     return path
 
 
@@ -140,6 +150,7 @@ def released():
     return json.loads(Path(SAMPLES, "stored_ids.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "name", "rows", "arguments"),
     [

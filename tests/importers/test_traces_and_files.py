@@ -112,6 +112,7 @@ def source(tmp_path_factory):
     return ws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["parquet", "jsonl", "csv", "xlsx"])
 def test_an_export_holds_its_files_and_steps(source, ws, tmp_path, monkeypatch, ending):
     results, steps = (getattr(source, t).export(tmp_path / f"{t}.{ending}") for t in TABLES)

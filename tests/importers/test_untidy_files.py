@@ -50,6 +50,7 @@ UNTIDY = {
 SELECT = "select created_at, input, tokens_in, duration_ms from logs order by 1 desc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNTIDY)
 def test_untidy_files_give_the_clean_rows(ws, write, values, name):
     ws.import_logs(write(name, UNTIDY[name]))
@@ -73,6 +74,7 @@ def test_a_workbook(ws, tmp_path, values):
     assert ws.import_logs(tmp_path / "April.xlsx", sheet="April").duplicates == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "advice", "argument", "column", "expected"),
     [
@@ -182,6 +184,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_file_is_named(ws, write, name):
     content, message = BROKEN[name]

@@ -139,6 +139,7 @@ def test_a_cache_that_cannot_be_opened_does_not_stop_calls(ws, server, caplog):
     assert caplog.text.count("out of use") == 1
 
 
+@pytest.mark.slow
 def test_processes_share_it_and_a_killed_one_loses_nothing(tmp_path):
     code = (
         "import os, sys, pathlib\n"

@@ -63,6 +63,7 @@ def answers(results):
     return dict(results.df(["model", "output"]).values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "header",
     ["x-portkey-virtual-key", "accept-language", "content-language", "x-tenant-token", "x-traced"],

@@ -62,6 +62,7 @@ def test_retries_are_one_log_and_evalkits_own_calls_are_not_logged_twice(ws, ser
     assert [log["attempts"] for log in logged(ws)] == [2, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_bare_aiohttp_is_logged_and_answered_from_the_cache(ws, server, stream):
     seen = []
@@ -86,6 +87,7 @@ def test_bare_aiohttp_is_logged_and_answered_from_the_cache(ws, server, stream):
     assert ([log["cached"] for log in logged(ws)], len(seen)) == ([False, True], 2)
 
 
+@pytest.mark.slow
 def test_a_call_that_was_never_handed_over_is_counted_but_not_cached_or_stored(ws, server):
     server.script = lambda _: Answer("a diagnosis", tokens_in=1000, tokens_out=100)
     client = server.client()
@@ -106,6 +108,7 @@ def in_a_thread(work):
     return done[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["thread", "executor", "pool", "loop"])
 def test_a_targets_threads_belong_to_its_case(ws, server, way):
     server.script = lambda request: Answer(request.text, tokens_out=1, delay=0.01)
@@ -147,6 +150,7 @@ def test_a_worker_that_the_first_case_started_serves_the_later_ones(ws, server):
     assert [log["result_id"] for log in logged(ws)] == [result["id"] for result in rows(results)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [{"max_tokens": 100}, {}])
 def test_threads_cannot_pass_the_budget_by_more_than_one_reply(ws, server, cap, capsys):
     server.script = lambda r: Answer("ok", tokens_out=1 if r.number == 1 else 100, delay=0.01)
@@ -224,6 +228,7 @@ def test_a_broken_stream_is_an_error_but_one_that_was_closed_is_not(ws, server, 
     assert error in result["error"] if error else result["error"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("sdk", ["anthropic", "google.genai"])
 def test_another_sdks_reply_stands_for_its_text_and_tool_calls(ws, server, sdk, stream):

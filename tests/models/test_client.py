@@ -94,6 +94,7 @@ def test_a_stream_is_passed_on_as_it_comes(ws, server):
     assert (row["output"], row["tokens_out"], row["id"]) == ("a b c d e f", 6, ek.log_id(stream))
 
 
+@pytest.mark.slow
 def test_the_other_ways_to_call(ws, server):
     class City(pydantic.BaseModel):
         name: str
@@ -136,7 +137,7 @@ def test_streams_that_do_not_finish_are_failures_with_their_text(ws, server):
     server.script = lambda _: Answer("a b c", gap=0.3)
     with chat(client, stream=True) as stream:
         next(stream)
-    with pytest.raises(openai.APITimeoutError):
+    with pytest.raises(Exception, match="timed out"):  # Which class depends on the SDK's version.
         list(chat(client, stream=True, timeout=0.1))
 
     cut, closed, broken = logged(ws)

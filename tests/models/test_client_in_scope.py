@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,7 +47,8 @@ def test_whole_streams_are_cached_and_cut_ones_and_errors_are_not(ws, server):
 
 def test_every_way_to_call_can_be_answered_from_the_cache(ws, server):
     request = {"model": "gpt-4o", "messages": says("hi")}
-    client = ws.client(server.client(on_call_finished=lambda summary: None))
+    has_hook = "on_call_finished" in inspect.signature(openai.OpenAI).parameters
+    client = ws.client(server.client(**{"on_call_finished": lambda _: None} if has_hook else {}))
     async_client = ws.client(server.async_client())
 
     async def target():

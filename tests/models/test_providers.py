@@ -61,6 +61,7 @@ def replaying(pairs):
     return OpenAIServer(script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["anthropic", "gemini", "bedrock"])
 def test_imported_exchanges_have_the_published_values(ws, shared, api):
     ws.import_logs(shared / f"formats/{api}-http/pairs.jsonl")
@@ -120,6 +121,7 @@ def test_anthropics_sdk_logs_the_published_values(ws, shared, kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_googles_sdk_logs_the_published_values(ws, shared, is_async):
     genai = pytest.importorskip("google.genai")
@@ -239,6 +241,7 @@ def test_a_request_to_responses_is_valid_by_its_sdks_types(ws, server):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_every_api_answers_judges_plays_the_user_and_is_cached(ws, server, api):
     def script(request):
@@ -306,6 +309,7 @@ def test_faults_that_every_call_would_share_stop_the_run(ws, server, fault, advi
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [

@@ -62,6 +62,7 @@ def by_line(request, shared, tmp_path_factory):
     return {int(row["event_id"]): row for row in logged(ws)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lines", "with_usage", "sums"),
     [

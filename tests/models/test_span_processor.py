@@ -93,6 +93,7 @@ def test_steps_and_spans_nest_in_each_other_and_failures_show(ws, provider, span
     assert len({step["event_id"] for step in steps}) == 1
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("captures", [False, True])
 def test_pydantic_ais_spans_belong_to_their_result(ws, server, provider, span, captures):
     module = pytest.importorskip("pydantic_ai")

@@ -62,7 +62,7 @@ def test_examples_alone_align_it_and_tuned_labels_stay_out_of_calibration(ws, ro
 
     rows.evaluate([dataclasses.replace(aligned.best, name="tuned")], judge=model)
     cases = aligned.search.cases
-    untouched = 100 - cases["train"] - cases["validation"]
+    untouched = cases["test"]
     assert rows.agreement("tuned", "human_ok").df()["n"][0] == untouched
     assert "question" not in ws.sql("select max(evaluator) from metrics").iloc[0, 0]
     example = aligned.best.examples[0]["output"]
@@ -107,3 +107,17 @@ def test_examples_are_earlier_turns(rows, server):
     assert "question" in case["content"]
     with pytest.raises(ek.InputError, match="from 1 to 5"):
         ek.Rubric("Polite.", examples=[example | {"score": 7}])
+
+
+@pytest.mark.slow
+def test_rows_on_which_people_are_split_are_held_out_like_the_others(ws, rows, server):
+    table = rows.df()
+    # One answer to each question is split, so half of any fair sample of questions is.
+    ws.label(table["id"][table["model"] == "a"], "human_ok", False, by="second")
+    ws.label(table["id"][table["output"].str.startswith("vague")], "human_ok", False, by="second")
+    ws.label(table["id"][table["output"].str.startswith("rude")], "human_ok", False, by="second")
+    aligned = rows.align(RUBRIC, "human_ok", judge=server.model(), max_calls=300)
+    rows.evaluate([aligned.best], judge=server.model())
+    [found] = rows.summary([], "good", calibrate={"good": "human_ok"}).to_dict("records")
+    assert 2 * found["labelled"] + found["used_in_tuning"] == 100  # Two rows to a case.
+    assert found["used_in_tuning"] > 50  # More than all the rows on which people agree.

@@ -25,6 +25,7 @@ def endless(prompt, failures):
     return prompt.replace(system=f"bees {endless.count}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_calls", [53, 70, 131, 400])
 def test_max_calls_is_never_passed_and_the_test_still_runs(ws, max_calls):
     runs = []
@@ -60,6 +61,7 @@ def test_weak_candidates_are_dropped_early(ws):
     assert weak["status"] == "dropped" and weak["cases"] <= 36 < found.cases["validation"]
 
 
+@pytest.mark.slow
 def test_the_budget_covers_the_judge_and_keeps_the_tests_share(ws, server):
     def script(request):
         if request.model == "judge":
@@ -99,6 +101,7 @@ def test_a_budget_that_only_the_test_would_use_up_says_so_and_can_be_raised(ws, 
     assert quiz.optimize(ws, model=model, budget_usd=1, **SETS).gain.diff == 0.75
 
 
+@pytest.mark.slow
 def test_a_target_is_budgeted_through_its_client_and_needs_a_price(ws, server):
     client = ws.client(server.client())
 
@@ -178,6 +181,7 @@ class Interrupting:
         return quiz.answer(input, prompt)
 
 
+@pytest.mark.slow
 def test_wherever_it_is_interrupted_it_resumes_to_the_same_end(ws):
     whole = Interrupting(at=None)
     expected = quiz.optimize(ws, "whole", target=whole, **SETS)
@@ -222,6 +226,7 @@ def test_no_journal_outlives_its_search(ws):
     assert not journals()
 
 
+@pytest.mark.slow
 def test_a_finished_name_is_recalled_and_never_tested_twice(ws):
     target = Interrupting(at=None)
     first = quiz.optimize(ws, target=target, **SETS)
@@ -244,6 +249,7 @@ quiz.optimize(ek.open(sys.argv[1]), model=model, train=quiz.cases(60), concurren
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_it_resumes_without_paying_twice(ws, server):
     reached, killed = threading.Event(), threading.Event()
 
@@ -275,6 +281,7 @@ def test_after_a_kill_it_resumes_without_paying_twice(ws, server):
     assert len(server.requests) - 2 <= found.runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "start"), [(503, 20), (503, 110), (401, 20), (400, 110)])
 def test_an_outage_stops_the_search_and_counts_against_no_candidate(ws, server, status, start):
     fault = Fault(status)
@@ -312,6 +319,7 @@ def test_an_outage_in_the_users_own_code_is_found_too(ws, part):
     assert not ws.optimizations["quiz"].candidates["errors"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "last"), [(ConnectionError, 20), (RuntimeError, 24), (RuntimeError, 31)]
 )
@@ -329,6 +337,7 @@ def test_a_short_outage_is_run_again(ws, error, last):
     assert found.runs == len(calls) and not found.candidates["errors"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [400, 500])
 def test_a_prompt_that_always_fails_is_not_an_outage(ws, server, status):
     server.script = lambda r: Fault(status) if "bees" in r.system else quiz.script(r)

@@ -252,6 +252,7 @@ def test_settings_that_cannot_work_are_refused_at_once(ws, settings, message):
     assert not ws.optimizations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("thoughts", ["", "<think>Say {more}.</think>\n"])
 def test_a_proposal_may_speak_of_thinking_tags(ws, server, thoughts):
     system = "Reason within <think></think> about bees, cats and dogs."

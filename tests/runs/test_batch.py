@@ -74,6 +74,7 @@ def test_the_server_speaks_as_the_sdks_expect(server):
     assert [each.status for each in client.batches.list()] == ["completed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["openai", "responses", "anthropic"])
 def test_a_run_and_its_judge_pay_half_and_fill_the_cache(ws, server, api):
     model = server.model(api=api, price=PRICE)

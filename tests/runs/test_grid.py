@@ -152,6 +152,7 @@ def test_concurrency_covers_the_whole_grid(build, server, concurrency, peak):
     assert server.peak == peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_target", [False, True])
 def test_a_wrong_key_stops_the_run_with_one_message(ws, build, server, through_target):
     server.api_key = "right"

@@ -38,6 +38,7 @@ def session(capsys, *options):
     return pytest.main([*PLUGIN, *options]), capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_each_way_that_a_test_can_end(ws, project, capsys):
     tests = """
 def test_right(scenario):
@@ -75,6 +76,7 @@ def test_marked(scenario):
     assert "40.0%" in printed.partition("= evalkit =")[2]
 
 
+@pytest.mark.slow
 def test_the_baseline_gates_the_session(project, capsys, monkeypatch):
     project.write_text(HEADER + SUITE)
     gate = ["--evalkit-workspace=w", "--evalkit-execution=pr", "--evalkit-baseline=main"]
@@ -98,6 +100,7 @@ def test_the_baseline_gates_the_session(project, capsys, monkeypatch):
     assert (code, "pr is worse than main" in printed) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "kept"),
     [
@@ -121,6 +124,7 @@ def test_only_a_full_session_drops_the_tests_that_are_gone(ws, project, capsys, 
         assert session(capsys, "--evalkit-execution=pr", "--evalkit-baseline=main")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_session_on_one_file_keeps_the_results_of_the_others(ws, project, capsys):
     main = ws.execution()
     for name in ("test_app.test_sums[0]", "test_other.test_a"):
@@ -137,6 +141,7 @@ def test_a_gate_that_could_not_fail_is_refused(project, capsys):
     assert (code, "no test used the scenario fixture" in printed) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_session_that_its_settings_name_as_the_baseline_is_refused(ws, project, capsys):
     project.write_text(
         "import pytest\n"
@@ -148,6 +153,7 @@ def test_a_session_that_its_settings_name_as_the_baseline_is_refused(ws, project
     assert (code, "would replace the results" in printed, len(ws.history)) == (1, True, 0)
 
 
+@pytest.mark.slow
 def test_xdist_workers_make_one_execution_with_one_verdict(ws, project, monkeypatch):
     main = ws.execution("main", [ek.ExactMatch()])
     for n in range(12):
@@ -180,6 +186,7 @@ def test_a_scenario_is_named_after_its_test():
     assert name == "tests.shop.test_a.TestLate.test_b[a/b::c.py]"
 
 
+@pytest.mark.slow
 def test_the_limits_of_check_are_options(ws, project, capsys, monkeypatch):
     project.write_text(
         HEADER + SUITE.replace('int(os.environ.get("BUG", 0))', '(n < int(os.environ["BUG"]))')

@@ -20,6 +20,7 @@ build.run({questions(40)}, models={MODEL!r}, concurrency=4)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_resumes_and_pays_again_only_for_calls_in_flight(
     ws, build, server, signal_number
@@ -81,6 +82,7 @@ def notebook(server, monkeypatch, tmp_path):
     opened.close()
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_cell_after_cell_with_its_own_async_client(ws, server, notebook):
     setup = f"""
 import asyncio, os, signal, time, evalkit as ek

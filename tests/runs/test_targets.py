@@ -84,6 +84,7 @@ class Agent:
         return input.upper()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "name"),
     [
@@ -180,6 +181,7 @@ def raises(error):
     raise error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fail", "error"),
     [
@@ -241,6 +243,7 @@ async def makes_do_later(input):
     return input.upper()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "concurrency"),
     [(stubborn, None), (stubborn, 2), (hangs, None), (makes_do, None), (makes_do_later, None)],

@@ -24,6 +24,7 @@ def race(build, rates, count=200, crash=(), **options):
     return build.run(questions(count), target=app, models=rates, **{"until_best": True} | options)
 
 
+@pytest.mark.slow
 def test_losers_are_dropped_and_do_not_read_as_partial(ws, build, capsys, tmp_path):
     results = race(build, {"poor": 0.1, "fair": 0.55, "good": 0.95})
 

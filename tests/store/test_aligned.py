@@ -30,6 +30,7 @@ def grades(frame):
     return frame.set_index("id")["grade"].dropna().to_dict()
 
 
+@pytest.mark.slow
 def test_any_history_of_writes_reads_as_a_dict_does(ws, monkeypatch):
     monkeypatch.setattr(frames, "_PIECE_ROWS", 20)
     rng, logs, truth = random.Random(0), [], {}

@@ -7,6 +7,7 @@ import evalkit as ek
 from tests.support import faults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kills", "interrupts"])
 def test_nothing_acknowledged_is_lost_or_doubled(tmp_path, fault):
     count = 100 if os.environ.get("CI") else 8
@@ -15,6 +16,7 @@ def test_nothing_acknowledged_is_lost_or_doubled(tmp_path, fault):
     assert outcome["rows"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", [faults.write, faults.bring_in, faults.clean])
 def test_a_crash_at_each_step_leaves_a_sound_workspace(tmp_path, monkeypatch, role):
     """The folder is copied before every step, which is what a kill there would leave."""

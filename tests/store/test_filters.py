@@ -36,6 +36,7 @@ def letters(dataset):
     return "".join(dataset.df(["id"])["id"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("matches", "expected"),
     [

@@ -34,6 +34,7 @@ def outside(folder, query):
     return db.sql(query).fetchall()
 
 
+@pytest.mark.slow
 def test_a_format_1_workspace_gains_a_column_and_a_table(old, grown):
     ws = ek.open(old)
     assert ws.logs.df().region.isna().tolist() == [True] * 7

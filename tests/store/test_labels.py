@@ -9,6 +9,7 @@ from evalkit.store.labels import row_digest
 from tests.support.results import add_logs, add_results
 
 
+@pytest.mark.slow
 def test_the_column_is_the_mean_of_each_person_s_newest_label(ws, tmp_path, monkeypatch):
     first, second = add_results(ws, [True, False])
     other = ek.open(tmp_path / "other")

@@ -25,6 +25,7 @@ def test_metric_names_that_would_clash_are_refused_and_nothing_is_stored(ws, nam
     assert ws.logs.df()["score"].tolist() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ['a"b', "it's", "a.b", "x; drop table logs --", "得分", "$1", "m"])
 def test_any_other_metric_name_is_a_column_everywhere(ws, name):
     add_logs(ws, {}, {})
@@ -98,6 +99,7 @@ def test_a_bad_row_is_refused_before_it_can_block_the_buffer(ws, bad):
     assert len(ws.logs) == 1
 
 
+@pytest.mark.slow
 def test_days_are_in_utc_whatever_the_machine_says(ws):
     add_logs(ws, {"created_at": datetime(2026, 3, 1, 23, 30, tzinfo=UTC)})
     program = f"""import evalkit as ek

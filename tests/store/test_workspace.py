@@ -104,6 +104,7 @@ def rows_on_disk(ws):
     return sum(pq.read_metadata(file).num_rows for file in Path(ws.path, "logs").iterdir())
 
 
+@pytest.mark.slow
 def test_rows_reach_parquet_unasked_and_at_exit(ws):
     program = f"import evalkit; evalkit.open({ws.path!r})._store.append(logs=[{{'id': 'a'}}])"
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -341,6 +342,7 @@ def test_a_mistake_is_reported_at_once_however_busy_the_writers(ws):
     assert len(attempts) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["logs", "metrics"])
 @pytest.mark.parametrize("rounds", [1, 16])
 @pytest.mark.parametrize("keep", [0, 0.5])
