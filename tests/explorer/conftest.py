@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import pytest
@@ -16,7 +17,8 @@ def explore(page, ws, monkeypatch):
     servers = []
 
     def show(link="", of=ws, **options):
-        servers.append(serving := server.Server(Router.of(of, ek.Dataset, **options)))
+        router = Router.of(of, functools.partial(ek.Dataset, of), **options)
+        servers.append(serving := server.Server(router))
         threading.Thread(target=serving.serve_forever, args=[0.02], daemon=True).start()
         page.goto(f"{serving.address}#{link}")
         return settled(page.locator(".ex-root"))

@@ -86,7 +86,7 @@ def test_label_a_sample_by_keyboard(ws, notebook, explore):
         for pressed in ("ArrowDown", "ArrowUp", "ArrowRight", "ArrowLeft"):
             root.page.keyboard.press(pressed)
         root.page.keyboard.press(key)
-    expect(root).to_contain_text("Agreement with your labels")
+    expect(root).to_contain_text("Agreement with the labels")
     root.get_by_role("button", name="Back").focus()
     root.page.keyboard.type("bdd")  # In a notebook these add a cell and delete one.
     expect(root.get_by_role("button", name="Back")).to_be_focused()

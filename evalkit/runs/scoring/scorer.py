@@ -88,7 +88,8 @@ class Scorer:
 
     def __getstate__(self) -> dict[str, Any]:
         """What a worker of a cluster gets. It calls evaluators, and grades nothing."""
-        return {name: vars(self)[name] for name in ("evaluators", "table", "concurrency")}
+        sent = ("evaluators", "table", "columns", "concurrency")
+        return {name: vars(self)[name] for name in sent}
 
     @property
     def names(self) -> list[str]:
