@@ -24,6 +24,8 @@ from evalkit.core.errors import InputError, NotFoundError
 
 MAX_BYTES = 256 << 20
 PREFIX = "evalkit-file:"
+# Every reference has this. It starts with a rare character, and so is found several times as fast.
+MARK = "-file:"
 _MEDIA_TYPE = r"[\w.+-]+/[\w.+-]+"
 REFERENCE = re.compile(rf"{PREFIX}({_MEDIA_TYPE});sha256,([0-9a-f]{{64}})")
 _DATA_URL = re.compile(rf"data:({_MEDIA_TYPE})(?:;[\w.+-]+=[\w.+-]+)*;base64,")
@@ -35,8 +37,8 @@ _ALWAYS_BARE = ('"data"', '"bytes"', '"base64"', '"b64_json"')
 _BASE64 = r"[A-Za-z0-9+/_\\-]{%d,}+=*"
 _JSON_DATA_URL = re.compile(rf'"(?<!\\")(data:[^",]{{3,200}};base64,{_BASE64 % 4})"')
 _JSON_BARE = re.compile(rf'({_BARE_KEY})"({_BASE64 % 60})"')
-# With these patterns, a bulk import chooses in SQL the texts that need `to_references`.
-MAY_HOLD_FILES = (";base64,", PREFIX, rf'{_BARE_KEY}"[A-Za-z0-9+/_\\-]{{60}}')
+# With this, a bulk import chooses in SQL the JSON that may have bare base64.
+MAY_BE_BARE = rf'{_BARE_KEY}"[A-Za-z0-9+/_\\-]{{60}}'
 _JSON_REFERENCE = re.compile(rf'({_BARE_KEY})?"(?<!\\")({REFERENCE.pattern})"')
 # Two spellings of one type, of which providers take only the second.
 _USUAL_TYPES = {"audio/x-wav": "audio/wav", "audio/x-flac": "audio/flac", "image/jpg": "image/jpeg"}

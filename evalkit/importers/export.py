@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from evalkit.core.errors import InputError
-from evalkit.core.files import PREFIX, File, to_inline
+from evalkit.core.files import MARK, File, to_inline
 from evalkit.core.values import to_json
 from evalkit.importers.files import PathLike, is_gzip, suffix
 from evalkit.importers.formats.export import FORMULA
@@ -78,7 +78,7 @@ def _batches(rows: Selection, *extra: str) -> Iterator[pa.RecordBatch]:
         names = [
             name
             for name in files.columns(rows.stored_table)
-            if pc.any(pc.match_substring(batch[name], PREFIX)).as_py()
+            if pc.any(pc.match_substring_regex(batch[name], MARK)).as_py()
         ]
         if not names:
             yield batch
@@ -175,7 +175,9 @@ def with_definitions(frame: pd.DataFrame, rows: Selection) -> pd.DataFrame:
 def _parquet(rows: Selection, path: Path) -> None:
     extra = [*_details(rows), *_types(rows, empty_texts=False)]
     schema = _whole(rows).query(f"select {_select(rows, *extra)} from rows limit 0").schema
-    with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+    # With a small dictionary, Arrow soon gives up on one for texts that hardly repeat.
+    options = {"compression": "zstd", "dictionary_pagesize_limit": 1 << 16}
+    with path.open("wb") as file, pq.ParquetWriter(file, schema, **options) as writer:
         group, size = [], 0
         for batch in _batches(rows, *extra):
             group.append(batch)

@@ -352,10 +352,10 @@ def _match_bodies(ctx: ImportContext, new: str, stored: str, found: str) -> None
 
 
 def _match(ctx: ImportContext, new: str, old: str, found: str) -> None:
-    # Narrow columns first: most imports share no time with the workspace, or only known ids.
+    # Times first: most imports share few with the workspace, so most row groups are skipped.
     [timed] = ctx.row(f"""CREATE OR REPLACE TEMP TABLE times AS
         SELECT created_at, bool_or({is_made("id")}) AS made
-        FROM ({new}) ANTI JOIN ({old}) USING (id) WHERE created_at IS NOT NULL GROUP BY ALL""")
+        FROM ({new}) WHERE created_at IS NOT NULL GROUP BY ALL""")
     candidates = f"""SELECT * FROM ({old}) JOIN times USING (created_at)
         ANTI JOIN ({new}) USING (id) WHERE made OR {is_made("id")}"""
     if not timed or not ctx.row(f"SELECT 1 FROM ({candidates}) LIMIT 1"):

@@ -145,6 +145,14 @@ def metadata_entries(metadata: str) -> str:
     return f"map_entries(try_cast(({metadata})::JSON AS MAP(VARCHAR, JSON)))"
 
 
+def _may_hold_files(text: str) -> str:
+    """SQL for whether a text needs `files.to_references`. The slow pattern is tried last."""
+    return f"""CASE WHEN strlen({text}) < {files.SHORTEST} THEN false
+        WHEN contains({text}, ';base64,') OR contains({text}, '{files.MARK}') THEN true
+        WHEN strlen({text}) > 60 AND contains({text}, '"')
+        THEN regexp_matches({text}, {literal(files.MAY_BE_BARE)}) END"""
+
+
 class ScratchFiles:
     """The files that an import's rows held in base64. They wait on disk, as there may be many."""
 
@@ -159,11 +167,7 @@ class ScratchFiles:
         for name in (name for name in file_columns(table) if name in given):
             is_json = f"list_contains(json_fields, '{name}')" if name in ANY_VALUE else "true"
             public = self._ctx.function(self._take_out, name, f"({is_json})::VARCHAR")
-            may_hold = " OR ".join(
-                f"regexp_matches({name}, {literal(x)})" for x in files.MAY_HOLD_FILES
-            )
-            may_hold = f"if(strlen({name}) >= {files.SHORTEST}, {may_hold}, false)"
-            replaced.append(f"if({may_hold}, {public}, {name}) AS {name}")
+            replaced.append(f"if({_may_hold_files(name)}, {public}, {name}) AS {name}")
         return f"SELECT * REPLACE ({', '.join(replaced)}) FROM ({rows})" if replaced else rows
 
     def comparable(self, table: str, stored: str) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from evalkit.core.errors import NotFoundError
-from evalkit.core.files import PREFIX, REFERENCE, SHORTEST, File, to_references
+from evalkit.core.files import MARK, REFERENCE, SHORTEST, File, to_references
 from evalkit.store import schema
 from evalkit.store.engine import Connection
 from evalkit.store.folder import Folder
@@ -82,7 +82,7 @@ def stored(folder: Folder) -> set[str]:
 def referred_to(db: Connection, rows: Mapping[str, str]) -> dict[str, File]:
     """The files, by hash, to which some rows refer. `rows` has SQL for those of each table."""
     texts = (
-        f"select {name} as text from {sql} where contains({name}, '{PREFIX}')"
+        f"select {name} as text from {sql} where contains({name}, '{MARK}')"
         for table, sql in rows.items()
         for name in columns(table)
     )

@@ -91,7 +91,7 @@ def test_base64_is_stored_once_whatever_the_provider(ws, write):
 def test_rows_that_were_stored_with_their_files_inline_are_known(ws, monkeypatch):
     rows = [{"id": "a", "input": URL}, {"input": SHOWN, "metadata": {"scan": URL}}]
     with monkeypatch.context() as before_files_were_kept_apart:
-        before_files_were_kept_apart.setattr("evalkit.core.files.MAY_HOLD_FILES", ["^$"])
+        before_files_were_kept_apart.setattr("evalkit.core.files.SHORTEST", 1 << 40)
         ws.import_logs(rows)
     again = ws.import_logs([*rows, {"input": "new"}])
     assert (again.added, again.notes, stored_files(ws)) == (1, [], [])
