@@ -246,10 +246,10 @@ def _refuse_clashes_within(ctx: ImportContext, parts: Sequence[Converted]) -> No
 
 
 def refuse_clashes_with(
-    ctx: ImportContext, parts: Sequence[Converted], stored_among: Callable[[str], str | None]
+    ctx: ImportContext, parts: Sequence[Converted], stored_among: Callable[[], str | None]
 ) -> None:
     """Stop at a row that has a stored log's id but is another call. It would be dropped."""
-    if not (given := _given_ids(parts)) or not (stored := stored_among(given)):
+    if not (given := _given_ids(parts)) or not (stored := stored_among()):
         return
     shared = f"id IN (SELECT id FROM {given} SEMI JOIN {stored} USING (id))"
     both = f"FROM {given} WHERE {shared} UNION ALL BY NAME FROM {stored} WHERE {shared}"

@@ -119,6 +119,7 @@ class Pipeline:
         self._store = store
         self._stage = stage
         self._parts: dict[str, list[Converted]] = defaultdict(list)
+        self._positions: dict[tuple[str, ...], list[tuple[int]]] = {}
 
     def add_table(self, sources: Sequence[Source]) -> None:
         """Convert a file of rows, a DataFrame, or files that are written alike."""
@@ -216,7 +217,7 @@ class Pipeline:
         with self._stage.stored() as now:
             for table, rows in staged.items():
                 exported = any(part.exported for part in self._parts[table])
-                if stored := self._stored_among(now, table, f"({rows})"):
+                if stored := self._stored_among(now, table, rows):
                     corrections.correct(ctx, self._stage, now, table, rows, stored, exported)
             counts = self._stage.publish()
         outcome.added = counts[outcome.table].added
@@ -258,13 +259,13 @@ class Pipeline:
         return rows
 
     def _stage_logs(self, table: str, parts: list[Converted], linked: str | None) -> str:
+        read = f"SELECT * FROM {scan([part.path for part in parts])}"
         with self._stage.stored() as now:
-            logs.refuse_clashes_with(
-                self.ctx, parts, functools.partial(self._stored_among, now, table)
-            )
+            among = functools.partial(self._stored_among, now, table, read)
+            logs.refuse_clashes_with(self.ctx, parts, among)
             stored = self._files.comparable(table, now.stored(table)) if now.files[table] else None
             settled = logs.settle_logs(self.ctx, parts, stored)
-        rows = settled or f"SELECT * FROM {scan([part.path for part in parts])}"
+        rows = settled or read
         if self.outcome.table == "results":
             rows = _linked(rows, linked)
         if settled or not all(part.is_staged for part in parts):
@@ -279,9 +280,11 @@ class Pipeline:
         if not now.files[table]:
             return None
         # Ids first, so that only the row groups that hold one have their text unpacked.
-        found = self.ctx.db.execute(f"""SELECT {POSITION} FROM {now.with_positions(table)}
-            SEMI JOIN {rows} USING (id) LIMIT {_FEW_ROWS}""").fetchall()
-        if 0 < len(found) < _FEW_ROWS:
+        if (asked := (rows, *now.files[table])) not in self._positions:
+            self._positions[asked] = self.ctx.db.execute(f"""
+                SELECT {POSITION} FROM {now.with_positions(table)}
+                SEMI JOIN ({rows}) USING (id) LIMIT {_FEW_ROWS}""").fetchall()
+        if 0 < len(found := self._positions[asked]) < _FEW_ROWS:
             now = now.at_positions(table, [position for (position,) in found])
         return self._files.comparable(table, now.stored(table)) if found else None
 
