@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
@@ -177,15 +178,27 @@ def _parquet(rows: Selection, path: Path) -> None:
     schema = _whole(rows).query(f"select {_select(rows, *extra)} from rows limit 0").schema
     # With a small dictionary, Arrow soon gives up on one for texts that hardly repeat.
     options = {"compression": "zstd", "dictionary_pagesize_limit": 1 << 16}
-    with path.open("wb") as file, pq.ParquetWriter(file, schema, **options) as writer:
-        group, size = [], 0
-        for batch in _batches(rows, *extra):
-            group.append(batch)
-            if (size := size + batch.nbytes) > _GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group))
-                group, size = [], 0
-        if group:
-            writer.write_table(pa.Table.from_batches(group))
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, **options) as writer,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        written = thread.submit(lambda: None)
+        for group in _row_groups(_batches(rows, *extra)):  # Read while the last is written.
+            written.result()
+            written = thread.submit(writer.write_table, group)
+        written.result()
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        if (size := size + batch.nbytes) > _GROUP_BYTES:
+            yield pa.Table.from_batches(group)
+            group, size = [], 0
+    if group:
+        yield pa.Table.from_batches(group)
 
 
 def _json_lines(rows: Selection, path: Path) -> None:
