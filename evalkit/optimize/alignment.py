@@ -218,8 +218,9 @@ def _asked(shown: Mapping[str, Row], labelled: Mapping[str, LabelledRow]) -> dic
     return asked
 
 
-def _cases(labelled: Mapping[str, LabelledRow], asked: Mapping[str, str | None]) -> list[Row]:
-    return [
+def _cases(labelled: Mapping[str, LabelledRow], asked: Mapping[str, str | None]) -> list[Case]:
+    """Not dicts, from whose conversations `read_cases` would cut the assistant's last turn."""
+    records = [
         {
             "scenario": row_id,
             "input": asked[row_id],
@@ -228,6 +229,7 @@ def _cases(labelled: Mapping[str, LabelledRow], asked: Mapping[str, str | None])
         }
         for row_id, row in labelled.items()
     ]
+    return list(map(Case.of, records))
 
 
 def _labelled(

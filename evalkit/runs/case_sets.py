@@ -18,7 +18,7 @@ from evalkit.core.case import (
     lasting_metadata,
 )
 from evalkit.core.errors import InputError, NotFoundError, suggest
-from evalkit.core.files import paths_as_files, with_files
+from evalkit.core.files import paths_as_files, with_files, to_inline
 from evalkit.core.message import read_messages, to_input
 from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, is_missing, plain, to_json
@@ -171,8 +171,9 @@ def question_digest(fields: Row) -> str:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Whether two values are equal as JSON, in which True is not 1."""
-    return to_json(one, sort_keys=True) == to_json(other, sort_keys=True)
+    """Whether two values are equal as JSON, in which True is not 1, and a file is its base64."""
+    first, second = to_json(one, sort_keys=True), to_json(other, sort_keys=True)
+    return first == second or to_inline(first) == to_inline(second)
 
 
 def _digest(value: Any) -> str:

@@ -187,3 +187,11 @@ def test_true_is_another_answer_than_one(ws):
     ws.cases.add("s", [{"scenario": "a", "input": "Hi", "expected": 0}])
     ws.cases.add("s", [{"scenario": "a", "input": "Hi", "expected": False}])
     assert answers(kept)["a"] is False
+
+
+def test_an_export_of_logged_images_is_no_edit_when_added_again(ws, tmp_path):
+    source = {"type": "base64", "media_type": "image/png", "data": ek.File(PNG).base64()}
+    turn = {"role": "user", "content": [{"type": "image", "source": source}]}
+    ws.import_logs([{"input": [turn], "output": "A dot."}])
+    path = ws.cases.add("seen", ws.logs).export(tmp_path / "cases.jsonl")
+    assert ws.cases.add("seen", path).version == 1

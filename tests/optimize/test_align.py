@@ -121,3 +121,23 @@ def test_rows_on_which_people_are_split_are_held_out_like_the_others(ws, rows, s
     [found] = rows.summary([], "good", calibrate={"good": "human_ok"}).to_dict("records")
     assert 2 * found["labelled"] + found["used_in_tuning"] == 100  # Two rows to a case.
     assert found["used_in_tuning"] > 50  # More than all the rows on which people agree.
+
+
+def test_conversations_are_tuned_on_or_held_out_whole(ws, server, recwarn):
+    server.script = judge
+    kinds = ["fine", "rude"] * 50
+    ws.import_logs(
+        [
+            {"id": f"l{n}", "output": f"{kind} answer #{n};"}
+            | {"input": [{"role": r, "content": f"{r} {n}"} for r in ("user", "assistant")]}
+            for n, kind in enumerate(kinds)
+        ]
+    )
+    for n, kind in enumerate(kinds):
+        ws.label(f"l{n}", "human_ok", kind == "fine")
+    aligned = ws.logs.align(RUBRIC, "human_ok", judge=server.model(), max_calls=300)
+    ws.logs.evaluate([aligned.best], judge=server.model())
+    assert ws.logs.agreement("good", "human_ok").n == len(
+        set(aligned.search.test_scores["scenario"])
+    )
+    assert not [each for each in recwarn if "prefill" in str(each.message)]
