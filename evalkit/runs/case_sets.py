@@ -18,7 +18,7 @@ from evalkit.core.case import (
     lasting_metadata,
 )
 from evalkit.core.errors import InputError, NotFoundError, suggest
-from evalkit.core.files import paths_as_files, with_files, to_inline
+from evalkit.core.files import paths_as_files, to_inline, with_files
 from evalkit.core.message import read_messages, to_input
 from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, is_missing, plain, to_json
