@@ -11,7 +11,7 @@ if [ ! -d "$WINEPREFIX" ]; then
     micromamba create --yes --quiet --platform win-64 --prefix "$home/python" \
         --channel conda-forge python=3.12
     uv pip install --quiet --python-version 3.12 --python-platform windows \
-        --target "$home/python/Lib/site-packages" -r pyproject.toml --extra test --extra otel pillow
+        --target "$home/python/Lib/site-packages" -r pyproject.toml --extra test
     # Wine 8 lacks two parts of Windows: WMI, which Python can do without, and the library from
     # which Rust's extensions take random numbers, for which an older function stands in.
     rm "$home/python/DLLs/_wmi.pyd"
