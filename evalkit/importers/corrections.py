@@ -41,7 +41,7 @@ def correct(
         return
     added = schema.TABLES[table].added  # A row that was stored before these existed gains them.
     others = [name for name in kinds if name not in ("cost", "feedback", "metadata", *added)]
-    compared = [f"if({n} IS NULL, NULL, hash({_comparable(n, kinds[n])})) AS {n}" for n in others]
+    compared = [f"if({n} IS NULL, NULL, hash({comparable(n, kinds[n])})) AS {n}" for n in others]
     side = (
         f"SELECT id, cost, cost_source, feedback, metadata, {', '.join([*compared, *added])} FROM"
     )
@@ -129,7 +129,8 @@ def _stored_type(kind: str) -> str:
     return schema.TEXT if kind == schema.JSON else kind
 
 
-def _comparable(name: str, kind: str) -> str:
+def comparable(name: str, kind: str) -> str:
+    """SQL for a column in the form in which an imported value equals the stored one."""
     if kind == schema.JSON:
         return f"json_normalize({name}::JSON)"
     return f"round({name}, 6)" if kind == schema.NUMBER else name

@@ -17,15 +17,15 @@ from evalkit.importers.parts import (
     MADE,
     Converted,
     amended,
+    facts_of,
     indexes,
     is_made,
     may_repeat,
-    metadata_entries,
     source_file,
 )
 from evalkit.models.providers import read_exchange
 from evalkit.models.steps import KINDS
-from evalkit.store.schema import JSON, LOGS, TAGS, TEXT
+from evalkit.store.schema import LOGS, TAGS, TEXT
 from evalkit.store.sql import literal
 
 _FAILED = (
@@ -296,7 +296,7 @@ _COMPARED = {
     **{name: name for name in ("error", "cached", "ttft_ms", "tokens_cached", "tokens_reasoning")},
     "id": f"if({is_made('id')}, NULL, id)",
 }
-_ROW_NUMBERS = ("column 1", "Unnamed: 0")  # pandas' index, which shifts from export to export.
+_FACTS = facts_of(_COMPARED)
 
 
 def find_same_calls(
@@ -361,7 +361,7 @@ def _match(ctx: ImportContext, new: str, old: str, found: str) -> None:
     if not timed or not ctx.row(f"SELECT 1 FROM ({candidates}) LIMIT 1"):
         return
     [names] = ctx.row(
-        f"SELECT list(DISTINCT f.name) FROM (SELECT unnest({_facts()}) AS f FROM ({new}))"
+        f"SELECT list(DISTINCT f.name) FROM (SELECT unnest({_FACTS}) AS f FROM ({new}))"
     )
     # A body says the same as its text, and may be spelled in another way.
     spelled_out = [
@@ -372,7 +372,7 @@ def _match(ctx: ImportContext, new: str, old: str, found: str) -> None:
     shared = [name for name in names or () if name not in spelled_out]
     if not shared:
         return
-    facts = f"list_filter({_facts()}, lambda f: f.name IN [{', '.join(map(literal, shared))}])"
+    facts = f"list_filter({_FACTS}, lambda f: f.name IN [{', '.join(map(literal, shared))}])"
     # A model and a time alone make the same call only if one side has no more to go by.
     telling = f"len(list_intersect(names, {[*_TELLING]})) > 0"
     has_no_more = f"coalesce({', '.join(f'({sql})::VARCHAR' for sql in _TELLING.values())}) IS NULL"
@@ -410,16 +410,3 @@ _PAIR_UP = """INSERT INTO pairs WITH offered AS (
         FROM olds
     ) AS old USING (created_at, names, content, nth)
     GROUP BY new.id"""
-
-
-def _facts() -> str:
-    """SQL for the name and the hash of each value of a log, those in its metadata included."""
-    columns = ", ".join(
-        f"if(({sql}) IS NULL, NULL, {{name: '{name}', value: hash({sql})}})"
-        for name, sql in _COMPARED.items()
-    )
-    value = canonical(SqlValue("entry.value", JSON))
-    entries = f"""[{{name: '.' || entry.key, value: hash({value})}}
-        FOR entry IN {metadata_entries("metadata")}
-        IF entry.key NOT IN {_ROW_NUMBERS} AND ({value}) IS NOT NULL]"""
-    return f"list_sort([f FOR f IN list_concat([{columns}], {entries}) IF f IS NOT NULL])"

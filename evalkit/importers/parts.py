@@ -12,13 +12,15 @@ import pyarrow as pa
 
 from evalkit.core import files
 from evalkit.core.errors import NotFoundError
+from evalkit.importers.cells import SqlValue, canonical
 from evalkit.importers.context import ImportContext, ImportOptions, scan
 from evalkit.importers.mapping import ColumnMapping
 from evalkit.store.files import columns as file_columns
-from evalkit.store.schema import ANY_VALUE
+from evalkit.store.schema import ANY_VALUE, JSON
 from evalkit.store.sql import literal
 
 MADE = "row-"  # How an id starts that evalkit made for a log.
+_ROW_NUMBERS = ("column 1", "Unnamed: 0")  # pandas' index, which shifts from export to export.
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,19 @@ def is_made(id: str) -> str:
 def metadata_entries(metadata: str) -> str:
     """SQL for a list of the `key` and the JSON `value` of each entry."""
     return f"map_entries(try_cast(({metadata})::JSON AS MAP(VARCHAR, JSON)))"
+
+
+def facts_of(compared: Mapping[str, str]) -> str:
+    """SQL for the name and the hash of some values of a row, and of each in its metadata."""
+    columns = ", ".join(
+        f"if(({sql}) IS NULL, NULL, {{name: '{name}', value: hash({sql})}})"
+        for name, sql in compared.items()
+    )
+    value = canonical(SqlValue("entry.value", JSON))
+    entries = f"""[{{name: '.' || entry.key, value: hash({value})}}
+        FOR entry IN {metadata_entries("metadata")}
+        IF entry.key NOT IN {_ROW_NUMBERS} AND ({value}) IS NOT NULL]"""
+    return f"list_sort([f FOR f IN list_concat([{columns}], {entries}) IF f IS NOT NULL])"
 
 
 def _may_hold_files(text: str) -> str:

@@ -247,10 +247,7 @@ class Pipeline:
 
     def _stage_results(self, parts: list[Converted]) -> str:
         with self._stage.stored() as now:
-            given = f"SELECT id FROM {scan([part.path for part in parts])}"
-            self.ctx.db.execute(f"""CREATE TEMP TABLE earlier AS
-                SELECT id, {results.KEY} FROM {now.stored("results")} WHERE id IN ({given})""")
-        rows = results.settle_results(self.ctx, parts, "earlier")
+            rows = results.settle_results(self.ctx, parts, now)
         self._stage.write("results", rows, unique=["id"])
         self._stage_metrics("results", parts, rows)
         if any(part.has_runs for part in parts):

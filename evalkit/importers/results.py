@@ -12,6 +12,7 @@ from evalkit.core.values import to_json
 from evalkit.importers.cells import SqlValue
 from evalkit.importers.context import ImportContext, scan
 from evalkit.importers.convert import convert
+from evalkit.importers.corrections import comparable
 from evalkit.importers.costs import count_in_metadata, with_costs
 from evalkit.importers.credentials import without_credentials
 from evalkit.importers.mapping import (
@@ -21,15 +22,25 @@ from evalkit.importers.mapping import (
     find_usage,
     without_padding,
 )
-from evalkit.importers.parts import Converted, amended, indexes, may_repeat, numbered, source_file
+from evalkit.importers.parts import (
+    Converted,
+    amended,
+    facts_of,
+    indexes,
+    may_repeat,
+    numbered,
+    source_file,
+)
 from evalkit.store import schema
 from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
+from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier, literal
 
 _DIGITS = 16  # Of the digest in a case's name.
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
+_NOT_TELLING = ("id", "run", "metadata", "cost_source", *KEY.split(", "))
 
 
 def result_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
@@ -93,13 +104,13 @@ def _case_version(names: list[str], json_fields: str, *texts: str | None) -> str
     return case_version(content, {})
 
 
-def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) -> str:
+def settle_results(ctx: ImportContext, parts: Sequence[Converted], snapshot: Snapshot) -> str:
     """SQL for the final results of an import. Repeats are numbered in the order of their file.
 
     Args:
         ctx: The import.
         parts: Its converted results.
-        stored: A table with the id and the key of each stored result whose id a part has.
+        snapshot: The workspace.
     """
     paths = [part.path for part in parts]
     exported = f"file_index IN {indexes(parts, exported=True)}"
@@ -113,6 +124,7 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
         rows = f"""(SELECT * REPLACE (
             coalesce(scenario, 'row-' || left(digest, 16) || '-' || copy_number) AS scenario
         ) FROM {numbered(ctx, rows, f"{file}, digest", "copy_number")})"""
+        rows = _with_known_names(ctx, rows, snapshot)
     rows = numbered(ctx, rows, f"{file}, {KEY}", "nth") if unnumbered else rows
     made = "concat_ws('-', digest, coalesce(padded_name, scenario), iteration)"
     keys = ctx.new_name()
@@ -130,7 +142,7 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
             {count_in_metadata("tokens_cache_write")} AS tokens_cache_write,
             NULL::BIGINT AS tokens_reasoning, cost, cost_source
         FROM numbered""")
-    _release_borrowed_ids(ctx, keys, stored)
+    _release_borrowed_ids(ctx, keys, snapshot)
     _refuse_clashes(ctx, parts, f"(FROM {keys} WHERE NOT {exported})")
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
     repeats = may_repeat(ctx, keys, "id")
@@ -149,7 +161,65 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], stored: str) 
         FROM ({final})"""
 
 
-def _release_borrowed_ids(ctx: ImportContext, keys: str, stored: str) -> None:
+def _with_known_names(ctx: ImportContext, rows: str, snapshot: Snapshot) -> str:
+    """SQL for rows in which a stored result that came again with more columns keeps its name.
+
+    A row with no case is named from all its values, so one more would make it another result. It
+    is the same if it agrees in each column that the earlier import had. Each is matched once.
+    """
+    is_unnamed = f"regexp_full_match(scenario, 'row-[0-9a-f]{{{_DIGITS}}}-[0-9]+')"
+    earlier = f"""FROM {snapshot.stored("results")} WHERE {is_unnamed}
+        AND execution IN (SELECT execution FROM {rows})"""
+    if not ctx.row(f"SELECT 1 {earlier} LIMIT 1"):
+        return rows
+    kinds = {name: schema.RESULTS.columns[name] for name in FIRST_FIELDS["results"]}
+    facts = facts_of(
+        {n: comparable(n, kind) for n, kind in kinds.items() if n not in _NOT_TELLING}
+        | {"cost": "if(cost_source = 'computed', NULL, round(cost, 10))"}
+    )
+    scores = """[{name: '#' || s.metric, value: hash(s.value, s.label)} FOR s IN scores
+        IF coalesce(s.value::VARCHAR, s.label) IS NOT NULL]"""
+    own = f"""md5(json_array({_VARIANT})) AS variant, scenario,
+        list_sort(list_concat({facts}, {scores})) AS facts"""
+    nth = "row_number() OVER (PARTITION BY variant, names, content"
+    found = ctx.new_name()
+    ctx.db.execute(f"""CREATE TEMP TABLE {found} AS WITH
+        news AS (SELECT {own}, file_index, file_row_number FROM {rows} WHERE {is_unnamed}),
+        olds AS (
+            SELECT {own}, run FROM (SELECT * {earlier}) LEFT JOIN (
+                SELECT row_id AS id, list(DISTINCT {{metric: metric, value: value, label: label}})
+                    AS scores
+                FROM {snapshot.stored("metrics")} WHERE row_table = 'results'
+                    AND metric IN (SELECT unnest(scores).metric FROM {rows}) GROUP BY row_id
+            ) USING (id)
+            QUALIFY row_number() OVER (PARTITION BY variant, scenario ORDER BY stored_at DESC) = 1
+        ),
+        layouts AS (
+            SELECT variant, run, list_sort(list(DISTINCT f.name)) AS names
+            FROM (SELECT variant, run, unnest(facts) AS f FROM olds) GROUP BY variant, run
+        ),
+        free AS (
+            SELECT variant, names, hash(facts) AS content, scenario AS known,
+                {nth} ORDER BY scenario) AS nth
+            FROM olds ANTI JOIN news USING (variant, scenario) JOIN layouts USING (variant, run)
+        ),
+        offered AS (
+            SELECT *, hash(list_filter(facts, lambda f: list_contains(names, f.name))) AS content,
+                {nth} ORDER BY file_index, file_row_number) AS nth
+            FROM news ANTI JOIN olds USING (variant, scenario)
+            JOIN (SELECT DISTINCT variant, names FROM layouts) USING (variant)
+        )
+        SELECT file_index, file_row_number, arg_max(known, len(names)) AS known
+        FROM offered JOIN free USING (variant, names, content, nth) GROUP BY ALL""")
+    # The rows are numbered and amended by position, and a join does not keep their order.
+    names = f"""SELECT known FROM (SELECT file_index, file_row_number FROM {rows})
+        LEFT JOIN {found} USING (file_index, file_row_number)
+        ORDER BY file_index, file_row_number"""
+    return f"""(SELECT * EXCLUDE (known) REPLACE (coalesce(known, scenario) AS scenario)
+        FROM {rows} POSITIONAL JOIN ({names}))"""
+
+
+def _release_borrowed_ids(ctx: ImportContext, keys: str, snapshot: Snapshot) -> None:
     """Give a new id to a row that was copied from a result and made part of another variant."""
     if not ctx.row(f"SELECT 1 FROM {keys} WHERE had_id LIMIT 1"):
         return
@@ -158,7 +228,8 @@ def _release_borrowed_ids(ctx: ImportContext, keys: str, stored: str) -> None:
             SELECT id, arg_min(key, position) AS owner FROM (
                 SELECT id, {key} AS key, (file_index::BIGINT << 40) + file_row_number AS position
                 FROM {keys}
-                UNION ALL SELECT id, {key}, -1 FROM {stored}
+                UNION ALL SELECT id, {key}, -1 FROM {snapshot.stored("results")}
+                WHERE id IN (SELECT id FROM {keys} WHERE had_id)
             ) GROUP BY id
         ) AS first WHERE {keys}.id = first.id AND {key} <> owner""")
 

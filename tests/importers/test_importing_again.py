@@ -132,3 +132,32 @@ def test_results_are_corrected_too(ws):
     done = ws.import_results(frame.assign(cost=3.0, feedback=-1, output="edited"))
     assert ws.results.df(["cost", "feedback", "output"]).values.tolist() == [[3, -1, "a"]]
     assert (done.added, "1 kept their own output" in done.notes[-1]) == (0, True)
+
+
+ANSWERS = pd.DataFrame({"output": ["a", "a", "a", "b"], "score": [1, 1, 0, 1], "secs": 2})
+
+
+@pytest.mark.parametrize("more", [{"team": list("wxyz")}, {"time": AT}, {"expected": "a"}])
+def test_results_with_no_case_are_not_doubled_by_one_more_column(ws, more):
+    ws.import_results(ANSWERS, metrics=["score"])
+    wider = ANSWERS.assign(**more)
+    grown = pd.concat([wider, wider[:1]], ignore_index=True)
+    done = ws.import_results(grown, metrics=["score"])
+    assert (done.added, done.replaced) == (5, 4)
+    assert [ws.import_results(again, metrics=["score"]).added for again in (grown, ANSWERS)] == [
+        0,
+        0,
+    ]
+    ws.import_results(grown.assign(style=0.5), metrics=["score", "style"])
+    assert sorted(ws.results.df(["output", "score", "style"]).values.tolist()) == [
+        ["a", 0, 0.5],
+        *[["a", 1, 0.5]] * 3,
+        ["b", 1, 0.5],
+    ]
+
+
+@pytest.mark.parametrize("other", [{"score": 0.5}, {"secs": 3}, {"output": "c"}])
+def test_other_results_with_no_case_all_count(ws, other):
+    ws.import_results(ANSWERS, metrics=["score"])
+    ws.import_results(ANSWERS.assign(team="x", **other), metrics=["score"])
+    assert len(ws.results) == 8
