@@ -11,6 +11,7 @@ import pyarrow as pa
 import pydantic_core
 
 from evalkit.core.errors import InputError
+from evalkit.core.message import read_messages
 from evalkit.core.values import Row, clean_text, plain, to_json
 from evalkit.importers.cells import SourceTable, named_cells, read_by_duckdb
 from evalkit.importers.context import (
@@ -168,8 +169,22 @@ def rows_key(value: dict[str, Any]) -> str | None:
     return keys[0] if len(keys) == 1 and "input" not in value else None
 
 
+def _rows_of_columns(value: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of a document that holds a table by column, as pandas' `to_json()` writes it."""
+    columns = list(value.values())
+    if all(isinstance(column, dict) for column in columns):
+        indexes = {tuple(column) for column in columns}
+        if len(indexes) == 1 and all(str(label).isdecimal() for label in min(indexes)):
+            return [{name: value[name][label] for name in value} for label in min(indexes)]
+    # One row may have lists too, such as a conversation and the answers that would do.
+    is_table = all(isinstance(column, list) and not read_messages(column) for column in columns)
+    if is_table and len(columns) > 1 and len(set(map(len, columns))) == 1 and not rows_key(value):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return []
+
+
 def unwrapped(record: FileRecord) -> Iterator[FileRecord]:
-    """The rows of a document that wraps them or lists them under `columns`, else the record."""
+    """The rows of a document that wraps them or holds them by column, else the record."""
     match record:
         case FileRecord({"columns": list(names), "data": [list(), *_] as rows}, file, ""):
             for row in record.parts(rows, "row"):
@@ -177,6 +192,9 @@ def unwrapped(record: FileRecord) -> Iterator[FileRecord]:
                     raise InputError(f"{file}, {row.place}: it has not one value for each column.")
                 yield row._replace(value=dict(zip(map(str, names), row.value, strict=True)))
             return
+    if not record.place and (table := _rows_of_columns(record.value)):
+        yield from record.parts(table, "row")
+        return
     key = None if record.place else rows_key(record.value)
     if key is None:
         yield record

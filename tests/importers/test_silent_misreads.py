@@ -207,3 +207,13 @@ def test_a_row_of_units_is_never_data(ws, write, tmp_path, units):
 )
 def test_data_is_not_taken_for_units(write, rows):
     assert len(ek.read_cases(write("a.csv", f"input,expected\n{rows}\n"))) == len(rows.split("\n"))
+
+
+def test_a_table_that_is_written_by_column_has_all_its_rows(ws, write):
+    columns = {"input": ["a", "b", "c"], "expected": ["x", "y", "z"]}
+    for text in (pd.DataFrame(columns, index=[7, 2, 9]).to_json(), json.dumps(columns)):
+        cases = ek.read_cases(write("a.json", text))
+        assert [case.input + case.expected for case in cases] == ["ax", "by", "cz"]
+    assert ws.import_results(columns | {"output": ["x", "y", "y"]}).added == 3
+    one = {"input": [{"role": "user", "content": "a"}], "expected": ["x"]}
+    assert [case.expected for case in ek.read_cases(write("b.json", json.dumps(one)))] == [["x"]]
