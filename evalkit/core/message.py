@@ -138,12 +138,17 @@ class Message:
 # Reading
 
 _ROLES = {
-    **dict.fromkeys(("human", "user", "humanmessage", "request"), "user"),
+    **dict.fromkeys(("human", "user", "humanmessage", "request", "prompter"), "user"),
     **dict.fromkeys(("ai", "gpt", "model", "bot", "chatbot", "assistant"), "assistant"),
-    **dict.fromkeys(("aimessage", "aimessagechunk", "response"), "assistant"),
+    **dict.fromkeys(
+        ("aimessage", "aimessagechunk", "response", "chatgpt", "bard", "bing"), "assistant"
+    ),
     **dict.fromkeys(("tool", "function", "observation", "toolmessage"), "tool"),
     **dict.fromkeys(("system", "systemmessage"), "system"),
 }
+_SPEAKER_AND_WORDS = tuple(
+    itertools.product(("from", "speaker", "author", "sender"), ("content", "text", "utterance"))
+)
 _CALLS = frozenset(
     {"tool_call", "tool-call", "tool_use", "function_call", "functionCall", "custom_tool_call"}
     | {"function"}
@@ -348,7 +353,7 @@ def _role_of(turn: Any) -> str | None:
         return _ROLES.get(role.lower(), role if says or role == "developer" else None)
     for key, content in (
         ("from", "value"),
-        ("speaker", "text"),
+        *_SPEAKER_AND_WORDS,
         ("type", "content"),
         ("type", "data"),
         ("kind", "parts"),
@@ -392,7 +397,7 @@ def _system_prompts(turn: Mapping[str, Any]) -> Iterator[Message]:
 
 
 def _parts_of_turn(role: str, turn: Mapping[str, Any]) -> list[Part]:
-    content = _first(turn, "parts", "contents", "content", "value", "text", "message")
+    content = _first(turn, "parts", "contents", "content", "value", "text", "message", "utterance")
     parts = read_parts(content)
     if role == "tool" and not any(isinstance(part, ToolResult) for part in parts):
         return [_tool_result(content, turn)]

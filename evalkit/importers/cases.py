@@ -253,7 +253,10 @@ def _refuse_repeated_names(cases: list[Case]) -> None:
 _TURN_FIELDS = ("messages", "conversations", "contents", "conversation")
 _SYSTEM_FIELDS = ("system", "systemInstruction", "system_instruction")
 _CHAT_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_MAY_BE_TURNS = re.compile(r"""\s*[\[{(].*?["'](role|from|type|parts|speaker|human)["']""", re.S)
+_EXCHANGES = ({"human", "assistant"}, {"user", "assistant"})  # A question and its answer in one.
+_MAY_BE_TURNS = re.compile(
+    r"""\s*[\[{(].*?["'](role|from|type|parts|speaker|author|sender|human|user)["']""", re.S
+)
 
 
 class FoundConversation(NamedTuple):
@@ -357,6 +360,12 @@ def _unwrapped(value: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         value = plain(value)
     if not isinstance(value, list | tuple):
         return [], beside
+    if value and all(isinstance(each, Mapping) and each.keys() in _EXCHANGES for each in value):
+        return [
+            {"role": role, "content": each.get(role, each.get("human"))}
+            for each in value
+            for role in ("user", "assistant")
+        ], beside
     if value and all(
         isinstance(each, list) and each and not isinstance(each[0], str) for each in value
     ):

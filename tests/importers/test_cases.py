@@ -47,6 +47,17 @@ SHAPES = {
     "other roles": {
         "input": spelled("SYSTEM USER CHATBOT", lambda r, x: {"role": r, "message": x})
     },
+    "ShareGPT's other names": {
+        "input": spelled("system prompter chatgpt", lambda r, x: {"from": r, "value": x})
+    },
+    "authors": {"input": spelled("system user bot", lambda r, x: {"author": r, "content": x})},
+    "utterances": {
+        "input": spelled("SYSTEM USER ASSISTANT", lambda r, x: {"speaker": r, "utterance": x})
+    },
+    "exchanges": {
+        "system": "Be brief.",
+        "conversation": [{"human": SAID[1][1], "assistant": "Lima"}],
+    },
     "with thoughts": {"input": [*ASKED, ANSWER | {"content": "<think>Cusco?</think>Lima"}]},
     "in parts": {"input": [*ASKED, ANSWER | {"content": [{"type": "text", "text": "Lima"}]}]},
 }
