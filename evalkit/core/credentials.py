@@ -16,7 +16,7 @@ REMOVED = "[removed]"
 
 # Names are matched in lower case, with their words joined by underscores.
 _SURE_WORDS = (
-    r"pass(?:word|wd|phrase)|pwd|secret|auth|authorization|authentication|cookies?"
+    r"pass(?:word|wd|phrase)s?|(?:db|smtp|admin)_?pass|pwd|secrets?|auth|authorization|authentication|cookies?"
     r"|credentials?|bearer|jwt|connection_?string|access_key_id"
     r"|(?:access|secret|private|subscription|auth|master|virtual|functions)_?key"
     r"|(?:api|access|auth|refresh|session|security|bearer|ad|id)_?token"
@@ -25,8 +25,16 @@ _HARMLESS_WORDS = (
     r"(?:cache|caching|idempotency|primary|foreign|sort|partition|group|row|object|file|s3|answer"
     r"|public|page|next|stop|eos|bos|pad|unk|special)_(?:key|token)s?"
 )
+# These say which of several credentials it is, or in what form, as in `api_key_prod`.
+_WHICH = (
+    r"\d+|value|header|pem|b64|base64|prod|production|staging|dev|test|live|old|new|backup"
+    r"|primary|secondary|openai|anthropic|azure|google|gemini"
+)
 _SURE = re.compile(rf"(?:^|_)(?:{_SURE_WORDS})$|api_?keys?$")
-_POSSIBLE = re.compile(r"(?:key|token|(?:^|_)sig|(?:amz|goog|hub|x)_signature)s?$")
+_POSSIBLE = re.compile(
+    r"(?:key|token|(?:^|_)sig|(?:amz|goog|hub|x)_signature)s?$"
+    rf"|(?:(?:^|_)(?:{_SURE_WORDS})|api_?key)_?(?:{_WHICH})$"
+)
 _HARMLESS = re.compile(f"{_HARMLESS_WORDS}$")
 _APPROVAL = re.compile(r"(?:^|_)(?:prior|pre|payment|work)_auth(?:orization)?$")
 # What `cost_per_token` or `first_token` holds in a CSV file.
@@ -38,23 +46,26 @@ _AUTHORIZATION = re.compile(r"Bearer (?P<name>)(?P<value>[\w.~+/=-]{16,})")
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])")
 
 # Credentials within text: an entry of JSON or of a Python dict, perhaps with its quotes escaped
-# once more; a parameter of a URL or of a function; a header's line; a key that a server quotes;
-# and the password before a URL's host.
+# once more; a parameter of a URL or of a function; a header's line; a line of YAML; a command's
+# option; a key that a server quotes; and the password or the token before a URL's host.
 _IN_TEXT = (
     re.compile(
         r"""["'](?P<name>[\w .-]{1,80})\\*["']\s*:\s*\[?\\*(?P<quote>["'])"""
         r"""(?P<value>(?:(?!(?P=quote))[^\\]|\\[^"'\\])+)"""
     ),
     re.compile(
-        r"""(?<![\w.-])(?P<name>[\w.-]{1,80})=(?!None\b)(?:\\*["'])?"""
+        r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=| = (?=\\*["']))(?!None\b)(?:\\*["'])?"""
         r"(?P<value>(?:Basic |Bearer )?[\w.~+/=%!$*-]+)"
     ),
     re.compile(r"^(?P<name>\w+(?:-\w+)+|Authorization|Cookie): ?(?P<value>[^\r\n]+)", re.MULTILINE),
+    re.compile(r"^ *(?P<name>\w{1,80}): [\"']?(?P<value>[^\s\"']+)[\"']?$", re.MULTILINE),
+    re.compile(r"(?<!\S)--(?P<name>[\w-]{1,80}) (?!-)(?P<value>[\w.~+/=-]{16,})"),
     re.compile(
         r"(?i:api[ _-]?key|[ -]token|authorization)(?: provided)?: (?:Basic )?(?P<name>)"
         r"(?=[a-zA-Z]*[\d_-])(?P<value>[\w~+/=-]{16,}(?:\.[\w-]+)*)"
     ),
     re.compile(r'://[^\s/:@"]*:(?P<value>[^\s/@"]+)@(?P<name>)'),
+    re.compile(r"https?://(?=[a-zA-Z_-]*\d)(?P<value>[\w-]{20,})@(?P<name>)"),
 )
 
 # With these, a bulk import chooses in SQL the few rows that need the rule. Text in lower case,
@@ -64,7 +75,10 @@ HINTS = (
     *("key", "token", "auth", "secret", "pass", "pwd", "cookie", "credential", "sig", "jwt"),
     *("bearer", "connection", "@"),
 )
-_SURE_END = re.sub(r"_\??", "[^a-z0-9]*", f"(?:{_SURE_WORDS}|api_keys?)") + "[^a-z0-9]{0,4}"
+_SURE_END = (
+    re.sub(r"_\??", "[^a-z0-9]*", f"(?:{_SURE_WORDS}|api_keys?)(?:_(?:{_WHICH}))?")
+    + "[^a-z0-9]{0,4}"
+)
 _POSSIBLE_END = "(?:key|token|sig|signature)s?(?: provided)?[^a-z0-9]{0,12}"
 SUSPECT = "|".join(
     (
@@ -72,6 +86,7 @@ SUSPECT = "|".join(
         rf"""{_POSSIBLE_END}(?:[:=,]|\\u003d)[\s\\"']*"""
         r"(?:\[|bearer |basic |token |[\w.~+/=%:|$!\\-]{16})",
         rf"""(?:name|key)[\\"]+\s*:[\s\\"]+[^"]*{_POSSIBLE_END}["]""",
+        rf"--[\w-]*(?:{_SURE_END}|{_POSSIBLE_END})[\w.~+/=\\-]{{16}}|/[\w-]{{20,}}@",
         r'bearer [\w.~+/=\\-]{16}|/[^\s/:@"]*:[^\s/@"]+@',
     )
 )

@@ -25,6 +25,9 @@ SHAPES = [
     lambda name, value: {"repr": str({name: [value]})},
     lambda name, value: {"call": f"Client({name}={value!r})"},
     lambda name, value: {"url": f"https://example.com/?a=1&{name}={value}"},
+    lambda name, value: {"code": f'{name} = "{value}"'},
+    lambda name, value: {"yaml": f"host: a\n{name}: {value}\nport: 1"},
+    lambda name, value: {"command": f"serve --{name} {value} --quiet"},
 ]
 ROW = {
     "model": "m",
@@ -33,6 +36,7 @@ ROW = {
     "token": KEY,
     "error": f"short-one is wrong at {URL}. Incorrect API key provided: {KEY}",
     "metadata": {"db": f"postgres://ann:{KEY}@host/", "note": f"Sent Bearer {KEY}", **HARMLESS},
+    "remote": f"https://{KEY}@example.com/repo.git",
     "extra": [shape(name, KEY) for shape in SHAPES for name in NAMES],
 }
 BODIES = {

@@ -15,6 +15,7 @@ KEY = "made-up-key-0123456789"
 NAMES = [
     *("api_key", "apiKey", "OPENAI_API_KEY", "x-auth-token", "Helicone-Auth", "password", "token"),
     *("Ocp-Apim-Subscription-Key", "client_secret", "refresh_token", "private_key", "search_key"),
+    *("OPENAI_API_KEY_PROD", "apiKey2", "private_key_pem", "auth_header", "secrets", "db_pass"),
 ]
 HARMLESS = {
     "max_tokens": 5,
@@ -23,6 +24,8 @@ HARMLESS = {
     "keywords": ["a-long-word-with-no-spaces"],
     "prompt_cache_key": "0123456789abcdef0123",
     "answer_key": "B",
+    "auth_method": "client_credentials",
+    "auth_test": "passed",
     "has_password": True,
     "guided_json": {"type": "object", "properties": {"password": {"type": "string"}}},
 }
