@@ -101,12 +101,17 @@ class MathMatch(Check):
         self.extract = checked_extract(self.extract)
 
     def __call__(self, output: Any, expected: Any) -> bool | Metric:
-        options = [_formula(text) for text in as_texts(listed(expected) or expected)]
+        texts = as_texts(listed(expected) or expected)
+        options = list(map(_formula, texts))
         if not any(options):
             return Metric(None, reason="`expected` is empty.")
-        answer = _formula(extracted(self.extract, as_text(output)) or "")
+        answer = _formula(said := extracted(self.extract, as_text(output)) or "")
         if not answer:
             return Metric(False, reason="The output holds no answer.")
+        if (found := read_number(said)) and all(
+            number and found.has_other_unit(number) for number in map(read_number, texts)
+        ):
+            return Metric(False, reason=f"The answer is in {found.unit}.")
         if _as_read(answer) in map(_as_read, options):
             return True
         if all(map(_TIME.fullmatch, [answer, *options])):  # As ratios, 10:30 would be 5:15.

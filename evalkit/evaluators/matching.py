@@ -219,7 +219,7 @@ class NumericMatch(Check):
         return Metric(False, reason=f"The answer is {shown:.17g} {found.unit or ''}".strip() + ".")
 
     def _is_near(self, found: Number, wanted: Number) -> bool:
-        if found.unit and wanted.unit and found.unit != wanted.unit:
+        if found.has_other_unit(wanted):
             return False
         tolerance, relative = Fraction(str(self.tolerance)), Fraction(str(self.relative))
         if abs(found.value - wanted.value) <= max(tolerance, relative * abs(wanted.value)):

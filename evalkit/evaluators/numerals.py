@@ -19,11 +19,17 @@ class Number(NamedTuple):
     value: Fraction
     unit: str | None = None
 
+    def has_other_unit(self, other: "Number") -> bool:
+        """Whether both name a unit, and not the same. Plain degrees may be of either scale."""
+        units = {self.unit, other.unit}
+        return None not in units and len(units) > 1 and units not in ({"°", "°c"}, {"°", "°f"})
+
 
 def read_number(value: Any) -> Number | None:
     """The marked answer in a value, or else its last number. None if that is not one number."""
     # Fifteen digits drop the noise of float arithmetic, as in 0.1 + 0.2.
-    text = f"{value:.15g}" if isinstance(value, float) else as_text(value)
+    is_noisy = isinstance(value, float) and not (value.is_integer() and abs(value) <= 2**53)
+    text = f"{value:.15g}" if is_noisy else as_text(value)
     answer = marked_answer(normalized(text, ignore_width=True))
     text = _respelled(answer.text[:_LONGEST] if answer.mark == "phrase" else _ending(answer.text))
     found = list(_NUMBER.finditer(text))
@@ -133,6 +139,9 @@ _MULTIPLES = {
     **{"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore": 10**7},
     **{"million": 10**6, "billion": 10**9, "trillion": 10**12, "milliard": 10**9},
     **{"millionen": 10**6, "millone": 10**6, "milliarden": 10**9},
+    **{"quadrillion": 10**15, "mrd": 10**9, "milione": 10**6, "milioni": 10**6},
+    **{"millón": 10**6, "milhão": 10**6, "milhõe": 10**6, "тыс": 10**3, "млн": 10**6},
+    **{"млрд": 10**9, "兆": 10**12, "조": 10**12},
     **{"mn": 10**6, "mln": 10**6, "mio": 10**6, "bn": 10**9, "bln": 10**9, "tn": 10**12},
     **{"百": 100, "千": 10**3, "万": 10**4, "萬": 10**4, "亿": 10**8, "億": 10**8},
     **{"천": 10**3, "만": 10**4, "억": 10**8},
@@ -156,6 +165,7 @@ _UNITS = {
         *("mg milligram", "g gram", "kg kilogram", "oz ounce", "lb", "ml milliliter millilitre"),
         *("l liter litre", "gal gallon", "ms millisecond", "s sec second", "min minute"),
         *("h hr hour", "day", "wk week", "mo month", "yr year", "mph", "kph kmh"),
+        *("°c ℃ celsius", "°f ℉ fahrenheit", "bc bce", "ad ce"),
         *("kb", "mb", "gb", "tb", "hz", "khz", "mhz", "ghz", "kw", "kwh", "kcal", "px"),
     )
     for name in names.split()
@@ -190,7 +200,9 @@ _SPELLINGS: list[tuple[re.Pattern[str], Any]] = [
         (r"\\[()\[\]]|\$\$|\\(?:left|right|displaystyle)\b|\\!", ""),
         (r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm)|mbox)\{([^{}]*)\}", r"\1"),
         (r"\{([,.])\}|\\([$%])", r"\1\2"),
+        (r"(?<=\d)(?: ?[〜到至] ?|~(?!\d{3}\b)| ~ |\.{2,3}| (?:through|bis) )(?=\d)", " to "),
         (r"\\[,;: ]|\\q?quad|[~\xa0\u2009\u202f]", " "),
+        (r" {2,}(?=[^\W\d])", " "),
         (r"\^\{?\\circ\}?|\\degree", "°"),
         (r"\\approx", "≈"),
         (r"\\times|\\cdot", "×"),
@@ -201,6 +213,11 @@ _SPELLINGS: list[tuple[re.Pattern[str], Any]] = [
         (r"(?:(?<=\d)|\b)([kcdm]?m|ft|in|yd|mi|s|units?)(?:\^-?\d|[23])\b", r"\1"),
         (r"(?<![\s=×*+/^-])(?: ?\[\^?\d+(?:[,-] ?\d+)*\])+", _uncited),
         (r"(?i)(?<![\d ] )\b(?:minus|negative) (?=\d)", "-"),
+        (r"(?:[负負]|マイナス)(?=\d)", "-"),
+        (r"百分之(\d[\d.]*)", r"\1%"),
+        (r"(\d+)分[之の](\d+)", r"\2/\1"),
+        (r"\+/?-", "±"),
+        (r"(?<!\S)!=", "≠"),  # But 5!=120.
         (r"(?<=\d) and a half\b", " 1/2"),
         (r"(?i)\bper cent\b", "percent"),
     ]
@@ -218,7 +235,7 @@ _NUMBER = re.compile(
                | (?:[eE]|[ ]?[x×*·][ ]?10\^)(?P<tens>[-+]?\d{{1,3}})(?!\.?\d) )? )
          (?P<multiples>
              (?: [ ]?(?i:{_MULTIPLE_WORDS})s?\b
-               | [ ]?[百千万萬亿億천만억](?![米克瓦卡])          # 千米 is a kilometre.
+               | [ ]?[百千万萬亿億兆천만억조](?![米克瓦卡])       # 千米 is a kilometre.
                | [kKMB]\b | [ ][kM]\b
                | (?(currency)[ ]?(?i:[kmbt]|mm)\b|(?!)) )* )     # £3m, but 3m is a length.
     """,
@@ -263,7 +280,7 @@ def _evaluated(number: re.Match[str], before: str, after: str) -> Number | None:
     if value and number["power"]:
         value **= int(number["power"])
     value *= Fraction(10) ** int(number["tens"] or 0)
-    for word in re.findall(r"[a-z]+|\S", number["multiples"].lower()):
+    for word in re.findall(r"[a-zà-я]+|\S", number["multiples"].lower()):
         value *= _MULTIPLES[word.removesuffix("s")]
     # Alone, "- 5" is no item of a list, and "($5)" is a loss in an account.
     apart = re.search(r"(?:\A|[=≈] ?)- \Z", before) or (
@@ -281,9 +298,12 @@ def _decimal(digits: str) -> Fraction | None:
     return None
 
 
+_DEGREES = re.compile(r"(?:° ?|degrees? )(?:(c)(?:elsius)?|(f)(?:ahrenheit)?)\b")
+
+
 def _unit_of(text: str) -> str | None:
     """The unit with which a text begins."""
-    word = re.match(r" ?([ap]\.m|us\$|[a-z]+|\S)", text.lower())
+    word = re.match(r" ?([ap]\.m|us\$|°[cf]\b|[a-z]+|\S)", _DEGREES.sub(r"°\1\2", text.lower()))
     return (_UNITS.get(word[1]) or _UNITS.get(word[1].removesuffix("s"))) if word else None
 
 
@@ -303,7 +323,8 @@ _JOINED_BEFORE = re.compile(
           | \d[ ](?:hundred|thousand|[mb]illion|ft|feet|foot)[ ](?:and[ ])?
           | \d[%°]?,?[ ](?:or|and|out[ ]of|over|times|plus|minus)[ ]     # another number,
             (?:[a-z][ ]?=[ ]?)?
-          | \A\d+[ ](?:in|of)[ ]
+          | \A\d+[ ](?:in|of)[ ] | \d[ ](?:R|remainder)[ ]? | \d,?[ ]or[ ](?:maybe|perhaps)[ ]
+          | (?:\A|\bis[ ])not[ ] | \bisn['’]t[ ]
           | (?<![\d.,])(?<!from[ ])(?<!from[ ]\$)[\d.,]*\d[%°]?[ ]to[ ]  # a range,
           | \d[,;][ ]\S*\d[,;][ ] | \b[a-z][ ]?=[ ]?\S+,[ ]?[a-z][ ]?=[ ]?  # a list or a tuple.
           | [(\[{⟨][^()\[\]{}:A-Z]{0,30}(?:[\d\\]\w*|(?<![a-z])[a-z])[ ]?[,;][ ]? )\Z""",
@@ -313,8 +334,9 @@ _JOINED_AFTER = re.compile(
     r"""[ ]?(?: [+×÷·^±√π∞<>≤≥] | \*[ ]?[\w(\\] | -[ ]?(?:[\d\\(]|[b-z]\b)  # An operator,
               | /[ ]?(?:[\d\\(π]|(?![ghlms])[a-z]\b)                        # but not that of $5/h,
               | \\[A-Za-z] | [ixyz](?![\w'’-])                              # a symbol,
-              | (?:pi|sqrt|squared|cubed|factorial|halves|thirds?|fourths|fifths|tenths)\b )
-      | [(\[{_] | :\d | [ ](?:and|or|to)[ ]-?\d                             # or another part.
+              | (?:pi|sqrt|squared|cubed|factorial|halves|thirds?|fourths|fifths
+                 |(?:ten|hundred|thousand|million)ths?|тысяч\w*|милли[оа][нр]\w*)\b )
+      | [(\[{_] | :\d | [ ](?:and|or(?:[ ]maybe|[ ]perhaps)?|to|R|remainder)[ ]-?\d  # or more.
       | ,[ ]-?\d | ,[ ]?[a-z\\]\w*[ ]?[)\]] | \s*\\end\{\w?matrix""",
     re.VERBOSE,
 )

@@ -53,6 +53,7 @@ def passes(check, output, expected):
         ("in 2020 100", 100, 2020100),
         ("It rose from 30 to 50.", 50, 30),
         ("So a + b = 12.", 12, 0),
+        ("5!=120", 120, 5),
         ("3 x 4 = <<3*4=12>>12", 12, 4),
         ("She has **18** pears!", 18, -18),
         ("Totals:\n- 18 pears", 18, -18),
@@ -108,7 +109,15 @@ def passes(check, output, expected):
         ("1.2bn", 1200000000, 1.2),
         ("$2.5 million", 2500000, 2.5),
         ("2 lakhs", 200000, 2),
+        (r"\boxed{5 \text{ million}}", 5000000, 5),
+        ("5 Mrd.", 5000000000, 5),
+        ("5 тыс.", 5000, 5),
+        ("5 milhões", 5000000, 5),
+        ("5兆", 5000000000000, 5),
         # Scripts.
+        ("负5", -5, 5),
+        ("4分之3", 0.75, 3),
+        ("百分之5", 0.05, 500),
         ("１２．５", 12.5, 5),
         ("١٢٫٥", 12.5, 5),
         ("१२", 12, 2),
@@ -131,6 +140,8 @@ NOT_ONE_NUMBER = r"""
     2 - x | 2(x+y) | 7 + 2 | 7*2 | 7**2 | 7x2 | 7 x 2 | 7x + y = 2 | \sqrt{2} | \sqrt[7]{2} | √2
     sqrt(2) | \log 2 | ln(2) | \frac{\pi}{2} | \frac{2}{x} | \pm 2 | ±2 | 7 ± 2 | x < 2 | x \ge 2
     0.\overline{2} | 7_2 | 7^2.0 | 2 squared | \boxed{2!} | \boxed{2 n} | 2/0 | no idea
+    1~2 | 1到2 | 1..2 | 1 through 2 | 7 +/- 2 | x != 2 | 7 R 2 | 7 remainder 2 | 2 hundredths
+    The answer is not 2. | The answer is 2 or maybe 7. | 2 миллиона
 """
 
 
@@ -159,6 +170,11 @@ def test_what_is_not_one_number_is_never_cut_down_to_one(text):
         ({}, "5 dollars", "$5", True),
         ({}, "€5", "$5", False),
         ({}, "5 g", "5 kg", False),
+        ({}, "5 °C", "5 degrees Fahrenheit", False),
+        ({}, "5°C", "5 degrees", True),
+        ({}, "500 BC", "500 AD", False),
+        ({}, "1234567890123456", 1234567890123456.0, True),
+        ({}, 1234567890123457.0, 1234567890123456.0, False),
         ({"tolerance": 0.1}, "1.1", 1, True),
         ({"relative": 0.01}, "102", 100, False),
         ({"extract": r"(?=total (\S+))"}, "total \u22128 in 2 days", -8, True),
@@ -272,3 +288,9 @@ def test_math_match_gives_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(ek.InputError, match="pip install"):
         ek.MathMatch()
+
+
+@needs_math
+def test_math_match_tells_units_apart():
+    assert not passes(ek.MathMatch(), r"\boxed{5\text{ cm}}", r"5\text{ m}")
+    assert passes(ek.MathMatch(), r"\boxed{5\text{ cm}}", "5")
