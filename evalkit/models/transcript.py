@@ -33,7 +33,7 @@ class Transcript:
         """Take in a call. What its log may not hold, its result may not either."""
         if exchange.error or exchange.api.request_type == "embeddings":
             return
-        request, calls = exchange.request, exchange.tool_calls or []
+        request, calls = exchange.request, exchange.tools_used or []
         turns = exchange.api.conversation(request) if privacy.store_text else []
         continued = exchange.api.continues(request)
         with self._lock:

@@ -152,7 +152,7 @@ def _public(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
 def reply_as_output(messages: list[ChatMessage], reply: Exchange) -> Output:
     """A model's reply as an answer. One with no text is an empty answer, not a missing one."""
     text = reply.text or reply.refusal or ""
-    return Output(text, tool_calls=reply.tool_calls, messages=[*messages, reply.message])
+    return Output(text, tool_calls=reply.tools_used, messages=[*messages, reply.message])
 
 
 # The client that stays with one result, on whichever thread it is used

@@ -19,6 +19,7 @@ ANSWER_KEYS = ("expected", "expected_tool_calls")
 _FINAL_ANSWERS = {
     ("pydantic_ai.run", "AgentRunResult"): "output",
     ("agents.result", "RunResult"): "final_output",
+    ("agents.result", "RunResultStreaming"): "final_output",
 }
 
 
@@ -182,7 +183,7 @@ def _read_reply(returned: Any) -> Output | None:
         return None
     if error := reply.error or reply.cut_off_error:
         raise CallError(error)
-    return Output(reply.text or reply.refusal or "", tool_calls=reply.tool_calls)
+    return Output(reply.text or reply.refusal or "", tool_calls=reply.tools_used)
 
 
 def copied(value: Any) -> Any:

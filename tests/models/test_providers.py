@@ -360,3 +360,83 @@ def test_an_hours_cache_and_web_searches_are_billed(ws, server):
     model = server.model("claude-sonnet-4-5", api="anthropic")
     [result] = rows(ws.execution("e").run(questions(1), models=[model]))
     assert result["cost"] == pytest.approx((1000 * 6 + 2000 * 3.75) / 1e6 + 2 * 0.01)
+
+
+def streamed(*deltas):
+    ended = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
+    return read_exchange(None, [*({"choices": [{"delta": delta}]} for delta in deltas), ended])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [(0, "a", "f", '{"x"'), (1, "b", "f", '{"x":2}'), (0, None, None, ":1}")],
+        [(0, "a", "f", '{"x":1}'), (0, "b", "f", ""), (0, None, None, '{"x":2}')],
+        [(None, "a", "f", '{"x"'), (None, None, None, ":1}"), (None, "b", "f", '{"x":2}')],
+        [(None, "a", "f", '{"x"'), (None, "b", "f", '{"x":2}'), (None, "a", None, ":1}")],
+        [(None, "", "f", '{"x":1}'), (None, "", "f", '{"x":2}')],
+        [(0, "a", "f", '{"x"'), (0, "b", "f", ":1}"), (0, "a", "f", ""), (1, "c", "f", '{"x":2}')],
+    ],
+)
+def test_streamed_tool_calls_are_told_apart_however_they_are_numbered(pieces):
+    calls = [
+        {"index": n, "id": id, "function": {"name": f, "arguments": x}} for n, id, f, x in pieces
+    ]
+    answer = streamed(*({"tool_calls": [call]} for call in calls)).answer
+    assert [(c.name, c.arguments) for c in answer.tool_calls] == [
+        ("f", '{"x":1}'),
+        ("f", '{"x":2}'),
+    ]
+
+
+def test_a_streamed_function_call_and_a_spoken_answer_are_read_whole():
+    pieces = [{"name": "f"}, {"arguments": '{"x"'}, {"arguments": ":1}"}]
+    [call] = streamed(*({"function_call": piece} for piece in pieces)).answer.tool_calls
+    assert (call.name, call.arguments) == ("f", '{"x":1}')
+    pieces = [{"transcript": "Li"}, {"transcript": "ma"}, {"data": "AAAA"}]
+    assert streamed(*({"audio": piece} for piece in pieces)).output == "Lima"
+
+
+def test_a_response_s_answer_is_its_final_one_even_if_only_the_stream_lists_it():
+    items = [
+        {"type": "message", "phase": phase, "content": [{"type": "output_text", "text": text}]}
+        for phase, text in (("commentary", "I will check all 5."), ("final_answer", "42"))
+    ]
+    events = [{"type": "response.output_item.done", "item": item} for item in items]
+    events.append({"type": "response.completed", "response": {"status": "completed", "output": []}})
+    answer = read_exchange(None, events).answer
+    assert (answer.text, answer.thoughts) == ("42", "I will check all 5.")
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        ("responses", {"output": [{"type": "mcp_call", "name": "f", "arguments": '{"x":1}'}]}),
+        ("anthropic", {"content": [{"type": "mcp_tool_use", "name": "f", "input": {"x": 1}}]}),
+    ],
+)
+def test_a_tool_that_the_provider_ran_over_mcp_was_called(ws, server, api, body):
+    server.script = lambda _: Raw(json.dumps(body))
+    cases = [{"input": "a", "expected_tool_calls": [{"name": "f", "arguments": {"x": 1}}]}]
+    results = ws.execution("e", [ek.ToolCalls()]).run(cases, models=[server.model(api=api)])
+    assert results.df().tool_calls_match.tolist() == [1]
+
+
+@pytest.mark.slow
+def test_parts_of_an_sdks_reply_stand_for_their_text(ws):
+    from anthropic.types import TextBlock, ThinkingBlock
+    from langchain_core.messages import AIMessageChunk
+    from openai.types.chat.chat_completion import Choice
+
+    returned = [
+        iter([AIMessageChunk("Li"), AIMessageChunk("ma")]),
+        Choice(index=0, finish_reason="stop", message={"role": "assistant", "content": "Lima"}),
+        [
+            ThinkingBlock(type="thinking", thinking="Cusco?", signature=""),
+            TextBlock(type="text", text="Lima"),
+        ],
+    ]
+    results = ws.execution("e").run(
+        [{"input": n} for n in range(3)], target=lambda input: returned[input]
+    )
+    assert results.df().output.tolist() == ["Lima"] * 3

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -91,6 +92,8 @@ def read_reply_object(value: Any) -> Exchange | None:
     last = chunks[-1] if chunks else value
     if not (type(last).__module__.startswith(_SDKS) and hasattr(last, "model_dump")):
         return None
+    if chunks and all(type(each).__name__ == "AIMessageChunk" for each in chunks):
+        return read_reply_object(functools.reduce(operator.add, chunks))  # LangChain's own way.
     dumped = [
         each.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
         for each in chunks or [value]
@@ -99,6 +102,14 @@ def read_reply_object(value: Any) -> Exchange | None:
     first = dumped[0]
     if "data" not in first and any(provider.recognizes({}, first) for provider in PROVIDERS):
         return read_exchange(None, dumped if chunks else first)
+    if not chunks and "message" in first and "finish_reason" in first:  # One of a reply's choices.
+        return read_exchange(None, {"choices": dumped})
+    if (
+        chunks
+        and type(last).__module__.startswith("anthropic.")
+        and type(last).__name__.endswith("Block")
+    ):
+        dumped, chunks = [{"role": "assistant", "content": dumped}], None  # A reply's `content`.
     turns = [] if chunks else read_messages(dumped)
     if turns and turns[-1].role == "assistant":
         return Exchange(CHAT, {}, answer=turns[-1])

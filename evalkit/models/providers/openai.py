@@ -12,6 +12,8 @@ from evalkit.core.message import (
     Message,
     Part,
     Text,
+    Thought,
+    ToolCall,
     ToolResult,
     chat_part,
     read_input,
@@ -101,6 +103,8 @@ class Chat(_OpenAI):
             message = choice.get("message") or {"content": choice.get("text")}
             exchange.refusal = message.get("refusal") or None
             turn = {"content": None, **message, "role": "assistant", "refusal": None}
+            if audio := message.get("audio"):
+                turn["content"] = turn["content"] or audio.get("transcript")
             exchange.answer = read_messages([turn])[0]
             if choice.get("error") and exchange.error is None:
                 exchange.fail(choice["error"])
@@ -117,7 +121,7 @@ class Chat(_OpenAI):
                 _extend_choice(choices.setdefault(index, {"index": index, "message": {}}), part)
         for choice in choices.values():
             if calls := choice["message"].get("tool_calls"):
-                choice["message"]["tool_calls"] = list(calls.values())
+                choice["message"]["tool_calls"] = [call for _, call in calls]
         body.pop("obfuscation", None)
         body.update(object="chat.completion", choices=[choices[i] for i in sorted(choices)])
         finished = choices and all(choice.get("finish_reason") for choice in choices.values())
@@ -225,9 +229,13 @@ class Responses(_OpenAI):
         super().read_reply(exchange)
         body, parts = exchange.body, list[Part]()
         items = body.get("output") or ()
+        has_final = any(item.get("phase") == "final_answer" for item in items)
         for item in items:
             content = item["content"] if item.get("type") == "message" else [item]
-            parts += read_parts([part for part in content if part.get("type") != "refusal"])
+            said = read_parts([part for part in content if part.get("type") != "refusal"])
+            if item.get("phase") == "commentary" and has_final:
+                said = [Thought(part.text) if isinstance(part, Text) else part for part in said]
+            parts += said
             exchange.refusal = "".join(p.get("refusal") or "" for p in content) or exchange.refusal
         exchange.answer = Message("assistant", tuple(parts))
         if searches := sum(item.get("type") == "web_search_call" for item in items):
@@ -241,19 +249,23 @@ class Responses(_OpenAI):
 
     def merge_stream(self, events: Sequence[Json], done: bool) -> dict[str, Any]:
         body: dict[str, Any] = {}
-        pieces = []
+        pieces, items = [], []
         for event in events:
             if "response" in event:
                 error = event["response"].get("error") or body.get("error")
                 body = {**event["response"], "error": error}
             elif event.get("type") == "response.output_text.delta":
                 pieces.append(event["delta"])
+            elif event.get("type") == "response.output_item.done":
+                items.append(event["item"])
             elif event.get("type") == "error" or event.get("error"):
                 body["error"] = event.get("error") or event
         if body.get("status") in (None, *UNFINISHED):
             content = [{"type": "output_text", "text": "".join(pieces)}]
             body["output"] = [{"type": "message", "content": content}] if pieces else []
             body["error"] = body.get("error") or {"message": BROKEN_STREAM}
+        elif not body.get("output"):  # Some servers do not repeat the items at the end.
+            body["output"] = items
         return body
 
     def is_token(self, event: Json) -> bool:
@@ -328,7 +340,12 @@ def _extend_choice(choice: dict[str, Any], part: Json) -> None:
     for key, piece in (part.get("delta") or {"content": part.get("text")}).items():
         if key == "tool_calls":
             for call in piece or ():
-                _extend_tool_call(message.setdefault("tool_calls", {}), call)
+                _extend_tool_call(message.setdefault("tool_calls", []), call)
+        elif key == "function_call" and piece:
+            _extend_function(message.setdefault(key, {}), piece)
+        elif key == "audio" and piece:
+            said = message.get(key, {}).get("transcript", "") + (piece.get("transcript") or "")
+            message[key] = {**message.get(key, {}), **piece, "transcript": said}
         elif key in ("content", "refusal", "reasoning", "reasoning_content"):
             if isinstance(piece, list):  # Mistral streams parts, among them its thoughts.
                 piece = Message("assistant", tuple(read_parts(piece))).text
@@ -339,11 +356,25 @@ def _extend_choice(choice: dict[str, Any], part: Json) -> None:
     choice.update((key, part[key]) for key in ("finish_reason", "error") if part.get(key))
 
 
-def _extend_tool_call(calls: dict[Any, dict[str, Any]], piece: Json) -> None:
-    call = calls.setdefault(
-        piece.get("index", piece.get("id")),
-        {"id": piece.get("id"), "type": "function", "function": {"name": "", "arguments": ""}},
-    )
-    function = piece.get("function") or {}
-    call["function"]["name"] = function.get("name") or call["function"]["name"]
-    call["function"]["arguments"] += function.get("arguments") or ""
+def _extend_tool_call(calls: list[tuple[int | None, dict[str, Any]]], piece: Json) -> None:
+    """Add a piece to its call. Some servers give every call the index 0, or none, or no id."""
+    index, id, function = piece.get("index"), piece.get("id"), piece.get("function") or {}
+    alike = [call for at, call in reversed(calls) if at == index]
+    latest = alike[0] if alike and (index is not None or not id) else None
+    call = next((call for call in alike if id and call["id"] == id), latest)
+    if call and function.get("name") and call["function"]["name"]:
+        # Others repeat the name in every piece, so a name alone does not begin a call.
+        so_far = ToolCall("", call["function"]["arguments"] or None).parsed_arguments
+        is_next = isinstance(so_far, dict) and (
+            function.get("arguments") or id not in (None, "", call["id"])
+        )
+        if is_next or function["name"] != call["function"]["name"]:
+            call = None
+    if call is None:
+        calls.append((index, call := {"id": id, "type": "function", "function": {}}))
+    _extend_function(call["function"], function)
+
+
+def _extend_function(function: dict[str, Any], piece: Json) -> None:
+    function["name"] = piece.get("name") or function.get("name", "")
+    function["arguments"] = function.get("arguments", "") + (piece.get("arguments") or "")

@@ -9,7 +9,16 @@ from typing import Any, ClassVar
 
 from evalkit.core.credentials import body_without_credentials
 from evalkit.core.errors import InputError
-from evalkit.core.message import ChatMessage, Message, Text, to_chat, to_input
+from evalkit.core.message import (
+    ChatMessage,
+    Message,
+    Text,
+    ToolCall,
+    Unknown,
+    read_tool_call,
+    to_chat,
+    to_input,
+)
 from evalkit.core.thoughts import without_thoughts
 from evalkit.models.prices import Price, Usage, batch_price, find_price
 
@@ -34,6 +43,7 @@ _FINISH_REASONS = {
 _BROKEN_OFF = ("error", "aborted", "abort", "insufficient_system_resource", "network_error")
 _PASSING_FAULT = re.compile(r"overloaded|server_error|api_error|rate_limit|timeout|unavailable")
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
+_MCP = ("mcp_call", "mcp_tool_use")
 _NO_ANSWER = Message("assistant")
 
 
@@ -202,6 +212,17 @@ class Exchange:
     def tool_calls(self) -> list[dict[str, Any]] | None:
         """The tools that the application is to run, in the chat API's form."""
         return [call.to_chat() for call in self.answer.tool_calls] or None
+
+    @property
+    def tools_used(self) -> list[dict[str, Any]] | None:
+        """`tool_calls`, and among them the user's own tools that the provider ran over MCP."""
+        parts = (
+            read_tool_call(part.raw)
+            if isinstance(part, Unknown) and part.kind in _MCP and part.raw.get("name")
+            else part
+            for part in self.answer.parts
+        )
+        return [part.to_chat() for part in parts if isinstance(part, ToolCall)] or None
 
     @property
     def output(self) -> Any:
