@@ -97,6 +97,13 @@ class ExactMatch(Check):
         return (" " if self.spaces == "collapse" else "").join(text.split())
 
 
+_ESCAPE = re.compile(r'\\["\\nrt]')
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return str(parse_json(f'"{escape[0]}"'))
+
+
 @dataclass(eq=False)
 class Contains(Check):
     """Whether the output contains a text.
@@ -128,6 +135,8 @@ class Contains(Check):
 
     def __call__(self, output: Any, expected: Any = None) -> bool | Metric:
         answer = normalized(output if type(output) is str else as_text(output), self.ignore_case)
+        if isinstance(output, dict | list | tuple):  # Its JSON has escapes that its texts have not.
+            answer += "\0" + normalized(_ESCAPE.sub(_unescaped, as_text(output)), self.ignore_case)
         given = expected if self.text is None else self.text
         if type(given) is str and given[:1] not in ("", "["):
             return normalized(given, self.ignore_case) in answer

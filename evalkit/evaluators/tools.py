@@ -1,5 +1,6 @@
 """Scoring an agent's tool calls against the expected ones."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -17,6 +18,8 @@ from evalkit.evaluators.structure import json_key, normalized_json, parse_json
 from evalkit.evaluators.text import normalized, parse_cell, unpadded
 
 _ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters")
+# pydantic-ai has the model hand in a typed answer as a call of such a tool.
+_ANSWERING = re.compile(r"final_result(?:_[A-Z]\w*)?")
 UNKNOWN_CALLS = (
     "It is not known which tools were called. Call ws.capture() before the run, mark the tools "
     "with ek.step, or return ek.Output(answer, tool_calls=[...])."
@@ -88,6 +91,8 @@ class ToolCalls(Score):
             if not tool_calls and (ended is not None or not read_messages(messages)):
                 return Metric(None, reason=UNKNOWN_CALLS)
         wanted, made = _calls(expected_tool_calls), _calls(tool_calls)
+        if not any(_ANSWERING.fullmatch(want.name) for want in wanted):
+            made = [call for call in made if not _ANSWERING.fullmatch(call.name)]
         fits = self._fits(wanted, made)
         pairs = self._pairs(fits)
         used = set(pairs.values())

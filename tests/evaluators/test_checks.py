@@ -514,3 +514,17 @@ def test_an_expected_null_earns_nothing_and_fails_a_value(output, share):
     assert ek.JsonMatch()(output, expected).value == share
     assert ek.JsonMatch(allow_extra=False)(output, expected).value == share
     assert ek.ExactMatch()({"a": 1, "b": 0}, {"a": 1, "b": None}) is False
+
+
+@pytest.mark.parametrize("text", ['say "hi"', "one\ntwo", "C:\\new"])
+def test_contains_finds_any_text_within_a_dict(text):
+    assert ek.Contains(text)({"said": [f"I {text}."]}) is True
+    assert ek.Contains(text)({"said": "hi"}) is False
+
+
+def test_handing_in_a_typed_answer_is_no_extra_tool_call():
+    check = ek.ToolCalls()
+    assert check(["find"], ["find", "final_result"]).value == 1
+    assert check(["find", "final_result"], ["find"]).value == 0.5
+    assert check(["final_result"], ["final_result"]).value == 1
+    assert check(["find"], ["find", "final_result_page"]).value == 0.5
