@@ -175,6 +175,33 @@ def test_results_are_those_of_the_local_engine(server, tmp_path):
     assert not any(KEY.encode() in content for content in written)
 
 
+def test_files_and_steps_reach_workers_and_come_back(ws, cluster):
+    def note(text):
+        return ek.File(text.encode(), "text/plain")
+
+    def app(input):
+        draft = note(f"draft of {input.data.decode()}")
+        with ek.step("write", kind="tool") as step:
+            step.output = {"draft": draft}
+        answer = note(f"answer to {input.data.decode()}")
+        return answer if input.data == b"q0" else {"page": answer}
+
+    def said(input, output):
+        file = output if isinstance(output, ek.File) else output["page"]
+        return f"{input.data.decode()}: {file.data.decode()}"
+
+    def drafted(steps):
+        return steps[0]["output"]["draft"].data.decode()
+
+    cases = [{"scenario": f"q{n}", "input": note(f"q{n}")} for n in range(2)]
+    results = ws.execution("build").run(cases, target=app, engine="ray")
+    del cases
+    results.evaluate([said], engine="ray").evaluate([drafted], engine="ray")
+    assert sorted(ws.results.df()[["said", "drafted"]].to_numpy().tolist()) == [
+        [f"q{n}: answer to q{n}", f"draft of q{n}"] for n in range(2)
+    ]
+
+
 def test_a_node_dies_and_each_row_is_scored_once(ws, cluster, server, both_nodes, monkeypatch):
     add_logs(ws, *({"output": f"answer {number}"} for number in range(200)))
     asked, killed, bars = threading.Semaphore(0), threading.Event(), []

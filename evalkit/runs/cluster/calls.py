@@ -1,14 +1,17 @@
-"""A worker's model calls, which use the driver's log, cache and budget.
+"""A worker's model calls, which use the driver's log, cache, budget and files.
 
-The worker has a `LogSink`, a `Cache` and a `Budget` that pass everything over its link. On the
-driver, a `WorkerCalls` for each worker does what they ask.
+The worker has a `LogSink`, a `Cache`, a `Budget` and a `FileSource` that pass everything over its
+link. On the driver, a `WorkerCalls` for each worker does what they ask.
 """
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NoReturn, Protocol
 
-from evalkit.core.errors import ClusterError
+from evalkit.core.errors import ClusterError, NotFoundError
+from evalkit.core.files import REFERENCE, File, sources
+from evalkit.core.values import to_json
 from evalkit.models.budget import Hold
 from evalkit.models.call import write_logs
 from evalkit.models.caller import Caller, CallLimits, LocalCaller
@@ -51,7 +54,7 @@ class RemoteLog:
         self._number = number
 
     def append(self, **tables: Sequence[Mapping[str, Any]]) -> None:
-        self._link.tell("log", self._number, tables)
+        self._link.tell("log", self._number, tables, files_in(tables.get("steps")))
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -60,6 +63,27 @@ class RemoteLog:
             "On a Ray worker, a workspace can only log calls, through ws.client(). Read what the "
             "function needs beforehand, as in table = dataset.df(), and let it use that."
         )
+
+
+class RemoteFiles:
+    """The files of the driver's workspaces."""
+
+    def __init__(self, link: Driver) -> None:
+        self._link = link
+
+    def read_file(self, sha256: str) -> bytes | None:
+        data: bytes | None = self._link.ask("read_file", sha256).result()
+        return data
+
+
+def files_in(value: Any) -> list[File]:
+    """The files that a value refers to. The driver lacks those that were made on a worker."""
+    found = []
+    for reference in {match[0] for match in REFERENCE.finditer(to_json(value))}:
+        with suppress(NotFoundError):
+            if file := File.of(reference):
+                found.append(File(file.data, file.media_type))
+    return found
 
 
 class RemoteCache(InFlight):
@@ -139,7 +163,12 @@ class WorkerCalls:
         for key in list(self._leading):
             self.leave(key)
 
-    def log(self, store: int | None, tables: Tables) -> None:
+    def read_file(self, sha256: str) -> bytes | None:
+        found = (source.read_file(sha256) for source in list(sources))
+        return next((data for data in found if data is not None), None)
+
+    def log(self, store: int | None, tables: Tables, files: Sequence[File]) -> None:
+        """Store rows. The store finds the bytes of `files` for as long as those are held."""
         write_logs(self._caller if store is None else self._stores[store], tables)
         self._caller.write_hits()
 

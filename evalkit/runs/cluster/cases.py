@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from evalkit.core.case import Case
+from evalkit.core.files import PREFIX, File, with_files
 from evalkit.core.output import Output
 from evalkit.core.stamps import now
 from evalkit.core.values import plain
 from evalkit.models.caller import DEFAULT_CONCURRENCY
 from evalkit.runs.case import CaseRunner, Outcome, answer_columns, pace
+from evalkit.runs.cluster.calls import files_in
 from evalkit.runs.cluster.packing import sendable
 from evalkit.runs.cluster.pool import Pool, worker_count
 from evalkit.runs.variants import Variant
@@ -48,8 +50,11 @@ class RayWorkers:
 
     async def run(self, variant: Variant, case: Case, iteration: int) -> Outcome:
         started = now()  # Results are listed by it, and the workers' clocks may differ.
-        outcome, values = await self._pool.do((self._variants.index(variant), case, iteration))
-        outcome = replace(outcome, result=outcome.result | {"created_at": started})
+        job = (self._variants.index(variant), case, iteration)
+        outcome, values, files = await self._pool.do(job)
+        # In the result, the files' bytes last until it is stored.
+        held = {name: with_files(outcome.result[name]) for name in _USERS_VALUES if files}
+        outcome = replace(outcome, result=outcome.result | held | {"created_at": started})
         return self._runner.graded(outcome, values)
 
 
@@ -59,17 +64,18 @@ class _Work:
     variants: Sequence[Variant]
     turn: asyncio.Lock | None
 
-    async def __call__(self, job: tuple[int, Case, int]) -> tuple[Outcome, list[Any]]:
+    async def __call__(self, job: tuple[int, Case, int]) -> tuple[Outcome, list[Any], list[File]]:
         variant, case, iteration = job
         outcome, values = await self.runner.run_ungraded(
             self.variants[variant], case, iteration, self.turn
         )
         answer = {name: _portable(outcome.result[name]) for name in _USERS_VALUES}
-        return replace(outcome, result=outcome.result | answer), sendable(values)
+        return replace(outcome, result=outcome.result | answer), sendable(values), files_in(answer)
 
 
 def _portable(value: Any) -> Any:
     """A value that is stored as this one would be, and is sure to pickle."""
     simple = plain(value)
     # The store tells text from the JSON of an object, such as a date, by its type.
-    return UserString(simple) if isinstance(simple, str) and not isinstance(value, str) else simple
+    is_object = isinstance(simple, str) and not isinstance(value, str)
+    return UserString(simple) if is_object and not simple.startswith(PREFIX) else simple

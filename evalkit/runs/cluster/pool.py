@@ -15,8 +15,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import ClusterError, describe
+from evalkit.core.files import sources
 from evalkit.models.caller import LocalCaller
-from evalkit.runs.cluster.calls import WorkerCalls
+from evalkit.runs.cluster.calls import RemoteFiles, WorkerCalls
 from evalkit.runs.cluster.link import DRIVER, Channel, Dispatcher
 from evalkit.runs.cluster.mailbox import Mailbox
 from evalkit.runs.cluster.packing import Package, pack
@@ -39,6 +40,8 @@ class Worker:
         broken: Future[None] = Future()
         post = Dispatcher(mailbox, name, broken.set_exception)
         link = post.link(DRIVER)
+        self._files = RemoteFiles(link)  # `sources` holds it only weakly.
+        sources.add(self._files)
         run_sync(_serve(package.unpack(link), post, link, broken))
 
 
