@@ -4,6 +4,7 @@ import functools
 import io
 import sys
 import threading
+import traceback
 import webbrowser
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any
 import click
 
 import evalkit as ek
-from evalkit.core.errors import EvalkitError
+from evalkit.core.errors import EvalkitError, describe
 
 
 def _note_json(ctx: click.Context, param: click.Parameter, given: bool) -> bool:
@@ -47,14 +48,24 @@ class _Commands(click.Group):
                 stream.reconfigure(encoding="utf-8", errors="replace")
         try:
             return super().invoke(ctx)
-        except EvalkitError as error:
-            if ctx.meta.get("json"):
-                _echo_json({"error": str(error)})
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(2)
-        except KeyboardInterrupt:  # click would exit with 1, which says that a check failed.
+        except (click.exceptions.Exit, BrokenPipeError):
+            raise
+        # click and Python would exit with 1 for these, which says that a check failed.
+        except (KeyboardInterrupt, click.Abort):
             click.echo("Interrupted.", err=True)
             ctx.exit(130)
+        except Exception as error:
+            if isinstance(error, click.ClickException):
+                cause = error.format_message()
+                error.show()
+            elif isinstance(error, EvalkitError | OSError):
+                click.echo(f"Error: {(cause := str(error))}", err=True)
+            else:
+                cause = describe(error)
+                traceback.print_exc()
+            if ctx.meta.get("json"):
+                _echo_json({"error": cause})
+            ctx.exit(2)
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:

@@ -233,3 +233,16 @@ len(evalkit.open("evals").logs.where(cost=evalkit.gt(1)))
 heavy = {"openai", "plotly", "ipywidgets", "scipy", "aiohttp", "pydantic", "ray"}
 print(*heavy & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "\n"
+
+
+@pytest.mark.parametrize("error", [PermissionError("No entry"), RuntimeError("No entry")])
+def test_only_a_failed_check_exits_with_1(evalkit, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    misused = evalkit("compare", "--json", "--markdown")
+    assert (misused.exit_code, "Choose one" in json.loads(misused.stdout)["error"]) == (2, True)
+    assert evalkit("compare", "--help").exit_code == 0
+    monkeypatch.setattr(ek, "open", fail)
+    broken = evalkit("compare", "--json")
+    assert (broken.exit_code, "No entry" in json.loads(broken.stdout)["error"]) == (2, True)
