@@ -24,7 +24,10 @@ from evalkit.display.formats import (
 )
 
 # In a table with a `metric` column, these are in the unit of the row's metric.
-_IN_METRIC_UNIT = {"mean", "baseline_mean", "low", "high", "diff", "p50", "p95", "p99", "total"}
+_IN_METRIC_UNIT = {
+    *("mean", "baseline_mean", "uncalibrated", "low", "high", "diff"),
+    *("p50", "p95", "p99", "total"),
+}
 _HEADINGS = {"baseline_mean": "baseline", "pass_rate": "pass rate"}
 _NOT_QUANTITIES = {"status_code", "year"}
 _TONES = {

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import evalkit as ek
+from tests.support.embeddings import bag_of_words
 from tests.support.explorer import Page, RefusedError
 from tests.support.results import ERROR, add_logs, add_results
 
@@ -116,3 +117,31 @@ def test_the_end_of_a_long_answer_is_shown(ws):
     [turn] = Page(ws.explore("label")).ask("current")["rows"][0]["turns"]
     assert turn["text"].endswith("It is 42.")
     assert "characters left out" in turn["text"]
+
+
+def test_no_view_takes_the_plain_mean_of_labels_that_a_queue_chose_unevenly(ws, tmp_path):
+    good = [n % 10 > 0 for n in range(400)]
+    ids = add_results(
+        ws, good, definition={"evaluator": "judge"}, each=lambda n: {"input": "Refund my order"}
+    )
+    truth = dict(zip(ids, good, strict=True))
+    queue = ws.results.label_queue("human_ok", n=60, guide="score")
+    while len(chosen := queue.next(60)):
+        for value in (True, False):
+            if same := [x for x in chosen["id"] if truth[x] == value]:
+                ws.label(same, "human_ok", value)
+    summary = ws.results.summary(metrics="human_ok")
+    assert summary["uncalibrated"][0] < 0.88 < summary["mean"][0]
+
+    ws.results.topics(embed=bag_of_words)
+    [topic] = Page(ws.explore("topics")).show(metric="human_ok").ask("listing")["topics"]
+    assert topic["failing"]["value"] == pytest.approx(1 - summary["mean"][0])
+
+    def report(name, **options):
+        return ws.results.report(tmp_path / name, **options).read_text(encoding="utf-8")
+
+    assert json.loads(report("r.json"))["headline"]["pass_rate"] == pytest.approx(0.9)
+    assert json.loads(report("r.json", metrics="human_ok"))["headline"]["pass_rate"] is None
+    assert f"| {summary['uncalibrated'][0]:.1%} |" in report("r.md")
+    with pytest.raises(ek.InputError, match="a queue chose its rows"):
+        ws.results.plot.distribution("human_ok")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import measure_of
 from evalkit.core.errors import InputError
 from evalkit.core.values import Row
@@ -46,6 +47,7 @@ def histogram_of(
     measure = measure_of(rows, column, include_errors)
     if measure.scale.kind == "label":
         raise InputError(f"{column!r} holds labels, not numbers. plot.scores() shows their shares.")
+    evenly_labelled(rows, [column])
     rows = rows.with_columns(*by, *measure.columns)
     source = named_sql(rows, by, {"x": measure.value, "bad": measure.error})
     groups = rows.query(f"""

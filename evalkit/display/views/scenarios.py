@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.analysis.columns import key_columns, select_list
+from evalkit.analysis.label_weights import evenly_labelled
 from evalkit.analysis.measures import Measure, failed, measures_of, with_measures
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
@@ -117,12 +118,15 @@ def _judged(rows: Selection, measures: Sequence[Measure]) -> str:
     """SQL for whether a result counts in the pass rate, as it does in that of some metric.
 
     A failed call does not if it lies outside the sample that was scored: set against only a
-    sample of the answers, all the failures would sink the rate.
+    sample of the answers, all the failures would sink the rate. Nor does one that
+    only has a queue's label, since a queue asks more often about failures.
     """
     columns = rows.store.catalog()[rows.stored_table]
+    even = evenly_labelled(rows, [m.name for m in measures if m.sampled], asked=False)
     return _any_of(
         f"{m.passed} is not null or {m.error}"
         for m in measures
+        if not m.sampled or m.name in even
         if m.scale.kind == "pass_fail" or "passed" not in columns[m.name].absent
     )
 
@@ -167,14 +171,14 @@ def scenario_tree(
         with cases as materialized (
             select {groups} name, age, setup, count_if(status = 'passed') as passed,
                 count_if(status = 'failed') as failed, count_if(status = 'error') as errors,
-                count_if(status = 'unscored') as unscored, count_if(counts) as judged
+                count_if(status = 'unscored') as unscored, count_if(counts) as judged,
+                count_if(counts and status = 'passed') / nullif(judged, 0) as share
             from (select {select_list(keys | facts)} from rows) group by all
         ), scenarios as (
             select name, string_split(name, '.') as parts, sum(bad) as bad,
                 greatest(avg(rate) - arg_max(rate, age), 0) as lost
             from (
-                select name, age, sum(failed + errors) as bad,
-                    avg(passed / nullif(judged, 0)) as rate
+                select name, age, sum(failed + errors) as bad, avg(share) as rate
                 from cases group by all
             ) group by name
         ), branches as materialized (
@@ -195,7 +199,7 @@ def scenario_tree(
         )
         select depth, path, kept.parent, kept.is_branch, peers, {groups}
             sum(passed)::bigint, sum(failed)::bigint, sum(errors)::bigint, sum(unscored)::bigint,
-            count_if(judged > 0)::bigint, coalesce(sum(passed / nullif(judged, 0)), 0)
+            count_if(judged > 0)::bigint, coalesce(sum(share), 0)
         from kept join branches using (depth, path) join cases using (name)
         group by depth, path, kept.parent, kept.is_branch, peers, {groups} loss, faults
         order by depth, loss desc, faults desc, path"""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from evalkit.analysis.agreement import queued_means
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.failure_modes import (
@@ -16,6 +17,7 @@ from evalkit.analysis.measures import Measure, measure_of
 from evalkit.analysis.row_groups import RowGroup
 from evalkit.analysis.tallies import Tally, tally
 from evalkit.analysis.topics import describe_topics, find_topics, topic_columns
+from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.display.cards import Card
 from evalkit.display.formats import MISSING, counted, interval, quantity
@@ -25,7 +27,7 @@ from evalkit.display.views.payload import Payload
 from evalkit.display.views.rows import view_of
 from evalkit.display.views.scope import View, ViewScope
 from evalkit.models.caller import new_caller
-from evalkit.stats.estimate import PASS_FAIL
+from evalkit.stats.estimate import PASS_FAIL, Estimate
 from evalkit.stats.means import mean_estimate
 from evalkit.store.selection import Selection
 from evalkit.store.sql import constant
@@ -87,11 +89,10 @@ def listing(scope: ViewScope, state: TopicsState) -> Payload:
     groups = scope.remember(("topics", rows.dump(), column), lambda: describe_topics(rows, column))
     stored = {m.name for m in failure_measures(rows, None) if m.scale.bounded or m.expected}
     metric = state.metric if state.metric in stored else None
-    measures = [_failing(rows, metric), measure_of(rows, "cost")]
-    tallies = scope.remember(
-        ("by topic", rows.dump(), column, metric), lambda: tally(rows, [column], measures)
+    figures = scope.remember(
+        ("by topic", rows.dump(), column, metric), lambda: _figures(rows, column, metric)
     )
-    lines = [_line(group, *tallies[group.name,]) for group in groups.found]
+    lines = [_line(group, *figures[group.name]) for group in groups.found]
     lines.sort(key=lambda line: -(line[state.sort]["value"] or 0))
     anything = {"value": None, "label": "Anything"}
     meaning = ANY_FAILURE if metric is None else metric
@@ -164,16 +165,30 @@ def _failing(rows: Selection, metric: str | None) -> Measure:
     known = " or ".join(f"{m.value} is not null or {m.error}" for m in measures)
     columns = tuple(name for measure in measures for name in measure.columns)
     value = f"if({known}, ({failed})::double, null)"
-    return Measure("failing", PASS_FAIL, False, value, columns=columns)
+    sampled = metric is not None and all(measure.sampled for measure in measures)
+    return Measure(metric or "failing", PASS_FAIL, False, value, columns=columns, sampled=sampled)
 
 
-def _line(group: RowGroup, failing: Tally, cost: Tally) -> Payload:
-    estimate = mean_estimate(failing.sample, PASS_FAIL)
+def _figures(rows: Selection, column: str, metric: str | None) -> dict[str, tuple[Estimate, Tally]]:
+    """Each topic's failure rate and cost. A queue's labels are weighed, as in a summary."""
+    failing, units = _failing(rows, metric), Units.of(rows, (), [column])
+    weighed = queued_means(rows, [column], units, failing)
+    tallies = tally(rows, [column], [failing, measure_of(rows, "cost")], units)
+    return {
+        key[0]: (
+            weighed[key].estimate if key in weighed else mean_estimate(own.sample, PASS_FAIL),
+            cost,
+        )
+        for key, (own, cost) in tallies.items()
+    }
+
+
+def _line(group: RowGroup, failing: Estimate, cost: Tally) -> Payload:
     each = cost.sample.mean if cost.scored else None
     total = None if each is None else each * cost.scored
     spent = {"value": total, "text": quantity(total, "dollars")}
     spent["note"] = "" if each is None else f"{quantity(each, 'dollars')} each"
-    rate = _rate(estimate.value, *estimate.interval())
+    rate = _rate(failing.value, *failing.interval())
     return _group_line(group, "row") | {"failing": rate, "cost": spent}
 
 
