@@ -307,3 +307,15 @@ def test_in_jupyterlab_prices_are_not_formulas_and_charts_offer_no_cloud(browser
         assert output.locator(".modebar-btn[data-title*='Download']").count()
         assert output.locator(".modebar-btn[data-title*='Share']").count() == 0
         assert seen.outside == []
+
+
+def test_a_weaker_model_has_not_regressed_and_an_old_name_labels_no_chart(page, ws, tmp_path):
+    for night, target in enumerate(["bot", "bot-v2"]):
+        shared = {"execution": f"night-{night}", "target": target}
+        add_results(ws, [True, True, True], model="large", **shared)
+        add_results(ws, [False, True, not night], model="small", **shared)
+    page.goto(ws.results.report(tmp_path / "r.html").as_uri())
+    root = settled(page.locator(".ex-root"))
+    assert root.locator(".ex-chart-header span").first.inner_text() == "Scores by model"
+    marks = press(root, "cases", "tab").locator(".ex-listed > summary > .ex-pill")
+    assert marks.all_text_contents()[:3] == ["regressed", "failed", "passed"]

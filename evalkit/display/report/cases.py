@@ -118,8 +118,10 @@ def _ranked(
     report: Report, rows: Selection, status: str, changes: Mapping[str, Sequence[Row]], most: int
 ) -> dict[str, str]:
     """The status of each row to list, by its id and in order. No long text is read for this."""
-    worse = [x for x, found in changes.items() if any(c["change"] in REGRESSIONS for c in found)]
+    losses = [(x, c) for x, found in changes.items() for c in found if c["change"] in REGRESSIONS]
+    ids = {"worse": [x for x, _ in losses], "first": [x for x, c in losses if not c["comparison"]]}
     order = [
+        "id in (select unnest($first::varchar[])) desc",
         "id in (select unnest($worse::varchar[])) desc",
         "status in ('error', 'failed') desc",
         "id in (select unnest($changed::varchar[])) desc",
@@ -132,7 +134,7 @@ def _ranked(
     executions = list(report.executions["execution"])
     found = rows.query(
         f"select id, {status} as status from rows order by {', '.join(order)}, id limit {most:d}",
-        {"worse": worse, "changed": list(changes), "executions": executions},
+        ids | {"changed": list(changes), "executions": executions},
     )
     return dict(zip(*found.to_pydict().values(), strict=True))
 

@@ -115,6 +115,9 @@ def _overview(report: Report) -> list[dict[int, Payload]]:
         rows = rows.matching({"execution": report.latest})
         latest = summary[summary["execution"] == report.latest].drop(columns="execution")
     by = variant_columns(rows, None if has_cases(rows) else summary.attrs["by"] or None)
+    if report.variants > 1 and "execution" in summary:
+        # What only varied in earlier executions would give this chart its own names and colours.
+        latest = latest.drop(columns=[x for x in report.setup if x in latest and x not in by])
     # Executions that are single variants are worth seeing side by side.
     table = latest if report.variants > 1 else summary
     figures = [

@@ -166,7 +166,8 @@ function against(view, row) {
 }
 
 function caseRow(view, row) {
-  const regressed = row.changes?.some(({ change }) => REGRESSIONS.includes(change));
+  // Where executions come first, a result that is only worse than another model's has not regressed.
+  const regressed = row.changes?.some((one) => isChange({ comparison: 0, regressed: true }, one));
   const status = regressed
     ? "regressed"
     : row.status === "unscored" && !data.tree
