@@ -322,3 +322,8 @@ def test_results_show_their_input_and_only_the_parts_of_a_variant_that_differ(ws
     for model in "ab":
         add_results(ws, [True], model=model, prompt="same", input="Hi")
     assert list(cells(Page(ws.explore()))[0]) == ["scenario", "model", "input", "score"]
+
+
+def test_cases_without_names_are_listed_by_their_input(ws):
+    ws.execution("v1").run([{"input": "Refund?"}, {"input": "Total?"}], target=lambda input: "No")
+    assert Page(ws.explore("results")).ask("page")["columns"][0]["name"] == "input"

@@ -180,3 +180,23 @@ def test_a_report_holds_the_files_of_its_failures_first_and_keeps_to_its_size(
     held = [scan.base64() in text for scan in scans]
     assert (held[7], all(held), len(text.encode()) < most) == (True, False, True)
     assert all(f'"case-{n}"' in text for n in range(12))
+
+
+def test_the_step_of_a_call_shows_what_its_log_was_asked(agent):
+    turns = Page(agent.steps.explore()).show(row="plan").ask("detail")["turns"]
+    assert turns[0]["text"] == "Turn 1"
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("link", ["label", 'logs?row="scan"'])
+def test_images_do_not_push_the_answer_out_of_sight(ws, explore, link):
+    expect = pytest.importorskip("playwright.sync_api").expect
+    new = pytest.importorskip("PIL.Image").new
+    scans = [ek.File(new("L", (300, 300), shade)) for shade in range(4)]
+    add_logs(ws, [{"id": "scan", "input": ["Total?", *scans], "output": "It is 118."}])
+    root = explore(link)
+    for image in range(4):
+        expect(root.locator("img").nth(image)).to_have_js_property("naturalHeight", 300)
+    answer = root.locator(".ex-conversation > :last-child")
+    answer.evaluate("""one => one.closest(".ex-split, .ex-labelling").scrollIntoView()""")
+    expect(answer).to_be_in_viewport()

@@ -122,6 +122,12 @@ def load(rows: Selection, ids: Sequence[str], more: Sequence[str] = ()) -> dict[
     found = {row["id"]: row for row in decode(wanted.page(limit=len(ids), more=more))}
     if gone := set(ids) - found.keys():
         raise NotFoundError(f"The row {min(gone)!r} has been deleted. Press Refresh.")
+    # The step of a call leaves what was asked to the call's log.
+    calls = {x["log_id"]: x for x in found.values() if x.get("log_id") and x["input"] is None}
+    if calls:
+        logs = Selection(rows.store, "logs").matching({"id": list(calls)})
+        for log in decode(logs.page(limit=len(calls))):
+            calls[log["id"]]["input"] = log["input"]
     return found
 
 

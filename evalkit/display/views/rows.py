@@ -12,6 +12,7 @@ from evalkit.analysis.columns import has_cases
 from evalkit.analysis.groups import VARIANT
 from evalkit.analysis.measures import measure_of
 from evalkit.analysis.tallies import tally
+from evalkit.core.case import case_name
 from evalkit.core.errors import InputError, NotFoundError
 from evalkit.core.values import Row
 from evalkit.display.cards import Card
@@ -276,6 +277,8 @@ def _table(
     filled |= {"output", "success"} if "error" in filled else set()
     first = _FIRST_COLUMNS[view_of(rows)]
     alike = [name for name, values in variants.items() if len(values) == 1]  # They need no column.
+    if has_cases(rows) and "input" in filled and all(map(_is_unnamed, found)):
+        alike.append("scenario")  # A digest says nothing, and would crowd out the input.
     usage = ("duration_ms", "tokens_total", "cost", "feedback")
     names = [
         name
@@ -319,6 +322,10 @@ def _table(
             for place, row in enumerate(found)
         ],
     }
+
+
+def _is_unnamed(row: Row) -> bool:
+    return bool(row["scenario"] == case_name(row["case_version"] or ""))
 
 
 def _cell(rows: Selection, row: Row, name: str) -> Payload:

@@ -68,8 +68,17 @@ export const reading = (view, { turns, references }) => [
 export function revealAnswer(box) {
   const answer = box?.querySelector(".ex-conversation > :last-child");
   if (!answer) return;
-  const depth = answer.getBoundingClientRect().top - box.getBoundingClientRect().top;
-  if (depth > box.clientHeight - 60) box.scrollTop = depth - box.clientHeight / 2;
+  const reveal = () => {
+    const depth = answer.getBoundingClientRect().top - box.getBoundingClientRect().top;
+    if (depth > box.clientHeight - 60) box.scrollTop += depth - box.clientHeight / 2;
+  };
+  reveal();
+  // Files come later and push it down again. A reader who has scrolled by then is left there.
+  let isRead = false;
+  for (const type of ["wheel", "pointerdown", "keydown"]) {
+    box.addEventListener(type, () => (isRead = true), { passive: true });
+  }
+  box.addEventListener("load", () => isRead || reveal(), true);
 }
 
 const score = ({ name, text, tone, reason }) =>
