@@ -166,7 +166,7 @@ function against(view, row) {
 }
 
 function caseRow(view, row) {
-  // Where executions come first, a result that is only worse than another model's has not regressed.
+  // In a later comparison, it is only worse than another variant of its own execution.
   const regressed = row.changes?.some((one) => isChange({ comparison: 0, regressed: true }, one));
   const status = regressed
     ? "regressed"
