@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
+from evalkit.analysis import statistics
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.contrasts import Contrast
 from evalkit.analysis.measures import Measure
@@ -253,20 +254,25 @@ def _below_floors(evidence: Evidence, floors: Mapping[str, float]) -> Iterator[t
     if not floors:
         return
     measures = [evidence.measures[metric] for metric in floors]
-    tallies = tally(evidence.rows, evidence.by, measures, evidence.pairing.units)
+    rows, by, units = evidence.rows, evidence.by, evidence.pairing.units
+    tallies = tally(rows, by, measures, units)
+    observed = {m.name: statistics.by_group(rows, by, units, m) for m in measures if m.statistic}
     for contrast in evidence.contrasts:
         side, metric, measure = contrast.side, contrast.metric, contrast.measure
         if metric not in floors:
             continue
         own, floor = tallies[side.key][list(floors).index(metric)], floors[metric]
-        value = contrast.mean if measure.statistic else own.sample.mean if own.sample.n else None
+        value = own.sample.mean if own.sample.n else None
+        if measure.statistic:
+            value = statistics.with_errors_worst(measure, observed[metric].get(side.key))
         is_rate = measure.scale.kind == "pass_fail"
         if is_rate and value is not None:
             value = own.pass_rate if own.judged else value * own.scored / (own.scored + own.errors)
         sign = 1 if is_rate or measure.higher_is_better else -1
         if value is None or sign * (floor - value) > _SLACK * abs(floor):
             what = f"{metric}'s pass rate" if is_rate else metric
-            seen = "no value" if value is None else f"{value:.4g}"
+            lacking = "too many errors" if own.errors else "no value"
+            seen = lacking if value is None else f"{value:.4g}"
             yield side, f"{side.label} has {seen} for {what}, and at_least asks for {floor:g}."
 
 

@@ -1,5 +1,6 @@
 """Numbers of a whole group that are no mean: a percentile, and macro-F1."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from evalkit.stats.estimate import Estimate, Integers
 from evalkit.stats.f1 import NO_ANSWER, Predictions, macro_f1, macro_f1_difference
 from evalkit.stats.quantiles import Values, quantile_difference, quantile_estimate
 from evalkit.store.selection import Selection
+
+_BEYOND_ALL = 1e300  # For infinity, between which and a value no quantile can be interpolated.
 
 
 class Observations(NamedTuple):
@@ -80,6 +83,18 @@ def estimate(measure: Measure, seen: Observations | None, anytime: bool = False)
     return macro_f1(_predictions(seen), anytime)
 
 
+def with_errors_worst(measure: Measure, seen: Observations | None) -> float | None:
+    """A measure's statistic if each error is worse than any value. None if that leaves none."""
+    if seen is None or not isinstance(measure.statistic, Percentile):
+        return estimate(measure, seen).value
+    scale, q = measure.scale, measure.statistic.q / 100
+    worst = scale.low if measure.higher_is_better else scale.high
+    if not scale.bounded:
+        worst = -_BEYOND_ALL if measure.higher_is_better else _BEYOND_ALL
+    value = float(np.quantile(_values(seen, worst).values, q))
+    return value if abs(value) < math.sqrt(_BEYOND_ALL) else None
+
+
 def difference(
     measure: Measure,
     sides: Sequence[Observations | None],
@@ -89,7 +104,8 @@ def difference(
 ) -> Estimate:
     """The candidate's statistic minus the baseline's.
 
-    With `errors_worst`, a percentile takes each error as the worst value that either side has.
+    With `errors_worst`, a percentile takes each error as the worst end of the scale or, without
+    one, the worst value that either side has.
     """
     old, new = sides
     if old is None or new is None or not (len(old.rows) and len(new.rows)):
@@ -99,6 +115,8 @@ def difference(
     worst = None
     if errors_worst:
         both = np.concatenate([_values(old).values, _values(new).values])
+        if measure.scale.bounded:
+            both = np.array([measure.scale.low, measure.scale.high])
         worst = float(both.min() if measure.higher_is_better else both.max())
     before, after, q = _values(old, worst), _values(new, worst), measure.statistic.q / 100
     return quantile_difference(before, after, q, measure.scale, is_paired, anytime)

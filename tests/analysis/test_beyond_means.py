@@ -237,3 +237,23 @@ def test_classes_are_read_from_the_answer_and_not_from_the_thoughts(ws):
 def test_the_error_rate_is_a_metric(ws):
     add_logs(ws, [{"success": number > 2} for number in range(10)])
     assert ws.logs.summary(metrics="error_rate")[["n", "mean"]].values.tolist() == [[10, 0.3]]
+
+
+def test_a_floor_holds_a_statistic_of_all_the_candidates_cases_and_errors(ws):
+    def answers(execution, count):
+        """The cases from the 60th on are answered wrongly, and one in five of them times out."""
+        for n in range(count):
+            row = {"execution": execution, "input": f"q{n}", "expected": "ab"[n % 2]}
+            row |= {"output": "ab"[(n + (n >= 60)) % 2], "duration_ms": 100 + n}
+            yield row | ({"output": None, "error": "Timeout"} if n >= 60 and n % 5 == 0 else {})
+
+    ws.import_results([*answers("main", 60), *answers("pr", 120)])
+    p50 = ek.Percentile("duration_ms", 50)
+    change = ws.results.compare(baseline="main", metrics=[ek.MacroF1(), p50, P95])
+    floors = {"macro_f1": 0.9, p50: 150, P95: 1000}
+    # Each class is expected 60 times, predicted 54 times and right 30 times.
+    assert change.problems(max_errors=0.2, at_least=floors) == [
+        f"pr has {60 / 114:.4g} for macro_f1, and at_least asks for 0.9.",
+        "pr has 160 for p50_duration_ms, and at_least asks for 150.",
+        "pr has too many errors for p95_duration_ms, and at_least asks for 1000.",
+    ]
