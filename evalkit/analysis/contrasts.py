@@ -93,6 +93,10 @@ def contrasts(pairing: Pairing, measures: Sequence[Measure], runs: Provenance) -
     rows, (baseline, *candidates) = pairing.rows, pairing.sides
     tests = len(candidates) * len(measures)
     anytime = [runs.looked_early([*baseline.cells, *side.cells]) for side in pairing.sides]
+    for side, mixed in zip(candidates, pairing.strata, strict=True):
+        # A race leaves few pairs just where the sides differ most, so pooling would hide that.
+        if mixed and any(runs.dropped_after([cell]) for cell in (*baseline.cells, *side.cells)):
+            require_same_mix(baseline, side, mixed)
     found: dict[int, list[Contrast]] = {}
     coverage: dict[int, list[Coverage]] = {}
 

@@ -116,9 +116,18 @@ def varying(rows: Selection, cells: Sequence[Cell]) -> list[str]:
     columns = VARIANT if has_cases(rows) else usual_columns(rows)
     by = [name for name in columns if len(grouped(cells, [name])) > 1]
     # History also holds replaced runs, which are not repeats of the runs that replaced them.
-    if rows.table == "history" and len(grouped(cells, [*by, "run"])) > len(grouped(cells, by)):
+    if rows.table == "history" and runs_overlap(rows, cells, by):
         by.append("run")
     return by
+
+
+def runs_overlap(rows: Selection, cells: Sequence[Cell], by: Sequence[str]) -> bool:
+    """Whether a group has a case from two runs. Shards have none, nor has a run that is rescored."""
+    if len(grouped(cells, [*by, "run"])) == len(grouped(cells, by)):
+        return False
+    keys = ", ".join([*key_columns(rows, by).values(), "scenario"])
+    twice = f"select 1 from rows group by {keys} having count(distinct run) > 1 limit 1"
+    return bool(len(rows.with_columns(*by).query(twice)))
 
 
 def prompt_with_two_texts(cells: Iterable[Cell]) -> str | None:
@@ -197,10 +206,9 @@ def uneven_executions(groups: Collection[Sequence[Cell]]) -> bool:
 
 def pools_replaced_runs(rows: Selection, cells: Sequence[Cell], by: Sequence[str]) -> bool:
     """Whether a group would take a run and the run that replaced it for repeats."""
-    variants = [*by, *VARIANT]
     return (
         rows.table == "history"
-        and len(grouped(cells, [*variants, "run"])) > len(grouped(cells, variants))
+        and runs_overlap(rows, cells, listed([*by, *VARIANT]))
         and replace(rows, table="results").count() < rows.count()
     )
 

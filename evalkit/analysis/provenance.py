@@ -44,7 +44,8 @@ class Provenance:
         """Whether these cells are all from one race, which explains why some lack cases."""
         runs = self._runs(cells)
         is_race = all("until_best" in self.details.get(run, {}) for run in runs)
-        return is_race and len({run[0] for run in runs}) == 1
+        # By its start, which the copies of rescored results share, though they have another run.
+        return is_race and len({self.started.get(run, run[0]) for run in runs}) == 1
 
     def dropped_after(self, cells: Iterable[Cell]) -> int | None:
         """After how many cases a race had dropped all these cells' variants, if it did."""

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 
 from evalkit.analysis.columns import has_cases, key_columns, select_list, struct
-from evalkit.analysis.groups import CASE, SETUP, Cell, Key, grouped, grouping
+from evalkit.analysis.groups import CASE, SETUP, Cell, Key, grouped, grouping, survey
 from evalkit.analysis.measures import Measure, main_metric, measure_of, measures_of, with_measures
+from evalkit.analysis.provenance import provenance
 from evalkit.analysis.units import Units, moments
 from evalkit.core.errors import InputError
 from evalkit.stats.clusters import Sums
@@ -145,6 +146,8 @@ def reliability(
 ) -> pd.DataFrame:
     """The table behind `Dataset.reliability`."""
     rows, metric, keys, units, cases = _cases(rows, metric, by)
+    cells = survey(rows, list(keys.values()))
+    runs, groups = provenance(rows, cells), grouped(cells, list(keys.values()))
     cluster = units.independent_id if units.cluster else "0"
     group = ", ".join([*keys, "passes", "repeats", f"{cluster} as cluster"])
     found = rows.query(f"select {group}, count(*) as n from ({cases}) group by all order by all")
@@ -156,12 +159,12 @@ def reliability(
 
     records = []
     for key, listed in outcomes.items():
-        counts = np.array(listed)
+        counts, anytime = np.array(listed), runs.looked_early(groups.get(key, []))
         for k in range(1, min(counts[:, 1].max(), _MOST_TRIES) + 1):
             enough = counts[counts[:, 1] >= k]
             record = [*key, metric, k, enough[:, 2].sum()]
             for chance in _CHANCES.values():
-                estimate = _mean_chance(enough, chance, k, units)
+                estimate = _mean_chance(enough, chance, k, units, anytime)
                 record += [estimate.value, *estimate.interval()]
             records.append([*record, counts[:, 2].sum() - enough[:, 2].sum()])
     chances = [f"{name}{part}" for name in _CHANCES for part in ("", "_low", "_high")]
@@ -211,7 +214,7 @@ def _cases(
 
 
 def _mean_chance(
-    outcomes: Any, chance: Callable[[int, int, int], float], k: int, units: Units
+    outcomes: Any, chance: Callable[[int, int, int], float], k: int, units: Units, anytime: bool
 ) -> Estimate:
     """From rows of passes, repeats, how many cases had those, and their cluster."""
     passes, repeats, cases, clusters = outcomes.T
@@ -220,4 +223,4 @@ def _mean_chance(
     parts = {"n": len(values), "mean": float(values.mean()), "variance": float(values.var())}
     if units.cluster:
         parts = Sums.of(values, np.repeat(clusters, cases))._asdict()
-    return mean_estimate(units.sample(parts, PASS_FAIL), PASS_FAIL)
+    return mean_estimate(units.sample(parts, PASS_FAIL), PASS_FAIL, anytime)

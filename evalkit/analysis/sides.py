@@ -16,9 +16,11 @@ from evalkit.analysis.groups import (
     mix_gap,
     model_with_two_settings,
     prompt_with_two_texts,
+    runs_overlap,
     two_meanings,
     uneven_executions,
 )
+from evalkit.analysis.measures import listed
 from evalkit.analysis.provenance import Provenance
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.store.selection import Selection
@@ -200,7 +202,8 @@ def _alike_logs(baseline: Side, candidate: Side) -> list[str]:
 def _pooled_runs(rows: Selection, side: Side) -> list[str]:
     column = "run" if rows.table == "history" else "execution"
     count = max(len(grouped(part, [column])) for part in grouped(side.cells, SETUP).values())
-    if count == 1:
+    by = listed([*side.values, *SETUP])
+    if count == 1 or (column == "run" and not runs_overlap(rows, side.cells, by)):
         return []
     return [f"{side.label} has results from {count} {column}s, which count as repeats."]
 

@@ -145,3 +145,29 @@ def test_tradeoffs_keep_every_case_that_the_leaders_of_a_race_ran(build):
     found = results.tradeoffs().set_index("model").loc[by_hand.index]
     assert found["n"].tolist() == by_hand["size"].tolist() != [60] * 3
     assert found["exact_match"].tolist() == pytest.approx(by_hand["mean"].tolist())
+
+
+def test_a_race_is_still_one_after_an_answer_is_corrected(ws, build):
+    results = race(build, {"poor": 0.0, "fair": 0.55, "good": 0.95})
+    kept = ws.cases.add("kept", questions(200)).edit(results.df()["scenario"][0], expected="wrong")
+    rescored = kept.rescore(results, [ek.ExactMatch()])
+
+    assert rescored.summary()["n"].tolist() == results.summary()["n"].tolist()
+    assert rescored.tradeoffs()["n"].tolist() == results.summary()["n"].tolist()
+    change = rescored.compare(baseline="good")
+    assert "missing" not in str(change.problems())
+    assert "repeats" not in repr(change)
+    once = rescored.reliability()["pass_at_k_low"]
+    assert once.tolist() == pytest.approx(rescored.summary()["low"].tolist())
+
+
+def test_prompts_are_not_pooled_over_models_that_a_race_dropped_with_one(build):
+    async def app(input, model, prompt):
+        return "wrong" if (model, prompt.name) == ("a", "old") else input.upper()
+
+    prompts = [ek.Prompt(name, user=name + "{input}") for name in ("old", "new")]
+    results = build.run(
+        questions(80), target=app, models=["a", "b"], prompts=prompts, until_best=True
+    )
+    with pytest.raises(ek.InputError, match="different mixes of model"):
+        results.compare(baseline="old")
