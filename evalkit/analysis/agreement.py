@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from evalkit.analysis.columns import has_cases, key_columns, select_list
 from evalkit.analysis.groups import SETUP, Key
@@ -21,7 +23,7 @@ from evalkit.core.errors import InputError
 from evalkit.stats.agreement import Correlation, cohens_kappa, correlation, krippendorffs_alpha
 from evalkit.stats.calibration import Strata, calibrated_mean, stratified_mean
 from evalkit.stats.clusters import Sums, effective
-from evalkit.stats.estimate import PASS_FAIL, Estimate, Floats, Sample
+from evalkit.stats.estimate import PASS_FAIL, Estimate, Floats, Integers, Sample
 from evalkit.stats.means import cluster_padding, mean_estimate
 from evalkit.store import frames
 from evalkit.store.labels import ROW_DIGEST, people_labels
@@ -152,6 +154,8 @@ def agreement(
     # Several people's metrics are weighed by the first of them that came from a queue.
     queued = next(filter(None, (LabelWeights.of(rows, name, tuned) for name in names)), None)
     both, draw = usable_labels(queued, both, verdicts["n"].sum() - is_tuned.sum())
+    if queued and len(queued.beyond) and queued.chose(both):
+        verdicts = _verdict_counts(rows, [], Units(), judge, queued.beyond)[()]
     ratings, kind = labelled.filter(like="rater_"), judge.scale.kind
     is_pooled = len(names) == 1 and _is_pooled(rows, names[0])
     is_split = is_pooled and kind == humans[0].scale.kind == "pass_fail"
@@ -357,19 +361,33 @@ def _verdict(judge: Measure) -> str:
 
 
 def _verdict_counts(
-    rows: Selection, by: Sequence[str], units: Units, judge: Measure
+    rows: Selection,
+    by: Sequence[str],
+    units: Units,
+    judge: Measure,
+    without: Integers | None = None,
 ) -> dict[Key, pd.DataFrame]:
-    """For each group and verdict: its rows, what they weigh in a mean, and whether it passes."""
+    """For each group and verdict: its rows, what they weigh in a mean, and whether it passes.
+
+    `without` has the digests of rows to leave out.
+    """
     keys = key_columns(rows, by)
-    source = units.select(keys, {"verdict": _verdict(judge), "ok": judge.passed or "null::boolean"})
+    values = {"verdict": _verdict(judge), "ok": judge.passed or "null::boolean"}
+    source = units.select(keys, values | {"digest": "0" if without is None else ROW_DIGEST})
     unit = ", ".join([*keys, "cluster" if units.named else units.own_id])
     weight = f"1 / count(*) over (partition by {unit})" if units.cases or units.named else "1"
     found = rows.query(f"""
-        select {", ".join([*keys, "verdict"])}, count(*) as n, sum(weight)::double as weight,
+        select {", ".join([*keys, "verdict"])}, digest, count(*) as n, sum(weight)::double as weight,
             coalesce(bool_or(ok), false) as passed
         from (select *, {weight} as weight from ({source}) where verdict is not null)
-        group by all order by verdict""")
-    return _by_key(found, list(keys))
+        group by all""")
+    if without is not None:  # In Arrow, since they may be too many for a query's parameter.
+        kept = found.filter(pc.invert(pc.is_in(found["digest"], pa.array(without))))
+        found = kept.group_by([*keys, "verdict"]).aggregate(
+            [("n", "sum"), ("weight", "sum"), ("passed", "any")]
+        )
+        found = found.rename_columns({"n_sum": "n", "weight_sum": "weight", "passed_any": "passed"})
+    return _by_key(found.sort_by("verdict"), list(keys))
 
 
 def _by_key(found: Any, keys: Sequence[str]) -> dict[Key, pd.DataFrame]:
@@ -428,7 +446,9 @@ def calibrated_means(
         select {", ".join([*keys, *values])}, {units.independent_id} as wide,
             {"cluster" if units.named else units.own_id} as unit
         from ({units.select(keys, values)}) where human is not null and judged is not null""")
-    verdicts = _verdict_counts(rows, by, units, judge)
+    verdicts = reached = _verdict_counts(rows, by, units, judge)
+    if queued and len(queued.beyond):
+        reached = _verdict_counts(rows, by, units, judge, queued.beyond)
     calibrated = dict.fromkeys(judged, Calibrated(Estimate(), 0))
     for key, given_labels in _by_key(found, list(keys)).items():
         labels = given_labels[~given_labels["digest"].isin(tuned)]
@@ -438,7 +458,10 @@ def calibrated_means(
             continue
         untuned = len(labels)
         labels, draw = usable_labels(queued, labels, verdicts[key]["n"].sum() - used_in_tuning)
-        strata = _strata(verdicts[key], labels["verdict"], is_drawn=draw is not None)
+        own = reached[key] if queued and queued.chose(labels) else verdicts[key]
+        strata = _strata(own, labels["verdict"], is_drawn=draw is not None)
+        if own["n"].sum() < verdicts[key]["n"].sum():
+            strata = strata.beside(*_rest(verdicts[key], own))
         everywhere = units.averages(judged[key])
         is_unchecked = judge.scale.kind == "pass_fail" and strata.unlabelled
         if strata.looks_random and not is_unchecked and not draw:
@@ -454,6 +477,13 @@ def calibrated_means(
         left_out = used_in_tuning, untuned - len(labels)
         calibrated[key] = Calibrated(estimate, labels["unit"].nunique(), *left_out)
     return calibrated
+
+
+def _rest(whole: pd.DataFrame, part: pd.DataFrame) -> tuple[float, float]:
+    """The share and the mean verdict of the rows that one of two `_verdict_counts` lacks."""
+    weight = whole["weight"].sum() - part["weight"].sum()
+    total = whole["weight"] @ whole["verdict"] - part["weight"] @ part["verdict"]
+    return float(weight / whole["weight"].sum()), float(total / weight)
 
 
 def queued_means(

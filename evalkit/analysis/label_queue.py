@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from evalkit.analysis.label_weights import sizes_left, stored_digests
 from evalkit.analysis.measures import HUMAN, Measure, measure_of, measures_of, with_measures
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
@@ -135,12 +136,20 @@ class LabelSample:
                 return ids[:size]
             self.grow(min(count + size - len(ids), most), chosen)
 
-    def estimate(self, labelled: pd.DataFrame, measure: Measure) -> Estimate:
+    def sizes(self) -> Integers:
+        """How many rows each stratum still has."""
+        if self.selection().count() >= len(self.record.picks):  # Few rows, if any, are gone then.
+            return np.array(self.record.sizes)
+        return sizes_left(self.record, stored_digests(self.rows))
+
+    def estimate(
+        self, labelled: pd.DataFrame, measure: Measure, sizes: Integers | None = None
+    ) -> Estimate:
         """The mean of all the queue's rows, from some of `chosen` that have a label."""
         if labelled.empty or measure.scale.kind == "label":
             return Estimate()
         values, clusters = labelled["value"].to_numpy(float), labelled["cluster"].to_numpy()
-        if len(sizes := np.array(self.record.sizes)) == 1:
+        if len(sizes := self.sizes() if sizes is None else sizes) == 1:
             return mean_estimate(Sums.of(values, clusters).sample(), measure.scale)
         guesses = np.full(len(sizes), values.mean())
         strata = Strata(labelled["stratum"].to_numpy(), sizes / sizes.sum(), guesses, False)
@@ -151,9 +160,9 @@ class LabelSample:
         """The mean and its interval, as the labels came in."""
         labelled, rows = self.chosen().dropna(subset="value"), []
         if len(labelled) and (measure := self.measure()):
-            step = 10 * -(-len(labelled) // (10 * _STEPS))
+            step, sizes = 10 * -(-len(labelled) // (10 * _STEPS)), self.sizes()
             for count in (*range(step, len(labelled), step), len(labelled)):
-                found = self.estimate(labelled.head(count), measure)
+                found = self.estimate(labelled.head(count), measure, sizes)
                 rows.append((count, found.value, *found.interval()))
         table = pd.DataFrame(rows, columns=["labelled", "mean", "low", "high"], dtype=float)
         return table.astype({"labelled": int})

@@ -30,9 +30,15 @@ class Usable(NamedTuple):
 
 @dataclass(frozen=True)
 class LabelWeights:
-    """The `weight`, `stratum` and its `count` of labels for each queued row, by digest."""
+    """How the queues of one metric chose its labels.
+
+    Attributes:
+        table: The `weight`, `stratum` and its `count` of labels for each queued row, by digest.
+        beyond: The digests of the rows that they could not have chosen, such as later ones.
+    """
 
     table: pd.DataFrame
+    beyond: Integers
 
     @classmethod
     def of(
@@ -43,13 +49,16 @@ class LabelWeights:
         if not queues or metric not in rows.definitions():
             return None
         labelled = _labelled(rows.everything(), metric)
+        beyond = stored = stored_digests(rows)
         usable = ~np.isin(labelled, list(without))
         chosen, strata = np.zeros(len(labelled), bool), []
         chances: dict[int, Floats] = {}
         for queue in queues:
             stratum, is_pick = _places(queue, labelled)
             chosen |= (is_pick := is_pick & usable)
-            rates = np.bincount(stratum[is_pick], minlength=len(queue.sizes)) / queue.sizes
+            sizes = sizes_left(queue, stored).clip(1)
+            rates = np.bincount(stratum[is_pick], minlength=len(sizes)) / sizes
+            beyond = beyond[~_among(beyond, queue.digests)] if is_pick.any() else beyond
             # Queues of one seed go through the rows in one order, and others independently.
             chance = np.where(stratum < 0, 0.0, rates[stratum])
             chances[queue.seed] = np.maximum(chances.get(queue.seed, chance), chance)
@@ -57,7 +66,12 @@ class LabelWeights:
         passed_over = np.prod([1 - chance[chosen] for chance in chances.values()], axis=0)
         cells = np.unique(np.array(strata).T[chosen], axis=0, return_inverse=True)[1].ravel()
         columns = {"weight": 1 / (1 - passed_over), "stratum": cells}
-        return cls(pd.DataFrame(columns | {"count": np.bincount(cells)[cells]}, labelled[chosen]))
+        columns["count"] = np.bincount(cells)[cells]
+        return cls(pd.DataFrame(columns, labelled[chosen]), beyond)
+
+    def chose(self, labels: pd.DataFrame) -> bool:
+        """Whether all of some labels are a queue's, and so say nothing of the rows `beyond`."""
+        return bool(labels["digest"].isin(self.table.index).all())
 
     def usable(self, labels: pd.DataFrame, rows: int) -> Usable:
         """Those to go by, of the labels that some rows have. Each has its row's `digest`."""
@@ -77,6 +91,22 @@ def usable_labels(weights: LabelWeights | None, labels: pd.DataFrame, rows: int)
     return weights.usable(labels, rows) if weights else Usable(labels)
 
 
+def stored_digests(rows: Selection) -> Integers:
+    """Those of all the rows of a table that have an answer to judge."""
+    found = rows.everything().query(f"select {ROW_DIGEST} from rows where not {rows.stored.failed}")
+    return np.asarray(found[0].to_numpy(), np.int64)
+
+
+def sizes_left(queue: QueueRecord, stored: Integers) -> Integers:
+    """How many rows of each stratum have not been deleted. Its labels now stand for just those."""
+    places = np.flatnonzero(_among(queue.digests, stored))
+    return np.bincount(queue.strata(places), minlength=len(queue.sizes))
+
+
+def _among(digests: Integers, others: Integers) -> np.ndarray:
+    return pd.Series(digests).isin(others).to_numpy()
+
+
 def _labelled(rows: Selection, metric: str) -> Integers:
     value, label = field(metric, "value"), field(metric, "label")
     found = rows.with_columns(value, label).query(f"""select distinct {ROW_DIGEST} from rows
@@ -89,7 +119,7 @@ def _places(queue: QueueRecord, labelled: Integers) -> tuple[Integers, np.ndarra
 
     The rows that it would choose next count too, as far as they have labels without a gap.
     """
-    places = np.flatnonzero(pd.Series(queue.digests).isin(labelled))
+    places = np.flatnonzero(_among(queue.digests, labelled))
     ends, known = queue.starts + queue.taken(), set(places.tolist())
     for number, limit in enumerate(queue.starts + queue.sizes):
         while ends[number] < limit and ends[number] in known:

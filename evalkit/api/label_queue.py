@@ -132,7 +132,7 @@ class LabelQueue(Displayable):
         sample, steps, unit = self._sample, self.df(), self._unit()
         labelled, total = (
             int(steps["labelled"].to_numpy().max(initial=0)),
-            len(sample.record.digests),
+            int(sample.sizes().sum()),
         )
         facts = {"labelled": f"{labelled:,} of {max(self.n, labelled):,}", "rows": total}
         said = [] if labelled else ["Label the rows of .next(), or hand out .page('label.html')."]

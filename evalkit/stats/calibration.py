@@ -101,6 +101,11 @@ class Strata:
         shares = np.append(self.shares[whole] * within, self.shares[empty])
         return Strata(labelled.ravel(), shares, self.judged[np.append(whole, empty)], False)
 
+    def beside(self, share: float, judged: float) -> "Strata":
+        """These strata and one more, of a share of all rows that had no chance of a label."""
+        shares = np.append(self.shares * (1 - share), share)
+        return Strata(self.labelled, shares, np.append(self.judged, judged), False)
+
     @property
     def counts(self) -> Integers:
         """How many rows of each stratum are labelled."""

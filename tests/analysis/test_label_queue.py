@@ -6,6 +6,8 @@ from evalkit.stats.calibration import Draw, Strata, stratified_mean
 from evalkit.stats.estimate import PASS_FAIL
 from tests.support.results import ERROR, add_results
 
+CHECKED = {"calibrate": {"strict": "human_ok"}}
+
 
 @pytest.fixture
 def truth(ws):
@@ -132,3 +134,28 @@ def test_unequally_drawn_labels_give_no_percentiles(ws, truth):
     assert table.reindex(columns=["mean", "p50"]).isna().to_numpy().tolist() == [[False, True]]
     with pytest.raises(ek.InputError, match="a queue chose its rows"):
         ws.results.summary(metrics=ek.Percentile("minutes", 50))
+
+
+def test_a_queues_labels_say_nothing_of_later_rows(ws, truth):
+    give(ws, truth, ws.results.label_queue("human_ok", 150, "strict").next(150)["id"])
+    before = ws.results.agreement("strict", "human_ok").df()
+    add_results(ws, {"strict": [False] * 1000}, first=1000, model="c")  # All bad, so 45% are good.
+
+    [row] = ws.results.where(model=["a", "b"]).summary([], "strict", **CHECKED).to_dict("records")
+    assert row["high"] - row["low"] < 0.15
+    [row] = ws.results.summary([], "strict", **CHECKED).to_dict("records")
+    assert row["low"] < 0.45 < 0.9 < row["high"]
+    assert row["mean"] == pytest.approx(0.45, abs=0.03)
+    assert ws.results.agreement("strict", "human_ok").df().equals(before)
+
+
+def test_labels_stand_for_the_rows_that_are_left_after_a_deletion(ws, truth):
+    queue = ws.results.label_queue("human_ok", 150, "strict")
+    give(ws, truth, queue.next(150)["id"])
+    ws.results.where(id=[f"r{n}" for n in range(800) if n % 10 < 2]).delete()
+
+    means = ws.results.df().groupby("strict")["human_ok"].mean()
+    mean = pytest.approx((40 * means[0] + 800 * means[1]) / 840)
+    assert ws.results.summary([], "human_ok")["mean"][0] == mean
+    assert queue.df()["mean"].iloc[-1] == mean
+    assert "over all 840 rows" in repr(queue)
