@@ -377,8 +377,8 @@ def _verdict_counts(
     unit = ", ".join([*keys, "cluster" if units.named else units.own_id])
     weight = f"1 / count(*) over (partition by {unit})" if units.cases or units.named else "1"
     found = rows.query(f"""
-        select {", ".join([*keys, "verdict"])}, digest, count(*) as n, sum(weight)::double as weight,
-            coalesce(bool_or(ok), false) as passed
+        select {", ".join([*keys, "verdict", "digest"])}, count(*) as n,
+            sum(weight)::double as weight, coalesce(bool_or(ok), false) as passed
         from (select *, {weight} as weight from ({source}) where verdict is not null)
         group by all""")
     if without is not None:  # In Arrow, since they may be too many for a query's parameter.

@@ -122,7 +122,7 @@ def varying(rows: Selection, cells: Sequence[Cell]) -> list[str]:
 
 
 def runs_overlap(rows: Selection, cells: Sequence[Cell], by: Sequence[str]) -> bool:
-    """Whether a group has a case from two runs. Shards have none, nor has a run that is rescored."""
+    """Whether a group has a case from two runs. Shards and rescored results have none."""
     if len(grouped(cells, [*by, "run"])) == len(grouped(cells, by)):
         return False
     keys = ", ".join([*key_columns(rows, by).values(), "scenario"])

@@ -8,13 +8,16 @@ import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
 
 from evalkit.analysis import tuning_labels
 from evalkit.analysis.measures import Measure, measure_of, with_measures
-from evalkit.core.case import Case
+from evalkit.analysis.units import Units
+from evalkit.core.case import REPLAYED_SESSION, Case
 from evalkit.core.concurrency import run_sync
 from evalkit.core.errors import InputError
 from evalkit.core.values import Row, plain, to_json, to_text
@@ -114,12 +117,14 @@ class AlignmentPlan(SearchPlan):
     ) -> None:
         scorer = scorer_for(rows, [rubric], judge)
         self.rubric, self.label, [self.judge] = rubric, label, scorer.models
-        self.labelled, shown = _labelled(rows, rubric, label, lambda s: arguments_by_id(s, scorer))
-        self.asked = _asked(shown, self.labelled)
+        read = partial(arguments_by_id, scorer=scorer)
+        self.labelled, shown = _labelled(rows, rubric, label, read)
+        clusters, openers = _together(rows, list(shown), read)
+        self.asked = _asked([shown | openers, shown], self.labelled)
         self._given_proposer, self._notes, self._dialect = proposer, notes, Dialect()
         calls = min(_CALLS_A_LABEL * len(self.labelled), OptimizerConfig.max_calls)
         config = OptimizerConfig(
-            train=_cases(self.labelled, self.asked),
+            train=_cases(self.labelled, self.asked, clusters),
             evaluators=[evaluator(_agrees, name="agreement")],
             model=self.judge,
             target=self._verdict,
@@ -201,24 +206,48 @@ def _passes(rubric: Rubric, score: float) -> bool:
     return score >= rubric.threshold if rubric.higher_is_better else score <= rubric.threshold
 
 
-def _asked(shown: Mapping[str, Row], labelled: Mapping[str, LabelledRow]) -> dict[str, str | None]:
-    """Each row's input, so that answers to one question stay in one set; or else all of it."""
+def _together(
+    rows: Selection, ids: list[str], read: Callable[[Selection], dict[str, Row]]
+) -> tuple[dict[str, str], dict[str, Row]]:
+    """For each row that has them: its cluster, and what the judge sees of its session's first."""
+    if not (units := Units.of(rows, ())).cluster:
+        return {}, {}
+    found = rows.with_columns(*units.columns).query(
+        f"""select id, {units.cluster}::varchar as own,
+            arg_min(id, (created_at, id)) over (partition by own) as opener
+        from rows where own is not null and not {rows.stored.failed}
+        qualify id in (from unnest($ids::varchar[]))""",
+        {"ids": ids},
+    )
+    own, clusters, first = (column.to_pylist() for column in found.columns)
+    seen = read(rows.where(id=sorted({*first}))) if own and units.cluster_noun != "context" else {}
+    openers = {x: material(seen[y]) for x, y in zip(own, first, strict=True) if y in seen}
+    return dict(zip(own, clusters, strict=True)), openers
 
-    def distinct() -> int:
-        return len({question(Case("", "", asked[row_id])) for row_id in labelled})
 
-    asked = {row_id: to_text(row.get("input")) for row_id, row in shown.items()}
-    if None in asked.values() or distinct() < FEWEST_LABELS:
-        asked = {row_id: to_text(row) for row_id, row in shown.items()}
-    if (count := distinct()) < FEWEST_LABELS:
-        raise InputError(
-            f"Aligning takes {FEWEST_LABELS} different labelled rows or more, to learn from some "
-            f"and be tested on others, and there are {count}. Label more with ws.label()."
-        )
-    return asked
+def _asked(
+    ways: Sequence[Mapping[str, Row]], labelled: Mapping[str, LabelledRow]
+) -> dict[str, str | None]:
+    """A text for each row, which those share that must stay in one set.
+
+    It is the input, or else all, of the row that stands for it in the first way that leaves enough.
+    """
+    for shown, whole in product(ways, (False, True)):
+        asked = {key: to_text(row if whole else row.get("input")) for key, row in shown.items()}
+        count = len({question(Case("", "", asked[row_id])) for row_id in labelled})
+        if None not in asked.values() and count >= FEWEST_LABELS:
+            return asked
+    raise InputError(
+        f"Aligning takes {FEWEST_LABELS} different labelled rows or more, to learn from some "
+        f"and be tested on others, and there are {count}. Label more with ws.label()."
+    )
 
 
-def _cases(labelled: Mapping[str, LabelledRow], asked: Mapping[str, str | None]) -> list[Case]:
+def _cases(
+    labelled: Mapping[str, LabelledRow],
+    asked: Mapping[str, str | None],
+    clusters: Mapping[str, str],
+) -> list[Case]:
     """Not dicts, from whose conversations `read_cases` would cut the assistant's last turn."""
     records = [
         {
@@ -226,6 +255,7 @@ def _cases(labelled: Mapping[str, LabelledRow], asked: Mapping[str, str | None])
             "input": asked[row_id],
             "expected": {"verdict": _word(row.passed), "score": row.score, "reason": row.reason},
             "metadata": {"graded": plain(row.shown)},
+            REPLAYED_SESSION: clusters.get(row_id),
         }
         for row_id, row in labelled.items()
     ]

@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import numpy as np
+
 from evalkit.core.case import Case
 from evalkit.optimize.objective import USAGE, Objective, PairedScores
 from evalkit.optimize.splits import Splits, question
 from evalkit.optimize.state import BASELINE, SearchState
+from evalkit.runs.early_stop import clusters_of
+from evalkit.stats.clusters import Sums
 from evalkit.stats.differences import paired_difference
 from evalkit.stats.estimate import ALPHA, PASS_FAIL, Sample, Scale
 from evalkit.stats.verdicts import Verdict, decide
@@ -99,17 +103,23 @@ def gain_of(
     alpha: float,
     averaged: bool = False,
 ) -> Gain:
-    """The gain over some paired cases, of which those with equal inputs count as one."""
-    groups = defaultdict(list)
-    for case in cases:
+    """The gain over some paired cases, of which those with equal inputs count as one.
+
+    Those of one session or `context` widen its interval, as in any comparison.
+    """
+    groups, clusters = defaultdict(list), {}
+    for case, cluster in zip(cases, clusters_of(cases), strict=True):
         if case.scenario in pairs:
-            groups[question(case)].append(pairs[case.scenario])
+            groups[asked := question(case)].append(pairs[case.scenario])
+            clusters[asked] = hash(cluster or asked)
     if not groups:
         return Gain()
     before = [fmean(old for old, _ in group) for group in groups.values()]
     after = [fmean(new for _, new in group) for group in groups.values()]
     differences = [new - old for old, new in zip(before, after, strict=True)]
     sample = Sample.of(differences, averaged or len(groups) < len(pairs))
+    together = Sums.of(np.array(differences), np.array(list(clusters.values()))).sample()
+    sample = replace(sample, clusters=together.clusters)
     decision = decide(paired_difference(sample, scale), higher_is_better, alpha)
     sign = 1 if higher_is_better else -1
     return Gain(

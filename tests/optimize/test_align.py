@@ -141,3 +141,39 @@ def test_conversations_are_tuned_on_or_held_out_whole(ws, server, recwarn):
         set(aligned.search.test_scores["scenario"])
     )
     assert not [each for each in recwarn if "prefill" in str(each.message)]
+
+
+def test_the_turns_of_a_session_are_held_out_together(ws, server):
+    server.script = judge
+    ws.import_logs(
+        [
+            {"id": f"l{n:03}", "session_id": f"s{n // 3}", "input": f"turn {n}"}
+            | {"output": f"{['fine', 'rude'][n // 3 % 2]} answer #{n};"}
+            for n in range(120)
+        ]
+    )
+    table = ws.logs.df().set_index("id")
+    for is_fine, part in table.groupby(table["output"].str.startswith("fine")):
+        ws.label(part.index, "human_ok", is_fine)
+    aligned = ws.logs.align(RUBRIC, "human_ok", judge=server.model(), max_calls=400)
+    held_out = table["session_id"][aligned.search.test_scores["scenario"]].value_counts()
+    assert (set(held_out), len(held_out)) == ({3}, aligned.gain.n)
+
+
+def test_a_gain_on_a_few_documents_is_unclear(ws):
+    def gain(**field):
+        cases = [
+            {"input": f"q{n}", "expected": "yes"} | {name: f"{n % 8}" for name in field}
+            for n in range(240)
+        ]
+
+        def app(input, prompt):
+            return "yes" if prompt.system == "new" and int(input[1:]) % 8 < 2 else "no"
+
+        settings = {"evaluators": [ek.ExactMatch()], "target": app, "max_calls": 600}
+        settings["proposer"] = lambda prompt, failures: prompt.replace(system="new")
+        return ws.optimize(f"p{len(field)}", ek.Prompt("p", "old"), train=cases, **settings).gain
+
+    alone, together = gain(), gain(context=True)
+    assert alone.diff == together.diff
+    assert (alone.verdict, together.verdict) == ("better", "unclear")
