@@ -3,8 +3,8 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from typing import Any
 
 from evalkit.core.case import (
@@ -20,11 +20,11 @@ from evalkit.core.case import (
 from evalkit.core.errors import InputError, NotFoundError, suggest
 from evalkit.core.files import paths_as_files, to_inline, with_files
 from evalkit.core.message import read_messages, to_input
-from evalkit.core.stamps import EPOCH
+from evalkit.core.stamps import EPOCH, now
 from evalkit.core.values import Row, is_missing, plain, to_json
 from evalkit.importers.cases import as_cases
 from evalkit.runs.replay import cases_of_rows
-from evalkit.store.case_sets import KeptCase, changing
+from evalkit.store.case_sets import CaseLog, KeptCase, changing
 from evalkit.store.labels import corrected_answers
 from evalkit.store.selection import Selection
 from evalkit.store.store import Store
@@ -101,11 +101,25 @@ def add(store: Store, name: str, offers: Sequence[Offer], expected: Any = None) 
     """
     with changing(store, name, create=True) as log:
         kept = log.cases()
-        index, groups = _Index(name, kept), defaultdict(list)
+        index, groups, answered = _Index(name, kept), defaultdict(list), _answered_at(log)
         for offer in offers:
-            groups[index.key_for(offer)].append(offer)
+            key = index.key_for(offer)
+            is_outdated = key in kept and (offer.corrected_at or EPOCH) <= answered.get(key, EPOCH)
+            groups[key].append(replace(offer, corrected_at=None) if is_outdated else offer)
         entries = {key: _entry(name, kept.get(key), same, expected) for key, same in groups.items()}
         log.append({key: entry for key, entry in entries.items() if entry})
+
+
+def _answered_at(log: CaseLog) -> dict[str, datetime]:
+    """When a person last gave each case its answer, in a label or by an edit."""
+    times = {}
+    for change in log.changes:
+        for key, entry in change.cases.items():
+            if "corrected_at" in entry:
+                times[key] = datetime.fromisoformat(entry["corrected_at"])
+            elif "expected" in entry.get("edit", ()):
+                times[key] = EPOCH + timedelta(microseconds=change.time)
+    return times
 
 
 class _Index:
@@ -196,7 +210,7 @@ def _agree(one: Row, other: Row) -> bool:
 
 
 def _entry(name: str, case: KeptCase | None, offers: Sequence[Offer], expected: Any) -> Row:
-    """What some offers of one case change. Adding never puts back a value that it had before."""
+    """What some offers of one case change. Only a new correction puts back an earlier value."""
     start = case.states[-1] if case else offers[0].fields
     wanted = dict(start)
     for offer in sorted(offers, key=lambda offer: offer.corrected_at or EPOCH):
@@ -211,13 +225,16 @@ def _entry(name: str, case: KeptCase | None, offers: Sequence[Offer], expected: 
             elif not _is_from_log(offer.fields):
                 given["metadata"] = offer.fields["metadata"] | wanted["metadata"]
         wanted |= given
-    forced = {} if expected is None else {"expected": plain(expected)}
+    when = max((offer.corrected_at for offer in offers if offer.corrected_at), default=None)
+    when, answer = (when, wanted["expected"]) if expected is None else (now(), plain(expected))
+    forced, dated = ({"expected": answer}, {"corrected_at": when.isoformat()}) if when else ({}, {})
     sources = dict.fromkeys(offer.source for offer in offers if offer.source)
     if case is None:
-        return {"add": wanted | forced, "sources": list(sources)}
+        return {"add": wanted | forced, "sources": list(sources)} | dated
     edit = {f: x for f, x in wanted.items() if all(_differs(f, x, old[f]) for old in case.states)}
     edit = {field: x for field, x in (edit | forced).items() if not is_same(x, start[field])}
-    entry = {"edit": edit, "sources": [each for each in sources if each not in case.sources]}
+    entry: Row = {"edit": edit, "sources": [each for each in sources if each not in case.sources]}
+    entry |= dated if "expected" in edit else {}
     return {part: content for part, content in entry.items() if content}
 
 

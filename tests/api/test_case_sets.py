@@ -195,3 +195,16 @@ def test_an_export_of_logged_images_is_no_edit_when_added_again(ws, tmp_path):
     ws.import_logs([{"input": [turn], "output": "A dot."}])
     path = ws.cases.add("seen", ws.logs).export(tmp_path / "cases.jsonl")
     assert ws.cases.add("seen", path).version == 1
+
+
+def test_the_newest_correction_counts_whenever_its_row_is_added(ws):
+    first, second = add_logs(ws, [{"input": "Refund?", "output": "No"}] * 2)
+    ws.label(first, "expected", "oldest")
+    ws.label(second, "expected", "older")
+    kept = ws.cases.add("s", ws.logs.where(id=second))
+    assert answers(ws.cases.add("s", ws.logs.where(id=first))) == {second: "older"}
+    ws.label(first, "expected", "before the edit")
+    kept.edit(second, expected="edited")
+    assert answers(ws.cases.add("s", ws.logs)) == {second: "edited"}
+    ws.label(second, "expected", "older")
+    assert answers(ws.cases.add("s", ws.logs)) == {second: "older"}
