@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evalkit.analysis.columns import has_cases
 from evalkit.analysis.groups import CASE
@@ -28,7 +29,7 @@ from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Names
 from evalkit.stats.drift import WARM_UP, shifts
 from evalkit.stats.estimate import ALPHA, PASS_FAIL, Floats
-from evalkit.store.filters import le
+from evalkit.store.filters import gt, le
 from evalkit.store.selection import Selection
 from evalkit.store.sessions import SESSION_OF_LOG
 from evalkit.store.topics import NEW
@@ -186,12 +187,23 @@ def _watch(rows: Selection, names: Sequence[str], *, asked: bool) -> MetricShift
             found += own
             kept += [stream] * (bool(own) or stream.measure.label is None)
             watched.append(measure.name)
+        if later := _unscored_since(rows, measure, values):
+            notes.append(f"Not watched: the latest {later:,} rows, which lack {measure.name}.")
         if not count and asked:
             notes.append(f"No row has {measure.name}.")
     if has_cases(rows):
         notes.append("Results are read an execution at a time. compare() pairs their cases.")
     found.sort(key=lambda shift: (shift.detected_at or EPOCH, -abs(shift.after - shift.before)))
     return MetricShifts(found, kept, list(dict.fromkeys(watched)), list(dict.fromkeys(notes)))
+
+
+def _unscored_since(rows: Selection, measure: Measure, values: pa.Table) -> int:
+    """How many rows have come since the last with a metric, if they are enough to show a change."""
+    last = pc.max(values[1]).as_py()
+    if last is None or has_cases(rows) or measure.name not in rows.definitions():
+        return 0
+    later = rows.matching({"created_at": gt(moment(last))}).count()
+    return later if later > WARM_UP else 0
 
 
 def shifts_in(rows: Selection, summary: pd.DataFrame) -> list[MetricShift]:

@@ -73,7 +73,8 @@ def _first_shift(
         total = np.cumsum(gains)
         excess = total - np.minimum.accumulate(total) - needed
         if excess[place := int(np.argmax(excess > 0))] > 0:
-            start = place + 1 - int(np.argmin(total[place::-1]))
+            # Equal values gain nothing but rounding, which must not choose a place among them.
+            start = place + 1 - int(np.argmin(total[place::-1].round(6)))
             alarms.append((place, -excess[place], start))
     if not alarms:
         return None

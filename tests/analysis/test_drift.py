@@ -144,3 +144,14 @@ def test_executions_are_watched_on_the_cases_that_they_share(ws):
         ws.results.drift("score")
     assert "no case in common" in repr(ws.results.drift())
     assert not ws.results.plot.trend("score", by="day").layout.shapes
+
+
+@pytest.mark.parametrize("passes", [100, 300, 1000])
+def test_a_fall_from_all_passing_is_dated_at_its_first_failure(passes):
+    values = np.array([1.0] * passes + [0, 1] * 100)
+    assert [each.start for each in shifts(values, np.ones(len(values)), PASS_FAIL)] == [passes]
+
+
+def test_rows_that_are_not_scored_yet_are_not_said_to_be_watched(ws):
+    add(ws, ["ok"], ok=[True] * 100 + [None] * 50)
+    assert "Not watched: the latest 50 rows" in repr(ws.logs.drift("ok"))
