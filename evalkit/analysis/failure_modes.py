@@ -11,6 +11,7 @@ import numpy as np
 from evalkit.analysis import topic_texts
 from evalkit.analysis.compare import Evidence
 from evalkit.analysis.drift import measures_or_errors, quality_metrics
+from evalkit.analysis.label_weights import LabelWeights
 from evalkit.analysis.measures import ERROR_RATE, Measure, cut_off, with_measures
 from evalkit.analysis.pairing import REGRESSIONS
 from evalkit.analysis.row_groups import (
@@ -34,6 +35,7 @@ from evalkit.stats.clustering import find_centres, normalized
 from evalkit.store import schema
 from evalkit.store.encoding import decode
 from evalkit.store.filters import Expression, Match
+from evalkit.store.labels import row_digest
 from evalkit.store.selection import Selection
 from evalkit.store.sql import literal
 from evalkit.store.topics import claim_name
@@ -65,11 +67,13 @@ class Failures:
         rows: The rows, with the columns that `reason` reads.
         reason: SQL for what the evaluators said.
         meaning: What counts as a failure, in words.
+        queued: How a queue chose the rows, if its labels say which failed.
     """
 
     rows: Selection
     reason: str
     meaning: str
+    queued: LabelWeights | None = None
 
 
 class _Account(NamedTuple):
@@ -120,7 +124,8 @@ def failures_of(rows: Selection, metric: str | None) -> Failures:
         if first.scale.kind == "bounded" and not first.volunteered:
             meaning += " (without a threshold, the worse half of its scale)"
     failing = with_measures(rows, *measures).narrow(Expression(" or ".join(tests)))
-    return Failures(failing, f"concat_ws(' ', {', '.join(reasons)})", meaning)
+    queued = None if metric is None else LabelWeights.of(rows, metric)
+    return Failures(failing, f"concat_ws(' ', {', '.join(reasons)})", meaning, queued)
 
 
 def regressions_of(evidence: Evidence, metric: str | None, variant: Any) -> Failures:
@@ -178,7 +183,12 @@ def find_failure_modes(
     for number, members in enumerate(modes):
         groups[members] = number
     found, taken = [], set[str]()
-    for number, numbers in shares(groups, np.array([r["unit"] for r in records], "u8")).items():
+    units, weights = np.array([r["unit"] for r in records], "u8"), None
+    if failures.queued:
+        # A row that no queue chose stands for itself alone.
+        digests = [row_digest(record["id"]) for record in records]
+        weights = failures.queued.table["weight"].reindex(digests, fill_value=1.0).to_numpy()
+    for number, numbers in shares(groups, units, weights).items():
         typical = accounts[modes[number][0]]
         name = claim_name(_name(typical), taken)
         texts = dict.fromkeys(accounts[place].text for place in modes[number])

@@ -18,7 +18,7 @@ from evalkit.models.embeddings import Embedder
 from evalkit.models.model import Model
 from evalkit.stats.clustering import Numbers, Vectors
 from evalkit.stats.clusters import Sums
-from evalkit.stats.estimate import PASS_FAIL
+from evalkit.stats.estimate import PASS_FAIL, Floats
 from evalkit.stats.means import mean_estimate
 from evalkit.store.deletion_plan import QUOTED_ROWS
 from evalkit.store.selection import Selection
@@ -72,24 +72,30 @@ class RowGroups:
         return pd.DataFrame(records, columns=columns)
 
 
-def shares(groups: Numbers, units: Numbers) -> dict[int, dict[str, Any]]:
+def shares(
+    groups: Numbers, units: Numbers, weights: Floats | None = None
+) -> dict[int, dict[str, Any]]:
     """Each group's `n`, `share`, `low` and `high`, the largest first.
 
     Args:
         groups: The number of each row's group.
         units: Each row's independent unit.
+        weights: How many rows each stands for, if they were drawn with unequal chances.
     """
     units = np.unique(units, return_inverse=True)[1]
-    sizes = np.bincount(units).astype(float)
-    total, found = len(units), {}
+    weights = np.ones(len(units)) if weights is None else weights
+    sizes = np.bincount(units, weights)
+    total, spread, found = float(weights.sum()), float(weights @ weights), {}
     squares, cubes = float(sizes @ sizes), float((sizes**3).sum())
-    for group in np.argsort(-np.bincount(groups), kind="stable"):
-        touched, own = np.unique(units[groups == group], return_counts=True)
-        if n := int(own.sum()):
-            crossed, squared = float(own @ sizes[touched]), float(own @ own)
-            sums = Sums(len(sizes), total, n, squares, crossed, squared, cubes, n, total)
+    for group in np.argsort(-np.bincount(groups, weights), kind="stable"):
+        members = np.flatnonzero(groups == group)
+        touched, places = np.unique(units[members], return_inverse=True)
+        if n := len(members):
+            own = np.bincount(places, weights[members])
+            part, crossed, squared = float(own.sum()), float(own @ sizes[touched]), float(own @ own)
+            sums = Sums(len(sizes), total, part, squares, crossed, squared, cubes, part, spread)
             low, high = mean_estimate(sums.sample(), PASS_FAIL).interval()
-            found[int(group)] = {"n": n, "share": n / total, "low": low, "high": high}
+            found[int(group)] = {"n": n, "share": part / total, "low": low, "high": high}
     return found
 
 

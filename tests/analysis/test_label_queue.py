@@ -4,6 +4,7 @@ import pytest
 import evalkit as ek
 from evalkit.stats.calibration import Draw, Strata, stratified_mean
 from evalkit.stats.estimate import PASS_FAIL
+from tests.support.embeddings import bag_of_words
 from tests.support.results import ERROR, add_results
 
 CHECKED = {"calibrate": {"strict": "human_ok"}}
@@ -159,3 +160,17 @@ def test_labels_stand_for_the_rows_that_are_left_after_a_deletion(ws, truth):
     assert ws.results.summary([], "human_ok")["mean"][0] == mean
     assert queue.df()["mean"].iloc[-1] == mean
     assert "over all 840 rows" in repr(queue)
+
+
+def test_failures_that_a_queue_chose_are_weighed_in_their_modes(ws, truth):
+    table = ws.results.label_queue("human_ok", 200, "lenient").next(200)
+    bad = table[~table["id"].map(truth)]
+    give(ws, truth, table["id"])
+    for verdict, reason in enumerate(["KeyError", "ValueError"]):
+        ws.label(bad["id"][bad["lenient"] == verdict], "human_ok", False, reason=reason)
+
+    # 50 failures were caught, and each of the others stands for its part of 950 rows.
+    missed = 950 * (bad["lenient"] == 1).sum() / (table["lenient"] == 1).sum()
+    modes = ws.results.failure_modes("human_ok", embed=bag_of_words).df().set_index("topic")
+    assert modes["share"]["KeyError"] == pytest.approx(50 / (50 + missed))
+    assert modes["low"]["KeyError"] < 0.5 < modes["high"]["KeyError"]
