@@ -51,10 +51,15 @@ def best(rows: Selection, metric: str | None, by: str | Sequence[str] | None) ->
     sides = sides_of(cells, columns, runs)
     measure = _measure(rows, metric or runs.raced_on)
     units = Units.of(rows, cells, columns)
-    scores, errors = _scores(observed(rows, columns, cells).rows, sides, measure, units, runs)
+    counted = observed(rows, columns, cells).rows
+    scores, errors = _scores(counted, sides, measure, units, runs)
 
     everyone = range(len(sides))
     beaten = scores.beaten(everyone)
+    if (strict := _measure(rows, measure.name, every_failure=True)) != measure:
+        # Only a sample was scored. All failures would swamp its means, yet none may win by them.
+        surely = _scores(counted, sides, strict, units, runs)[0].beaten(everyone)
+        beaten = {number: other for number, other in beaten.items() if number in surely}
     order = scores.ranked([number for number in everyone if number not in beaten])
     gaps = [scores.difference(number, order[0]).value for number in everyone]
     down = -1 if measure.higher_is_better else 1
@@ -81,10 +86,10 @@ def best(rows: Selection, metric: str | None, by: str | Sequence[str] | None) ->
     return Contenders(table, measure, sides, runs, share_cases)
 
 
-def _measure(rows: Selection, metric: str | None) -> Measure:
+def _measure(rows: Selection, metric: str | None, every_failure: bool = False) -> Measure:
     name = main_metric(rows, metric, "pass_fail", "bounded", "unbounded", "label")
     evenly_labelled(rows, [name])
-    measure = measure_of(rows, name, every_failure=True)
+    measure = measure_of(rows, name, every_failure=every_failure)
     if measure.statistic:
         raise InputError(f"best() goes by means, and {name!r} is none. compare() can test it.")
     if measure.scale.kind != "label":
