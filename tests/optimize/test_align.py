@@ -163,7 +163,7 @@ def test_the_turns_of_a_session_are_held_out_together(ws, server):
 def test_a_gain_on_a_few_documents_is_unclear(ws):
     def gain(**field):
         cases = [
-            {"input": f"q{n}", "expected": "yes"} | {name: f"{n % 8}" for name in field}
+            {"input": f"q{n}", "expected": "yes"} | dict.fromkeys(field, f"{n % 8}")
             for n in range(240)
         ]
 
