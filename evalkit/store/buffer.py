@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import pydantic_core
 
+from evalkit.core.interrupts import interruptible
 from evalkit.core.values import clean_text
 from evalkit.store.parts import new_stem
 from evalkit.store.sqlite import Database
@@ -25,6 +26,10 @@ FileList = Literal["searched", "screened"]
 # piece of it as Python's values. A smaller claim would make files that have to be merged.
 _CLAIM_BYTES, _PIECE_BYTES = 32 << 20, 2 << 20
 _MOST_UNUSED_BYTES = 1 << 20
+# SQLite writes everything twice, and takes four times as long as a plain file does. So a payload
+# of this length goes to a file named by its `seq`, and `pending.rows` holds just the length.
+_LONG_BYTES = 64 << 10
+_LENGTH = "iif(typeof(rows) = 'integer', rows, length(rows))"
 # SQLite writes a long row a page at a time, and a short one as a whole page.
 _PAGE_BYTES = 8192
 # Some builds of SQLite overwrite all that is deleted. `Database.scrub` does that when it matters.
@@ -47,7 +52,18 @@ class Buffer:
     def append(self, rows: Rows) -> None:
         """Add rows of any tables in one transaction."""
         payload = pydantic_core.to_json(rows)  # Four times as fast as `json` on long texts.
-        self.database.execute("insert into pending (rows) values (?)", (payload,))
+        if len(payload) < _LONG_BYTES:
+            self.database.execute("insert into pending (rows) values (?)", (payload,))
+        else:
+            self._append_long(payload)
+
+    @interruptible
+    def _append_long(self, payload: bytes) -> None:
+        with self.database.connection() as db, db:
+            db.execute("begin immediate")
+            added = db.execute("insert into pending (rows) values (?)", (len(payload),))
+            (folder := _long_folder(self.database.path)).mkdir(exist_ok=True)
+            (folder / str(added.lastrowid)).write_bytes(payload)
 
     def is_empty(self) -> bool:
         """Whether no row is waiting."""
@@ -55,11 +71,13 @@ class Buffer:
 
     def newest_with(self, text: str) -> Rows:
         """The rows of those of the last few appends that are still waiting and have this value."""
-        newest = "select rows from pending order by seq desc limit 16"
         with self.database.connection() as db:
-            query = f"select rows from ({newest}) where instr(rows, ?)"
-            found = db.execute(query, (pydantic_core.to_json(clean_text(text)),)).fetchall()
-        return by_table(payload for (payload,) in found)
+            found = db.execute(
+                "select seq, rows from pending order by seq desc limit 16"
+            ).fetchall()
+        payloads = (_payload(self.database.path, *each) for each in found)
+        wanted = pydantic_core.to_json(clean_text(text))
+        return by_table(payload for payload in payloads if wanted in payload)
 
     def drain(self, write: Callable[[str, Iterable[Rows]], None]) -> None:
         """Hand all that is pending to `write(stem, pieces)`.
@@ -71,6 +89,7 @@ class Buffer:
             stem, last_seq = self._claim()
             write(stem, self._read(last_seq))
             self._release(last_seq)
+        self._remove_spent_files()
         if newest:
             with suppress(sqlite3.Error):  # On a full disk, the space is used again later.
                 self._shrink()
@@ -99,7 +118,7 @@ class Buffer:
             if unfinished := db.execute("select stem, last_seq from claim").fetchall():
                 return unfinished[0][0], unfinished[0][1]
             size = last_seq = 0
-            sizes = db.execute("select seq, length(rows) from pending order by seq limit 100000")
+            sizes = db.execute(f"select seq, {_LENGTH} from pending order by seq limit 100000")
             for seq, length in sizes.fetchall():
                 size, last_seq = size + length, seq
                 if size > _CLAIM_BYTES:
@@ -113,18 +132,30 @@ class Buffer:
 
     def _read(self, last_seq: int) -> Iterator[Rows]:
         # By their sizes, as a cursor that is left early has read one more payload for nothing.
-        sizes = self._select("seq, length(rows)", 0, last_seq)
+        sizes = self._select(f"seq, {_LENGTH}", 0, last_seq)
         after = size = 0
         for seq, length in sizes:
             size += length
             if size >= _PIECE_BYTES or seq == sizes[-1][0]:
-                yield by_table(payload for (payload,) in self._select("rows", after, seq))
+                found = self._select("seq, rows", after, seq)
+                yield by_table(_payload(self.database.path, *each) for each in found)
                 after, size = seq, 0
 
     def _select(self, columns: str, after: int, last: int) -> list[Any]:
         query = f"select {columns} from pending where seq > ? and seq <= ? order by seq"
         with self.database.connection() as db:
             return db.execute(query, (after, last)).fetchall()
+
+    def _remove_spent_files(self) -> None:
+        """Those that were flushed, and those of an append that never ended."""
+        if paths := list(_long_folder(self.database.path).glob("*")):
+            with self.database.connection() as db, db:
+                db.execute("begin immediate")  # So that no append is under way.
+                long = db.execute("select seq from pending where typeof(rows) = 'integer'")
+                waiting = {str(seq) for (seq,) in long}
+                for path in (path for path in paths if path.name not in waiting):
+                    with suppress(PermissionError):  # Windows, while another process reads it.
+                        path.unlink(missing_ok=True)
 
     def _shrink(self) -> None:
         """Give back the disk that a backlog took, unless rows are still pouring in."""
@@ -144,6 +175,21 @@ class Buffer:
             db.execute("delete from claim")
 
 
+def _long_folder(database: Path) -> Path:
+    return database.with_name("long-rows")
+
+
+def _payload(database: Path, seq: int, stored: bytes | int) -> bytes:
+    """What was appended. It is no rows if a power cut has taken its file, or left zeros in it."""
+    if not isinstance(stored, int):
+        return stored
+    with suppress(FileNotFoundError):
+        payload = (_long_folder(database) / str(seq)).read_bytes()
+        if len(payload) == stored and b"\0" not in payload:
+            return payload
+    return b"{}"
+
+
 def peek(path: Path) -> dict[str | None, list[bytes]]:
     """What waits in a buffer that we may only read, by the stem of its claim if it has one.
 
@@ -153,9 +199,11 @@ def peek(path: Path) -> dict[str | None, list[bytes]]:
     mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
     waiting = defaultdict(list)
     with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=60)) as db:
-        query = "select stem, rows from pending left join claim on seq <= last_seq order by seq"
-        for stem, payload in db.execute(query):
-            waiting[stem].append(payload)
+        query = (
+            "select stem, seq, rows from pending left join claim on seq <= last_seq order by seq"
+        )
+        for stem, seq, stored in db.execute(query):
+            waiting[stem].append(_payload(path, seq, stored))
     return waiting
 
 

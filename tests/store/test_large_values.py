@@ -1,11 +1,15 @@
 import json
+import shutil
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import evalkit as ek
 from evalkit.core.values import to_json
 from evalkit.store import buffer
+from tests.support.leaks import holders
 
 LEAVES = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
@@ -40,3 +44,38 @@ def test_a_backlog_arrives_in_order_and_its_disk_is_given_back(ws, monkeypatch):
             ws._store.append(logs=[{"id": str(n), "input": text}])
     assert list(ws.logs.df()["input"]) == texts
     assert sum(path.stat().st_size for path in Path(ws.path).glob(".state/buffer.*")) < 1 << 20
+    assert not list(Path(ws.path).glob(".state/long-rows/*"))
+
+
+def copy_before_a_flush(ws, folder, rows):
+    with ws._store.lock():
+        for row in rows:
+            ws._store.append(logs=[row])
+        ws._store.buffer.database.close()
+        return shutil.copytree(ws.path, folder)
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_long_rows_outlive_their_process(ws, tmp_path, read_only):
+    texts = ["a" * 100_000, "b", "c" * 100_000]
+    killed = copy_before_a_flush(ws, tmp_path / "killed", [{"id": t[0], "input": t} for t in texts])
+    assert list(ek.open(killed, read_only=read_only).logs.df()["input"]) == texts
+
+
+@pytest.mark.parametrize("left", [None, 0, 5000, "zeros"])
+def test_a_long_row_that_a_power_cut_took_blocks_no_other(ws, tmp_path, left):
+    rows = [{"id": "long", "input": "a" * 100_000}, {"id": "short"}]
+    [file] = (cut := copy_before_a_flush(ws, tmp_path / "cut", rows)).glob(".state/long-rows/*")
+    whole = file.read_bytes()
+    file.unlink()
+    if left is not None:
+        file.write_bytes(bytes(len(whole)) if left == "zeros" else whole[:left])
+    assert list(ek.open(cut).logs.df()["id"]) == ["short"]
+
+
+def test_deleting_removes_the_text_of_an_append_that_was_killed(ws):
+    ws._store.append(logs=[{"id": "a", "input": "marker " * 20_000}])
+    ws.flush()
+    Path(ws.path, ".state", "long-rows", "2").write_text("marker")
+    ws.logs.where(id="a").delete()
+    assert holders(ws, "marker") == set()

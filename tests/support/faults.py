@@ -33,6 +33,7 @@ STEPS = [
     (buffer.Buffer, "append"),
     (buffer.Buffer, "_claim"),
     (buffer.Buffer, "_release"),
+    (buffer.Buffer, "_remove_spent_files"),
     (parts, "write_rows"),
     (parts, "write_query"),
     (folder.Folder, "put"),
@@ -61,6 +62,7 @@ def write(ws, key, say, rng):
     result = {"id": key, "execution": "written", "scenario": key, "input": key, "run": key}
     file = ek.File(str(rng.randrange(30)).encode(), "text/plain")
     step = {"id": f"{key}/step", "result_id": key, "input": file}
+    step["output"] = "long " * rng.choice([1, 1, 20_000])  # The buffer has two ways to hold it.
     ws._store.append(results=[result], metrics=metrics, steps=[step])
     say(f"stored {key} 1")
     if rng.random() < 0.5:
