@@ -113,10 +113,10 @@ def _input_length(rows: Selection) -> Facet:
     found = rows.query(f"select quantile_disc({size}, [0, 0.25, 0.5, 0.75, 1]) from rows")
     quartiles = found[0][0].as_py()
     edges = sorted({quartiles[0] - 1, *quartiles[1:]}) if quartiles else []
-    tests = {
-        f"input of {low + 1:,} to {high:,} {unit}": f"{size} between {low + 1} and {high}"
-        for low, high in pairwise(edges)
-    }
+    tests = {}
+    for low, high in pairwise(edges):
+        start = f"{low + 1:,} to " if low + 1 < high else ""
+        tests[f"input of {start}{high:,} {unit}"] = f"{size} between {low + 1} and {high}"
     ranges = "".join(f"if({test}, {literal(name)}, null), " for name, test in tests.items())
     return Facet(
         values=f"list_filter([{ranges}null::varchar], lambda name: name is not null)",

@@ -9,6 +9,7 @@ from typing import Any
 from evalkit.core.case import Case
 from evalkit.core.concurrency import in_main_thread, in_task, in_thread
 from evalkit.core.errors import CallError, InputError, suggest
+from evalkit.core.message import read_messages, to_chat
 from evalkit.core.output import USAGE_FIELDS, Output
 from evalkit.core.values import plain, to_json
 from evalkit.models.providers import read_reply_object
@@ -158,7 +159,8 @@ def as_output(returned: Any) -> Output:
         returned = getattr(returned, answer)
     if isinstance(returned, str):
         return Output(returned)
-    given = returned if isinstance(returned, Output) else _read_reply(returned) or Output(returned)
+    given = returned if isinstance(returned, Output) else _read_reply(returned)
+    given = given or _read_agent_state(returned) or Output(returned)
     if not isinstance(given.metadata, Mapping | None):
         raise InputError(f"An output's metadata must be a dict, not {given.metadata!r:.80}.")
     for name in USAGE_FIELDS:
@@ -184,6 +186,17 @@ def _read_reply(returned: Any) -> Output | None:
     if error := reply.error or reply.cut_off_error:
         raise CallError(error)
     return Output(reply.text or reply.refusal or "", tool_calls=reply.tools_used)
+
+
+def _read_agent_state(returned: Any) -> Output | None:
+    """The answer in what a LangGraph agent returns. A state with other fields is the user's own."""
+    if not (isinstance(returned, dict) and returned.keys() <= {"messages", "structured_response"}):
+        return None
+    turns = returned.get("messages")
+    if not (isinstance(turns, list) and turns and (last := _read_reply(turns[-1]))):
+        return None
+    answer = returned.get("structured_response", last.output)
+    return Output(answer, messages=to_chat(read_messages(plain(turns))))
 
 
 def copied(value: Any) -> Any:

@@ -81,7 +81,7 @@ def langgraph(server):
     graph.add_node("tools", ToolNode([sky]))
     graph.add_edge(graphs.START, "think").add_edge("tools", "think")
     agent = graph.add_conditional_edges("think", tools_condition).compile()
-    return lambda input: agent.invoke({"messages": says(input)})["messages"][-1]
+    return lambda input: agent.invoke({"messages": says(input)})
 
 
 def anthropic_sdk(server):

@@ -422,6 +422,17 @@ def test_a_tool_that_the_provider_ran_over_mcp_was_called(ws, server, api, body)
     assert results.df().tool_calls_match.tolist() == [1]
 
 
+@pytest.mark.parametrize(
+    ("name", "field"), [("shell", "action"), ("computer", "action"), ("apply_patch", "operation")]
+)
+def test_a_built_in_tool_that_the_application_runs_was_called(ws, server, name, field):
+    item = {"type": f"{name}_call", "call_id": "c1", field: {"x": 1}}
+    server.script = lambda _: Raw(json.dumps({"output": [item]}))
+    cases = [{"input": "a", "expected_tool_calls": [{"name": name, "arguments": {"x": 1}}]}]
+    results = ws.execution("e", [ek.ToolCalls()]).run(cases, models=[server.model(api="responses")])
+    assert results.df().tool_calls_match.tolist() == [1]
+
+
 @pytest.mark.slow
 def test_parts_of_an_sdks_reply_stand_for_their_text(ws):
     from anthropic.types import TextBlock, ThinkingBlock

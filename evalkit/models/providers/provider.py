@@ -12,6 +12,7 @@ from evalkit.core.errors import InputError
 from evalkit.core.message import (
     ChatMessage,
     Message,
+    Part,
     Text,
     ToolCall,
     Unknown,
@@ -44,6 +45,8 @@ _BROKEN_OFF = ("error", "aborted", "abort", "insufficient_system_resource", "net
 _PASSING_FAULT = re.compile(r"overloaded|server_error|api_error|rate_limit|timeout|unavailable")
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
 _MCP = ("mcp_call", "mcp_tool_use")
+# The tools of the Responses API that the application runs, though they are no functions.
+_BUILT_IN = ("shell_call", "local_shell_call", "apply_patch_call", "computer_call")
 _NO_ANSWER = Message("assistant")
 
 
@@ -215,13 +218,8 @@ class Exchange:
 
     @property
     def tools_used(self) -> list[dict[str, Any]] | None:
-        """`tool_calls`, and among them the user's own tools that the provider ran over MCP."""
-        parts = (
-            read_tool_call(part.raw)
-            if isinstance(part, Unknown) and part.kind in _MCP and part.raw.get("name")
-            else part
-            for part in self.answer.parts
-        )
+        """`tool_calls`, and among them those of a shell or the like, and those made over MCP."""
+        parts = (_as_call(x) if isinstance(x, Unknown) else x for x in self.answer.parts)
         return [part.to_chat() for part in parts if isinstance(part, ToolCall)] or None
 
     @property
@@ -355,3 +353,10 @@ def function_of(tool: Any) -> Json | None:
 def with_cap_as(name: str, params: Json) -> dict[str, Any]:
     """Parameters with the limit on a reply's tokens under one API's name for it."""
     return {name if key in CAP_NAMES else key: value for key, value in params.items()}
+
+
+def _as_call(part: Unknown) -> Part | None:
+    if part.kind in _BUILT_IN:
+        given = next(filter(None, map(part.raw.get, ("action", "actions", "operation"))), None)
+        return ToolCall(part.kind.removesuffix("_call"), given, part.raw.get("call_id"))
+    return read_tool_call(part.raw) if part.kind in _MCP and part.raw.get("name") else None
