@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.support.browser import LAPTOP, Watch, out_of_sight, press, settled, watch
+from tests.support.browser import LAPTOP, Watch, out_of_sight, press, settled
 from tests.support.explorer import add_examples
 from tests.support.jupyter import PATIENCE_MS, Notebook, jupyterlab
 from tests.support.results import add_logs, add_results
@@ -19,12 +19,11 @@ expect.set_options(timeout=PATIENCE_MS)
 @pytest.fixture(scope="module")
 def notebook(browser, tmp_path_factory):
     with jupyterlab(folder := tmp_path_factory.mktemp("lab")) as address:
-        page = browser.new_page(viewport=LAPTOP)
-        page.seen = watch(page)
-        notebook = Notebook(page, address)
+        context = browser.new_context(viewport=LAPTOP)
+        notebook = Notebook(context, address)
         notebook.file = folder / "explore.ipynb"
         yield notebook
-        page.close()
+        context.close()
 
 
 @pytest.fixture

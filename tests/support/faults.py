@@ -62,7 +62,8 @@ def write(ws, key, say, rng):
     result = {"id": key, "execution": "written", "scenario": key, "input": key, "run": key}
     file = ek.File(str(rng.randrange(30)).encode(), "text/plain")
     step = {"id": f"{key}/step", "result_id": key, "input": file}
-    step["output"] = "long " * rng.choice([1, 1, 20_000])  # The buffer has two ways to hold it.
+    if own_value(key) % 3 < 1:  # The buffer holds a long row in another way.
+        step["output"] = "long " * 20_000
     ws._store.append(results=[result], metrics=metrics, steps=[step])
     say(f"stored {key} 1")
     if rng.random() < 0.5:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.browser import PATIENCE_MS
+from tests.support.browser import PATIENCE_MS, watch
 
 ROOT = Path(__file__).parents[2]
 _SETTINGS = {
@@ -75,10 +75,15 @@ def _port(server, home):
 class Notebook:
     """The open notebook, whose one cell is written and run again for each thing to show."""
 
-    def __init__(self, page, address):
-        self.page = page
+    def __init__(self, context, address):
+        self._context, self._address = context, address
+        self._open()
+
+    def _open(self):
+        self.page = page = self._context.new_page()
+        page.seen = watch(page)
         page.set_default_timeout(PATIENCE_MS)
-        page.goto(address)
+        page.goto(self._address)
         self.wait_for_kernel()
         page.evaluate("jupyterapp.shell.collapseLeft()")
 
@@ -119,11 +124,10 @@ class Notebook:
             f"""async () => {{
                 await {_NOTEBOOK}.context.save();
                 await {_NOTEBOOK}.sessionContext.shutdown();
-                addEventListener("beforeunload", (event) => event.stopImmediatePropagation(), true);
             }}"""
         )
-        self.page.reload()
-        self.wait_for_kernel()
+        self.page.close()  # On a reload, JupyterLab may ask whether to leave.
+        self._open()
         return self.page.locator(".jp-OutputArea").first
 
     def set_theme(self, name):
