@@ -49,7 +49,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--skip-slow") and not os.environ.get("EVALKIT_NO_SKIP"):
         for item in items:
-            if item.get_closest_marker("slow"):
+            if any(
+                map(item.get_closest_marker, ("slow", "browser", "framework", "model", "server"))
+            ):
                 item.add_marker(pytest.mark.skip("it is slow: `make test-all` and CI run it"))
 
 

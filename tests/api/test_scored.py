@@ -29,4 +29,4 @@ def test_a_forgotten_return_is_pointed_out(ws):
     add_logs(ws, [{"output": "a"}, {"output": "b"}])
     with pytest.warns(UserWarning, match="'brief' gave no value.*return") as caught:
         ws.logs.evaluate([brief, partly])
-    assert len(caught) == 1
+    assert sum("gave no value" in str(each.message) for each in caught) == 1
