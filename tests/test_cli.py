@@ -63,6 +63,7 @@ def test_import_then_sql(evalkit):
     assert printed == {"provider": "a", "model": "007", "ms": 2000, "cost": None}
 
 
+@pytest.mark.slow
 def test_compare_gates_a_build(evalkit, ws):
     for execution, right in (("main", 35), ("same", 35), ("broken", 10)):
         add_build(ws, execution, right)
@@ -77,6 +78,7 @@ def test_compare_gates_a_build(evalkit, ws):
     assert evalkit("compare", "--where=execution = 'main'").exit_code == 1  # Nothing to compare.
 
 
+@pytest.mark.slow
 def test_compare_takes_the_limits_of_check(evalkit, ws):
     for execution, right in (("monday", 10), ("tuesday", 35), ("wednesday", 33)):
         add_build(ws, execution, right)
@@ -103,6 +105,7 @@ def test_a_mistake_is_one_message_and_creates_nothing(evalkit):
     assert not Path("typo").exists()
 
 
+@pytest.mark.slow
 def test_merge_report_clean_and_check(evalkit, ws):
     add_build(ws, "old", 1)
     add_build(ek.open("shard"), "new", 2)
@@ -119,6 +122,7 @@ def test_merge_report_clean_and_check(evalkit, ws):
     assert (damaged.exit_code, "is damaged" in damaged.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_clean_asks_before_it_removes_orphans(evalkit, ws):
     ws._store.append(metrics=[{"row_id": "gone", "row_table": "logs", "metric": "ok"}])
     assert "metrics: 1" in evalkit("clean", "--orphans", input="n\n").stdout
@@ -127,6 +131,7 @@ def test_clean_asks_before_it_removes_orphans(evalkit, ws):
     assert ws.sql("from metrics").empty
 
 
+@pytest.mark.slow
 def test_programs_get_json_with_verdicts_notes_and_errors(evalkit, ws):
     def printed(*words):
         done = evalkit(*words, "--json")
@@ -226,6 +231,7 @@ def test_view_answers_only_its_own_page_and_its_sql_stays_in_the_workspace(tmp_p
     assert server.returncode == 0
 
 
+@pytest.mark.slow
 def test_heavy_libraries_load_only_when_used(tmp_path):
     program = """import sys, evalkit
 assert "pandas" not in sys.modules

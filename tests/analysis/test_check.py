@@ -100,6 +100,7 @@ def test_a_partial_run_fails_even_where_its_variants_match(ws):
         change.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_at", [0, 3])
 def test_old_results_do_not_pass_for_a_rerun_that_did_not_finish(ws, stop_at):
     def run(execution, stop_at=None):

@@ -92,6 +92,7 @@ def test_an_edited_case_is_not_paired(ws):
     assert (row.n, row.unpaired) == (7, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("known", "pairs"), [(None, 5), ("abc", 5), ("abc-x", 0), ("abd", 0)])
 def test_an_import_pairs_with_the_content_that_it_fits(ws, known, pairs):
     add_results(ws, [False] * 5, execution="imported", case_version=known)
@@ -276,6 +277,7 @@ def test_a_comparison_shows_itself_with_names_as_text(ws):
     assert change.plot().data
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_when_clear_keeps_its_wider_interval(ws):
     def app(input, prompt):
         return input % 10 < {"weak": 5, "strong": 8}[prompt.name]

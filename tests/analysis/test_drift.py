@@ -85,6 +85,7 @@ def test_sessions_that_are_under_way_are_not_taken_for_cheap_ones(ws):
     assert ws.sessions.drift("cost").df().empty
 
 
+@pytest.mark.slow
 def test_the_mix_of_topics_moves_but_a_few_misfits_are_no_change(ws):
     draw = np.random.default_rng(0)
     texts = ["refund please", "parcel late", "password lost"]
@@ -134,6 +135,7 @@ def test_unchanged_streams_rarely_alarm_whatever_their_shape():
     assert np.mean(alarms) <= 0.05
 
 
+@pytest.mark.slow
 def test_executions_are_watched_on_the_cases_that_they_share(ws):
     add_results(ws, [True] * 60, execution="easy", created_at=at(0))
     add_results(ws, [True] * 60 + [False] * 60, execution="more", created_at=at(1))

@@ -47,6 +47,7 @@ def planted(kind, count, **columns):
     ]
 
 
+@pytest.mark.slow
 def test_errors_steps_and_cut_off_answers_are_told_apart_without_a_model(ws):
     add_logs(ws, planted("slow", 9, error="TimeoutError: no reply in {} s"), success=False)
     add_logs(ws, planted("busy", 5, error="HTTP 429: try later"), success=False)
@@ -111,6 +112,7 @@ def test_a_comparison_groups_only_what_got_worse(ws):
     assert set(modes[0].df()["scenario"]) == {f"case-{n}" for n in range(4)}
 
 
+@pytest.mark.slow
 def test_a_judge_describes_a_sample_cached_budgeted_and_after_a_dry_run(ws):
     add_logs(ws, planted("rude", 30, input="Question {}", output="Go away", feedback=-1))
     add_logs(ws, planted("vague", 20, input="Question {}", output="Perhaps", feedback=-1))

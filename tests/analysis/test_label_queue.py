@@ -27,6 +27,7 @@ def give(ws, truth, ids, **options):
         ws.label([x for x in ids if truth[x] == value], "human_ok", value, **options)
 
 
+@pytest.mark.slow
 def test_queued_labels_are_weighed_for_the_mean_and_for_any_judge(ws, truth):
     queue = ws.results.label_queue("human_ok", n=150, guide="strict")
     while len(rows := queue.next(75)):
@@ -64,6 +65,7 @@ def test_queued_labels_are_weighed_for_the_mean_and_for_any_judge(ws, truth):
             unweighted("human_ok")
 
 
+@pytest.mark.slow
 def test_a_second_queue_on_some_rows_does_not_tilt_the_whole(ws, truth):
     for rows in (ws.results, ws.results.where(strict=False)):
         give(ws, truth, rows.label_queue("human_ok", 100, [], seed=len(rows)).next(100)["id"])
@@ -71,6 +73,7 @@ def test_a_second_queue_on_some_rows_does_not_tilt_the_whole(ws, truth):
     assert row["uncalibrated"] < 0.8 < row["low"] < 0.9 < row["high"]
 
 
+@pytest.mark.slow
 def test_a_queue_resumes_serves_each_person_and_ends_with_its_run(ws, tmp_path):
     add_results(ws, [True] * 5 + [False] * 3 + [ERROR])
     ids = list(ws.results.label_queue("human_ok").next(4)["id"])
@@ -117,6 +120,7 @@ def test_intervals_hold_for_a_judge_and_a_group_that_did_not_guide_the_draw():
     assert 186 <= covered < 200
 
 
+@pytest.mark.slow
 def test_a_queued_result_stays_queued_when_its_answer_is_corrected(ws):
     ids = add_results(ws, [n > 9 for n in range(60)], each=lambda n: {"input": n, "output": "a"})
     rows = ws.results.label_queue("human_ok", n=20).next(20)
@@ -128,6 +132,7 @@ def test_a_queued_result_stays_queued_when_its_answer_is_corrected(ws):
     assert ws.results.summary(metrics="human_ok")["mean"][0] == pytest.approx(before["mean"][0])
 
 
+@pytest.mark.slow
 def test_unequally_drawn_labels_give_no_percentiles(ws, truth):
     ids = ws.results.label_queue("minutes", n=60, guide="strict").next(60)["id"]
     ws.label(ids, "minutes", 3)
@@ -137,6 +142,7 @@ def test_unequally_drawn_labels_give_no_percentiles(ws, truth):
         ws.results.summary(metrics=ek.Percentile("minutes", 50))
 
 
+@pytest.mark.slow
 def test_a_queues_labels_say_nothing_of_later_rows(ws, truth):
     give(ws, truth, ws.results.label_queue("human_ok", 150, "strict").next(150)["id"])
     before = ws.results.agreement("strict", "human_ok").df()
@@ -150,6 +156,7 @@ def test_a_queues_labels_say_nothing_of_later_rows(ws, truth):
     assert ws.results.agreement("strict", "human_ok").df().equals(before)
 
 
+@pytest.mark.slow
 def test_labels_stand_for_the_rows_that_are_left_after_a_deletion(ws, truth):
     queue = ws.results.label_queue("human_ok", 150, "strict")
     give(ws, truth, queue.next(150)["id"])

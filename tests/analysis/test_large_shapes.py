@@ -35,6 +35,7 @@ def grid(tmp_path_factory):
     return ws, pd.DataFrame(rows).set_index("output")
 
 
+@pytest.mark.slow
 def test_many_metrics_keep_their_newest_values_beside_feedback(grid, tmp_path):
     ws, given = ek.open(tmp_path), grid[1].copy()
     ws.merge(grid[0])
@@ -48,6 +49,7 @@ def test_many_metrics_keep_their_newest_values_beside_feedback(grid, tmp_path):
     assert found["feedback"].dropna().to_dict() == {"b3": -1}
 
 
+@pytest.mark.slow
 def test_regressions_of_many_variants_and_metrics(grid):
     ws, given = grid
     change = ws.results.compare(baseline="a", metrics=METRICS)
@@ -66,6 +68,7 @@ def test_regressions_of_many_variants_and_metrics(grid):
     assert list(page[shown].itertuples(index=False)) == expected[5:14]
 
 
+@pytest.mark.slow
 def test_slices_are_the_same_a_few_keys_at_a_time(ws, monkeypatch):
     rng = random.Random(0)
     keys = [{f"k{n:02}": rng.choice("xy") for n in range(60)} for _ in range(200)]
@@ -146,6 +149,7 @@ def test_tool_calls_are_paired_as_well_as_by_trying_every_pair():
             assert score(wanted, made).value == count / len(wanted)
 
 
+@pytest.mark.slow
 def test_a_few_executions_among_many_read_as_they_do_with_all(ws, monkeypatch):
     def night(name, passes):
         return [{"execution": name, "scenario": f"c{n}", "ok": n < passes} for n in range(4)]

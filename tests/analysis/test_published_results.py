@@ -78,6 +78,7 @@ def test_llmperf_latencies_equal_the_published_summaries(llmperf, shared):
         assert row.n == published["results_num_completed_requests"]
 
 
+@pytest.mark.slow
 def test_the_provider_that_mostly_fails_does_not_look_fastest(llmperf):
     verdicts = llmperf.compare("provider", "groq_70b", "duration_ms").df().set_index("variant")
     assert set(verdicts["verdict"]) == {"worse"}
@@ -99,6 +100,7 @@ def test_the_azure_traces_tokens(ws, shared):
     assert table.loc["tokens_out"].tolist() == rounded([19366, 211.1259, 129, 451, 601])
 
 
+@pytest.mark.slow
 def test_all_sixteen_bbh_accuracies(bbh):
     table = bbh.summary(by=["task", "prompt"]).set_index(["task", "prompt"])
     assert len(table) == 16
@@ -133,6 +135,7 @@ def test_slices_find_word_sorting_behind_the_gain(bbh):
         slices[0].compare(baseline="direct").check()
 
 
+@pytest.mark.slow
 def test_the_four_gsm8k_scores(ws, shared):
     published = {
         "6b_finetuning": (0.2168, 0.1954, 0.2399),
@@ -170,6 +173,7 @@ def test_tau_benchs_reliability(ws, shared):
     assert (row.n, (row.high - row.low) / 4) == approx((50, 0.0522), abs=0.001)
 
 
+@pytest.mark.slow
 def test_llmbars_accuracies_and_kappas(ws, shared):
     columns = {"model": "evaluator", "scenario": "\"case\" || '-' || swapped"}
     ws.import_results(shared / "llmbar/verdicts.jsonl", columns=columns)
@@ -187,6 +191,7 @@ def test_llmbars_accuracies_and_kappas(ws, shared):
         assert sum(order.accuracy for order in orders) / 2 == approx(accuracy)
 
 
+@pytest.mark.slow
 def test_hannas_correlations_and_alphas(ws, shared):
     raters = ("chatgpt", "human1", "human2", "human3")
     metrics = {criterion: [f"{criterion}_{rater}" for rater in raters] for criterion in HANNA}

@@ -52,6 +52,7 @@ def test_real_conversations_have_intervals_no_narrower_than_statsmodels(ws, shar
         assert table["high"][model] - table["low"][model] < 1.35 * (high - low)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "link",
     [
@@ -142,6 +143,7 @@ def test_slices_of_logs_count_conversations(ws):
     assert found["rest"] == approx(1 - 12 / 80)
 
 
+@pytest.mark.slow
 def test_replayed_answers_are_one_observation_and_are_named(ws):
     answers = iter(["yes", "no"] * 100)
     cases = [{"input": f"q{i}", "expected": "yes"} for i in range(6)]

@@ -92,6 +92,7 @@ def test_only_the_users_own_words_are_read(ws):
     }
 
 
+@pytest.mark.slow
 def test_the_topic_is_a_label_for_summary_compare_and_slices(ws):
     add(ws, USUAL[:1], feedback=-1)
     add(ws, USUAL[1:], feedback=1)
@@ -104,6 +105,7 @@ def test_the_topic_is_a_label_for_summary_compare_and_slices(ws):
     assert truths(slices[f"topic = {worst}"]) == {"refund"}
 
 
+@pytest.mark.slow
 def test_on_results_it_slices_regressions_and_is_no_classifiers_answer(ws):
     draw = random.Random(0)
     inputs = [question(USUAL[case % 3], draw) for case in range(60)]
@@ -120,6 +122,7 @@ def test_on_results_it_slices_regressions_and_is_no_classifiers_answer(ws):
     assert list(ws.results.confusion().columns) == ["yes"]
 
 
+@pytest.mark.slow
 def test_later_rows_join_the_saved_topics_or_show_as_new(ws):
     first = add(ws)
     before = topics(ws.logs).names
@@ -137,6 +140,7 @@ def test_later_rows_join_the_saved_topics_or_show_as_new(ws):
     assert ws.logs.where(id=first).df(["id", "topic"]).equals(labels)
 
 
+@pytest.mark.slow
 def test_other_settings_replace_the_topics_on_every_row(ws):
     add(ws, model="a")
     add(ws, model="b", each=4)

@@ -75,6 +75,7 @@ def test_versions_stay_as_they_were(ws):
     assert ws.cases.add("sums", SUMS[:1]).version == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet", "xlsx"])
 def test_an_export_reads_back_as_the_same_cases(ws, tmp_path, ending):
     cases = [
@@ -89,6 +90,7 @@ def test_an_export_reads_back_as_the_same_cases(ws, tmp_path, ending):
     assert ws.cases.add("mixed", path).version == 1
 
 
+@pytest.mark.slow
 def test_old_outputs_are_scored_against_corrected_answers_without_a_call(ws):
     calls = []
 
@@ -115,6 +117,7 @@ def test_old_outputs_are_scored_against_corrected_answers_without_a_call(ws):
     assert answers(ws.cases.add("sums", ws.history)) == {"one": "2", "two": "4"}
 
 
+@pytest.mark.slow
 def test_edits_at_once_and_in_two_workspaces_all_count(ws, tmp_path):
     ws.cases.add("s", pd.DataFrame({"scenario": list("abcdef"), "input": list("uvwxyz")}))
     with ThreadPoolExecutor(4) as pool:
@@ -130,6 +133,7 @@ def test_edits_at_once_and_in_two_workspaces_all_count(ws, tmp_path):
     assert answers(ws.cases["s"].at(7))["e"] is None
 
 
+@pytest.mark.slow
 def test_deleting_a_row_lists_its_cases_and_can_erase_them_from_every_version(ws, tmp_path):
     texts = ["I am Jane Doe", ["Hello", ek.File(PNG)]]
     ids = add_logs(ws, [{"input": x, "output": "Hi", "session_id": str(x)[:1]} for x in texts])

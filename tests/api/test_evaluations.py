@@ -148,6 +148,7 @@ ws.evaluation("march", ws.logs, [stuck])"""
     assert "process ended" in ws.evaluations["march"].error
 
 
+@pytest.mark.slow
 def test_everything_displays_with_users_text_as_text(ws):
     markup = "<script>alert(1)</script>"
     add_logs(ws, {"model": markup, "output": markup})

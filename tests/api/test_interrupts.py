@@ -117,7 +117,8 @@ def test_one_that_comes_as_a_block_starts_or_ends_leaves_no_lock_held(ws):
     ws.flush()
     kept = []  # As a notebook keeps the last error, and with it every frame.
     with ThreadPoolExecutor(1) as other_thread:
-        for moment in range(1, save(0) + 1):
+        # The fewest, since one flush may enter blocks that the next does not.
+        for moment in range(1, min(save(0) for _ in range(3)) + 1):
             with pytest.raises(KeyboardInterrupt) as raised:
                 save(moment)
             kept.append(raised)

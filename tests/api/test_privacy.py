@@ -57,6 +57,7 @@ def test_deleted_results_leave_no_text_anywhere(ws, model):
     ws.check()
 
 
+@pytest.mark.slow
 def test_deleted_logs_take_their_judgements_and_nothing_else(ws, model):
     marked = add_calls(ws)
     ws.evaluation("march", ws.logs, [ek.Relevance()], judge=model)
@@ -117,6 +118,7 @@ def test_what_was_made_from_logs_is_named_and_can_be_deleted(ws, model):
     assert (len(ws.history), len(ws.logs), list(ws.datasets)) == (1, 3, ["others too"])
 
 
+@pytest.mark.slow
 def test_a_log_leads_to_the_result_that_it_produced(ws, model):
     ws.execution().run(CASES, models=[model])
     ws.logs.where(input=ek.contains("SECRET")).delete().delete_copies()
@@ -151,6 +153,7 @@ def test_an_optimization_that_used_the_rows_is_named_and_can_be_deleted(ws, mode
     assert (len(left), holders(ws)) == ((1, {"prompts"}) if fate == "promoted" else (0, set()))
 
 
+@pytest.mark.slow
 def test_a_row_logged_during_a_deletion_does_not_set_off_a_merge_that_undoes_it(ws, monkeypatch):
     for _ in range(15):  # One short of a merge.
         add_logs(ws, {}, {})
@@ -204,6 +207,7 @@ def test_replaced_results_that_match_are_named_and_revive_nothing(ws):
     assert (holders(ws), ids(ws.results)) == (set(), current)
 
 
+@pytest.mark.slow
 def test_an_evaluation_loses_a_label_and_an_id_but_keeps_its_numbers(ws):
     ws.import_logs([{"id": name, "output": name} for name in ("SECRET", "b")])
     march = ws.evaluation("march", ws.logs, [ek.evaluator(lambda output: output, name="who")])
@@ -248,6 +252,7 @@ def test_a_filter_that_picks_some_rows_does_not_reach_for_the_others(ws):
     assert ws.logs.where(input=ek.contains("refund"), model="a").delete().copies == []
 
 
+@pytest.mark.slow
 def test_the_error_that_stopped_a_run_is_named(ws):
     def stopping(input):
         raise ek.EndpointError(f"Cannot answer {input}")
@@ -261,6 +266,7 @@ def test_the_error_that_stopped_a_run_is_named(ws):
     assert (holders(ws), len(ws.sql("from runs"))) == (set(), 2)
 
 
+@pytest.mark.slow
 def test_a_read_only_workspace_allows_dry_runs_alone(ws):
     for _ in range(2):
         ws.execution().run(CASES, target=lambda input: input, label="app")

@@ -6,6 +6,7 @@ import evalkit as ek
 from tests.support.results import add_logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_sql", [False, True])
 def test_rows_chosen_by_a_metric_are_returned_once_it_is_written(ws, by_sql):
     add_logs(ws, [{"output": text} for text in ("x old", "x new", "new", "x other")])

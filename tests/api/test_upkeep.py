@@ -37,6 +37,7 @@ def test_an_old_copy_of_a_file_does_not_bring_deleted_rows_back(ws):
     assert len(ws.logs) == 0
 
 
+@pytest.mark.slow
 def test_deleting_current_results_revives_none_but_deleting_a_run_undoes_it(ws):
     run(ws, "old")
     ws.history.where(id=ids(run(ws, "new", cases=CASES[:1]))).delete()
@@ -46,6 +47,7 @@ def test_deleting_current_results_revives_none_but_deleting_a_run_undoes_it(ws):
     assert len(ws.results) == len(ws.executions) == 0
 
 
+@pytest.mark.slow
 def test_clean_removes_only_expired_replies_unless_asked(ws, server, capsys):
     model = server.model("gpt-4o-mini")
     ws.execution(cache_ttl=timedelta(milliseconds=1)).run(CASES, models=[model])
@@ -63,6 +65,7 @@ def test_clean_removes_only_expired_replies_unless_asked(ws, server, capsys):
     assert len(ws.logs) == 4
 
 
+@pytest.mark.slow
 def test_clean_keeps_the_newest_executions(ws):
     for execution in ("c", "a", "b"):
         run(ws, "x", execution)
@@ -72,6 +75,7 @@ def test_clean_keeps_the_newest_executions(ws):
     assert ws.results.summary()[["execution", "mean"]].values.tolist() == [["a", 1], ["b", 1]]
 
 
+@pytest.mark.slow
 def test_an_import_without_times_and_a_rerun_count_as_new(ws):
     for execution in ("rerun", "old", "rerun"):
         run(ws, "x", execution)
@@ -97,6 +101,7 @@ def test_clean_leaves_a_run_in_progress_alone(ws):
     assert ws.results.df()["output"].tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_merge_brings_everything_once(ws, tmp_path):
     main = ek.open(tmp_path / "main")
     run(main, "x", "main")
@@ -114,6 +119,7 @@ def test_merge_brings_everything_once(ws, tmp_path):
     ws.check()
 
 
+@pytest.mark.slow
 def test_the_later_run_is_current_whichever_way_they_are_merged(ws, tmp_path):
     other = ek.open(tmp_path / "other")
     run(ws, "old")

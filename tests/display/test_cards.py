@@ -143,6 +143,7 @@ def test_a_displayable_shows_its_card():
     assert "A &lt;thing&gt;" in Thing()._repr_html_()
 
 
+@pytest.mark.slow
 def test_tables_load_no_chart_library():
     code = (
         "import sys, evalkit.display.cards; sys.exit(bool({'plotly', 'jinja2'} & {*sys.modules}))"

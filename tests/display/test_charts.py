@@ -265,6 +265,7 @@ def test_of_two_factors_one_has_a_colour_and_the_other_a_shape(ws):
     assert legend == ["frontier", "json", "plain", *"abcdefgh"]
 
 
+@pytest.mark.slow
 def test_a_night_that_crashed_on_its_hard_cases_is_never_drawn_as_the_best(ws):
     for day, scores in enumerate([passing(18), [True] * 15 + [ERROR] * 5]):
         when = {"created_at": START + timedelta(days=day), "cost": 1.0, "duration_ms": 1}

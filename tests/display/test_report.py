@@ -28,6 +28,7 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.slow
 def test_the_newest_execution_is_compared_with_the_one_before(ws, read):
     build(ws, 8, passing(10))
     build(ws, 9, passing(30), output="old")
@@ -60,6 +61,7 @@ def test_the_newest_execution_is_compared_with_the_one_before(ws, read):
     assert not any(report["left_out"].values())
 
 
+@pytest.mark.slow
 def test_a_pass_that_crashed_is_listed_as_a_regression(ws, read, tmp_path):
     build(ws, 1, passing(40))
     build(ws, 2, [ERROR] * 3 + [True] * 37)
@@ -70,6 +72,7 @@ def test_a_pass_that_crashed_is_listed_as_a_regression(ws, read, tmp_path):
     assert "Regressions: 3 of 3" in ws.results.report(tmp_path / "r.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"by": "prompt"}, {"baseline": "old"}])
 def test_variants_are_compared_in_the_latest_execution_and_not_over_all(
     ws, read, tmp_path, options
@@ -89,6 +92,7 @@ def test_a_total_cost_says_how_many_results_it_leaves_out(ws, tmp_path):
     assert r"cost: **\$4.00** · unpriced: **1**" in text
 
 
+@pytest.mark.slow
 def test_a_named_baseline_is_covered_however_old(ws, read):
     for day in range(3):
         build(ws, day, passing(day, 3))
@@ -99,6 +103,7 @@ def test_a_named_baseline_is_covered_however_old(ws, read):
         read(ws.results, baseline="biuld-0")
 
 
+@pytest.mark.slow
 def test_another_suite_is_never_taken_for_the_baseline(ws, read):
     build(ws, 1, passing(1, 3))
     build(ws, 2, passing(3, 3), first=100)
@@ -118,6 +123,7 @@ def test_a_model_that_only_one_execution_ran_does_not_move_the_verdict(ws, read)
     assert "weak" in report["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_changed_judge_is_named_and_other_metrics_are_still_compared(ws, read):
     for day in (1, 2):
         ids = build(ws, day, passing(2, 3))
@@ -131,6 +137,7 @@ def test_a_changed_judge_is_named_and_other_metrics_are_still_compared(ws, read)
     assert "tone is not compared" in report["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_report_too_large_keeps_what_matters_and_counts_the_rest(ws, read, monkeypatch):
     monkeypatch.setattr("evalkit.display.report.documents.MOST_BYTES", 135_000)
     build(ws, 1, passing(36), output="<" * 9000)
@@ -144,6 +151,7 @@ def test_a_report_too_large_keeps_what_matters_and_counts_the_rest(ws, read, mon
     assert report["headline"]["pass_rate"] == 34 / 40
 
 
+@pytest.mark.slow
 def test_markdown_leads_with_the_verdict_and_keeps_text_as_text(ws, tmp_path):
     build(ws, 1, passing(30), output="fine")
     build(ws, 2, passing(10), output="a | b\n</details> @octocat " + "x" * 100_000)
@@ -169,6 +177,7 @@ def test_logs_are_reported_by_model_with_failed_calls_first(ws, read):
     assert report["cases"][0]["error"] == "429"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["r.html", "r.json", "r.md"])
 def test_an_empty_dataset_gives_an_empty_report(ws, tmp_path, name):
     assert "0 results" in ws.results.report(tmp_path / name).read_text(encoding="utf-8")

@@ -48,6 +48,7 @@ def test_what_does_not_fit_is_still_counted(ws):
     assert (suite.children[0].name, suite.left_out, total(suite).results) == ("7", 48, 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["", ".", "a..b", ".a", "a.", "a\n.b\n", ".".join("x" * 20)])
 def test_odd_names_have_a_place(ws, name):
     add(ws, {name: True})

@@ -68,6 +68,7 @@ def test_checks_against_expected(check, output, expected, passes):
     assert value(check(output, expected)) is passes
 
 
+@pytest.mark.slow
 def test_every_built_in_runs_under_its_default_name(ws, server):
     arguments = {
         "Classify": [["yes", "no"]],

@@ -91,6 +91,7 @@ def test_content_harm_rates_four_harms_and_the_worst(ws, server):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply",
     [

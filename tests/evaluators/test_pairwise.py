@@ -135,6 +135,7 @@ def test_as_an_evaluator_it_compares_with_the_previous_output(ws, server):
     assert column(scored, "pairwise_position", "label") == ["neither", "neither", "first"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [None, 0.5])
 @pytest.mark.parametrize(("always", "passes"), [("A", False), ("B", False), ("tie", True)])
 def test_a_real_tie_passes_and_a_tie_by_position_fails(ws, server, always, passes, threshold):

@@ -83,6 +83,7 @@ def test_a_wide_branch_says_how_much_it_leaves_out(ws):
     assert len(page.show(listed={"": 140}).ask("tree")["root"]["children"]) == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "clicked", "against"),
     [

@@ -35,6 +35,7 @@ def test_the_sample_is_the_one_that_the_code_draws_and_has_no_failed_calls(ws):
     assert labelled < set(added[:30])
 
 
+@pytest.mark.slow
 def test_a_new_explorer_carries_on_at_the_first_row_without_a_label(ws):
     add_logs(ws, [{"output": "Hi"}] * 5)
     first = Page(ws.explore("label"))
@@ -47,6 +48,7 @@ def test_a_new_explorer_carries_on_at_the_first_row_without_a_label(ws):
     assert [row["given"] for row in rows] == [0, 1, None, None]
 
 
+@pytest.mark.slow
 def test_agreement_is_shown_only_once_every_row_has_a_label(ws):
     added = add_results(ws, [True, True, False, False])
     page = Page(ws.explore("label"))
@@ -78,6 +80,7 @@ def test_labels_never_replace_or_reveal_an_evaluator_s_scores(ws):
     assert list(ws.results.df()["score"]) == [1]
 
 
+@pytest.mark.slow
 def test_a_sample_of_unlabelled_rows_holds_still_while_it_is_labelled(ws):
     added = add_logs(ws, [{}] * 6)
     ws.label(added[0], "human_ok", True)
@@ -119,6 +122,7 @@ def test_the_end_of_a_long_answer_is_shown(ws):
     assert "characters left out" in turn["text"]
 
 
+@pytest.mark.slow
 def test_no_view_takes_the_plain_mean_of_labels_that_a_queue_chose_unevenly(ws, tmp_path):
     good = [n % 10 > 0 for n in range(400)]
     ids = add_results(

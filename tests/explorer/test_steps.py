@@ -78,6 +78,7 @@ def agent(tmp_path_factory):
     return ws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", ["results", "logs", "steps", "sessions"])
 def test_every_kind_of_row_opens_to_its_steps_with_times_costs_and_the_failure(agent, view):
     page = Page(getattr(agent, view).explore())
@@ -170,6 +171,7 @@ def test_files_and_steps_show_in_the_detail_the_label_view_and_the_report(
     check_steps(root)
 
 
+@pytest.mark.slow
 def test_a_report_holds_the_files_of_its_failures_first_and_keeps_to_its_size(
     ws, tmp_path, monkeypatch
 ):

@@ -98,6 +98,7 @@ def test_nothing_is_lost_or_doubled_while_the_log_grows_and_drops_its_oldest(ws,
     assert {query["per_page"] for _, query in server.requests} == {"50"}
 
 
+@pytest.mark.slow
 def test_a_later_pull_asks_only_for_what_is_new_or_came_late(ws, server, pull):
     server.logs = [gateway_log(n) for n in range(300)]
     assert pull().added == 300

@@ -50,6 +50,7 @@ def stored(ws):
     return "".join(ws.sql(f"select * from {table}").to_csv() for table in tables)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["logs", "results"])
 def test_tables(ws, write, table):
     row = ROW | (BODIES if table == "logs" else {"params": {"route": [{"api_key": KEY}]}})
@@ -66,6 +67,7 @@ def test_tables(ws, write, table):
         assert json.loads(found.request)["body"] == {"messages": SAID}
 
 
+@pytest.mark.slow
 def test_other_tools_files(ws, write):
     arguments = {"model": "m", "prompt": "Hi", "api_key": KEY}
     attributes = {"openinference__span__kind": "LLM", "app__api_key": KEY}

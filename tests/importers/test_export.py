@@ -86,6 +86,7 @@ def test_spreadsheets_keep_text_as_text(source, tmp_path):
     assert (cells[0].value, {cell.data_type for cell in cells}) == ("=1+1", {"s"})
 
 
+@pytest.mark.slow
 def test_what_is_typed_over_an_export_wins(source, ws, tmp_path, values):
     path = source.history.export(tmp_path / "a.csv")
     sheet = pd.read_csv(path, dtype=str, keep_default_na=False)
@@ -109,6 +110,7 @@ def test_an_earlier_export_s_directions_are_read(source, ws, values):
     assert ws.import_results(frame).higher_is_better == {"edits": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.xlsx"])
 def test_an_export_gives_its_cases_back_with_their_types(ws, tmp_path, name):
     talk = [{"role": "user", "content": "Hi"}]
@@ -176,6 +178,7 @@ def test_a_run_that_was_cut_short_is_still_read_as_one(cut_short, ws, tmp_path, 
     assert "runs" not in cut_short.import_results(path)._outcome.beside
 
 
+@pytest.mark.slow
 def test_a_frame_has_more_columns_only_where_its_rows_need_them(cut_short):
     whole = cut_short.results.where(execution="early", edits=1)
     assert list(whole.df())[len(whole.columns) :] == ["run_details"]
@@ -194,6 +197,7 @@ def test_a_frame_s_labels_stay_labels(ws, tmp_path):
     assert copy.results.df().stars.tolist() == ["1", "a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "later"), [("logs", ["session_id"]), ("results", ["cached", "finish_reason"])]
 )

@@ -10,6 +10,7 @@ from evalkit.core.values import to_json
 SAMPLES = Path(__file__).with_name("samples")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["capitals.eval", "capitals.json.gz"])
 def test_current_inspect(ws, values, name):
     assert ws.import_results(SAMPLES / name).added == 6
@@ -29,6 +30,7 @@ def test_current_inspect(ws, values, name):
     assert (match["mean"], match["errors"] > 0) == (0.5, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["promptfoo.json.gz", "promptfoo.jsonl.gz"])
 def test_current_promptfoo(ws, values, name):
     ws.import_results(SAMPLES / name, defaults={"execution": "mine"})
@@ -266,6 +268,7 @@ def test_an_inspect_sample_that_also_calls_an_unpriced_model_has_no_cost(ws, wri
     assert found == [(pytest.approx(0.004), "computed"), (None, None)]
 
 
+@pytest.mark.slow
 def test_a_name_sets_a_direction_unless_the_file_shows_which_rows_pass(ws, write):
     spec = {"task": "t", "task_id": "1", "run_id": "1", "model": "a", "created": "2026-03-01"}
     scores = {"toxicity": {"value": 0.2}, "refusal": {"value": "C"}}

@@ -41,6 +41,7 @@ def test_the_same_calls_with_other_columns_add_only_what_is_new(ws, write, again
     assert ws.logs.df().id.tolist()[:3] == ids
 
 
+@pytest.mark.slow
 def test_what_the_other_columns_hold_is_taken_or_named(ws, write, tmp_path):
     first = write("in/a.csv", CALLS.to_csv())
     second = write(
@@ -71,6 +72,7 @@ def test_other_calls_of_the_same_time_all_count(ws, other):
     assert ws.import_logs(other).added == len(other)
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(
     st.lists(
@@ -87,6 +89,7 @@ def test_any_exports_of_a_growing_log_give_each_call_once(tmp_path_factory, expo
     assert sorted(ws.logs.df().input) == sorted(log.input[: max(count for count, _ in exports)])
 
 
+@pytest.mark.slow
 def test_a_changed_cost_or_thumb_is_taken(ws):
     def load(cost, thumb):
         rows = [{"id": "a", "cost": cost, "feedback": thumb}, {"id": "b", "cost": 5}]
@@ -126,6 +129,7 @@ def test_prices_fill_in_a_cost_and_never_replace_a_reported_one(ws):
     assert ws.logs.df(["cost", "cost_source"]).values.tolist() == [[9, "reported"], [2, "computed"]]
 
 
+@pytest.mark.slow
 def test_results_are_corrected_too(ws):
     frame = ws.execution("e").run([{"input": "a"}], target=lambda input: input).df()
     assert ws.import_results(frame).notes == []
@@ -137,6 +141,7 @@ def test_results_are_corrected_too(ws):
 ANSWERS = pd.DataFrame({"output": ["a", "a", "a", "b"], "score": [1, 1, 0, 1], "secs": 2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{"team": list("wxyz")}, {"time": AT}, {"expected": "a"}])
 def test_results_with_no_case_are_not_doubled_by_one_more_column(ws, more):
     ws.import_results(ANSWERS, metrics=["score"])
@@ -156,6 +161,7 @@ def test_results_with_no_case_are_not_doubled_by_one_more_column(ws, more):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", [{"score": 0.5}, {"secs": 3}, {"output": "c"}])
 def test_other_results_with_no_case_all_count(ws, other):
     ws.import_results(ANSWERS, metrics=["score"])

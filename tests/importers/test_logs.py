@@ -15,6 +15,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 def test_every_container_gives_the_same_logs(ws, write, tmp_path, values, monkeypatch):
     frame = pd.DataFrame(ROWS)
     typed = frame.assign(created_at=pd.to_datetime(frame.created_at))
@@ -176,6 +177,7 @@ def test_scores_can_be_added_to_logs_that_were_imported_without(ws, write):
     assert ws.logs.df().good.tolist() == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_the_azure_trace_and_llmperf_need_no_mapping(ws, shared, values):
     ws.import_logs(shared / "azure-llm-trace")
     assert values("select count(*), sum(tokens_in), sum(tokens_out) from logs") == [

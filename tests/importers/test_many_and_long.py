@@ -14,6 +14,7 @@ CALL = "2026-03-01 10:00,m,Hi,5\n"
 KEY = "made-up-key-0123456789"
 
 
+@pytest.mark.slow
 def test_a_folder_gives_what_its_files_give_one_by_one(ws, write, tmp_path):
     days = [CALL * 2, CALL * 3 + "2026-03-02,m,Yo,1\n", "", "14/03/2026,m,Late,7\n"]
     paths = [write(f"days/{n}.csv", HEADER + rows) for n, rows in enumerate(days)]
@@ -53,6 +54,7 @@ def test_results_get_the_names_and_versions_that_a_run_gives_their_cases(ws):
     assert sorted(found) == sorted([c.scenario, c.version] for c in ek.read_cases(cases))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 def test_long_rows_need_little_memory(ws, tmp_path, monkeypatch, ending):
     def small_database(scratch):

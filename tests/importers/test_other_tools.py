@@ -105,6 +105,7 @@ def test_mlflow_table_keeps_a_failed_judge_as_an_error(ws, values):
     ]
 
 
+@pytest.mark.slow
 def test_mlflow_genai_tells_expectations_from_scores(ws, values):
     ws.import_file(SAMPLES / "mlflow_genai.csv.gz")
     assert dict(values(SCORES)) == {
@@ -196,6 +197,7 @@ def test_counts_that_only_the_stored_reply_has(ws, values):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "embed", ["<script>run({})</script>".format, lambda x: f'<i a="{html.escape(x)}">']
 )
@@ -368,6 +370,7 @@ def test_sql_takes_a_frame_among_its_parameters_and_keeps_its_own_tables(ws):
         ws.sql("select $n", n=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "theirs", ["query_answer", "trim(query_answer, 'query')", '"query_answer"']
 )

@@ -42,6 +42,7 @@ def install(write, monkeypatch):
     sys.modules.pop("acme_evalkit", None)
 
 
+@pytest.mark.slow
 def test_an_installed_format_is_recognized_and_gets_the_whole_pipeline(ws, write, values, install):
     install("acme_evalkit:Acme")
     path = write("a.json", {"acme_version": 1, "checks": [CHECK, {"asked": "Bye"}]})

@@ -22,6 +22,7 @@ def load(ws, shared):
     return load
 
 
+@pytest.mark.slow
 def test_http_exchanges(load, values):
     load("openai-http/pairs.jsonl")
     totals = "count(tokens_in), sum(tokens_in), sum(tokens_out), sum(tokens_cached)"
@@ -111,6 +112,7 @@ def test_saved_streams(load, values):
     assert first == answers[0]
 
 
+@pytest.mark.slow
 def test_batches(ws, load, values, shared):
     with pytest.raises(ek.InputError, match="no results"):
         ws.import_logs(shared / "formats/openai-batch/complete.input.jsonl")
@@ -162,6 +164,7 @@ def test_traces_give_one_log_for_each_call(ws, load, values, name, tokens, durat
     assert set(steps.parent_id.dropna()) < set(steps.id)
 
 
+@pytest.mark.slow
 def test_inspect(load, values):
     done = load("inspect")
     assert "'cancelled'" in " ".join(done.notes)
@@ -183,6 +186,7 @@ def test_inspect(load, values):
     assert values(f"{calls} evaluator_logs as log {linked}") == [(1, 235, 141)]
 
 
+@pytest.mark.slow
 def test_promptfoo(load, values):
     load("promptfoo/sample-export.json")
     assert values(f"""select {TOKENS}, count(distinct scenario), sum(pass), count(error),
@@ -199,6 +203,7 @@ def test_promptfoo(load, values):
     assert values(f"select {TOKENS} from evaluator_logs") == [(4, 848, 141)]
 
 
+@pytest.mark.slow
 def test_promptfoo_replies_from_its_own_cache(load, values):
     load("promptfoo/simple-cli-output.json")
     assert values(
@@ -218,6 +223,7 @@ def test_litellm(load, values):
     ]
 
 
+@pytest.mark.slow
 def test_langfuse(load, values):
     load("langfuse")
     assert values(f"""select {TOKENS}, round(sum(cost), 8), sum(toxicity), sum(hallucination),

@@ -103,6 +103,7 @@ def test_the_order_of_a_date(ws, write, values, text, arguments, month, day):
     assert values("select created_at from logs") == [(datetime(2026, month, day, tzinfo=UTC),)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [

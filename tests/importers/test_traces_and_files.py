@@ -131,6 +131,7 @@ def test_an_export_holds_its_files_and_steps(source, ws, tmp_path, monkeypatch, 
     assert [case.version[:16] for case in cases] == [row["case_version"] for row in wanted[0]]
 
 
+@pytest.mark.slow
 def test_sessions_are_exported_and_never_imported_as_calls(source, ws, tmp_path):
     path = source.sessions.export(tmp_path / "a.jsonl")
     session = json.loads(path.read_text())

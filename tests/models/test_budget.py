@@ -102,6 +102,7 @@ def test_each_attempt_of_a_client_that_gets_no_reply_needs_money_of_its_own(ws, 
     assert ws.executions["state"].tolist() == ["partial"]
 
 
+@pytest.mark.slow
 def test_the_datasets_of_an_evaluation_draw_on_one_budget(ws, server):
     server.script = lambda _: Answer('{"reason": "Fine.", "score": 5}', tokens_out=100)
     results = ws.execution().run(questions(6), target=shout)

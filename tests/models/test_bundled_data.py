@@ -20,6 +20,7 @@ def test_the_folder_is_small():
     assert sum(path.stat().st_size for path in DATA.iterdir()) < 2_000_000
 
 
+@pytest.mark.slow
 def test_each_result_has_the_call_that_its_prompt_makes_of_its_case(demo):
     prompts = {
         each["name"]: ek.Prompt(**each) for each in json.loads((DATA / "prompts.json").read_bytes())

@@ -85,6 +85,7 @@ def test_headers_from_the_environment_count_too(ws, server, monkeypatch):
         assert ws.execution("a").run(CASE, models=[server.model()]).df().output[0] == route
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["traceparent", "x-request-id", "x-api-key", "Helicone-Auth"])
 def test_tracing_ids_and_rotated_keys_keep_the_cache(ws, server, header):
     for value in ("first", "second"):
@@ -93,6 +94,7 @@ def test_tracing_ids_and_rotated_keys_keep_the_cache(ws, server, header):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_a_target", [False, True])
 def test_variants_that_differ_only_by_key_keep_their_own_replies(ws, server, through_a_target):
     server.script = lambda request: request.headers["authorization"][-1]

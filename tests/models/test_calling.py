@@ -93,6 +93,7 @@ def test_a_model_can_use_the_users_own_client(ws, server, kind):
     assert ("/deployments/gpt-4o/" in server.requests[0].path) == (kind == "azure")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [Fault(429), Fault(500), Fault.DROP, Answer("late", delay=1), Raw('{"error":{"code":502}}')],
@@ -104,6 +105,7 @@ def test_passing_faults_are_retried_in_one_log(ws, server, fault):
     assert [(row["attempts"], row["success"]) for row in logged(ws)] == [(2, True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "attempts", "transient"),
     [

@@ -64,6 +64,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.dictionaries(FIELDS, JSON) | st.text(), st.sampled_from([200, 500]))
 def test_any_body_can_be_read(body, status):
     call = read_exchange({"model": "gpt-4o"}, body, status)

@@ -82,6 +82,7 @@ def test_tokens_by_provider(by_line, lines, with_usage, sums):
         assert (sum(known) if known else None) == expected
 
 
+@pytest.mark.slow
 def test_failures_include_those_inside_a_200_stream(by_line):
     assert {n: row["status_code"] for n, row in by_line.items() if not row["success"]} == FAILED
     assert "Tool call validation failed" in by_line[30]["error"]

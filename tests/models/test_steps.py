@@ -126,6 +126,7 @@ def test_a_step_keeps_no_key_and_no_more_text_than_its_client(ws, server):
     assert not holders(ws, "Jane Doe")
 
 
+@pytest.mark.slow
 def test_a_run_gives_its_steps_to_evaluators_now_and_later(ws, server):
     cases = [
         {"scenario": order, "input": order, "expected_tool_calls": ["lookup"]} for order in "67"
@@ -164,6 +165,7 @@ def test_a_field_called_steps_is_still_the_users_own(ws):
     assert results.evaluate([own]).df()["own"].tolist() == [1]
 
 
+@pytest.mark.slow
 def test_logs_are_judged_on_what_was_retrieved_before_them(ws, server):
     client = ws.client(server.client())
     with ek.log_context(event_id="ticket"):
@@ -181,6 +183,7 @@ def test_logs_are_judged_on_what_was_retrieved_before_them(ws, server):
     assert grounded.fillna(0).tolist() == [0, 5]
 
 
+@pytest.mark.slow
 def test_steps_are_a_dataset_like_any_other(ws, tmp_path):
     with ws.capture():
         for order in "6777":
@@ -209,6 +212,7 @@ def test_steps_are_a_dataset_like_any_other(ws, tmp_path):
         assert db.sql("select count(error) from steps").fetchall() == [(3,)]
 
 
+@pytest.mark.slow
 def test_deleting_a_requests_logs_takes_its_steps(ws, server):
     agent = agent_on(ws.client(server.client()))
     for user in ("ann", "bob"):

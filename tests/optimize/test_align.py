@@ -44,6 +44,7 @@ def rows(ws, server):
 pytestmark = pytest.mark.filterwarnings("ignore:Too few test cases")
 
 
+@pytest.mark.slow
 def test_examples_alone_align_it_and_tuned_labels_stay_out_of_calibration(ws, rows, server):
     model = server.model()
     aligned = rows.align(RUBRIC, "human_ok", judge=model, max_calls=300)
@@ -72,6 +73,7 @@ def test_examples_alone_align_it_and_tuned_labels_stay_out_of_calibration(ws, ro
     assert (removal.delete_copies().copies, holders(ws, example)) == ([], set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["model", "function"])
 def test_a_proposer_rewrites_the_criteria(rows, server, kind):
     def proposer(rubric, mistakes):
@@ -84,6 +86,7 @@ def test_a_proposer_rewrites_the_criteria(rows, server, kind):
     assert aligned.gain.diff > 0
 
 
+@pytest.mark.slow
 def test_a_rubric_that_nothing_beats_is_measured_and_kept(rows, server):
     right = ek.Rubric("It is not rude or vague.")
     aligned = rows.align(right, "human_ok", judge=server.model(), max_calls=100)
@@ -123,6 +126,7 @@ def test_rows_on_which_people_are_split_are_held_out_like_the_others(ws, rows, s
     assert found["used_in_tuning"] > 50  # More than all the rows on which people agree.
 
 
+@pytest.mark.slow
 def test_conversations_are_tuned_on_or_held_out_whole(ws, server, recwarn):
     server.script = judge
     kinds = ["fine", "rude"] * 50
@@ -143,6 +147,7 @@ def test_conversations_are_tuned_on_or_held_out_whole(ws, server, recwarn):
     assert not [each for each in recwarn if "prefill" in str(each.message)]
 
 
+@pytest.mark.slow
 def test_the_turns_of_a_session_are_held_out_together(ws, server):
     server.script = judge
     ws.import_logs(

@@ -90,6 +90,7 @@ def test_the_budget_covers_the_judge_and_keeps_the_tests_share(ws, server):
     assert (found.stop_reason, found.gain.n, found.gain.diff) == ("budget_usd", 20, 0.25)
 
 
+@pytest.mark.slow
 def test_a_budget_that_only_the_test_would_use_up_says_so_and_can_be_raised(ws, server, capsys):
     server.script = lambda request: Answer(quiz.script(request), tokens_in=10, tokens_out=10)
     model = server.model("agent", price=ek.Price(input=0, output=100), max_tokens=10)

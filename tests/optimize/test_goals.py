@@ -31,6 +31,7 @@ def test_metrics_are_rescaled_turned_the_right_way_and_weighted(ws):
     assert (row["diff"], row["verdict"]) == (-2.25, "better")
 
 
+@pytest.mark.slow
 def test_a_number_with_no_scale_must_be_given_one_or_no_weight(ws):
     def length(output):
         return len(output)
@@ -72,6 +73,7 @@ def polite(metadata) -> bool:
     return not metadata["rude"]
 
 
+@pytest.mark.slow
 def test_a_guard_bars_the_highest_score(ws):
     settings = {"evaluators": [ek.ExactMatch(), polite], "target": rude_on({"q107"}), **SETS}
     systems = ("Rude bees cats dogs", "bees")
@@ -100,6 +102,7 @@ def test_a_guard_that_breaks_only_in_the_test_withholds_the_verdict_and_promotio
     assert found.promote(force=True) == ws.prompts["quiz"]
 
 
+@pytest.mark.slow
 def test_a_cap_on_cost_bars_a_better_model_and_a_goal_picks_the_cheaper_of_equals(ws, server):
     server.script = lambda request: quiz.script(request) if request.model == "weak" else "right"
     weak, fair, dear = (
@@ -122,6 +125,7 @@ def test_a_cap_on_cost_bars_a_better_model_and_a_goal_picks_the_cheaper_of_equal
     assert thrifty.metrics.set_index("metric").loc["cost", "diff"] < 0
 
 
+@pytest.mark.slow
 def test_latency_can_be_capped(ws, server):
     server.script = lambda r: Answer(quiz.script(r), delay=0.4 * ("Slow" in r.system))
     proposer = offering("Slow bees cats dogs", "bees")
@@ -141,6 +145,7 @@ def test_an_unknown_cost_is_not_taken_as_free(ws, server):
     assert not server.requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crashing", ["target", "evaluator"])
 def test_a_candidate_does_not_win_by_crashing_on_hard_cases(ws, crashing):
     def target(input, prompt):

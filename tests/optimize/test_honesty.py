@@ -69,6 +69,7 @@ def test_a_prompt_that_only_wins_the_validation_cases_gains_nothing(ws):
     assert found.gain.low < 0 < found.gain.high
 
 
+@pytest.mark.slow
 def test_the_luckiest_of_equal_prompts_is_not_reported_as_a_gain(ws):
     def coin(input, prompt):
         return random.Random(f"{input}{prompt.system}").choice(["right", "wrong"])
@@ -151,6 +152,7 @@ def test_a_case_keeps_its_set_whatever_the_others_and_equal_inputs_share_one(inp
     assert max(Counter(number for number, _ in places).values()) == 1
 
 
+@pytest.mark.slow
 def test_there_is_no_limit_on_cases(ws):
     found = quiz.optimize(ws, train=quiz.cases(6000), max_calls=900)
 

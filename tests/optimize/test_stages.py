@@ -44,6 +44,7 @@ def test_a_function_mends_each_stage_with_one_change_at_a_time(ws):
     assert ws.prompts["rewriter"] == found.best["rewrite"]
 
 
+@pytest.mark.slow
 def test_a_model_sees_each_call_and_names_the_prompt_to_change(ws, server):
     def script(request):
         if request.model != "proposer":

@@ -35,6 +35,7 @@ def with_proposer(server, propose, agent=quiz.script):
     return {"model": server.model(), "proposer": server.model("gpt-4o"), "train": FEW}
 
 
+@pytest.mark.slow
 def test_a_model_proposes_from_training_failures_reasons_and_notes(ws, server):
     def graded(output):
         return ek.Metric(output == "right", reason="It ignored the topic.")
@@ -103,6 +104,7 @@ def retyped(tool):
     return json.loads(json.dumps(tool).replace("integer", "number"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tune", "changes", "why"),
     [
@@ -132,6 +134,7 @@ def test_a_proposal_that_changes_what_must_stay_is_never_run(ws, tune, changes, 
     assert why in " ".join(repr(found).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply", ["I cannot.", {"changes": {"system": 7}}, {"changes": {"x": ""}}, Answer(refusal="No")]
 )
@@ -176,6 +179,7 @@ def test_the_model_is_chosen_from_a_list(ws, server):
     assert ws.prompts.versions("quiz")["model"].iloc[-1] == "gpt-4o"
 
 
+@pytest.mark.slow
 def test_conversations_are_played_by_the_judge(ws, server):
     def script(request):
         if request.model == "gpt-4o":
@@ -201,6 +205,7 @@ def test_conversations_are_played_by_the_judge(ws, server):
     assert set(found.usage.query("role == 'judge'")["model"]) == {"gpt-4o"}
 
 
+@pytest.mark.slow
 def test_a_config_is_reused_and_overridden_and_takes_files_and_logs(ws, server, tmp_path):
     path = tmp_path / "cases.jsonl"
     path.write_text("\n".join(map(json.dumps, FEW)))

@@ -110,6 +110,7 @@ def test_a_models_own_client_sends_the_batch(build, server, kind):
     assert (results.df()["exact_match"].sum(), server.sizes) == (3, [3])
 
 
+@pytest.mark.slow
 @both
 def test_failed_and_expired_requests_are_errors_that_a_rerun_sends_again(build, server, api):
     fates = {"q0": Fault(400, "Too long."), "q1": Fault(500), "q2": EXPIRED}
@@ -125,6 +126,7 @@ def test_failed_and_expired_requests_are_errors_that_a_rerun_sends_again(build, 
     assert server.sizes == [6, 3]
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("hook", ["before", "after"])
 def test_a_lost_answer_to_a_submission_never_doubles_it(ws, server, api, hook):
@@ -137,6 +139,7 @@ def test_a_lost_answer_to_a_submission_never_doubles_it(ws, server, api, hook):
     assert server.sizes == [4, 4]
 
 
+@pytest.mark.slow
 def test_an_interrupted_judge_is_picked_up_and_asked_afresh_once_done(ws, build, server):
     rows = build.run(questions(30), target=lambda input: input)
 
@@ -167,6 +170,7 @@ def test_embeddings_go_in_a_batch_and_a_judge_drops_what_its_model_refuses(build
     assert (server.sizes, server.requests) == ([4, 4, 4], [])
 
 
+@pytest.mark.slow
 def test_batches_keep_within_the_limits(build, server, monkeypatch):
     monkeypatch.setattr(batch_apis.OpenAIBatchApi, "most_requests", 8)
     server.queue_limit = 5

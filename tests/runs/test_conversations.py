@@ -137,6 +137,7 @@ def test_a_bad_override_names_its_case(ws, server):
         talk(ws, [{**CASE, "max_turns": "lots"}], target=lambda: "hi")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mark", ["**[GOAL MET]**", "[goal met].", "GOAL MET", "Or [GIVE UP]?</think>[GOAL_MET]"]
 )

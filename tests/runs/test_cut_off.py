@@ -9,6 +9,7 @@ from tests.support.openai_server import Answer, Raw
 from tests.support.running import MODEL, questions, rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["", " \n", "<think>Q0, I think. Let me"])
 def test_no_answer_is_an_error_that_names_the_limit(ws, build, server, text):
     server.script = lambda _: Answer(text, finish_reason="length", tokens_out=500)
@@ -32,6 +33,7 @@ def test_one_token_on_purpose_is_scored(build, server, text, score):
     assert (result["error"], result["exact_match"]) == (None, score)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "finish", [lambda r: r, lambda r: r.output_text, lambda r: json.loads(r.output_text)]
 )

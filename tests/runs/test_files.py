@@ -42,6 +42,7 @@ def images(request):
     return [p["image_url"]["url"] for p in request.messages[-1]["content"] if "image_url" in p]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["file", "path", "url"])
 def test_a_model_and_its_judge_get_the_image_which_is_stored_once(ws, server, tmp_path, form):
     (path := tmp_path / "scan.png").write_bytes(SCAN)
@@ -79,6 +80,7 @@ def test_base64_in_a_logged_request_becomes_a_file(ws, server):
     assert stored(ws) == by_hash(SCAN)
 
 
+@pytest.mark.slow
 def test_files_follow_their_rows_through_merge_check_and_delete(ws, tmp_path):
     cases = [
         {"scenario": n, "input": ek.File(d)}

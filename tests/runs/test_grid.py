@@ -97,6 +97,7 @@ def test_a_cached_result_keeps_its_cost_and_time_while_its_log_is_free(ws, serve
     assert len(hit) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "change", "calls"),
     [
@@ -145,6 +146,7 @@ def test_a_busy_endpoint_costs_no_case(build, server):
     assert build.run(questions(30), models=MODEL).df()["exact_match"].sum() == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("concurrency", "peak"), [(None, 16), (3, 3)])
 def test_concurrency_covers_the_whole_grid(build, server, concurrency, peak):
     server.script = lambda request: Answer("x", delay=0.3 if request.number <= peak else 0)
@@ -170,6 +172,7 @@ def test_a_wrong_key_stops_the_run_with_one_message(ws, build, server, through_t
     assert ws.executions[["state", "not_run"]].values.tolist() == [["partial", 500]]
 
 
+@pytest.mark.slow
 def test_the_budget_ends_a_run_as_partial_and_a_rerun_completes_it(ws, build, server, capsys):
     server.script = lambda request: Answer(request.text.upper(), tokens_in=30, tokens_out=5)
     model = ek.Model("own", price=PRICE, max_tokens=5)  # Four cents a call.

@@ -134,6 +134,7 @@ def test_a_session_on_one_file_keeps_the_results_of_the_others(ws, project, caps
     assert len(ws.results) == 13
 
 
+@pytest.mark.slow
 def test_a_gate_that_could_not_fail_is_refused(project, capsys):
     project.write_text("def test_plain(): pass")
     assert session(capsys, "--evalkit-baseline=Default")[0] == pytest.ExitCode.USAGE_ERROR

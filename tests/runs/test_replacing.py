@@ -79,6 +79,7 @@ def test_history_shows_what_an_edit_did(ws, build):
     assert change[["diff", "wins", "verdict"]].values.tolist() == [[1, 30, "better"]]
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.lists(st.tuples(st.sets(st.integers(0, 4), min_size=1), st.booleans()), max_size=4))
 def test_current_results_match_the_rule_worked_by_hand(tmp_path_factory, runs):

@@ -21,6 +21,7 @@ def interrupted(ws, evaluators=None):
     return app, seen
 
 
+@pytest.mark.slow
 def test_only_what_is_missing_failed_or_edited_is_run(ws):
     app, seen = interrupted(ws)
     cases = questions(6)

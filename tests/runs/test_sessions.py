@@ -28,6 +28,7 @@ def talk(client, questions, window=None, guard=False):
     return [SYSTEM, *history]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "guard"), [(None, False), (3, False), (1, False), (3, True)])
 def test_the_whole_conversation_is_put_together(ws, server, window, guard):
     server.script = lambda request: "safe" if "safe" in request.system else f"A{request.number}"
@@ -78,6 +79,7 @@ def test_a_case_from_an_agents_turn_starts_before_its_tools_ran(ws):
     assert len(ws.logs.to_cases()["input"][0]) == 3  # One call, to replay on another model.
 
 
+@pytest.mark.slow
 def test_sessions_are_judged_labelled_and_deleted(ws, server):
     client = ws.client(server.client())
     for name, last in (("a", "thanks, solved"), ("b", "Jane Doe gives up")):
@@ -106,6 +108,7 @@ def test_sessions_are_judged_labelled_and_deleted(ws, server):
     ws.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resends", [True, False])
 def test_checkmate(ws, shared, resends):
     lines = (shared / "checkmate/conversations.jsonl").read_text().splitlines()

@@ -376,6 +376,7 @@ def test_an_evaluator_of_stored_rows_may_start_a_loop_inside_a_running_one(build
     assert (scored.df()["same"].tolist(), still_running) == ([1, 1], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -49,6 +49,7 @@ def test_losers_are_dropped_and_do_not_read_as_partial(ws, build, capsys, tmp_pa
     assert (lows[0] < lows[2]).all()
 
 
+@pytest.mark.slow
 def test_a_near_tie_runs_to_the_end_and_a_crash_is_a_loss(build):
     rates = {"a": 0.7, "b": 0.71, "crashes": 0.2}
     best = race(build, rates, crash=["crashes"]).best("exact_match")
@@ -61,6 +62,7 @@ def test_a_near_tie_runs_to_the_end_and_a_crash_is_a_loss(build):
     assert "No variant is clearly the best" in repr(best)
 
 
+@pytest.mark.slow
 def test_it_keeps_to_a_budget_and_goes_on_without_paying_twice(ws, build, server):
     rates = {"poor": 0.0, "fair": 0.75, "good": 0.95}
     server.script = lambda r: r.text.upper() if is_right(r.text, r.model, rates) else "wrong"
@@ -147,6 +149,7 @@ def test_tradeoffs_keep_every_case_that_the_leaders_of_a_race_ran(build):
     assert found["exact_match"].tolist() == pytest.approx(by_hand["mean"].tolist())
 
 
+@pytest.mark.slow
 def test_a_race_is_still_one_after_an_answer_is_corrected(ws, build):
     results = race(build, {"poor": 0.0, "fair": 0.55, "good": 0.95})
     kept = ws.cases.add("kept", questions(200)).edit(results.df()["scenario"][0], expected="wrong")
@@ -173,6 +176,7 @@ def test_prompts_are_not_pooled_over_models_that_a_race_dropped_with_one(build):
         results.compare(baseline="old")
 
 
+@pytest.mark.slow
 def test_best_of_a_scored_sample_weighs_its_errors_as_a_summary_does(ws):
     rows = [
         {"model": model, "input": f"q{n}", "expected": "yes"}

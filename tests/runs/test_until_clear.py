@@ -27,6 +27,7 @@ def run(build, rates, count=300, crash=(), **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("old", "new", "verdict"), [(0.5, 0.9, "better"), (0.9, 0.5, "worse")])
 def test_it_stops_early_and_a_later_comparison_agrees(ws, build, capsys, old, new, verdict):
     results = run(build, {"old": old, "new": new}, repeats=2).df()
@@ -81,6 +82,7 @@ def test_a_metric_with_no_scale_is_refused_at_the_first_result(ws):
     assert len(ws.history) <= 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unsafe", "verdict"), [(0.1, "worse"), (0, "unclear")])
 def test_it_goes_on_while_another_metric_could_hide_a_loss(ws, unsafe, verdict):
     def app(input, model):

@@ -84,6 +84,7 @@ def stops(differences):
     return any(sequence.add(d) or sequence.is_clear() for d in differences.tolist())
 
 
+@pytest.mark.slow
 def test_looking_after_every_case_rarely_raises_a_false_alarm_and_finds_a_gain():
     random = np.random.default_rng(0)
     assert sum(map(stops, random.choice([1, -1, 0], (100, 300), p=[0.1, 0.1, 0.8]))) <= 5

@@ -56,6 +56,7 @@ def test_any_history_of_writes_reads_as_a_dict_does(ws, monkeypatch):
     assert ids(ws.logs.where(grade=2)) == sorted(row for row in truth if truth[row] == 2)
 
 
+@pytest.mark.slow
 def test_rows_stay_aligned_across_row_groups_and_files(ws, monkeypatch):
     monkeypatch.setattr(aligned, "_CHUNK_ROWS", 100_000)
     with staging(ws._store) as stage:
@@ -104,6 +105,7 @@ def test_new_rows_leave_the_rest_of_the_cache_alone(ws):
     assert set(before) < set(cached(ws))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["*.parquet", "index.json"])
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"[1, 2]")])
 def test_a_damaged_cache_is_rebuilt(ws, name, harm):
@@ -123,6 +125,7 @@ def test_values_whose_file_was_moved_out_are_not_remembered(ws):
     assert grades(ws.logs.df()) == {"a": 4}
 
 
+@pytest.mark.slow
 def test_deleting_rows_takes_their_reasons_out_of_the_cache(ws):
     add_logs(ws, {}, {})
     ws._store.append(metrics=[score("log-0", "grade", 4, reason="private")])

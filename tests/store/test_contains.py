@@ -53,6 +53,7 @@ def stored(tmp_path_factory):
     return ws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(TEXTS)))
 def test_a_text_is_found_in_every_spelling_and_nowhere_else(stored, number):
     wanted, holders = ek.contains(TEXTS[number]), sorted(f"{number} {name}" for name in SHAPES)

@@ -47,6 +47,7 @@ def test_two_copies_that_merged_the_same_files_can_be_combined(ws, tmp_path):
     assert len(ids(ws.logs)) == len(set(ids(ws.logs))) == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later_files", [0, 20])
 def test_a_restored_buffer_doubles_nothing_and_loses_nothing(ws, tmp_path, later_files):
     ws._store.append(logs=[{"id": "waiting"}], metrics=[score("waiting", "grade", 3)])
@@ -65,6 +66,7 @@ def test_a_restored_buffer_doubles_nothing_and_loses_nothing(ws, tmp_path, later
     restored.check()
 
 
+@pytest.mark.slow
 def test_a_file_imported_into_two_copies_counts_once_when_they_are_combined(ws, tmp_path):
     twin = ek.open(tmp_path / "twin")
     logs = pd.DataFrame({"model": ["a", "a", "b"], "cost": [1, 1, 4]})
@@ -121,6 +123,7 @@ def test_only_files_from_elsewhere_are_searched_and_only_once(ws, tmp_path, monk
     assert searches == ["logs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_half_flushed", [False, True])
 def test_a_reader_sees_the_rows_that_wait_in_the_buffer(ws, tmp_path, monkeypatch, is_half_flushed):
     with ws._store.lock():

@@ -2,6 +2,7 @@
 
 import tempfile
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -64,6 +65,7 @@ def test_scenarios_by_hand_that_come_after_a_run_are_current(ws):
 finished_runs = st.tuples(st.sets(st.sampled_from("abcd"), min_size=1), st.booleans())
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.lists(finished_runs, min_size=2, max_size=5))
 def test_any_history_agrees_with_replaying_it_by_hand(history):

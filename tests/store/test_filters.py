@@ -164,6 +164,7 @@ def holds(wanted, value):
     return value == wanted
 
 
+@pytest.mark.slow
 @given(tests)
 def test_any_filter_agrees_with_plain_python(logs, wanted):
     expected = "".join(key for key, log in LOGS.items() if holds(wanted, log.get("cost")))

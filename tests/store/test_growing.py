@@ -51,6 +51,7 @@ def test_a_format_1_workspace_gains_a_column_and_a_table(old, grown):
     ) == [(7, "eu", "n")]
 
 
+@pytest.mark.slow
 def test_it_can_be_read_and_merged_without_being_changed(old, grown, ws):
     def files():
         return {path: path.read_bytes() for path in old.rglob("*") if path.is_file()}

@@ -37,6 +37,7 @@ def test_the_column_is_the_mean_of_each_person_s_newest_label(ws, tmp_path, monk
         assert db.sql("select ok from results order by ok").fetchall() == [(0,), (0.5,)]
 
 
+@pytest.mark.slow
 def test_a_loop_finds_new_rows_writes_few_files_and_refuses_deleted_rows(ws):
     ids = add_logs(ws, [{"session_id": f"chat-{n}"} for n in range(40)])
     ws.flush()

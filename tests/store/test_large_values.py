@@ -23,6 +23,7 @@ def standard(value):
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_json_is_the_standard_librarys_to_the_byte(value):
     assert to_json(value) == standard(value)

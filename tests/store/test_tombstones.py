@@ -27,6 +27,7 @@ def clone(ws, tmp_path):
     return copy
 
 
+@pytest.mark.slow
 def test_a_git_merge_keeps_the_deletions_of_both_branches(ws):
     def git(*words):
         who = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
@@ -56,6 +57,7 @@ def test_a_git_merge_keeps_the_deletions_of_both_branches(ws):
     ws.check()
 
 
+@pytest.mark.slow
 def test_rows_that_waited_in_a_restored_buffer(ws, tmp_path):
     with ws._store.lock():
         ws._store.append(logs=LOGS)
@@ -69,6 +71,7 @@ def test_rows_that_waited_in_a_restored_buffer(ws, tmp_path):
     restored.check()
 
 
+@pytest.mark.slow
 def test_the_same_file_imported_into_another_copy(ws, tmp_path):
     other, rows = ek.open(tmp_path / "other"), [{"input": "SECRET"}]
     for each in (ws, other):
@@ -80,6 +83,7 @@ def test_the_same_file_imported_into_another_copy(ws, tmp_path):
     assert (len(ws.logs), holders(ws)) == (0, set())
 
 
+@pytest.mark.slow
 def test_a_merge_leaves_them_out_and_deletes_nothing(ws, clone):
     ws.import_logs(LOGS)
     other = clone()
@@ -95,6 +99,7 @@ def test_a_merge_leaves_them_out_and_deletes_nothing(ws, clone):
     assert len(other.logs) == 3
 
 
+@pytest.mark.slow
 def test_an_import_brings_them_back_in_every_copy_until_they_are_deleted_again(ws, clone):
     ws.import_logs(LOGS)
     ws.logs.where(id="SECRET").delete()
@@ -109,6 +114,7 @@ def test_an_import_brings_them_back_in_every_copy_until_they_are_deleted_again(w
     assert (len(ws.logs), holders(ws)) == (2, set())
 
 
+@pytest.mark.slow
 def test_another_row_under_the_same_id_stays_with_its_own_metrics(ws, clone):
     ws.import_logs([{"id": "1", "input": "SECRET"}, {"id": "2"}])
     ws.label("1", "ok", False, reason="SECRET")
@@ -121,6 +127,7 @@ def test_another_row_under_the_same_id_stays_with_its_own_metrics(ws, clone):
     assert (ws.logs.df(["input", "fine"]).values.tolist(), holders(ws)) == ([["new", 1]], set())
 
 
+@pytest.mark.slow
 def test_a_deletion_that_arrives_reaches_the_cache_and_an_export_restores_calls(
     ws, clone, tmp_path
 ):
@@ -134,6 +141,7 @@ def test_a_deletion_that_arrives_reaches_the_cache_and_an_export_restores_calls(
     assert len(ws.logs) == 2
 
 
+@pytest.mark.slow
 def test_cleaned_results_stay_away_and_their_calls_stay(ws, clone):
     with OpenAIServer() as server:
         for _ in range(2):

@@ -44,6 +44,7 @@ def test_names_that_two_processes_made_clash_stay_apart(ws):
     assert ws.sql("select score, Score_ from logs").values.tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sibling"),
     [("a[1]", "a1"), ("st*r", "star"), ("wh?t", "what"), ("model=gpt/w", "x"), ("it's {a} b", "x")],

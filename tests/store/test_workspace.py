@@ -268,6 +268,7 @@ def test_a_full_disk_loses_nothing(ws, monkeypatch):
     assert ids(ws.logs) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_limit_on_file_size_fails_a_bulk_write_whole(ws):
     program = f"""import resource, signal, evalkit as ek
 from evalkit.store.staging import staging
