@@ -1,5 +1,6 @@
 """Ctrl-C is a KeyboardInterrupt, wherever it lands."""
 
+import itertools
 import os
 import signal
 import sys
@@ -117,11 +118,12 @@ def test_one_that_comes_as_a_block_starts_or_ends_leaves_no_lock_held(ws):
     ws.flush()
     kept = []  # As a notebook keeps the last error, and with it every frame.
     with ThreadPoolExecutor(1) as other_thread:
-        # The fewest, since one flush may enter blocks that the next does not.
-        for moment in range(1, min(save(0) for _ in range(3)) + 1):
-            with pytest.raises(KeyboardInterrupt) as raised:
-                save(moment)
-            kept.append(raised)
+        for moment in itertools.count(1):
+            try:
+                assert save(moment) < moment, "The interrupt was lost."
+                break
+            except KeyboardInterrupt as interrupt:
+                kept.append(interrupt)
             other_thread.submit(ws.flush).result(timeout=30)
     assert len(kept) > 5
 
