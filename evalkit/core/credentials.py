@@ -32,34 +32,39 @@ _WHICH = (
 )
 _SURE = re.compile(rf"(?:^|_)(?:{_SURE_WORDS})$|api_?keys?$")
 _POSSIBLE = re.compile(
-    r"(?:key|token|(?:^|_)sig|(?:amz|goog|hub|x)_signature)s?$"
+    r"(?:key|token|(?:^|_)(?:sig|pat)|(?:amz|goog|hub|x)_signature)s?$"
     rf"|(?:(?:^|_)(?:{_SURE_WORDS})|api_?key)_?(?:{_WHICH})$"
 )
 _HARMLESS = re.compile(f"{_HARMLESS_WORDS}$")
 _APPROVAL = re.compile(r"(?:^|_)(?:prior|pre|payment|work)_auth(?:orization)?$")
 # What `cost_per_token` or `first_token` holds in a CSV file.
 _MEASURED = r"\d+\.\d+(?:e[-+]?\d+)?|\d{4}-\d\d-\d\d[Tt][\d:.+Zz-]+"
-_KEY_LIKE = re.compile(
-    rf"(?!(?:{_MEASURED})$)(?:(?i:bearer|basic|token) )?[\w.~+/=%:|$!-]{{16,}}", re.ASCII
+_KEY_LIKE = re.compile(  # Bytes are stored as Python writes them, b'so'.
+    rf"(?!(?:{_MEASURED})$)(b')?(?:(?i:bearer|basic|token) )?[\w.~+/=%:|$!-]{{16,}}(?(1)')",
+    re.ASCII,
 )
 _AUTHORIZATION = re.compile(r"Bearer (?P<name>)(?P<value>[\w.~+/=-]{16,})")
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])")
 
 # Credentials within text: an entry of JSON or of a Python dict, perhaps with its quotes escaped
 # once more; a parameter of a URL or of a function; a header's line; a line of YAML; a command's
-# option; a key that a server quotes; and the password or the token before a URL's host.
+# option; curl's login; a key that a server quotes; and the password or token before a URL's host.
 _IN_TEXT = (
     re.compile(
-        r"""["'](?P<name>[\w .-]{1,80})\\*["']\s*:\s*\[?\\*(?P<quote>["'])"""
+        r"""["'](?P<name>[\w .-]{1,80})\\*["']\s*:\s*\[?b?\\*(?P<quote>["'])"""
         r"""(?P<value>(?:(?!(?P=quote))[^\\]|\\[^"'\\])+)"""
     ),
     re.compile(
-        r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=| = (?=\\*["']))(?!None\b)(?:\\*["'])?"""
+        r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=| = (?=b?\\*["']))(?!None\b)(?:b?\\*["'])?"""
         r"(?P<value>(?:Basic |Bearer )?[\w.~+/=%!$*-]+)"
     ),
     re.compile(r"^(?P<name>\w+(?:-\w+)+|Authorization|Cookie): ?(?P<value>[^\r\n]+)", re.MULTILINE),
     re.compile(r"^ *(?P<name>\w{1,80}): [\"']?(?P<value>[^\s\"']+)[\"']?$", re.MULTILINE),
     re.compile(r"(?<!\S)--(?P<name>[\w-]{1,80}) (?!-)(?P<value>[\w.~+/=-]{16,})"),
+    re.compile(
+        r"""\bcurl\b[^|;]{0,2000}?\s(?:-u ?|--user[ =])\\*["']?(?P<name>)"""
+        r"""(?:[^\s:"']*:(?=[^\s"'\\]))?(?P<value>[^\s"'\\]+)"""
+    ),
     re.compile(
         r"(?i:api[ _-]?key|[ -]token|authorization)(?: provided)?: (?:Basic )?(?P<name>)"
         r"(?=[a-zA-Z]*[\d_-])(?P<value>[\w~+/=-]{16,}(?:\.[\w-]+)*)"
@@ -73,21 +78,21 @@ _IN_TEXT = (
 # when a 0 takes the place of what matches NOT_SUSPECT.
 HINTS = (
     *("key", "token", "auth", "secret", "pass", "pwd", "cookie", "credential", "sig", "jwt"),
-    *("bearer", "connection", "@"),
+    *("bearer", "connection", "@", "curl", "pat"),
 )
 _SURE_END = (
     re.sub(r"_\??", "[^a-z0-9]*", f"(?:{_SURE_WORDS}|api_keys?)(?:_(?:{_WHICH}))?")
     + "[^a-z0-9]{0,4}"
 )
-_POSSIBLE_END = "(?:key|token|sig|signature)s?(?: provided)?[^a-z0-9]{0,12}"
+_POSSIBLE_END = "(?:key|token|sig|signature|pat)s?(?: provided)?[^a-z0-9]{0,12}"
 SUSPECT = "|".join(
     (
         rf"""{_SURE_END}(?:["':=]|\\u003d)""",
         rf"""{_POSSIBLE_END}(?:[:=,]|\\u003d)[\s\\"']*"""
-        r"(?:\[|bearer |basic |token |[\w.~+/=%:|$!\\-]{16})",
+        r"(?:\[|b\\*'|bearer |basic |token |[\w.~+/=%:|$!\\-]{16})",
         rf"""(?:name|key)[\\"]+\s*:[\s\\"]+[^"]*{_POSSIBLE_END}["]""",
         rf"--[\w-]*(?:{_SURE_END}|{_POSSIBLE_END})[\w.~+/=\\-]{{16}}|/[\w-]{{20,}}@",
-        r'bearer [\w.~+/=\\-]{16}|/[^\s/:@"]*:[^\s/@"]+@',
+        r'bearer [\w.~+/=\\-]{16}|/[^\s/:@"]*:[^\s/@"]+@|curl\b[^|;]*(?:-u|--user)',
     )
 )
 NOT_SUSPECT = rf'"\w*{_HARMLESS_WORDS}"|: ?"?(?:{_MEASURED})"?[,}}]'

@@ -16,6 +16,7 @@ NAMES = [
     *("api_key", "apiKey", "OPENAI_API_KEY", "x-auth-token", "Helicone-Auth", "password", "token"),
     *("Ocp-Apim-Subscription-Key", "client_secret", "refresh_token", "private_key", "search_key"),
     *("OPENAI_API_KEY_PROD", "apiKey2", "private_key_pem", "auth_header", "secrets", "db_pass"),
+    *("pat", "GITHUB_PAT"),
 ]
 HARMLESS = {
     "max_tokens": 5,
@@ -24,6 +25,7 @@ HARMLESS = {
     "keywords": ["a-long-word-with-no-spaces"],
     "prompt_cache_key": "0123456789abcdef0123",
     "answer_key": "B",
+    "compat": "a-long-word-with-no-spaces",
     "auth_method": "client_credentials",
     "auth_test": "passed",
     "has_password": True,
@@ -42,9 +44,17 @@ def test_at_any_depth_only_the_credential_goes(name, wrappers, as_text):
     assert without_credentials(given) == wanted
 
 
+@pytest.mark.parametrize("login", ["-u ann:{}", "--user 'ann:{}'", "-u {}:", "\\\n  -uann:{}"])
+def test_curl_s_login_goes(login):
+    public = without_credentials(f"curl -s {login.format(KEY)} https://example.com")
+    assert KEY not in public and public.endswith(" https://example.com")
+    assert without_credentials("curl x | docker run -u 1:1") == "curl x | docker run -u 1:1"
+
+
 def test_no_way_in_stores_one(ws, server):
     nested = {"route": [{"headers": dict.fromkeys(NAMES, KEY), "url": f"https://u:{KEY}@h/"}]}
-    client = ws.client(server.client(), metadata=nested)
+    raw = {name.encode(): KEY.encode() for name in NAMES}
+    client = ws.client(server.client(), metadata=nested | {"raw": raw, "asgi": [*raw.items()]})
 
     def app(input):
         with ek.log_context(metadata={"db": nested}):
