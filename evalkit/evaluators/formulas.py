@@ -64,6 +64,11 @@ _WORD = re.compile(
     r"|(?i:is|be|so|to|of|at|as|in|it|we|by|if|on|up))\b[:,]?"
 )
 _UNIT = re.compile(r"(?<=[\d}])(?:\\?[ ,])*\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?$")
+# Commands, words, the letter of a choice and the name in "x = 5" match too, but give no `letter`.
+_VARIABLE = re.compile(
+    r"\\(?:text|math|mbox|begin|end)\w*\{[^{}]*\}|\\[A-Za-z]+|^[A-Za-z]+ *(?:=|$)"
+    r"|(?P<letter>[A-Za-z])(?:_(?P<subscript>\{[^{}]*\}|\w))?"
+)
 _TIME = re.compile(r"[0-2]?\d:[0-5]\d")
 _TYPESETTING = re.compile(r"\\(?:text(?:bf|rm)?|mbox)\{([^{}]*)\}|\\[ ,;!]")
 
@@ -119,7 +124,8 @@ class MathMatch(Check):
         # math-verify rounds to six decimals, at which all small numbers are equal.
         zeros = re.findall(r"\.(0+)", " ".join([answer, *options]))
         decimals = 6 + max(map(len, zeros), default=0)
-        if _verifier(os.getpid()).ask(answer, options, decimals, self.timeout):
+        asked, *allowed = _with_capitals_apart([answer, *options])
+        if _verifier(os.getpid()).ask(asked, allowed, decimals, self.timeout):
             return True
         return Metric(False, reason=f"The answer is {answer[:200]}.")
 
@@ -148,6 +154,19 @@ def _formula(solution: str) -> str:
     text = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda power: f"^{{{power[0].translate(SUPERSCRIPTS)}}}", text)
     text = re.sub(r"(?:\*\*|\^)(?:(\d+)|\(([^()]*)\))", r"^{\1\2}", text)
     return text if ":" in text else _UNIT.sub("", text)
+
+
+def _with_capitals_apart(formulas: list[str]) -> list[str]:
+    """Formulas in which `R` has a subscript if `r` occurs too. math-verify reads both as `r`."""
+    letters = {found["letter"] for formula in formulas for found in _VARIABLE.finditer(formula)}
+
+    def marked(found: re.Match[str]) -> str:
+        letter = found["letter"]
+        if letter and letter.isupper() and letter.lower() in letters:
+            return f"{letter}_{{000{(found['subscript'] or '').strip('{}')}}}"
+        return found[0]
+
+    return [_VARIABLE.sub(marked, formula) for formula in formulas]
 
 
 def _as_read(formula: str) -> list[str]:

@@ -164,13 +164,14 @@ _UNITS = {
         *("km kilometer kilometre", "inch inches", "ft foot feet", "yd yard", "mi mile"),
         *("mg milligram", "g gram", "kg kilogram", "oz ounce", "lb", "ml milliliter millilitre"),
         *("l liter litre", "gal gallon", "ms millisecond", "s sec second", "min minute"),
-        *("h hr hour", "day", "wk week", "mo month", "yr year", "mph", "kph kmh"),
+        *("h hr hour", "day", "wk week", "mo month", "yr year", "mph", "kph kmh", "mps"),
         *("°c ℃ celsius", "°f ℉ fahrenheit", "bc bce", "ad ce"),
         *("kb", "mb", "gb", "tb", "hz", "khz", "mhz", "ghz", "kw", "kwh", "kcal", "px"),
     )
     for name in names.split()
 }
 _CURRENCY = r"[$€£¥₹₩₽₺₪฿]|(?:USD|EUR|GBP|JPY|CNY|INR|CHF|Rs\.?|(?:US|[ACR])\$)"
+_PER = "(?: ?/ ?| per | an? )"
 SUPERSCRIPTS = str.maketrans("⁺⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "+-0123456789")
 
 
@@ -220,6 +221,11 @@ _SPELLINGS: list[tuple[re.Pattern[str], Any]] = [
         (r"(?<!\S)!=", "≠"),  # But 5!=120.
         (r"(?<=\d) and a half\b", " 1/2"),
         (r"(?i)\bper cent\b", "percent"),
+        (r"(?<=\d) grand\b(?![ -](?!each)[a-z]{4})", " thousand"),  # But 5 grand prizes.
+        # A speed is not a distance.
+        (rf"(?<=\d) ?(?:km|kilomet(?:er|re)s?){_PER}h(?:r|our)?\b", " kph"),
+        (rf"(?<=\d) ?mi(?:les?)?{_PER}h(?:r|our)?\b", " mph"),
+        (rf"(?<=\d) ?m(?:et(?:er|re)s?)?{_PER}s(?:ec(?:ond)?)?\b", " mps"),
     ]
 ]
 _MULTIPLE_WORDS = "|".join(name for name in _MULTIPLES if len(name) > 1 and name != "mm")
@@ -325,6 +331,8 @@ _JOINED_BEFORE = re.compile(
             (?:[a-z][ ]?=[ ]?)?
           | \A\d+[ ](?:in|of)[ ] | \d[ ](?:R|remainder)[ ]? | \d,?[ ]or[ ](?:maybe|perhaps)[ ]
           | (?:\A|\bis[ ])not[ ] | \bisn['’]t[ ]
+          | (?<!\bno[ ])(?<!\bnot[ ])                                    # a bound that it is not,
+            \b(?i:more|less|fewer|greater|larger|smaller|higher|lower)[ ]than[ ]
           | (?<![\d.,])(?<!from[ ])(?<!from[ ]\$)[\d.,]*\d[%°]?[ ]to[ ]  # a range,
           | \d[,;][ ]\S*\d[,;][ ] | \b[a-z][ ]?=[ ]?\S+,[ ]?[a-z][ ]?=[ ]?  # a list or a tuple.
           | [(\[{⟨][^()\[\]{}:A-Z]{0,30}(?:[\d\\]\w*|(?<![a-z])[a-z])[ ]?[,;][ ]? )\Z""",

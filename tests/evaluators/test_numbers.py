@@ -103,6 +103,9 @@ def passes(check, output, expected):
         ("10^3", 1000, 3),
         (r"2.5 \times 10^{-3}", 0.0025, -3),
         ("5k", 5000, 5),
+        ("5 grand a month", 5000, 5),
+        ("5 grand prizes", 5, 5000),
+        ("She can buy no more than 5.", 5, 4),
         ("$2.5M", 2500000, 2.5),
         ("£3m", 3000000, 3),
         ("3m", 3, 3000000),
@@ -141,7 +144,8 @@ NOT_ONE_NUMBER = r"""
     sqrt(2) | \log 2 | ln(2) | \frac{\pi}{2} | \frac{2}{x} | \pm 2 | ±2 | 7 ± 2 | x < 2 | x \ge 2
     0.\overline{2} | 7_2 | 7^2.0 | 2 squared | \boxed{2!} | \boxed{2 n} | 2/0 | no idea
     1~2 | 1到2 | 1..2 | 1 through 2 | 7 +/- 2 | x != 2 | 7 R 2 | 7 remainder 2 | 2 hundredths
-    The answer is not 2. | The answer is 2 or maybe 7. | 2 миллиона
+    The answer is not 2. | The answer is 2 or maybe 7. | 2 миллиона | More than 2
+    It costs less than $2.
 """
 
 
@@ -170,6 +174,9 @@ def test_what_is_not_one_number_is_never_cut_down_to_one(text):
         ({}, "5 dollars", "$5", True),
         ({}, "€5", "$5", False),
         ({}, "5 g", "5 kg", False),
+        ({}, "5 km/h", "5 km", False),
+        ({}, "5 m/s", "5 metres", False),
+        ({}, "60 miles per hour", "60 mph", True),
         ({}, "5 °C", "5 degrees Fahrenheit", False),
         ({}, "5°C", "5 degrees", True),
         ({}, "500 BC", "500 AD", False),
@@ -257,6 +264,10 @@ def test_math_match_agrees_with_the_labels(math_answers):
         ("sqrt(8)", "2√2", "8"),
         ("2²", 4, "22"),
         ("x**10 + 1", "1 + x^{10}", "1"),
+        ("R - r", "-r + R", "r - R"),
+        (r"\pi R_1^2", r"R_{1}^2 \pi", r"\pi r_1^2"),
+        ("X = 5", "x = 5", "x = 6"),
+        ("The answer is (b).", "B", "A"),
         ("4t", r"t \cdot 4", "4"),
         ("It costs $2.5 million.", 2500000, "2.5"),
         (r"\boxed{2\sqrt{3} \text{ cm}^2}", r"\sqrt{12}", "2"),
