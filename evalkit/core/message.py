@@ -350,6 +350,8 @@ def _role_of(turn: Any) -> str | None:
     if isinstance(role := turn.get("role"), str):
         # A table of people has roles too. Only a known role may come with nothing to say.
         says = not turn.keys().isdisjoint(("content", "parts", "contents", "tool_calls"))
+        if says and role.lower() in ("agent", "customer"):  # As A2A and help desks have it.
+            return "assistant" if role.lower() == "agent" else "user"
         return _ROLES.get(role.lower(), role if says or role == "developer" else None)
     for key, content in (
         ("from", "value"),

@@ -351,7 +351,7 @@ def _unwrapped(value: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         names = (
             _TURN_FIELDS[:-1]
             if len(value) > 1
-            else (*_TURN_FIELDS, "turns", "chat", "dialog", "dialogue")
+            else (*_TURN_FIELDS, "turns", "chat", "chat_history", "dialog", "dialogue")
         )
         name = next((name for name in names if name in value), None)
         beside = {key: item for key, item in value.items() if name and key != name}

@@ -32,6 +32,8 @@ SHAPES = {
     "fine-tuning": {"messages": TURNS},
     "in a list": {"input": [TURNS]},
     "in a dict": {"input": {"messages": TURNS}},
+    "a history": {"input": {"chat_history": TURNS}},
+    "an agent": {"input": spelled("system customer agent", lambda r, x: {"role": r, "content": x})},
     "as JSON": {"input": json.dumps({"messages": TURNS})},
     "as pandas writes it": {"input": str(TURNS)},
     "system beside": {"system": "Be brief.", "messages": TURNS[1:]},
