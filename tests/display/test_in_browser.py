@@ -21,7 +21,6 @@ from tests.support.browser import (
     out_of_sight,
     press,
     settled,
-    watch,
 )
 from tests.support.jupyter import PATIENCE_MS, Notebook, jupyterlab
 from tests.support.results import ERROR, add_logs, add_results
@@ -293,8 +292,8 @@ def test_a_saved_notebook_has_pictures_and_no_widgets_or_paths(tmp_path):
 
 def test_in_jupyterlab_prices_are_not_formulas_and_charts_offer_no_cloud(browser, tmp_path, expect):
     with jupyterlab(tmp_path) as address, browser.new_context(viewport=LAPTOP) as context:
-        seen = watch(page := context.new_page())
-        output = Notebook(page, address).run(
+        notebook = Notebook(context, address)
+        output = notebook.run(
             "from IPython.display import HTML\n"
             "from evalkit.display import cards\nfrom evalkit.display.charts import theme\n"
             "prices = 'from $1 to $2'\n"
@@ -306,7 +305,7 @@ def test_in_jupyterlab_prices_are_not_formulas_and_charts_offer_no_cloud(browser
         expect(output.locator(".ek-title")).to_have_text("from $1 to $2")
         assert output.locator(".modebar-btn[data-title*='Download']").count()
         assert output.locator(".modebar-btn[data-title*='Share']").count() == 0
-        assert seen.outside == []
+        assert notebook.page.seen.outside == []
 
 
 def test_a_weaker_model_has_not_regressed_and_an_old_name_labels_no_chart(page, ws, tmp_path):
