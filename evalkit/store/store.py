@@ -46,6 +46,12 @@ def _lock(path: Path, pid: int) -> FileLock:
     return FileLock(path, poll_interval=0.002)
 
 
+@functools.cache
+def _background_turn(path: Path, pid: int) -> threading.Lock:
+    # Flushes in the background queue here, asleep. At the workspace's lock they would keep polling.
+    return threading.Lock()
+
+
 class Store:
     """The workspace at a path. The arguments are those of `evalkit.open`."""
 
@@ -295,9 +301,10 @@ class Store:
 
     def _flush_if_still_there(self) -> None:
         # A workspace that was moved took its buffer along, and one that was removed stays so.
-        is_there = not self._is_closed and self.buffer.database.path.exists()
-        if is_there and not self.buffer.is_empty():
-            self.flush()
+        with _background_turn(self.state_dir, os.getpid()):
+            is_there = not self._is_closed and self.buffer.database.path.exists()
+            if is_there and not self.buffer.is_empty():
+                self.flush()
 
     @contextmanager
     def disk_errors(self) -> Iterator[None]:
