@@ -7,6 +7,7 @@ Ratios are of CPU time, without that of loading evalkit and its price list.
 """
 
 import argparse
+import csv
 import json
 import random
 import resource
@@ -99,6 +100,16 @@ def many_keys(rows):
         yield {"model": "m", "input": f"Question {number}", "output": text(100), **keys}
 
 
+def write_answers(rows, folder):
+    with (folder / "results.csv").open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["question", "expected", "output", "model", "correct"])
+        for number in range(rows // 2):
+            case = [f"{text(300)} {number}", text(30)]
+            table.writerows([*case, text(700), model, RANDOM.random() < 0.8] for model in "ab")
+    return folder / "results.csv"
+
+
 def write_lines(make, rows, folder):
     with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in make(rows))
@@ -161,6 +172,7 @@ SHAPES = {
     "cloudflare": (partial(write_query, CLOUDFLARE, "logs.jsonl"), 1_000_000, import_logs, 3),
     "bare-logs": (partial(write_query, BARE_ROWS, "logs.csv"), 1_000_000, import_logs, None),
     "results": (partial(write_query, RESULTS, "results.csv"), 1_000_000, import_results, 10),
+    "results-1kB": (write_answers, 1_000_000, import_results, 10),
     "365-files": (write_days, 36_500, import_logs, 3),
     "pairs-8kB": (partial(write_lines, partial(prompts, 8000)), 25_000, import_logs, 3),
     "pairs-100kB": (partial(write_lines, partial(prompts, 100_000)), 2000, import_logs, 3),

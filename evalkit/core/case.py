@@ -67,8 +67,7 @@ def case_version(content: Mapping[str, Any], metadata: Mapping[str, Any]) -> str
     imported result, whose file cannot tell the case's metadata from the result's, still pairs.
     Files count as their data URLs, so that a case is the same once it has been stored.
     """
-    texts = ["" if x is None else _content_text(x) for x in map(content.get, CONTENT_FIELDS)]
-    version = _digest("\x1f".join(texts))
+    version = _digest("\x1f".join(content_text(content.get(name)) for name in CONTENT_FIELDS))
     if not metadata:
         return version
     return f"{version}-{_digest(to_inline(to_json(metadata, sort_keys=True)))}"
@@ -79,7 +78,10 @@ def case_name(version: str) -> str:
     return f"case-{_digest(version)}"
 
 
-def _content_text(value: Any) -> str:
+def content_text(value: Any) -> str:
+    """One field of a case as it is digested."""
+    if value is None:
+        return ""
     text = value.reference if type(value) is File else to_text(value, sort_keys=True)
     return to_inline(text or "")
 

@@ -1,12 +1,12 @@
 """Mapped rows into results: cases' names and versions, iterations, ids, costs and runs."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Sequence
 
-from evalkit.core.case import CONTENT_FIELDS, case_version
+from evalkit.core.case import CONTENT_FIELDS, content_text
 from evalkit.core.errors import InputError
+from evalkit.core.files import MARK
 from evalkit.core.stamps import new_run_id, now
 from evalkit.core.values import to_json
 from evalkit.importers.cells import SqlValue
@@ -37,7 +37,7 @@ from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
 from evalkit.store.sql import identifier, literal
 
-_DIGITS = 16  # Of the digest in a case's name.
+_DIGITS = 16  # Of the digest in a case's name or version.
 _VARIANT = "execution, target, model, prompt"
 KEY = f"{_VARIANT}, scenario, iteration"
 _NOT_TELLING = ("id", "run", "metadata", "cost_source", *KEY.split(", "))
@@ -86,22 +86,26 @@ def _converted(ctx: ImportContext, mapping: ColumnMapping, *kept: str) -> str:
 
 
 def _version(ctx: ImportContext, mapping: ColumnMapping) -> str:
-    """SQL for the version of a row's case, which is NULL if it has no content."""
+    """SQL for the `case_version` of a row, which is NULL if it has no content.
+
+    Python, which takes ten times as long, sees only the values that are not plain text.
+    """
     names = [n for n in CONTENT_FIELDS if n in mapping.fields or n in ctx.options.defaults]
     if not names:
         return "NULL"
-    # `expected_tool_calls` is always JSON, and `json_fields` lists which of the others are.
-    marks = "concat_ws(',', array_to_string(json_fields, ','), 'expected_tool_calls')"
-    version = ctx.function(functools.partial(_case_version, names), marks, *names)
+    texts = dict.fromkeys(CONTENT_FIELDS, "''")
+    for name in names:
+        # `expected_tool_calls` is always JSON, and `json_fields` lists which of the others are.
+        is_json = f"list_contains(json_fields, '{name}')" if name in schema.ANY_VALUE else "true"
+        respelled = ctx.function(_content_text, name, f"({is_json})::VARCHAR")
+        is_special = f"{name} NOT NULL AND ({is_json} OR contains({name}, '{MARK}'))"
+        texts[name] = f"if({is_special}, {respelled}, coalesce({name}, ''))"
+    version = f"left(md5(concat_ws(chr(31), {', '.join(texts.values())})), {_DIGITS})"
     return f"CASE WHEN coalesce({', '.join(names)}) IS NOT NULL THEN {version} END"
 
 
-def _case_version(names: list[str], json_fields: str, *texts: str | None) -> str:
-    content = dict(zip(names, texts, strict=True))
-    for name in json_fields.split(","):
-        if text := content.get(name):
-            content[name] = json.loads(text)
-    return case_version(content, {})
+def _content_text(text: str, is_json: str) -> str:
+    return content_text(json.loads(text) if text and is_json == "true" else text)
 
 
 def settle_results(ctx: ImportContext, parts: Sequence[Converted], snapshot: Snapshot) -> str:
