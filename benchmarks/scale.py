@@ -25,6 +25,11 @@ from benchmarks.timing import bare_duckdb, best_of, moments, verdict
 
 SLOW = {"provider": ["openai", "groq"], "duration_ms": ek.gt(2000)}
 SLOW_SQL = "provider in ('openai', 'groq') and duration_ms > 2000"
+METRIC_SQL = f"""select model, count(value), avg(value), count(m.error) from logs
+    left join (select row_id, arg_max_null(value, created_at) as value,
+        arg_max_null(error, created_at) as error
+        from metrics where metric = 'on_topic' group by 1) as m on row_id = id
+    where {SLOW_SQL} group by 1"""
 COPY = "(compression zstd, compression_level 1)"
 
 
@@ -117,11 +122,7 @@ def query(folder: Path, name: str) -> list[float]:
         ),
         "metric summary": (
             lambda: slow.summary(by="model", metrics=["on_topic"]),
-            lambda: db.sql(f"""select model, count(value), avg(value), count(m.error) from logs
-                left join (select row_id, arg_max_null(value, created_at) as value,
-                    arg_max_null(error, created_at) as error
-                    from metrics where metric = 'on_topic' group by 1) as m on row_id = id
-                where {SLOW_SQL} group by 1""").df(),
+            lambda: db.sql(METRIC_SQL).df(),
         ),
         "thumbs summary": (
             lambda: slow.summary(by="model", metrics=["thumbs_up"]),
@@ -136,9 +137,13 @@ def query(folder: Path, name: str) -> list[float]:
 
 
 def first_use(folder: Path) -> None:
-    """The first query of a large metric, which makes its cache. The export has made one."""
+    """The first query of a large metric, which has no cache yet. The export has made one."""
     shutil.rmtree(folder / "evals" / ".state" / "aligned", ignore_errors=True)
-    ek.open(folder / "evals").logs.where(**SLOW).summary(by="model")
+    ek.open(folder / "evals").logs.where(**SLOW).summary(by="model", metrics=["on_topic"])
+
+
+def plain_join(folder: Path) -> None:
+    bare_duckdb(folder / "evals").sql(METRIC_SQL).df()
 
 
 def with_pandas(folder: Path) -> None:
@@ -176,7 +181,11 @@ def logs_at(folder: Path, rows: int) -> dict[str, float]:
     _, opening, _ = measured(open_workspace, folder)
     print(f"  {'open':16} {opening:6.2f} s | under 0.3 s: {verdict(opening, 0.3)}")
     _, first, peak = measured(first_use, folder)
-    print(f"  {'metric, at first':16} {first:6.2f} s {peak:.2f} GB")
+    _, floor, floor_peak = measured(plain_join, folder)
+    print(
+        f"  {'metric, at first':16} {first:6.2f} s {peak:.2f} GB | DuckDB {floor:6.2f} s "
+        f"{floor_peak:.2f} GB | no slower: {verdict(first, floor)}"
+    )
     summaries = ("summary", "metric summary", "thumbs summary")
     for name in ("filtered count", *summaries, "evaluation", "first page"):
         (peak, ours, floor), _, _ = measured(query, folder, name)

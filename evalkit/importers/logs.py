@@ -20,11 +20,11 @@ from evalkit.importers.parts import (
     facts_of,
     indexes,
     is_made,
-    may_repeat,
     source_file,
 )
 from evalkit.models.providers import read_exchange
 from evalkit.models.steps import KINDS
+from evalkit.store.engine import may_repeat
 from evalkit.store.schema import LOGS, TAGS, TEXT
 from evalkit.store.sql import literal
 
@@ -91,7 +91,7 @@ def step_rows(ctx: ImportContext, mapping: ColumnMapping) -> str:
 def settle_steps(ctx: ImportContext, parts: Sequence[Converted]) -> str:
     """SQL for the final steps of an import, each once."""
     paths = [part.path for part in parts]
-    if not may_repeat(ctx, scan(paths), "id"):
+    if not may_repeat(ctx.db, scan(paths), "id"):
         return f"SELECT * FROM {scan(paths)}"
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
     changes = f"SELECT id, file_index, file_row_number, {first} AS keep FROM {scan(paths)}"
@@ -169,7 +169,7 @@ def settle_logs(ctx: ImportContext, parts: Sequence[Converted], stored: str | No
         stored: SQL for the workspace's logs, if it has any.
     """
     files = scan([part.path for part in parts])
-    repeats = may_repeat(ctx, files, "id")
+    repeats = may_repeat(ctx.db, files, "id")
     rows = f"SELECT *, file_index, file_row_number, id AS new_id FROM {files}"
     if repeats:
         _refuse_clashes_within(ctx, parts)
@@ -186,7 +186,7 @@ def settle_logs(ctx: ImportContext, parts: Sequence[Converted], stored: str | No
             f"{count:,} of the rows are known calls with other columns: they have the same time, "
             "and agree in all that both have. They were not added again."
         )
-    if is_merged := (repeats or same) and may_repeat(ctx, f"({rows})", "new_id"):
+    if is_merged := (repeats or same) and may_repeat(ctx.db, f"({rows})", "new_id"):
         rows = _merged(ctx, rows)
     else:
         rows = f"SELECT *, true AS keep FROM ({rows})"

@@ -4,9 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -15,6 +14,7 @@ from evalkit.core.errors import NotFoundError
 from evalkit.importers.cells import SqlValue, canonical
 from evalkit.importers.context import ImportContext, ImportOptions, scan
 from evalkit.importers.mapping import ColumnMapping
+from evalkit.store.engine import hashes
 from evalkit.store.files import columns as file_columns
 from evalkit.store.schema import ANY_VALUE, JSON
 from evalkit.store.sql import literal
@@ -86,25 +86,14 @@ def source_file(parts: Sequence[Converted]) -> str:
     return "file_index" + ", __origin" * any(part.files > 1 for part in parts)
 
 
-def _hashes(ctx: ImportContext, rows: str, columns: str) -> "np.ndarray[Any, Any]":
-    return np.asarray(ctx.db.sql(f"SELECT hash({columns}) AS h FROM {rows}").to_arrow_table()["h"])
-
-
-def may_repeat(ctx: ImportContext, rows: str, columns: str) -> bool:
-    """Whether two rows may be equal in some columns. If not, they need no grouping or ranking."""
-    # Sorting takes half the time of count(DISTINCT), and eight bytes a row.
-    hashes = np.sort(_hashes(ctx, rows, columns))
-    return bool((hashes[1:] == hashes[:-1]).any())
-
-
 def numbered(ctx: ImportContext, rows: str, columns: str, name: str) -> str:
     """SQL for rows in their order, with a column that counts from 1 among those equal in some.
 
     A window takes five times as long, and loses the order.
     """
-    hashes = pd.Series(_hashes(ctx, rows, columns))
+    keys = pd.Series(hashes(ctx.db, rows, columns))
     table = ctx.new_name()
-    ctx.db.register(table, pa.table({name: hashes.groupby(hashes, sort=False).cumcount() + 1}))
+    ctx.db.register(table, pa.table({name: keys.groupby(keys, sort=False).cumcount() + 1}))
     return f"(FROM {rows} POSITIONAL JOIN {table})"
 
 

@@ -27,11 +27,11 @@ from evalkit.importers.parts import (
     amended,
     facts_of,
     indexes,
-    may_repeat,
     numbered,
     source_file,
 )
 from evalkit.store import schema
+from evalkit.store.engine import may_repeat
 from evalkit.store.schema import TEXT
 from evalkit.store.selection import Selection
 from evalkit.store.snapshot import Snapshot
@@ -149,7 +149,7 @@ def settle_results(ctx: ImportContext, parts: Sequence[Converted], snapshot: Sna
     _release_borrowed_ids(ctx, keys, snapshot)
     _refuse_clashes(ctx, parts, f"(FROM {keys} WHERE NOT {exported})")
     first = "row_number() OVER (PARTITION BY id ORDER BY file_index, file_row_number) = 1"
-    repeats = may_repeat(ctx, keys, "id")
+    repeats = may_repeat(ctx.db, keys, "id")
     rows = f"SELECT *, {first if repeats else 'true'} AS keep FROM {keys}"
     # A source but no cost: its calls were priced one by one, and one has an unpriced model.
     priced = with_costs(ctx, rows, f"NOT failed AND cost_source IS NULL AND NOT {exported}")
@@ -268,7 +268,7 @@ def _refuse_clashes(ctx: ImportContext, parts: Sequence[Converted], keys: str) -
         )
     hiding = f"""SELECT min(file_index), max(file_index), scenario, iteration
         FROM {keys} GROUP BY {KEY} HAVING min(id) <> max(id) LIMIT 1"""
-    if may_repeat(ctx, keys, KEY) and (clash := ctx.row(hiding)):
+    if may_repeat(ctx.db, keys, KEY) and (clash := ctx.row(hiding)):
         first, last, scenario, iteration = clash
         files = " and ".join(dict.fromkeys((parts[first].name, parts[last].name)))
         raise InputError(

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
+from numpy.typing import NDArray
 
 from evalkit.core.errors import InputError
 
@@ -89,6 +91,18 @@ def relation(db: Connection, sql: str, params: Params | None = None) -> duckdb.D
     rows = db.sql(sql, params=_used(sql, params) or None)
     # DuckDB gives None for a statement that selects nothing, such as COPY.
     return rows if rows is not None else db.sql("select true as done")
+
+
+def hashes(db: Connection, rows: str, columns: str) -> NDArray[np.uint64]:
+    """The hash of some columns for each of these rows, in their order."""
+    return np.asarray(db.sql(f"select hash({columns}) as h from {rows}").to_arrow_table()["h"])
+
+
+def may_repeat(db: Connection, rows: str, columns: str) -> bool:
+    """Whether two rows may be equal in some columns. If not, they need no grouping or ranking."""
+    # Sorting takes half the time of count(distinct), and eight bytes a row.
+    ordered = np.sort(hashes(db, rows, columns))
+    return bool((ordered[1:] == ordered[:-1]).any())
 
 
 def _used(sql: str, params: Params | None) -> dict[str, Any]:

@@ -304,7 +304,8 @@ class Selection:
             return schema.stored()
         needs = self.needs(now)
         cached = self._narrowest(now).with_metrics(self.stored_table, needs).metrics
-        joined = {"metrics": set(needs.named) - set(cached), "feedback": needs.feedback}
+        by_id = now.put_off or set(needs.named) - set(cached)
+        joined = {"metrics": by_id, "feedback": needs.feedback}
         return [self.stored_table, *(table for table, needed in joined.items() if needed)]
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from evalkit.store import footers, parts, schema, views
 from evalkit.store.aligned import FIELDS, AlignedMetrics
 from evalkit.store.catalog import Catalog
-from evalkit.store.engine import Connection, Params, relation
+from evalkit.store.engine import Connection, Params, may_repeat, relation
 from evalkit.store.folder import Folder
 from evalkit.store.listing import SMALL_BYTES, Files
 from evalkit.store.sessions import sessions
@@ -54,6 +54,7 @@ class Snapshot:
     tables_named: set[str] = field(default_factory=set)  # For the hints of an error.
     needs_cache: bool = False  # Whether a large metric must be cached now, and not joined.
     put_off: set[tuple[str, str]] = field(default_factory=set)  # Those that were joined.
+    scored_once: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def patterns(self, table: str) -> list[str]:
         """What DuckDB must be given to read each of a table's files."""
@@ -80,29 +81,31 @@ class Snapshot:
         return self._positioned(self.patterns(table), table)
 
     def with_metrics(self, table: str, needs: Needs) -> Stored:
-        """A table's rows, with those of the needed metrics that are large enough to be cached."""
+        """A table's rows, with those of the needed metrics that are large and need no pivot."""
         self.tables_named.add(table)
         found = {metric: files for metric in needs.named if (files := self._aligned(table, metric))}
         zipped = self._can_zip(needs)
         with_positions = POSITION in needs.hidden or (found and not zipped)
         rows = self.with_positions(table) if with_positions else self.stored(table)
-        if not found:
+        single = [metric for metric in needs.named if self._joins_as_it_is(table, metric)]
+        if not (found or single):
             return Stored(rows)
         columns, joins = "", ""
-        for number, (metric, patterns) in enumerate(found.items()):
+        for number, metric in enumerate([*found, *single]):
             a = f"a{number}"
             columns += "".join(f"{a}.{name} as {views.field(metric, name)}, " for name in FIELDS)
-            joins += (
-                f" positional join {parts.scan(patterns)} as {a}"
-                if zipped
-                else f" left join {self._positioned(patterns)} as {a} using ({POSITION})"
-            )
-        if zipped:
+            if metric in single:
+                joins += f" left join {self._values(table, metric)} as {a} on {a}.row_id = r.id"
+            elif zipped:
+                joins += f" positional join {parts.scan(found[metric])} as {a}"
+            else:
+                joins += f" left join {self._positioned(found[metric])} as {a} using ({POSITION})"
+        if found and zipped:
             # DuckDB takes a positional join for empty, and would hash all its rows in a later join.
             # This adds no row, but lends it the table's size.
             joins += f" union all by name from {self.stored(table)} where file_row_number < 0"
         # The ids come late, as a query that needs no column of a union reads its first.
-        return Stored(f"(select {columns} r.* from {rows} as r{joins})", found.keys())
+        return Stored(f"(select {columns} r.* from {rows} as r{joins})", [*found, *single])
 
     def part(self, table: str, rows: Mapping[int, str]) -> "Snapshot":
         """Some rows of a table: for the index of a file, a condition on `file_row_number`."""
@@ -217,6 +220,19 @@ class Snapshot:
             self.aligned_files[table, metric] = found or []
         return [glob.escape(str(path)) for path in self.aligned_files[table, metric]]
 
+    def _joins_as_it_is(self, table: str, metric: str) -> bool:
+        """Whether a large metric that has no cache yet has at most one value for each row.
+
+        Finding each row's newest value takes longer than this check and the join together.
+        """
+        if (key := (table, metric)) in self.put_off and key not in self.scored_once:
+            self.scored_once[key] = not may_repeat(self.db, self._values(table, metric), "row_id")
+        return self.scored_once.get(key, False)
+
+    def _values(self, table: str, metric: str) -> str:
+        ours = f"row_table = '{table}' and metric = {literal(metric)}"
+        return f"(from {self._scan(self.patterns('metrics'), 'metrics')} where {ours})"
+
     def _can_zip(self, needs: Needs) -> bool:
         # Reading files side by side is five times as fast as a join on numbers, but it runs on one
         # thread and filters last, so it would unpack the text of every row.
@@ -254,6 +270,9 @@ class _Part(Snapshot):
 
     def create_views(self, sql: str) -> None:
         self.whole.create_views(sql)
+
+    def _joins_as_it_is(self, table: str, metric: str) -> bool:
+        return False  # The pivot reads only the values of these rows.
 
     def _can_zip(self, needs: Needs) -> bool:
         return False

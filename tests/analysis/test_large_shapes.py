@@ -178,3 +178,28 @@ def test_a_large_metric_is_joined_at_first_and_cached_afterwards(ws, monkeypatch
         assert any(Path(ws.path).glob(".state/aligned/*/*.parquet")) == is_cached
         assert len(later) == 1
         later[0]()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("query", ["df", "sql", "page"])
+def test_a_first_query_has_each_row_once_with_its_newest_values(ws, monkeypatch, query):
+    add_logs(ws, {}, {}, {})
+    ws._store.append(metrics=[score(f"log-{n}", "cached_first", n + 5) for n in range(3)])
+    monkeypatch.setattr(aligned, "LEAST_VALUES", 1)
+    ws._store.prepare("logs", ["cached_first"])
+    ws._store.append(metrics=[score(f"log-{n}", m, n) for n in (0, 2) for m in ("once", "twice")])
+    ws._store.append(metrics=[score("log-2", "twice", 7)])
+    monkeypatch.setattr(aligned, "_SLOW_TO_MAKE", 1)
+    monkeypatch.setattr(store, "flush_soon", lambda prepare: None)
+    names = ["id", "cached_first", "once", "twice"]
+    if query == "page":
+        found = ws.logs._rows.page().to_pandas()[names]
+    else:
+        found = (
+            ws.logs.df(names) if query == "df" else ws.sql(f"select {','.join(names)} from logs")
+        )
+    assert found.sort_values("id").fillna(-1).values.tolist() == [
+        ["log-0", 5, 0, 0],
+        ["log-1", 6, -1, -1],
+        ["log-2", 7, 2, 7],
+    ]
