@@ -222,6 +222,12 @@ def to_inline(text: str) -> str:
     return inline(text, False) if text.startswith(PREFIX) else _JSON_REFERENCE.sub(in_json, text)
 
 
+def is_only_words(text: str) -> bool:
+    """Whether `to_references` would find nothing in a long text, in whatever JSON it stood."""
+    may_be_base64 = re.fullmatch(r"[A-Za-z0-9+/_=\r\n-]*", text[-200:])
+    return not (may_be_base64 or _holds(text, PREFIX))
+
+
 def _holds(text: str, part: str) -> bool:
     return text.rfind(part) >= 0  # In a long text, five times as fast as `in`.
 

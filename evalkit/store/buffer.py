@@ -16,6 +16,7 @@ import pydantic_core
 
 from evalkit.core.interrupts import interruptible
 from evalkit.core.values import clean_text
+from evalkit.store import long_inputs
 from evalkit.store.parts import new_stem
 from evalkit.store.sqlite import Database
 
@@ -212,6 +213,8 @@ def by_table(payloads: Iterable[bytes]) -> Rows:
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for payload in payloads:
         for table, batch in pydantic_core.from_json(payload).items():
+            for row in batch:
+                long_inputs.restore(row)
             rows[table] += batch
     return rows
 

@@ -22,7 +22,7 @@ from filelock import FileLock
 from evalkit.core.errors import EvalkitError, InputError, WorkspaceError, suggest
 from evalkit.core.files import sources as file_sources
 from evalkit.core.interrupts import interruptible, raise_if_interrupted
-from evalkit.store import catalog, files, layout, schema, sqlite
+from evalkit.store import catalog, files, layout, long_inputs, schema, sqlite
 from evalkit.store.aligned import AlignedMetrics
 from evalkit.store.buffer import Buffer, flush_soon
 from evalkit.store.catalog import Catalog
@@ -123,7 +123,10 @@ class Store:
     def append(self, **tables: Iterable[Mapping[str, Any]]) -> None:
         """Add rows, by table, in one transaction that survives the death of this process."""
         self.refuse_read_only()
-        rows = {table: [encode(table, row) for row in batch] for table, batch in tables.items()}
+        rows = {
+            table: [encode(table, row) | mark for row, mark in map(long_inputs.marked, batch)]
+            for table, batch in tables.items()
+        }
         found = [f for table in rows for row in rows[table] for f in files.take_out(table, row)]
         if found:
             rows[files.FOLDER] = list(files.for_buffer(found))

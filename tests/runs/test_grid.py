@@ -1,3 +1,4 @@
+import json
 from datetime import timedelta
 
 import pytest
@@ -281,3 +282,12 @@ def test_no_provider_is_guessed_for_a_name_that_the_users_code_calls(ws, build, 
     build.run(questions(1), models="direct")
     providers = {row["model"]: row["provider"] for row in rows(ws.results)}
     assert providers == {"claude-x": None, "gemini-x": None, MODEL: "local", "direct": "local"}
+
+
+def test_a_run_with_a_long_prompt_keeps_it_whole(ws, server):
+    text = 'Line "one"\n' * 10_000
+    for _ in ("sent", "cached"):
+        result = ws.execution("e").run([{"input": text}], models=[server.model("m")]).df().iloc[0]
+        assert result["messages"][0] == {"role": "user", "content": text}
+    requests = [json.loads(request) for request in ws.logs.df()["request"]]
+    assert [request["messages"] for request in requests] == [[result["messages"][0]]] * 2

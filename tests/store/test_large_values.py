@@ -63,6 +63,30 @@ def test_long_rows_outlive_their_process(ws, tmp_path, read_only):
     assert list(ek.open(killed, read_only=read_only).logs.df()["input"]) == texts
 
 
+@pytest.mark.parametrize("read_only", [False, True])
+@pytest.mark.parametrize("words", ["plain words ", 'a "quoted" \\ é💬\n\x00\x1f', "漢字。"])
+def test_a_long_input_waits_once_and_is_stored_in_each_place(ws, tmp_path, words, read_only):
+    text = words * 30_000
+    turns = [
+        {"role": "system", "content": text[:100]},
+        {"role": "user", "content": f"Before {text} and after"},
+        {"role": "user", "content": [{"type": "text", "text": text}]},
+    ]
+    rows = [{"id": "a", "input": text, "request": {"messages": turns}}]
+    killed = copy_before_a_flush(ws, tmp_path / "killed", rows)
+    [file] = killed.glob(".state/long-rows/*")
+    assert file.stat().st_size < 1.1 * len(standard(text).encode())
+    stored = ek.open(killed, read_only=read_only).sql("select input, request from logs")
+    assert stored.values.tolist() == [[text, standard({"messages": turns})]]
+
+
+def test_a_long_input_that_is_a_file_is_stored_as_one_in_each_place(ws):
+    image = ek.File(b"\x89PNG\r\n\x1a\n" + bytes(100_000))
+    ws._store.append(logs=[{"id": "a", "input": image.data_url(), "request": [image.data_url()]}])
+    stored = ws.sql("select input, request from logs")
+    assert stored.values.tolist() == [[image.reference, standard([image.reference])]]
+
+
 @pytest.mark.parametrize("left", [None, 0, 5000, "zeros"])
 def test_a_long_row_that_a_power_cut_took_blocks_no_other(ws, tmp_path, left):
     rows = [{"id": "long", "input": "a" * 100_000}, {"id": "short"}]
