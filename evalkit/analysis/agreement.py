@@ -4,7 +4,7 @@ Both allow for labels that were chosen by the judge's verdicts, as when failures
 and for those that a queue chose.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -427,10 +427,12 @@ def calibrated_means(
     judge: Measure,
     human: Measure,
     judged: Mapping[Key, Sample],
+    looked: Collection[Key],
 ) -> dict[Key, Calibrated]:
     """Each group's corrected mean, from that group's own labels: a judge may favour a variant.
 
-    `judged` has the judge's own values in each group.
+    `judged` has the judge's own values in each group. `looked` has the groups whose runs were
+    free to stop early.
     """
     if judge.higher_is_better != human.higher_is_better:
         mirror = judge.scale.low + judge.scale.high if judge.scale.bounded else 0
@@ -465,7 +467,7 @@ def calibrated_means(
         everywhere = units.averages(judged[key])
         is_unchecked = judge.scale.kind == "pass_fail" and strata.unlabelled
         if strata.looks_random and not is_unchecked and not draw:
-            estimate = _from_random_labels(labels, everywhere, judge, human)
+            estimate = _from_random_labels(labels, everywhere, judge, human, key in looked)
         else:
             guesses = np.full(len(strata.shares), labels["human"].mean())
             if judge.scale.bounded and human.scale.bounded:
@@ -473,7 +475,9 @@ def calibrated_means(
                 guesses = np.interp(strata.judged, *ends)
             given, clusters = labels["human"].to_numpy(), labels["wide"].to_numpy()
             n = effective(everywhere, cluster_padding(judge.scale)).n
-            estimate = stratified_mean(given, clusters, strata, human.scale, guesses, n, draw)
+            estimate = stratified_mean(
+                given, clusters, strata, human.scale, guesses, n, draw, key in looked
+            )
         left_out = used_in_tuning, untuned - len(labels)
         calibrated[key] = Calibrated(estimate, labels["unit"].nunique(), *left_out)
     return calibrated
@@ -487,7 +491,7 @@ def _rest(whole: pd.DataFrame, part: pd.DataFrame) -> tuple[float, float]:
 
 
 def queued_means(
-    rows: Selection, by: Sequence[str], units: Units, human: Measure
+    rows: Selection, by: Sequence[str], units: Units, human: Measure, looked: Collection[Key] = ()
 ) -> dict[Key, Calibrated]:
     """The mean of people's labels in each group where a queue makes their plain mean wrong.
 
@@ -511,13 +515,15 @@ def queued_means(
             values, one = labels["human"].to_numpy(), np.ones(1)
             strata = Strata(np.zeros(len(labels), np.int64), one, one, False)
             clusters, n = labels["wide"].to_numpy(), labels["independent"].iloc[0]
-            estimate = stratified_mean(values, clusters, strata, human.scale, one, n, draw)
+            estimate = stratified_mean(
+                values, clusters, strata, human.scale, one, n, draw, key in looked
+            )
             means[key] = Calibrated(estimate, labels["unit"].nunique(), 0, len(given) - len(labels))
     return means
 
 
 def _from_random_labels(
-    labels: pd.DataFrame, everywhere: Sample, judge: Measure, human: Measure
+    labels: pd.DataFrame, everywhere: Sample, judge: Measure, human: Measure, anytime: bool
 ) -> Estimate:
     cases = labels.groupby("unit").agg({"human": "mean", "judged": "mean", "wide": "min"})
     given, judged = cases["human"].to_numpy(), cases["judged"].to_numpy()
@@ -527,4 +533,4 @@ def _from_random_labels(
     others = everywhere.minus(machine) if everywhere.n > machine.n else Sample(0)
     others = replace(others, clusters=everywhere.clusters if others.n else None)
     covariance = float(np.mean((given - people.mean) * (judged - machine.mean)))
-    return calibrated_mean(people, machine, covariance, others, human.scale, judge.scale)
+    return calibrated_mean(people, machine, covariance, others, human.scale, judge.scale, anytime)

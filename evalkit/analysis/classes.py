@@ -7,6 +7,7 @@ import pandas as pd
 from evalkit.analysis.columns import key_columns
 from evalkit.analysis.groups import grouping, poolable
 from evalkit.analysis.measures import MOST_CLASSES, classifier
+from evalkit.analysis.provenance import stopped_freely
 from evalkit.analysis.repeats import observed
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError, whole_number
@@ -58,15 +59,16 @@ def precision_recall(
     columns, units, found = _counts(rows, metric, by)
     keys = list(found.columns[: len(columns)])
     found["hits"] = found["cases"] * (found["expected"] == found["predicted"])
-    records = []
+    records, looked = [], stopped_freely(rows, columns)
     for key, part in found.groupby(keys, dropna=False) if keys else [((), found)]:
+        anytime = tuple(None if pd.isna(value) else value for value in key) in looked
         expected, predicted = (dict(list(part.groupby(name))) for name in ("expected", "predicted"))
         for label in sorted({*part["expected"], *part["predicted"]} - {ERROR}):
             asked, said = (side.get(label, part[:0]) for side in (expected, predicted))
             n, answers = asked["cases"].sum(), said["cases"].sum()
             rates = [
-                *_rate(said, units),
-                *_rate(asked, units),
+                *_rate(said, units, anytime),
+                *_rate(asked, units, anytime),
                 2 * said["hits"].sum() / (n + answers),
             ]
             wrong = asked[asked["hits"] == 0].groupby("predicted")["cases"].sum()
@@ -76,7 +78,7 @@ def precision_recall(
     return pd.DataFrame(records, columns=names).astype(dict.fromkeys(_RATES, float))
 
 
-def _rate(part: pd.DataFrame, units: Units) -> list[float | None]:
+def _rate(part: pd.DataFrame, units: Units, anytime: bool) -> list[float | None]:
     """The share of hits among some counts, and its interval."""
     total, hits = float(part["cases"].sum()), float(part["hits"].sum())
     sample = Sample(max(1, round(total)), min(hits / total, 1.0)) if total else Sample(0)
@@ -84,7 +86,7 @@ def _rate(part: pd.DataFrame, units: Units) -> list[float | None]:
         a, b = part.groupby("cluster")[["cases", "hits"]].sum().to_numpy().T
         sums = Sums(len(a), total, hits, a @ a, a @ b, b @ b, (a**3).sum(), hits, total)
         sample = units.sample(sums._asdict(), PASS_FAIL)
-    estimate = mean_estimate(sample, PASS_FAIL)
+    estimate = mean_estimate(sample, PASS_FAIL, anytime)
     return [estimate.value, *estimate.interval()]
 
 

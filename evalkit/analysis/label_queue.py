@@ -10,6 +10,7 @@ import pandas as pd
 
 from evalkit.analysis.label_weights import sizes_left, stored_digests
 from evalkit.analysis.measures import HUMAN, Measure, measure_of, measures_of, with_measures
+from evalkit.analysis.provenance import stopped_freely
 from evalkit.analysis.units import Units
 from evalkit.core.errors import InputError
 from evalkit.core.values import to_json
@@ -150,11 +151,13 @@ class LabelSample:
             return Estimate()
         values, clusters = labelled["value"].to_numpy(float), labelled["cluster"].to_numpy()
         if len(sizes := self.sizes() if sizes is None else sizes) == 1:
-            return mean_estimate(Sums.of(values, clusters).sample(), measure.scale)
+            return mean_estimate(Sums.of(values, clusters).sample(), measure.scale, self.anytime)
         guesses = np.full(len(sizes), values.mean())
         strata = Strata(labelled["stratum"].to_numpy(), sizes / sizes.sum(), guesses, False)
         n = self.record.independent
-        return stratified_mean(values, clusters, strata, measure.scale, guesses, n)
+        return stratified_mean(
+            values, clusters, strata, measure.scale, guesses, n, None, self.anytime
+        )
 
     def progress(self) -> pd.DataFrame:
         """The mean and its interval, as the labels came in."""
@@ -166,6 +169,11 @@ class LabelSample:
                 rows.append((count, found.value, *found.interval()))
         table = pd.DataFrame(rows, columns=["labelled", "mean", "low", "high"], dtype=float)
         return table.astype({"labelled": int})
+
+    @cached_property
+    def anytime(self) -> bool:
+        """Whether some of the rows are of a run that was free to stop early."""
+        return bool(stopped_freely(self.rows))
 
     @cached_property
     def _units(self) -> Units:

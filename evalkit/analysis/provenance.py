@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from evalkit.analysis.columns import has_cases
-from evalkit.analysis.groups import VARIANT, Cell, Key, grouped
+from evalkit.analysis.groups import VARIANT, Cell, Key, grouped, survey
 from evalkit.store.selection import Selection
 
 _RUN = ("run", *VARIANT)
@@ -110,6 +110,14 @@ def provenance(rows: Selection, cells: Sequence[Cell]) -> Provenance:
         done = {_key(row): row["done"] for row in found.to_pylist()}
         unfinished = {key: max(count - done.get(key, 0), 0) for key, count in planned.items()}
     return Provenance(details, unfinished, abandoned, started)
+
+
+def stopped_freely(rows: Selection, by: Sequence[str] = ()) -> set[Key]:
+    """The groups of these rows that have results of a run that was free to stop early."""
+    any_such = "select 1 from runs where (details ->> 'until_clear') <> 'false' limit 1"
+    cells = survey(rows, by) if has_cases(rows) and len(rows.store.sql(any_such)) else []
+    runs = provenance(rows, cells)
+    return {key for key, own in grouped(cells, by).items() if runs.looked_early(own)}
 
 
 def _key(row: Mapping[str, Any]) -> Key:

@@ -94,6 +94,7 @@ def summarize(
             break
 
     groups = grouped(cells, columns)
+    looked = {key for key, own in groups.items() if runs.looked_early(own)}
     alpha = ALPHA / max(1, len(tallies)) if simultaneous else ALPHA
     records: dict[Key, list[Row]] = {key: [] for key in tallies}
     shown: list[tuple[str, Measure]] = []
@@ -107,17 +108,16 @@ def summarize(
             evenly_labelled(rows, [measure.name])
             seen = statistics.by_group(rows, columns, units, measure)
             for key, record in found.items():
-                anytime = runs.looked_early(groups.get(key, []))
                 record |= _with_interval(
-                    statistics.estimate(measure, seen.get(key), anytime), alpha
+                    statistics.estimate(measure, seen.get(key), key in looked), alpha
                 )
-        for key, weighed in queued_means(rows, columns, units, measure).items():
+        for key, weighed in queued_means(rows, columns, units, measure, looked).items():
             if key in found:
                 found[key] |= _calibrated(column[key], weighed, measure, alpha)
                 found[key] |= {name: None for name in PERCENTILES if name in found[key]}
         if human := humans.get(measure.name):
             samples = {key: one.sample for key, one in column.items()}
-            corrected = calibrated_means(rows, columns, units, measure, human, samples)
+            corrected = calibrated_means(rows, columns, units, measure, human, samples, looked)
             for key in found.keys() & corrected.keys():
                 found[key] |= _calibrated(column[key], corrected[key], human, alpha)
         for key, record in found.items():

@@ -143,7 +143,7 @@ class LabelQueue(Displayable):
                 f"over all {counted(total, 'row')}."
             )
             needed = random_labels_needed(mean, high - low) if unit == "percent" else 0
-            if len(sample.record.sizes) > 1 and needed > 1.2 * labelled:
+            if len(sample.record.sizes) > 1 and needed > 1.2 * labelled and not sample.anytime:
                 said.append(f"That would have taken about {round(needed, -1):,} random labels.")
         shared, alpha = people_agreement(sample.selection(), self.metric)
         if shared:

@@ -141,6 +141,7 @@ def stratified_mean(
     guesses: Floats,
     n: int,
     draw: Draw | None = None,
+    anytime: bool = False,
 ) -> Estimate:
     """The mean that people would give, from their mean in each stratum.
 
@@ -154,6 +155,7 @@ def stratified_mean(
         guesses: For each stratum, the value that stands in the estimate if it has no label.
         n: How many independent rows the judge scored.
         draw: How the labels were drawn, if their chances were unequal.
+        anytime: Whether the number of rows depended on their values.
     """
     of_shares = 0.0
     if draw:
@@ -191,7 +193,7 @@ def stratified_mean(
         variance += share**2 * total / (own + pad) ** 2
     if not variance + between:
         return Estimate(value)
-    reach = critical(len(human), min(max(1 / leverage.sum(), 2), independent.df), anytime=False)
+    reach = critical(len(human), min(max(1 / leverage.sum(), 2), independent.df), anytime)
     ends = (strata.unlabelled and strata.unlabelled * end for end in (scale.low, scale.high))
     (least, most), se = ends, math.sqrt(variance + between)
 
@@ -230,6 +232,7 @@ def calibrated_mean(
     unlabelled: Sample,
     human_scale: Scale,
     judge_scale: Scale,
+    anytime: bool = False,
 ) -> Estimate:
     """The mean that people would give if they scored every case, from labels on random ones.
 
@@ -240,17 +243,18 @@ def calibrated_mean(
         unlabelled: The judge's scores of all other cases.
         human_scale: The scale of the human scores.
         judge_scale: The scale of the judge's.
+        anytime: Whether the number of rows depended on their values.
     """
     everywhere = judge.plus(unlabelled)
     if human.n < 2 or unlabelled.n == 0 or not everywhere.varies:
-        return mean_estimate(human, human_scale)
+        return mean_estimate(human, human_scale, anytime)
 
     bounded = human_scale.bounded and judge_scale.bounded
     full_trust = human_scale.span / judge_scale.span if bounded else 1.0
     weight = covariance / ((1 + human.n / unlabelled.n) * everywhere.variance)
     weight = min(max(weight, 0.0), full_trust)
     if weight == 0:
-        return mean_estimate(human, human_scale)
+        return mean_estimate(human, human_scale, anytime)
 
     variance = human.variance - 2 * weight * covariance + weight**2 * judge.variance
     independent = effective(human, cluster_padding(human_scale))
@@ -269,6 +273,6 @@ def calibrated_mean(
         return min(max(value + weight * unlabelled.mean, human_scale.low), human_scale.high)
 
     df = min(human.n + (1 if bounded else -1), independent.df)
-    reach = critical(human.n, df, anytime=False)
+    reach = critical(human.n, df, anytime)
     limits = around(possible(centre), se, reach, human_scale.low, human_scale.high)
     return Estimate(possible(residuals.mean), limits if se > 0 else None)

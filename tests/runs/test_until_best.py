@@ -1,7 +1,10 @@
+import itertools
+import math
 import random
 
 import pandas as pd
 import pytest
+from scipy import stats
 
 import evalkit as ek
 from tests.support.running import MODEL, questions
@@ -190,3 +193,53 @@ def test_best_of_a_scored_sample_weighs_its_errors_as_a_summary_does(ws):
     assert sorted(best.contenders) == ["a", "b"]
     mean = best.df().set_index("variant")["mean"]["a"]
     assert mean == ws.results.summary()["pass_rate"][0] > 0.85
+
+
+@pytest.mark.slow
+def test_what_people_correct_keeps_the_wider_intervals_of_a_race(ws, build, tmp_path):
+    def app(input, model):
+        return "yes" if is_right(input, model, {"a": 0.8, "b": 0.8}) else "no"
+
+    cases = [{"input": f"q{n}", "expected": "yes"} for n in range(100)]
+    results = build.run(cases, target=app, models=["a", "b"], until_best=True).where(model="a")
+    right = results.df().set_index("id")["exact_match"].astype(bool)
+    assert len(right) == 100
+
+    def reach(n):
+        """Robbins' normal mixture, tuned for 200 cases."""
+        spread = n * (math.log(400) + math.log(1 + math.log(400))) / 200
+        return math.sqrt((1 + 1 / spread) * math.log(400 * (1 + spread)))
+
+    for row_id, value in right.items():
+        ws.label(row_id, "all", value)
+    level = 1 - 2 * stats.norm.sf(reach(100))
+    wilson = pytest.approx(stats.binomtest(right.sum(), 100).proportion_ci(level, "wilson"))
+    found = results.summary(metrics="exact_match", calibrate={"exact_match": "all"})
+    assert tuple(found.loc[0, ["low", "high"]]) == wilson
+    by_class = results.precision_recall(by="model").set_index("label")
+    assert tuple(by_class.loc["yes", ["recall_low", "recall_high"]]) == wilson
+
+    # Some rows at random, and some by the verdict: against the same rows of an ordinary run.
+    chosen = {"random": [*right.index[right][:32], *right.index[~right][:8]]}
+    chosen["failures"] = [*right.index[right][:25], *right.index[~right][:15]]
+    plain = ek.open(tmp_path / "plain")
+    plain.import_results(results.df().drop(columns=["all", "run_details"]), metrics=["exact_match"])
+    for name, ids in chosen.items():
+        for each, (n, row_id) in itertools.product((ws, plain), enumerate(ids)):
+            each.label(row_id, name, bool(right[row_id]) and n % 3 > 0)
+        wide, fixed = (
+            rows.summary(metrics="exact_match", calibrate={"exact_match": name}).iloc[0]
+            for rows in (results, plain.results)
+        )
+        assert wide["mean"] == pytest.approx(fixed["mean"])
+        ratio = (wide["high"] - wide["low"]) / (fixed["high"] - fixed["low"])
+        assert ratio == pytest.approx(reach(40) / stats.t.ppf(0.975, 35), rel=0.02)
+
+    widths = []
+    for each, rows in ((ws, results), (plain, plain.results)):
+        queue = rows.label_queue("queued", n=40, guide="exact_match")
+        for n, row_id in enumerate(queue.next(40)["id"]):
+            each.label(row_id, "queued", bool(right[row_id]) and n % 3 > 0)
+        ends = [table.iloc[-1] for table in (queue.df(), rows.summary(metrics="queued"))]
+        widths += [end["high"] - end["low"] for end in ends]
+    assert min(widths[:2]) > 1.25 * max(widths[2:])
