@@ -31,7 +31,6 @@ from evalkit.store import schema
 from evalkit.store.selection import Selection
 from evalkit.store.sql import identifier
 from evalkit.store.staging import staging
-from evalkit.store.store import Store
 from evalkit.store.views import field
 
 _BATCH_BYTES = 8 << 20
@@ -71,7 +70,7 @@ def evaluate(
         return []
     total = rows.count() * len(scorer.evaluators)
     with progress("Scoring", total, "scores") as bar:
-        publisher, errors = _Publisher(rows.store), _Errors(rows)
+        publisher, errors = _Publisher(rows), _Errors(rows)
 
         def keep(index: int, ids: pa.Array, values: list[Any]) -> None:
             metrics = scorer.graders[index].grade_batch(scorer.table, ids, values)
@@ -301,8 +300,11 @@ class _Errors:
 class _Publisher:
     """Stores metrics every few seconds while scoring goes on."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, rows: Selection) -> None:
+        self._store = rows.store
+        # Noted before they are read, so that a session which goes on meanwhile is left unscored.
+        is_sessions = rows.table == "sessions"
+        self._sessions = rows.query("select id, calls_digest from rows") if is_sessions else None
         self._tables: list[pa.Table] = []
         self._due = time.monotonic() + _PUBLISH_SECONDS
         self._thread = ThreadPoolExecutor(1, "evalkit-writer")
@@ -331,6 +333,10 @@ class _Publisher:
             self._publishing.result()
 
     def _publish(self, tables: list[pa.Table]) -> None:
+        metrics = pa.concat_tables(tables)
+        if (known := self._sessions) is not None:
+            seen = known["calls_digest"].take(pc.index_in(metrics["row_id"], known["id"]))
+            metrics = metrics.append_column("calls_digest", seen.fill_null(0))
         with staging(self._store, is_light=True) as stage:
-            stage.write("metrics", pa.concat_tables(tables))
+            stage.write("metrics", metrics)
             stage.publish()

@@ -16,7 +16,7 @@ TIME, FLAG, COUNT, NUMBER = "TIMESTAMPTZ", "BOOLEAN", "BIGINT", "DOUBLE"
 
 # These hold text as it is and any other value as JSON; `json_fields` lists which were not text.
 ANY_VALUE = ("input", "output", "expected", "context", "goal")
-HIDDEN = ("json_fields", "stored_at", "row_table", "labeller", "corrected")
+HIDDEN = ("json_fields", "stored_at", "row_table", "labeller", "corrected", "calls_digest")
 
 _ARROW_TYPES = {
     TEXT: pa.string(),
@@ -102,8 +102,9 @@ METRICS = Table(
         "row_table": TEXT,
         "labeller": TEXT,  # Who gave a label.
         "corrected": TEXT,  # The answer that they would have wanted.
+        "calls_digest": COUNT,  # That of a session, when an evaluator scored it.
     },
-    added=("labeller", "corrected"),
+    added=("labeller", "corrected", "calls_digest"),
     required=("row_id", "metric", "row_table"),
 )
 FEEDBACK = Table(
@@ -252,6 +253,7 @@ SESSIONS = Table(
         "metadata": JSON,
         "feedback": COUNT,
         "json_fields": TAGS,
+        "calls_digest": COUNT,  # It changes when the session gains or loses a log.
     },
     unit="row",
     is_derived=True,

@@ -32,7 +32,8 @@ def sessions(logs: str, feedback: str, position: str) -> str:
         count(*) filter (failed) as errors, sum(duration_ms) filter (not failed) as duration_ms,
         {_total("tokens_in")}::bigint as tokens_in,
         {_total("if(request_type = 'embeddings', 0, tokens_out)")}::bigint as tokens_out,
-        {_total("cost")} as cost
+        {_total("cost")} as cost,
+        (sum(md5_number_lower(calls.id)) % (1::bigint << 62))::bigint as calls_digest
     from calls group by session
 ), thumbs as (
     -- The thumb that was given last in a conversation is the verdict on it.
@@ -52,7 +53,7 @@ def sessions(logs: str, feedback: str, position: str) -> str:
     ) group by id
 ), {_CONVERSATIONS}
 select id, created_at, turns, calls, messages, input, output, duration_ms, tokens_in, tokens_out,
-    cost, errors, metadata, feedback, json_fields, place as _position
+    cost, errors, metadata, feedback, json_fields, calls_digest, place as _position
 from totals left join conversations using (id) left join shared_metadata using (id)
 left join thumbs using (id)"""
 

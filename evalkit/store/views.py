@@ -136,7 +136,14 @@ def wide(
         alias = field(metric, name) if narrow else identifier(columns[metric].name)
         pivot[alias] = f"arg_max_null({name}, if({chosen}, created_at, null))"
         cells[alias] = metric, name
-        return f"m.{alias}"
+        if table != "sessions":
+            return f"m.{alias}"
+        # A session goes on, and a score holds only while it has the calls that were scored. Times
+        # cannot tell, since a log that is imported late has an old one.
+        seen = field(metric, "calls_digest")
+        pivot[seen] = f"arg_max_null(calls_digest, if({chosen}, created_at, null))"
+        cells[seen] = metric, "calls_digest"
+        return f"if(m.{seen} <> r.calls_digest, null, m.{alias})"
 
     shown = {name: f"r.{name}" for name in (*own_columns(table, columns), *needs.hidden)}
     if not needs.feedback:

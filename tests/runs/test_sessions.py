@@ -10,6 +10,8 @@ import evalkit as ek
 from tests.support.calls import logged
 from tests.support.leaks import holders
 from tests.support.openai_server import Answer, Fault
+from tests.support.results import add_logs
+from tests.support.rows import plain_duckdb
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 A_DOLLAR_A_TOKEN = {"m": ek.Price(0, 1_000_000)}
@@ -129,3 +131,68 @@ def test_checkmate(ws, shared, resends):
     assert (len(turns), turns.sum(), (turns > 1).sum(), turns.max()) == (77, 261, 59, 12)
     assert ws.sessions.where(by="chatgpt4").df()["turns"].agg(["size", "sum"]).tolist() == [27, 76]
     assert dict(zip(sessions["id"], sessions["messages"], strict=True)) == wholes
+
+
+def say(ws, session, output, **more):
+    ws.import_logs([{"session_id": session, "input": f"To {output}", "output": output, **more}])
+
+
+def solved(output):
+    return output == "solved"
+
+
+def test_a_score_lapses_when_its_session_goes_on_and_a_label_stays(ws):
+    def shown():
+        query = "select solved, human_ok from sessions order by id"
+        ws.flush()
+        with plain_duckdb(ws.path) as db:
+            outside = db.sql(query).fetchall()
+        own = ws.sessions.df()[["id", "solved", "human_ok"]].sort_values("id")
+        assert own["solved"].fillna(-1).tolist() == ws.sql(query)["solved"].fillna(-1).tolist()
+        assert own["solved"].fillna(-1).tolist() == [-1 if s is None else s for s, _ in outside]
+        assert outside[0][1] == own["human_ok"].iloc[0] == 1
+        return [score for score, _ in outside]
+
+    for name in "ab":
+        say(ws, name, "solved", created_at="2020-01-01T10:00:00Z")
+    ws.sessions.evaluate([solved])
+    ws.label("a", "human_ok", True, by="ann")
+    assert shown() == [1, 1]
+
+    say(ws, "a", "no", created_at="2020-01-01T10:01:00Z")  # Long before it was scored.
+    assert shown() == [None, 1]
+    assert ws.sessions.summary(metrics="solved")[["n", "missing"]].values.tolist() == [[1, 1]]
+    assert ws.sessions.where(solved=True).df()["id"].tolist() == ["b"]
+    assert ws.sql("from metrics where metric = 'solved'")["value"].tolist() == [1, 1]
+    ws.sessions.evaluate([solved])
+    assert shown() == [0, 1]
+
+    ws.logs.where(output="no").delete()
+    say(ws, "a", "other", created_at="2020-01-01T10:02:00Z")  # As many calls as were scored.
+    assert shown() == [None, 1]
+    assert ws.sessions.labels()["value"].tolist() == [True]
+
+
+def test_a_session_that_goes_on_while_it_is_scored_has_no_score(ws):
+    def many(id):
+        if id == "a":
+            add_logs(ws, [{"session_id": "a", "input": "One more thing"}])
+        return {f"m{n}": n for n in range(20)}
+
+    for name in "ab":
+        say(ws, name, "solved")
+    ws.sessions.evaluate([many])
+    scores = ws.sessions.df().set_index("id").filter(regex=r"m\d+$")
+    assert (scores.loc["a"].count(), scores.loc["b"].sum()) == (0, 190)
+
+
+def test_a_lapsed_score_does_not_stand_in_for_an_error(ws):
+    def brief(turns):
+        return 1 / (2 - turns)
+
+    say(ws, "a", "solved")
+    ws.sessions.evaluate([brief])
+    say(ws, "a", "no")
+    with pytest.warns(UserWarning, match="an error in place of a value"):
+        ws.sessions.evaluate([brief])
+    assert ws.sessions.summary(metrics="brief")[["n", "errors"]].values.tolist() == [[0, 1]]
