@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -318,3 +318,26 @@ def test_a_weaker_model_has_not_regressed_and_an_old_name_labels_no_chart(page, 
     assert root.locator(".ex-chart-header span").first.inner_text() == "Scores by model"
     marks = press(root, "cases", "tab").locator(".ex-listed > summary > .ex-pill")
     assert marks.all_text_contents()[:3] == ["regressed", "failed", "passed"]
+
+
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_on_the_frontier_no_error_count_touches_a_name(
+    page, ws, tmp_path, expect, higher_is_better
+):
+    for model, passes, cost in [("small", 8, 1.0), ("medium", 16, 2.6), ("the-largest", 18, 3.0)]:
+        scores = [(n < passes) == higher_is_better for n in range(18)] + [ERROR] * 2
+        definition = {"higher_is_better": higher_is_better}
+        add_results(ws, scores, model=model, cost=cost, definition=definition)
+    ws.results.plot.frontier().write_html(tmp_path / "chart.html")
+    page.goto((tmp_path / "chart.html").as_uri())
+
+    boxes = []
+    for selector in (".annotation-text", ".textpoint text"):
+        expect(page.locator(selector)).to_have_count(3)
+        boxes.append([text.bounding_box() for text in page.locator(selector).all()])
+    for one, other in product(*boxes):
+        assert any(
+            a[start] + a[size] <= b[start]
+            for a, b in ((one, other), (other, one))
+            for start, size in (("x", "width"), ("y", "height"))
+        )

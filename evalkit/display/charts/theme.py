@@ -140,7 +140,7 @@ def strokes(variants: Mapping[str, Sequence[str]]) -> tuple[dict[str, PlotTrace]
     return styles, [*by_shape, *by_colour]
 
 
-def rings(points: Sequence[tuple[Any, Any, int]]) -> list[PlotTrace]:
+def rings(points: Sequence[tuple[Any, Any, int]], side: str = "top center") -> list[PlotTrace]:
     """A trace that rings each point, given with its count of errors, that has any."""
     marked = [point for point in points if point[2] and point[1] is not None]
     if not marked:
@@ -155,7 +155,7 @@ def rings(points: Sequence[tuple[Any, Any, int]]) -> list[PlotTrace]:
         "y": y,
         "marker": {"symbol": "circle-open", "size": 18, "color": BAD, "line": {"width": 2}},
         "text": [counted(count, "error") for count in errors],
-        "textposition": "top center",
+        "textposition": side,
         "textfont": {"color": BAD, "size": 12},
         "cliponaxis": False,
         "hoverinfo": "skip",

@@ -48,7 +48,7 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost", width: int = theme.PAGE) 
             "hoverinfo": "text",
         }
 
-    lower_is_better = frames.direction(tradeoffs, drawn[0])
+    lower_is_better = bool(frames.direction(tradeoffs, drawn[0]))
     steps = _staircase(drawn, x, -1 if lower_is_better else 1)
     line = {
         "type": "scatter",
@@ -81,7 +81,12 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost", width: int = theme.PAGE) 
         subtitle += f" No data for {counted(unknown, 'variant')}."
     for row, text in zip(drawn, theme.labels(names, wrap=False), strict=True):
         row["label"] = text
-    rings = theme.rings([(row[x], row["mean"], row["errors"]) for row in drawn])
+    named, side = [], "top center"
+    if width >= theme.PAGE and not legend:
+        # No point is on the line's better and cheaper side. Names go there, and counts opposite.
+        named = _names(steps, x, logarithmic, below=lower_is_better)
+        side = "top right" if lower_is_better else "bottom right"
+    rings = theme.rings([(row[x], row["mean"], row["errors"]) for row in drawn], side)
     return theme.figure(
         [line, *map(point, drawn, names), *rings, *legend],
         title,
@@ -92,7 +97,7 @@ def frontier(tradeoffs: pd.DataFrame, x: str = "cost", width: int = theme.PAGE) 
         xaxis=across,
         yaxis=theme.axis(unit, f"{metric}, lower is better" if lower_is_better else metric)
         | {"nticks": 7, "zeroline": False},
-        annotations=_names(steps, x, logarithmic) if width >= theme.PAGE and not legend else [],
+        annotations=named,
     )
 
 
@@ -105,7 +110,7 @@ def _staircase(rows: Sequence[Row], x: str, sign: int) -> list[Row]:
     return steps
 
 
-def _names(steps: Sequence[Row], x: str, logarithmic: bool) -> list[dict[str, Any]]:
+def _names(steps: Sequence[Row], x: str, logarithmic: bool, below: bool) -> list[dict[str, Any]]:
     """The names of the points on the line, but for those that would run into the one above."""
     heights = [row["mean"] for row in steps]
     gap = (max(heights, default=0) - min(heights, default=0)) / _MOST_NAMED
@@ -118,11 +123,10 @@ def _names(steps: Sequence[Row], x: str, logarithmic: bool) -> list[dict[str, An
             "text": row["label"],
             "x": math.log10(row[x]) if logarithmic else row[x],
             "y": row["mean"],
-            # No point lies both above and to the left of the line.
             "xanchor": "right",
             "xshift": -6,
-            "yanchor": "bottom",
-            "yshift": 2,
+            "yanchor": "top" if below else "bottom",
+            "yshift": -2 if below else 2,
             "showarrow": False,
             "font": {"size": 12},
         }
