@@ -4,6 +4,7 @@ Imported traces and `ws.span_processor` are both read here. A call to a model is
 many spans describe it: libraries wrap one another, or each records it by itself.
 """
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,9 +33,11 @@ _NAMES = {
     "cached": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cache_read_input_tokens "
     "llm.token_count.prompt_details.cache_read",
     "cache_write": "gen_ai.usage.cache_creation.input_tokens gen_ai.usage.cache_write.input_tokens "
-    "gen_ai.usage.cache_creation_input_tokens llm.token_count.prompt_details.cache_write",
-    "reasoning": "gen_ai.usage.reasoning.output_tokens llm.usage.reasoning_tokens "
-    "llm.token_count.completion_details.reasoning",
+    "gen_ai.usage.cache_creation_input_tokens gen_ai.usage.cache_write_input_tokens "
+    "llm.token_count.prompt_details.cache_write",
+    "cache_write_1h": "anthropic.usage.cache_creation.ephemeral_1h_input_tokens",
+    "reasoning": "gen_ai.usage.reasoning.output_tokens gen_ai.usage.reasoning_tokens "
+    "llm.usage.reasoning_tokens llm.token_count.completion_details.reasoning",
     "audio_in": "gen_ai.usage.audio.input_tokens llm.token_count.prompt_details.audio",
     "audio_out": "gen_ai.usage.audio.output_tokens llm.token_count.completion_details.audio",
     "tier": "openai.response.service_tier gen_ai.openai.response.service_tier",
@@ -42,7 +45,8 @@ _NAMES = {
     "prompt_version": "gen_ai.prompt.version",
     "cost": "gen_ai.usage.cost llm.cost.total operation.cost",
     "first_token": "gen_ai.response.time_to_first_chunk",
-    "finish": "gen_ai.response.finish_reasons gen_ai.completion.0.finish_reason llm.finish_reason",
+    "finish": "gen_ai.response.finish_reasons gen_ai.completion.0.finish_reason llm.finish_reason "
+    "anthropic.message.stop_reason",
     "session": "gen_ai.conversation.id session.id traceloop.association.properties.session_id",
     "tool": "gen_ai.tool.name tool.name ai.toolCall.name",
     "agent": "gen_ai.agent.name agent.name",
@@ -58,13 +62,13 @@ _TEXT = {
 }
 _COUNTS = (
     *("tokens_in", "tokens_out", "tokens_total", "cached", "cache_write", "reasoning"),
-    *("audio_in", "audio_out"),
+    *("cache_write_1h", "audio_in", "audio_out"),
 )
 _KINDS = {
     **dict.fromkeys(("invoke_agent", "create_agent", "agent"), "agent"),
     **dict.fromkeys(("execute_tool", "tool"), "tool"),
     **dict.fromkeys(("retrieval", "retriever"), "retriever"),
-    **dict.fromkeys(("invoke_workflow", "workflow", "task", "chain"), "chain"),
+    **dict.fromkeys(("invoke_workflow", "workflow", "execute_task", "task", "chain"), "chain"),
 }
 # How the keys of attributes start.
 _CONVENTIONS = (
@@ -72,6 +76,9 @@ _CONVENTIONS = (
     *("internal.", "http.", "openai.", "gcp.vertex.", "error", "metadata"),
 )
 _OF_STEPS = ("retrieval.", "reranker.", "tool.", "traceloop.entity.", "logfire.", "pydantic_ai.")
+_WHOLE_TEXT = ("gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.system_instructions")
+_BEDROCK_PARTS = {"text", "toolUse", "toolResult", "reasoningContent", "image", "document"}
+_TURN_EVENT = re.compile(r"gen_ai\.(?:(system|user|assistant|tool)\.message|choice)")
 _ASKED = ("messages", "contents", "input", "prompt")
 _INSTRUCTIONS = ("system", "instructions", "system_instruction", "systemInstruction")
 _TRANSPORT = ("http.", "url.", "asgi.", "db.", "rpc.", "messaging.")
@@ -157,6 +164,9 @@ class Span:
     def model(self) -> str | None:
         """The model that it called."""
         asked, answered = (present(model=self.get(name)) for name in ("asked", "answered"))
+        if not (asked or answered):  # OpenInference has only the settings of a call that failed.
+            settings = parsed(self.attributes.get("llm.invocation_parameters"))
+            asked = present(model=settings.get("model")) if isinstance(settings, dict) else {}
         return read_exchange(asked, answered).model
 
     @property
@@ -179,6 +189,29 @@ def exception_in(events: Iterable[Mapping[str, Any]]) -> str | None:
     return ": ".join(filter(None, (kind, str(raised[-1].get("exception.message") or ""))))
 
 
+def text_in(events: Iterable[tuple[str, Mapping[str, Any]]]) -> Row:
+    """The attributes for a span's text, from the names and fields of its events or log records.
+
+    One event has a whole side of the conversation or, by the older conventions, a single turn.
+    """
+    whole, turns = Row(), defaultdict(list)
+    for name, fields in events:
+        whole |= {key: fields[key] for key in _WHOLE_TEXT if key in fields}
+        if not (found := _TURN_EVENT.fullmatch(name)):
+            continue
+        said = parsed(fields.get("gen_ai.event.content")) or fields
+        turn = said.get("message", said)
+        turn = {**turn} if isinstance(turn, Mapping) else {"content": turn}
+        match parsed(turn.get("content")):  # Strands writes Bedrock's parts as JSON.
+            case [dict(first), *_] as parts if len(first) == 1 and first.keys() <= _BEDROCK_PARTS:
+                turn["content"] = parts
+        if turn.get("content") or turn.get("tool_calls"):
+            ending = present(finish_reason=said.get("finish_reason"))
+            side = "gen_ai.input.messages" if found[1] else "gen_ai.output.messages"
+            turns[side].append({"role": found[1] or "assistant", **turn, **ending})
+    return turns | whole
+
+
 # One span as rows
 
 
@@ -193,7 +226,7 @@ def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
         "embed" in str(span.get("operation") or span.attributes.get("llm.request.type")).lower()
     )
     answers, first_token = _messages(span, "output")[:1], span.get("first_token")
-    ending = parsed(span.get("finish")) or (answers and answers[0].get("finish_reason"))
+    ending = parsed(span.get("finish"))
     ending = ending[0] if ending and not isinstance(ending, str) else ending
     return usage.columns() | {
         "id": span.log_id,
@@ -209,7 +242,7 @@ def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
         "ttft_ms": None if first_token is None else float(first_token) * 1000,
         "cost": cost,
         "cost_source": None if cost is None else source,
-        "finish_reason": finish_reason(str(ending)) if ending else None,
+        "finish_reason": finish_reason(str(ending)) if ending else ending_in(answers),
         "input": _conversation(span) or question_in(_body(span, "input")),
         "output": read_output(answers) or (None if embeds else answer_in(_body(span, "output"))),
         "metadata": present(span=span.name, service=span.service, session=span.session)
@@ -229,6 +262,8 @@ def step_of(span: Span, log: Row | None = None) -> Row:
         made = _documents(span) or documents_in(made)
     else:
         name = (span.get(kind) if kind in ("tool", "agent") else None) or name
+        if given is None and kind == "tool":  # Its arguments may be the text of an event.
+            given = next((parsed(turn.get("content")) for turn in _messages(span, "input")), None)
         given = _conversation(span) if given is None else given
         made = read_output(_messages(span, "output")) if made is None else made
     skipped = (*_CONVENTIONS, *_OF_STEPS, *_KEYS["input"], *_KEYS["output"])
@@ -388,6 +423,8 @@ def answer_in(made: Any) -> Any:
             return answer_in(turns[-1])
         case {"additional_kwargs": dict(more)} if not made.get("tool_calls"):
             made = {**made, "tool_calls": more.get("tool_calls") or more.get("function_call")}
+        case [{"toolName": _, "toolCallId": _}, *_]:  # Vercel's SDK lists the calls alone.
+            made = {"role": "assistant", "tool_calls": made}
         case [{"type": "message" | "reasoning" | "function_call"}, *_]:
             made = {"object": "response", "status": "completed", "output": made}
     reply = reply_in(made)
@@ -399,6 +436,14 @@ def answer_in(made: Any) -> Any:
         ("choices", "candidates", "output")
     )
     return made if answer is None and is_own else answer
+
+
+def ending_in(made: Any) -> str | None:
+    """Why a generation ended, if its choice or its message says so."""
+    match made:
+        case {"finish_reason": str(word)} | [{"finish_reason": str(word)}, *_] if word:
+            return finish_reason(word)
+    return None
 
 
 def reply_in(made: Any) -> Exchange:
@@ -443,10 +488,10 @@ def is_same_call(inner: Span, outer: Span) -> bool:
 HTTP = "evalkit"  # The library of a span that stands for a call which evalkit saw being sent.
 
 
-def model_calls(spans: Mapping[str, Span]) -> list[Span]:
-    """Of a whole trace's spans by their ids, one for each call to a model, in order of start.
+def innermost_calls(spans: Mapping[str, Span]) -> list[Span]:
+    """Of a whole trace's spans by their ids, the calls to a model that wrap no other.
 
-    That is the innermost, whose time is the provider's own. It gains what only the others say.
+    Their time is the provider's own. Each gains what only its wrappers say.
     """
     calls = [span for span in spans.values() if span.is_call]
     wrappers = {call.id: list(_wrappers(call, spans)) for call in calls}
@@ -459,15 +504,26 @@ def model_calls(spans: Mapping[str, Span]) -> list[Span]:
     for wrapper_id, (call, *others) in wrapped.items():
         if not others:
             _learn(call, spans[wrapper_id])
-    kept: dict[str, list[Span]] = defaultdict(list)
-    for call in sorted(innermost, key=lambda span: span.end - span.start):
-        earlier = (span for name, found in kept.items() if name != call.library for span in found)
-        if same := [span for span in earlier if is_same_call(span, call)]:
-            same[-1].also_seen_by.add(call.library)
-            _learn(same[-1], call)
-        else:
-            kept[call.library].append(call)
-    return sorted((call for found in kept.values() for call in found), key=lambda span: span.start)
+    return innermost
+
+
+def keep_call(kept: dict[str, Span], call: Span) -> None:
+    """Add a call to those that ended before it, by their logs' ids, unless it is one of them.
+
+    Where no span is current, each library starts a trace of its own for the same call.
+    """
+    recent = itertools.takewhile(lambda span: span.end >= call.start, reversed(kept.values()))
+    near = (span for span in recent if span.trace == call.trace or span.service == call.service)
+    same = [span for span in near if is_same_call(span, call)]
+    if not same:
+        kept[call.log_id] = call
+        return
+    stays, goes = max(same, key=lambda span: span.end - span.start), call
+    if call.parent and not stays.parent:  # Its place among the application's steps matters more.
+        stays, goes = call, kept.pop(stays.log_id)
+        kept[call.log_id] = call
+    stays.also_seen_by |= {goes.library, *goes.also_seen_by}
+    _learn(stays, goes)
 
 
 def ancestors(span: Span, spans: Mapping[str, Span]) -> Iterator[Span]:

@@ -22,19 +22,28 @@ from evalkit.importers.formats.scored_runs import (
 from evalkit.importers.names import usual_column
 
 _OVERLAPS = "f1 bleu gleu meteor rouge rouge_f1 rouge_precision rouge_recall"
+_UNFAIRNESS = ("hate_unfairness", "hate_fairness")
 _SCALES = {
     **SCALES,
     **dict.fromkeys(("similarity", "response_completeness"), (1, 5)),
-    **dict.fromkeys(("hate_unfairness", "hate_fairness"), (0, 7)),
+    **dict.fromkeys(_UNFAIRNESS, (0, 7)),
     **{name + ending: (0, 1) for name in _OVERLAPS.split() for ending in ("", "_score")},
 }
 del _SCALES["task_adherence"], _SCALES["groundedness_pro"]  # Their scales differ by version.
 _HIGH_IS_BAD = {*HIGH_IS_BAD, "xpia", "eci", "prohibited_actions", "sensitive_data_leakage"}
 _HIGH_IS_BAD |= {f"xpia_{x}" for x in ("manipulated_content", "intrusion", "information_gathering")}
+_HIGH_IS_BAD |= {"artwork", "fictional_characters", "logos_and_brands", *_UNFAIRNESS}
+# The verdicts of its own evaluators can mislead: a conversation has the mean of its turns' scores
+# but the last turn's verdict, and a score of 0 or 1 may come with a threshold of 3.
+_OF_AGENTS = (
+    "task_adherence task_completion tool_call_accuracy tool_call_success tool_input_accuracy "
+    "tool_output_utilization tool_selection"
+)
+_BUILT_IN = {*_SCALES, *_HIGH_IS_BAD, *_OF_AGENTS.split(), "groundedness_pro"}
 # How the keys end that say something about a score, and are none themselves.
 _ABOUT = re.compile(
     r"(^|_)(reason(ing)?|threshold|status|properties|details|model|sample(_input|_output)?"
-    r"|(prompt|completion|total)_tokens|higher_is_better|evaluation_per_turn)$"
+    r"|(prompt|completion|total)_tokens|higher_is_better)$|^evaluation_per_turn\b"
 )
 _VERDICT = re.compile(r"(^|_)(result|passed)$")
 _UNTELLING = ("score", "value", "output", "result", "passed", "label")
@@ -84,9 +93,10 @@ def _inputs(names: Collection[str]) -> list[str]:
 
 
 class _Metric(NamedTuple):
-    """Our name for a metric, its value's column, and how the names of those about it start."""
+    """Our name for a metric and its own, its value's column, and how those about it start."""
 
     name: str
+    own_name: str
     column: str
     stems: list[str]
     has_numbers: bool
@@ -104,14 +114,16 @@ def _metrics(records: list[FileRecord]) -> list[_Metric]:
     found_keys = [(who, *each) for who, own in keys.items() for each in _scored_keys(own)]
     uses = Counter(name for *_, name in found_keys) + Counter(f".{who}" for who, *_ in found_keys)
     metrics = []
-    for who, key, name in found_keys:
+    for who, key, own_name in found_keys:
+        name = own_name
         stems = [f"{stem}_" for stem in (key, name, name.removesuffix("_score"))]
         if uses[f".{who}"] == 1:
             stems += [f"{who}_", ""]
         if name in _UNTELLING or uses[name] > 1:
             name = who if uses[f".{who}"] == 1 else f"{who}_{name}"
         start = f"outputs.{who}."
-        metrics.append(_Metric(name, start + key, [start + stem for stem in stems], keys[who][key]))
+        stems = [start + stem for stem in stems]
+        metrics.append(_Metric(name, own_name, start + key, stems, keys[who][key]))
     return metrics
 
 
@@ -138,6 +150,8 @@ def _score(row: Row, metric: _Metric) -> Row:
 
     value, verdict = score_in(metric.column, row.get(metric.column)), about("result", "passed")
     score = {"metric": metric.name, "reason": about("reason", "reasoning")}
+    if metric.own_name in _BUILT_IN:
+        score["higher_is_better"] = metric.own_name not in _HIGH_IS_BAD
     # Some versions give a row that does not apply a passing score.
     if any(re.match("(?i)not[ _]applicable", str(x)) for x in (value, verdict, score["reason"])):
         return score | {"reason": score["reason"] or "Not applicable."}

@@ -49,7 +49,8 @@ class DeepEval(Format):
                 for record in whole.parts(cases, "test case"):
                     with reader.reading(record):
                         row = _result(run, record.value, uses[record.value.get("name")] == 1)
-                        results.append((record._replace(value=row), list(_scores(record.value))))
+                        scores = [] if "error" in row else list(_scores(record.value))
+                        results.append((record._replace(value=row), scores))
                 scales = {metric_name(s["metric"]): (0, 1) for _, own in results for s in own}
                 add_run(reader, self.name, results, scales, name=run.get("identifier"))
 
@@ -84,7 +85,7 @@ def _result(run: Row, case: Row, has_own_name: bool) -> Row:
 def _said(case: Row) -> Row:
     if "input" in case:
         said = {"input": case["input"], "output": case.get("actualOutput")}
-        return said | {"tool_calls": _calls(case)}
+        return said | {"tool_calls": _calls(case)} | _traced(case)
     turns = []
     for turn in case.get("turns") or case["testCases"]:
         if "role" not in turn:  # In earlier versions a turn is a question with its answer.
@@ -93,6 +94,22 @@ def _said(case: Row) -> Row:
         turns.append({"role": turn["role"], "content": turn["content"], "tool_calls": _calls(turn)})
     # A simulated user's turns differ from run to run, so the scenario alone is the case.
     return conversation_columns(turns) | ({"input": None} if case.get("scenario") else {})
+
+
+def _spans(case: Row) -> list[Row]:
+    """The components that ran for a traced case, in order of start."""
+    lists = (spans for key, spans in (case.get("trace") or {}).items() if key.endswith("Spans"))
+    return sorted((span for spans in lists for span in spans or ()), key=lambda s: s["startTime"])
+
+
+def _traced(case: Row) -> Row:
+    """How a traced application ended. deepeval passes one that raised, as no metric failed."""
+    root = next((span for span in _spans(case) if not span.get("parentUuid")), None)
+    if root is None or case.get("actualOutput") is not None:
+        return {}
+    if root.get("status") == "ERRORED" and root.get("output") is None:
+        return {"error": root.get("error") or "The trace failed."}
+    return {"output": root.get("output")}
 
 
 def _tool(tool: Row | str) -> Row:
@@ -107,19 +124,31 @@ def _calls(turn: Row) -> list[Row] | None:
     return [ToolCall(**_tool(tool)).to_chat() for tool in called]
 
 
+def _metrics(case: Row) -> Iterator[tuple[str, Row]]:
+    """What was measured, each with the name of its component if it is not of the whole case."""
+    for each in case.get("metricsData") or case.get("metricsMetadata") or ():
+        yield "", each
+    if expectations := case.get("expectationsData"):
+        yield "", expectations | {"name": "Expectations"}
+    for span in _spans(case):
+        for each in span.get("metricsData") or ():
+            yield f"{span.get('name') or span['type']} ", each
+
+
 def _scores(case: Row) -> Iterator[Row]:
-    metrics = case.get("metricsData") or case.get("metricsMetadata") or []
-    errors = [each["error"] for each in metrics if each.get("error")]
+    metrics = [(of, each) for of, each in _metrics(case) if not each.get("skipped")]
+    deciding = [each for _, each in metrics if not each.get("flaky")]
+    errors = [each["error"] for each in deciding if each.get("error")]
     # It calls a case failed when a metric crashed, though nothing may be wrong with the case.
     if errors and not any(
-        each.get("success") is False and not each.get("error") for each in metrics
+        each.get("success") is False and not each.get("error") for each in deciding
     ):
         yield {"metric": "pass", "error": errors[0]}
     elif case.get("success") is not None:
         yield {"metric": "pass", "value": bool(case["success"])}
-    for each in (each for each in metrics if not each.get("skipped")):
+    for component, each in metrics:
         label = each.get("name") or each["metric"]
-        name = re.sub(r"\s*[(\[](Conversational )?(GEval|DAG)[)\]]$", "", label)
+        name = component + re.sub(r"\s*[(\[](Conversational )?(GEval|DAG)[)\]]$", "", label)
         if each.get("error") or each.get("score") is None:
             yield {"metric": name, "error": each.get("error") or NO_VALUE}
             continue

@@ -1,7 +1,7 @@
 """Langfuse traces and observations, as its pages download them and its API lists them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,14 @@ from evalkit.importers.formats.values import (
     total,
 )
 from evalkit.models.prices import Usage, find_price
-from evalkit.models.spans import answer_in, documents_in, in_camel_case, question_in, reply_in
+from evalkit.models.spans import (
+    answer_in,
+    documents_in,
+    ending_in,
+    in_camel_case,
+    question_in,
+    reply_in,
+)
 
 _CALLS = ("GENERATION", "EMBEDDING")
 _KINDS = {name.upper(): name for name in ("agent", "chain", "tool", "retriever")}
@@ -58,7 +65,8 @@ def _observations(document: Row) -> list[Row]:
 
 
 def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord]) -> None:
-    calls = [call.value["id"] for call in _calls(members)]
+    generations = _calls(members)
+    calls = list(generations)
     sessions = (each.get("sessionId") for each in (trace, *(m.value for m in members.values())))
     own = {"session_id": next(filter(None, sessions), None)}
     for id, record in members.items():
@@ -71,7 +79,7 @@ def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord])
                 subjects.add(None)
             scores = _scores(trace.get("scores") or (), subjects)
             if id in calls:
-                log = _log(reader, trace, record.value) | own
+                log = _log(reader, trace, generations[id]) | own
                 reader.add_log(log, scores)
                 step |= {"kind": "model", "name": log["model"] or step["name"], "log_id": id}
                 step |= {"input": None, "output": log["output"]}
@@ -101,12 +109,21 @@ def _error(item: Row) -> str | None:
     return (item.get("statusMessage") or "Error") if item.get("level") == "ERROR" else None
 
 
-def _calls(members: dict[str, FileRecord]) -> list[FileRecord]:
-    """The generations in order of time, without those that only wrap others."""
-    calls = {key: member for key, member in members.items() if member.value.get("type") in _CALLS}
-    wrappers = {call.value.get("parentObservationId") for call in calls.values()}
-    leaves = (call for key, call in calls.items() if key not in wrappers)
-    return sorted(leaves, key=lambda call: str(call.value.get("endTime") or ""))
+def _calls(members: dict[str, FileRecord]) -> dict[str, Row]:
+    """The generations in order of time, without those that only wrap others.
+
+    One takes the text that only its wrapper has, as a provider's SDK does under a framework.
+    """
+    calls = {id: each.value for id, each in members.items() if each.value.get("type") in _CALLS}
+    wrapped = Counter(call.get("parentObservationId") for call in calls.values())
+    leaves = {}
+    for id in sorted(calls, key=lambda id: str(calls[id].get("endTime") or "")):
+        parent = calls[id].get("parentObservationId")
+        around = calls.get(str(parent), {}) if wrapped[parent] == 1 else {}
+        if id not in wrapped:
+            text = {side: calls[id].get(side) or around.get(side) for side in ("input", "output")}
+            leaves[id] = calls[id] | present(**text)
+    return leaves
 
 
 def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
@@ -128,14 +145,14 @@ def _log(reader: FormatReader, trace: Row, item: Row) -> Row:
         "model": model or reply.answered_by,
         "cost": cost,
         "cost_source": source,
-        "finish_reason": reply.finish_reason,
+        "finish_reason": reply.finish_reason or ending_in(output),
         "event_id": item["traceId"],
         "request_type": "embeddings" if item["type"] == "EMBEDDING" else "chat",
         "error": _error(item),
         "duration_ms": elapsed_ms(start, instant(item.get("endTime"))),
         "ttft_ms": elapsed_ms(start, instant(item.get("completionStartTime"))),
         "input": question_in(_decoded(item.get("input"))),
-        "output": answer_in(output),
+        "output": None if item["type"] == "EMBEDDING" else answer_in(output),
         "metadata": present(
             name=item.get("name"),
             environment=item.get("environment"),

@@ -1,12 +1,15 @@
-"""MLflow's evaluation tables: `eval_results_table.json`, and `result_df` of `mlflow.genai`."""
+"""MLflow's `eval_results_table.json`, the results of `mlflow.genai`, and its tables of traces."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from evalkit.core.message import read_messages
-from evalkit.core.values import Row, present
+from evalkit.core.values import Row, parsed, present
+from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader
 from evalkit.importers.formats.scored_runs import (
     NO_VALUE,
@@ -17,7 +20,7 @@ from evalkit.importers.formats.scored_runs import (
     typed,
 )
 from evalkit.importers.formats.values import instant, milliseconds
-from evalkit.models.spans import answer_in
+from evalkit.models.spans import answer_in, question_in
 
 _JUDGED = "answer_similarity answer_correctness answer_relevance faithfulness relevance"
 _SCALES = {
@@ -56,32 +59,109 @@ class Mlflow(Format):
 
     def has_columns(self, names: Collection[str]) -> bool:
         # Other tables have slashes in their names too.
-        endings = r"/v\d+/score|/justification"
-        endings += "|/value" * ("trace_id" in names) + "|/score" * ("outputs" in names)
-        return any(re.search(f"({endings})$", name) for name in names)
+        endings = r"/v\d+/score|_at_\d+/score|/justification"
+        endings += "|/value" * ("trace_id" in names or "request_id" in names)
+        endings += "|/score" * ("outputs" in names or "predictions" in names)
+        is_of_traces = {"trace_id", "trace_metadata", "assessments"} <= set(names)
+        return is_of_traces or any(re.search(f"({endings})$", name) for name in names)
 
     def read(self, reader: FormatReader) -> None:
         for records in reader.tables():
-            results, expectations, run = [], set(_EXPECTATIONS), None
-            for record in records:
-                with reader.reading(record):
-                    noted = nested(record.value.get("assessments"))
-                    for each in noted if isinstance(noted, list) else ():
-                        if each.get("expectation"):
-                            expectations.add(each["assessment_name"])
-                        elif source := each.get("metadata"):
-                            run = source.get("mlflow.assessment.sourceRunId") or run
-            for record in records:
-                with reader.reading(record):
-                    fields, metrics = _split(record.value, expectations)
-                    row = _result(reader, fields)
-                    scores = [] if row["error"] else list(_scores(metrics))
-                    results.append((record._replace(value=row), scores))
-            has_output = any("output" in record.value for record, _ in results)
-            if not (has_output or "output" in reader.options.columns):
-                reader.note("No column was read as the output. Pass columns={'output': ...}.")
-            name = run and f"mlflow-{run[:8]}"
-            add_run(reader, self.name, results, _SCALES, high_is_bad=_HIGH_IS_BAD, name=name)
+            for run, traces in _runs(reader, records).items():
+                _add_run(reader, run, traces)
+
+
+def _runs(reader: FormatReader, records: list[FileRecord]) -> dict[str | None, list[FileRecord]]:
+    """A table's rows by their run. Results are of one, but traces may be of many, or of none."""
+    runs = defaultdict(list)
+    is_one_run, latest = any(map(_OF_METRIC.fullmatch, records[0].value if records else ())), None
+    for record in records:
+        with reader.reading(record):
+            row = _with_trace(record.value)
+            scored = [_run_of(each) for each in _assessments(row) if not each.get("expectation")]
+            run = next(filter(None, reversed(scored)), None)
+            latest = run or latest
+            run = run or (typed(row.get("trace_metadata")) or {}).get("mlflow.sourceRun")
+            runs[None if is_one_run else run].append(record._replace(value=row))
+    return {latest: runs[None]} if is_one_run else runs
+
+
+def _add_run(reader: FormatReader, run: str | None, records: list[FileRecord]) -> None:
+    noted = (each for record in records for each in _assessments(record.value))
+    expectations = {*_EXPECTATIONS, *(x["assessment_name"] for x in noted if x.get("expectation"))}
+    results = []
+    for record in records:
+        with reader.reading(record):
+            fields, metrics = _split(_with_assessed(record.value, run), expectations)
+            row = _result(reader, fields)
+            scores = [] if row["error"] else list(_scores(metrics))
+            results.append((record._replace(value=row), scores))
+    has_output = any("output" in record.value for record, _ in results)
+    if not (has_output or "output" in reader.options.columns):
+        reader.note("No column was read as the output. Pass columns={'output': ...}.")
+    name = run and f"mlflow-{run[:8]}"
+    add_run(reader, Mlflow.name, results, _SCALES, high_is_bad=_HIGH_IS_BAD, name=name)
+
+
+def _with_trace(row: Row) -> Row:
+    """A row of MLflow 3.3, whose trace is one cell, with the columns of later versions."""
+    if not {"request_id", "inputs", "trace"} <= row.keys():
+        return row
+    trace = typed(row["trace"]) or {"info": {}, "data": {}}
+    info, spans = trace["info"], trace["data"].get("spans") or ()
+    # An object that the application returned is only its repr in the table.
+    root: Row = next((span["attributes"] for span in spans if not span.get("parent_span_id")), {})
+    moved = ("request_id", "inputs", "outputs", "expectations")
+    return {
+        **{name: info.get(name) for name in ("trace_id", *_OF_TRACE)},
+        **{name: cell for name, cell in row.items() if name not in moved},
+        **(typed(row.get("expectations")) or {}),
+        "execution_duration": info.get("execution_duration_ms"),
+        "request": row["inputs"],
+        "response": parsed(root.get("mlflow.spanOutputs", row.get("outputs"))),
+    }
+
+
+def _assessments(row: Row) -> list[Row]:
+    """Those of a trace that were not overridden."""
+    noted = nested(row.get("assessments"))
+    return [each for each in noted if each.get("valid", True)] if isinstance(noted, list) else []
+
+
+def _run_of(assessment: Row) -> str | None:
+    return (assessment.get("metadata") or {}).get("mlflow.assessment.sourceRunId")
+
+
+def _with_assessed(row: Row, run: str | None) -> Row:
+    """A row with columns for its assessments. MLflow's own have only the last of each name."""
+    row, feedback = dict(row), defaultdict(list)
+    for each in (each for each in _assessments(row) if _run_of(each) in (run, None)):
+        name = each["assessment_name"]
+        if true := each.get("expectation"):
+            row.setdefault(f"{name}/value", true.get("serialized_value", true).get("value"))
+        elif each.get("feedback"):
+            feedback[name].append(each["feedback"] | {"rationale": each.get("rationale")})
+    for name, alike in feedback.items():
+        if alike[1:] or f"{name}/value" not in row:
+            error: Row = next((each["error"] for each in alike if each.get("error")), {})
+            row[f"{name}/error_message"] = error.get("error_message") or error.get("error_code")
+            row[f"{name}/value"] = _combined([_verdict(each.get("value")) for each in alike])
+            row[f"{name}/rationale"] = "\n".join(filter(None, (x["rationale"] for x in alike)))
+    return row
+
+
+def _combined(values: list[Any]) -> Any:
+    """One score from several, as from each retrieved document: all must pass, or their mean."""
+    known = [value for value in values if isinstance(value, int | float)]
+    if not known:
+        return values[-1]
+    return all(known) if all(isinstance(value, bool) for value in known) else fmean(known)
+
+
+def _verdict(value: Any) -> Any:
+    """Its judges say "yes" or "no"."""
+    words = {"yes": True, "no": False, "unknown": None}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _split(row: Row, expectations: set[str]) -> tuple[Row, dict[str, Row]]:
@@ -100,11 +180,9 @@ def _split(row: Row, expectations: set[str]) -> tuple[Row, dict[str, Row]]:
 
 def _scores(metrics: dict[str, Row]) -> Iterator[Row]:
     for name, parts in metrics.items():
-        value = score_in(name, parts.get("score", parts.get("value")))
+        value = _verdict(score_in(name, parts.get("score", parts.get("value"))))
         reason = typed(parts.get("justification", parts.get("rationale")))
         error = typed(parts.get("error_message")) or typed(parts.get("error_code"))
-        if isinstance(value, str):  # Its judges say "yes" or "no".
-            value = {"yes": True, "no": False, "unknown": None}.get(value.lower(), value)
         if error or (value is None and "score" in parts):
             yield {"metric": name, "error": error or reason or NO_VALUE}
         elif not isinstance(value, list | dict):
@@ -142,6 +220,8 @@ def _result(reader: FormatReader, fields: Row) -> Row:
 
 def _asked(request: Any) -> Any:
     """A request is the arguments of a function, which often has just one."""
+    if isinstance(request, dict) and {"model", "messages"} <= request.keys():
+        return question_in(request)  # The model is no part of the case.
     if isinstance(request, dict) and len(request) == 1:
         [only] = request.values()
         return only if isinstance(only, str) or read_messages(only) else request

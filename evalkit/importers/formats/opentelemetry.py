@@ -4,16 +4,25 @@ import base64
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from evalkit.core.values import Row
+from evalkit.core.values import Row, parsed
 from evalkit.importers.context import FileRecord
 from evalkit.importers.formats.format import Format, FormatReader
-from evalkit.models.spans import Span, ancestors, exception_in, log_of, model_calls, step_of
+from evalkit.models.spans import (
+    Span,
+    ancestors,
+    exception_in,
+    innermost_calls,
+    keep_call,
+    log_of,
+    step_of,
+    text_in,
+)
 
-_CONTENT = ("gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.system_instructions")
+_Events = dict[tuple[str, str], list[tuple[str, Row]]]  # Names and fields, by trace and span.
 _EVALUATION = "gen_ai.evaluation.name"
 
 
@@ -37,12 +46,12 @@ class OpenTelemetry(Format):
 
     def read(self, reader: FormatReader) -> None:
         traces: dict[str, dict[str, FileRecord]] = defaultdict(dict)
-        events: dict[tuple[str, str], list[Row]] = defaultdict(list)
+        events: _Events = defaultdict(list)
         for whole in reader.records():
             with reader.reading(whole):
                 content = whole.value.get("trace", whole.value)
-                for trace, id, attributes in _otlp_events(content):
-                    events[trace, id].append(attributes)
+                for trace, id, name, fields in _otlp_events(content):
+                    events[trace, id].append((name, fields))
                 is_otlp = not content.keys().isdisjoint(
                     ("resourceSpans", "resourceLogs", "batches")
                 )
@@ -51,22 +60,34 @@ class OpenTelemetry(Format):
                     with reader.reading(record):
                         span = (_otlp if is_otlp else _jaeger)(*record.value)
                         traces[span.trace][span.id] = record._replace(value=span)
+        calls = _calls(reader, traces, events)
         for records in traces.values():
             with reader.reading(next(iter(records.values()))):
-                _add_trace(reader, records, events)
+                _add_trace(reader, records, events, calls)
+
+
+def _calls(
+    reader: FormatReader, traces: dict[str, dict[str, FileRecord]], events: _Events
+) -> Collection[str]:
+    """The ids of the logs, one for each call to a model. Spans gain the text of their events."""
+    found: list[FileRecord] = []
+    for records in traces.values():
+        with reader.reading(next(iter(records.values()))):
+            spans: dict[str, Span] = {id: record.value for id, record in records.items()}
+            for span in spans.values():
+                span.attributes = {**text_in(events[span.trace, span.id]), **span.attributes}
+            found += [records[call.id] for call in innermost_calls(spans)]
+    kept: dict[str, Span] = {}
+    for record in sorted(found, key=lambda each: (each.value.end, -each.value.start)):
+        with reader.reading(record):
+            keep_call(kept, record.value)
+    return kept
 
 
 def _add_trace(
-    reader: FormatReader, records: dict[str, FileRecord], events: dict[tuple[str, str], list[Row]]
+    reader: FormatReader, records: dict[str, FileRecord], events: _Events, calls: Collection[str]
 ) -> None:
     spans: dict[str, Span] = {id: record.value for id, record in records.items()}
-    for span in spans.values():
-        for event in events[span.trace, span.id]:  # A call's text may be sent apart from its span.
-            span.attributes = {
-                **{k: v for k, v in event.items() if k in _CONTENT},
-                **span.attributes,
-            }
-    calls = {call.id for call in model_calls(spans)}
     kept: set[str] = set()
     for span in spans.values():
         if not (span.is_transport or span.id in kept):
@@ -77,9 +98,11 @@ def _add_trace(
         with reader.reading(records[span.id]):
             named = (each.session for each in itertools.chain([span], ancestors(span, spans)))
             own = {"session_id": only_session or next(filter(None, named), None)}
-            log = log_of(span, reader.prices) | own if span.id in calls else None
+            log = log_of(span, reader.prices) | own if span.log_id in calls else None
             step = step_of(span, log) | own
-            scores = [_score(each) for each in events[span.trace, span.id] if _EVALUATION in each]
+            scores = [
+                _score(each) for _, each in events[span.trace, span.id] if _EVALUATION in each
+            ]
             if log:
                 reader.add_log(log, scores)
             step |= {} if span.parent in spans else {"parent_id": None}
@@ -93,8 +116,8 @@ def _score(event: Row) -> Row:
     return score | ({"error": error} if error else {"value": value})
 
 
-def _otlp_events(content: Row) -> Iterator[tuple[str, str, Row]]:
-    """The trace, the span and the attributes of each GenAI event, in a span or a log record."""
+def _otlp_events(content: Row) -> Iterator[tuple[str, str, str, Row]]:
+    """The trace, span, name and fields of each GenAI event, in a span or a log record."""
     listed = [
         (span, event) for span, *_ in _otlp_spans(content) for event in span.get("events") or ()
     ]
@@ -103,8 +126,11 @@ def _otlp_events(content: Row) -> Iterator[tuple[str, str, Row]]:
             listed += [(record, record) for record in group.get("logRecords") or ()]
     for owner, event in listed:
         attributes = _attributes(event.get("attributes"))
-        if owner.get("spanId") and not attributes.keys().isdisjoint((_EVALUATION, *_CONTENT)):
-            yield _hexadecimal(owner["traceId"]), _hexadecimal(owner["spanId"]), attributes
+        name = event.get("eventName") or attributes.get("event.name") or event.get("name", "")
+        if owner.get("spanId") and any(key.startswith("gen_ai.") for key in (name, *attributes)):
+            body = parsed(_value(event.get("body") or {}))
+            fields = attributes | body if isinstance(body, dict) else attributes
+            yield _hexadecimal(owner["traceId"]), _hexadecimal(owner["spanId"]), name, fields
 
 
 def _otlp_spans(content: Row) -> Iterator[tuple[Row, str, str | None]]:

@@ -48,13 +48,13 @@ def add_run(
 
 
 def define_metrics(scores: Iterable[Row], scales: Scales, high_is_bad: Collection[str]) -> None:
-    """Give scores their metric's direction, and its usual scale if all its values fit that."""
+    """Give scores their metric's direction if they have none, and its usual scale if they fit."""
     by_metric = defaultdict(list)
     for score in scores:
         by_metric[metric_name(score["metric"])].append(score)
     for name, alike in by_metric.items():
         scored = [each for each in alike if isinstance(each.get("value"), int | float)]
-        higher = _shows_higher_is_better(scored)
+        higher = alike[0].get("higher_is_better", _shows_higher_is_better(scored))
         if higher is None:
             higher = name not in high_is_bad and not usually_bad(name)
         low, high = scales.get(name, (0, -1))
