@@ -35,10 +35,11 @@ from benchmarks.timing import bare_duckdb
 from tests.support.explorer import Page, where
 
 MOST_GROWTH, MOST_RATIO, MOST_SECONDS = 12, 5, 120
-LOGS, RESULTS = "short long agent images", "cases documents wide nightly grid"
-ALL, PAIRS = f"{LOGS} {RESULTS}", "cases documents wide grid"
+LOGS, RESULTS = "short long agent images", "cases documents wide nightly grid metrics"
+ALL, PAIRS = f"{LOGS} {RESULTS}", "cases documents wide grid metrics"
+PROMPTS = "prompts 100kB 100kB-one"  # In the last, all ask about one document.
 # These need no workspace. Their `size` is a number of cases or of calls.
-SIZES = {"prompts": 2000, "100kB": 400, "calls": 2000}
+SIZES = {"prompts": 2000, "100kB": 400, "100kB-one": 400, "calls": 2000}
 
 
 class Feature(NamedTuple):
@@ -139,9 +140,9 @@ FEATURES = [
         "means",
         "for n in 'abc': ws.execution(n).run([{'input': 1}], target=lambda input: input)",
     ),
-    Feature("run", "prompts 100kB", "sdk", RUN, PREPARED),
-    Feature("run cached", "prompts 100kB", "sdk", RUN, RUN),
-    Feature("client", "prompts 100kB", "sdk", "ask_all(ws.client(openai.OpenAI()), cases)"),
+    Feature("run", PROMPTS, "sdk", RUN, PREPARED),
+    Feature("run cached", PROMPTS, "sdk", RUN, RUN),
+    Feature("client", PROMPTS, "sdk", "ask_all(ws.client(openai.OpenAI()), cases)"),
     Feature("ToolCalls", "calls", "parse", "ek.ToolCalls()(calls, calls[::-1])"),
     Feature("ToolCalls ordered", "calls", "parse", "ek.ToolCalls(ordered=True)(calls, calls[1:])"),
 ]
@@ -185,8 +186,9 @@ def namespace(shape: str, size: int, folder: Path) -> dict[str, Any]:
         return names | {"app": where("metadata", "is", "app", "app-1")}
     if shape == "calls":
         return names | {"calls": [{"name": "read", "arguments": {"line": n}} for n in range(size)]}
+    shared = text(100_000) if shape == "100kB-one" else ""
     length = 100_000 if shape == "100kB" else 200
-    cases = [{"input": f"{text(length)} {n}", "expected": str(n)} for n in range(size)]
+    cases = [{"input": f"{shared}{text(length)} {n}", "expected": str(n)} for n in range(size)]
     return names | {"cases": cases}
 
 

@@ -130,6 +130,12 @@ def grid_results(variants: int) -> Iterator[Row]:
         yield _result(case, model=f"m{variant}", **scores)
 
 
+def scored_results(metrics: int) -> Iterator[Row]:
+    for case, model in itertools.product(range(200), ("m0", "m1")):
+        scores = {f"score_{k}": _random.random() < 0.8 for k in range(metrics - 1)}
+        yield _result(case, model=model, **scores)
+
+
 class Shape(NamedTuple):
     """A way to make rows, and the `size` to give it for the larger input."""
 
@@ -151,6 +157,7 @@ SHAPES = {
     "wide": Shape("results", wide_results, 10_000, "results with 300 keys"),
     "nightly": Shape("results", nightly_results, 2000, "executions"),
     "grid": Shape("results", grid_results, 40, "variants with 50 metrics"),
+    "metrics": Shape("results", scored_results, 200, "metrics of 400 results"),
 }
 
 
