@@ -1,9 +1,9 @@
 """Putting each case of a candidate beside the same case of the baseline, inside DuckDB."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import pandas as pd
 import pyarrow as pa
@@ -19,6 +19,9 @@ from evalkit.store.encoding import decode_columns
 from evalkit.store.engine import Connection, relation
 from evalkit.store.filters import Match
 from evalkit.store.selection import Selection
+
+T = TypeVar("T")
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -233,7 +236,9 @@ class Pairs:
 
     def differences(self) -> dict[int, list[Differences]]:
         """The differences on what both sides scored."""
-        return self._differences({i: (f"old_{i}", f"new_{i}") for i in range(self.measures)})
+        return self._in_turns(
+            lambda indexes: self._differences({i: (f"old_{i}", f"new_{i}") for i in indexes})
+        )
 
     def with_errors_as(self, candidate: int, index: int, value: float) -> Sample:
         """One measure's differences if each error had this value."""
@@ -267,24 +272,31 @@ class Pairs:
             blank = f"has_{other} and {other}_scored_{i} + {other}_errors_{i} = 0"
             return cases(f"{side}_scored_{i} > 0 and {blank}")
 
-        wanted = {
-            f"measure_{i}": struct(
-                {
-                    "shared": cases("has_old and has_new"),
-                    "lacking": cases("not has_new"),
-                    "added": cases("not has_old"),
-                    "unscored": only("old", "new", i),
-                    "newly_scored": only("new", "old", i),
-                    "errors": f"sum(new_errors_{i})::bigint",
-                    "baseline_errors": f"sum(old_errors_{i})::bigint",
-                    "baseline_scored": f"sum(old_scored_{i})::bigint",
-                    "present": f"bool_or(own_error_{i} or old_scored_{i} + new_scored_{i} > 0)",
-                }
-            )
-            for i in range(self.measures)
-        }
-        found = self._rows(f"select candidate, {select_list(wanted)} from scratch group by 1")
-        return {row["candidate"]: [Coverage(**row[name]) for name in wanted] for row in found}
+        def counts(i: int) -> dict[str, str]:
+            return {
+                "shared": cases("has_old and has_new"),
+                "lacking": cases("not has_new"),
+                "added": cases("not has_old"),
+                "unscored": only("old", "new", i),
+                "newly_scored": only("new", "old", i),
+                "errors": f"sum(new_errors_{i})::bigint",
+                "baseline_errors": f"sum(old_errors_{i})::bigint",
+                "baseline_scored": f"sum(old_scored_{i})::bigint",
+                "present": f"bool_or(own_error_{i} or old_scored_{i} + new_scored_{i} > 0)",
+            }
+
+        found = self._in_turns(
+            lambda indexes: self._by_candidate({i: counts(i) for i in indexes}, "from scratch")
+        )
+        return {number: [Coverage(**each) for each in row] for number, row in found.items()}
+
+    def _in_turns(self, ask: Callable[[range], Mapping[int, list[T]]]) -> dict[int, list[T]]:
+        """Ask about a few measures at a time: planning a query takes the square of their number."""
+        found: dict[int, list[T]] = {}
+        for start in range(0, self.measures, _AT_ONCE):
+            for number, some in ask(range(self.measures)[start : start + _AT_ONCE]).items():
+                found.setdefault(number, []).extend(some)
+        return found
 
     def _differences(
         self, values: Mapping[int, tuple[str, str]], where: str = "true"

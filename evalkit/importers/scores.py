@@ -213,6 +213,8 @@ def _holds_labels(
     if options.kind or options.scale or options.threshold is not None:
         return options.kind == "label"
     cell = source.cell
+    if cell.type in (schema.FLAG, schema.COUNT, schema.NUMBER):
+        return False
     scored = f"regexp_full_match({cells.word(cell)}, '[-+]?[0-9.,]*[0-9](e.*|%)?|true|false')"
     other = f"{cells.is_known(cell)} AND ({cells.flag(cell)}) IS NULL"
     where = f"SELECT 1 FROM ({mapping.table.sql}) WHERE"

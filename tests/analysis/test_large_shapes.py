@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
 import evalkit as ek
-from evalkit.analysis import columns, slices
+from evalkit.analysis import columns, pairing, slices
 from evalkit.evaluators.structure import json_key, same_json
 from evalkit.store import aligned, frames, snapshot, store
 from tests.support.rows import add_logs, score
@@ -47,6 +47,18 @@ def test_many_metrics_keep_their_newest_values_beside_feedback(grid, tmp_path):
     found = ws.results.df().set_index("output").loc[given.index]
     np.testing.assert_array_equal(found[METRICS], given[METRICS])
     assert found["feedback"].dropna().to_dict() == {"b3": -1}
+
+
+@pytest.mark.slow
+def test_many_metrics_are_compared_a_few_at_a_time(grid, monkeypatch):
+    ws, given = grid
+    monkeypatch.setattr(pairing, "_AT_ONCE", 7)
+    found = ws.results.compare(baseline="a", metrics=METRICS).df().set_index(["variant", "metric"])
+    scores = given.set_index(["model", "scenario"])[METRICS]
+    for model in "bc":
+        changes = scores.loc[model] - scores.loc["a"]
+        np.testing.assert_allclose(found.loc[model]["diff"][METRICS], changes.mean(), atol=1e-12)
+        assert found.loc[model]["n"][METRICS].tolist() == changes.count().tolist()
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from evalkit.analysis.columns import struct
 from evalkit.analysis.measures import Measure, measures_of, with_measures
 from evalkit.core.errors import InputError, NotFoundError
 from evalkit.core.files import File
-from evalkit.core.message import Message
+from evalkit.core.message import Link, Message, mark_files
 from evalkit.core.values import Row
 from evalkit.display.formats import MISSING, quantity, shown, unit_of
 from evalkit.display.transcript import (
@@ -142,7 +142,9 @@ def reading(row: Row, files: ShownFiles, letters: int = 40_000, longest: int = 4
         if row.get(name) is not None
     ]
     # A case's other fields are kept in its metadata, and a file among them is part of its question.
-    if row.get("metadata") and (attached := as_turn("files", row["metadata"]).files):
+    attached: list[File | Link] = []
+    mark_files(row.get("metadata"), attached)
+    if attached:
         references.append(Message("files", tuple(attached)))
     limit = min(longest, _TEXT_LETTERS)
     return {
