@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 
+import evalkit as ek
 from tests.importers.test_formats import SAMPLES, span
 from tests.importers.test_other_tools import ASKED, HELLO, SCORES, import_generations
 
@@ -152,10 +153,19 @@ def test_mlflow_cases_pair_across_the_models_that_were_called(ws, values):
     ]
 
 
-@pytest.mark.parametrize("columns", ["question,got,recall_at_3", "inputs,predictions,size"])
+@pytest.mark.parametrize(
+    "columns", ["question,got,recall_at_3", "inputs,predictions,size", "INPUTS,PREDICTIONS,SIZE"]
+)
 def test_mlflow_tables_as_csv_whose_metrics_have_no_version(ws, write, values, columns):
     ws.import_file(write("table.csv", f"{columns}/score\nHi,Hello,0.5\n"))
-    assert dict(values(SCORES)) == {columns.split(",")[2]: ["0.5"]}
+    assert dict(values(SCORES)) == {columns.lower().split(",")[2]: ["0.5"]}
+
+
+def test_mlflow_refuses_a_word_among_numbers(ws, write):
+    path = write("table.csv", "inputs,outputs,size/score\na,b,5\nc,d,#DIV/0!\n")
+    with pytest.raises(ek.InputError, match=r"row 2.*size holds '#DIV/0!'"):
+        ws.import_file(path)
+    assert ws.import_file(path, skip_bad_rows=True).added == 1
 
 
 # deepeval
@@ -241,6 +251,12 @@ def test_langfuse_text_and_endings_wherever_they_are(ws, write, values):
         ("Hi", call, None, None),
         ("Hi", None, None, None),
     ]
+
+
+def test_langfuse_csv_that_a_spreadsheet_respelled(ws, write, values):
+    header = "ID,Trace Id,TYPE,Start Time,Usage Details\n"
+    ws.import_file(write("export.csv", header + 'g,t,Generation ,2026-03-01,"{""input"":9}"\n'))
+    assert values("select id, event_id, tokens_in from logs") == [("g", "t", 9)]
 
 
 def batch(library, *spans, service="shop"):

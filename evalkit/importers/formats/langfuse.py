@@ -1,5 +1,6 @@
 """Langfuse traces and observations, as its pages download them and its API lists them."""
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -15,12 +16,12 @@ from evalkit.importers.formats.values import (
     instant,
     total,
 )
+from evalkit.importers.names import folded
 from evalkit.models.prices import Usage, find_price
 from evalkit.models.spans import (
     answer_in,
     documents_in,
     ending_in,
-    in_camel_case,
     question_in,
     reply_in,
 )
@@ -28,6 +29,12 @@ from evalkit.models.spans import (
 _CALLS = ("GENERATION", "EMBEDDING")
 _KINDS = {name.upper(): name for name in ("agent", "chain", "tool", "retriever")}
 _KINDS |= dict.fromkeys(_CALLS, "chain")  # Unless it is the call itself.
+_FIELDS = (
+    "id traceId parentObservationId type name startTime endTime completionStartTime input output "
+    "metadata level statusMessage environment model providedModelName usage usageDetails "
+    "costDetails totalCost calculatedTotalCost promptName promptVersion traceName userId sessionId "
+    "tags"
+)
 
 
 class Langfuse(Format):
@@ -40,7 +47,7 @@ class Langfuse(Format):
         return any(map(self.has_columns, _observations(first)[:1]))
 
     def has_columns(self, names: Collection[str]) -> bool:
-        return {"id", "traceId", "startTime", "type"} <= set(in_camel_case(dict.fromkeys(names)))
+        return {"id", "traceId", "startTime", "type"} <= set(map(_as_written, names))
 
     def read(self, reader: FormatReader) -> None:
         traces: dict[str, Row] = {}
@@ -51,6 +58,7 @@ class Langfuse(Format):
                     trace = record.value.get("trace", record.value)
                     traces[trace["id"]] = trace
                 for item in _observations(record.value):
+                    item["type"] = folded(item["type"]).upper()
                     part = record.part(item, f"observation {item['id']}")
                     observations[item["traceId"]][item["id"]] = part
         for trace_id, members in observations.items():
@@ -60,8 +68,13 @@ class Langfuse(Format):
 def _observations(document: Row) -> list[Row]:
     listed = document.get("observations", document.get("data"))
     items = listed if isinstance(listed, list) else [document]
-    # Exports to blob storage spell the keys with underscores.
-    return [in_camel_case(item) for item in items if isinstance(item, dict)]
+    return [{_as_written(k): x for k, x in i.items()} for i in items if isinstance(i, dict)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_written(key: str) -> str:
+    """A field's name, though blob storage has it with underscores, or a spreadsheet in words."""
+    return next((name for name in _FIELDS.split() if folded(name) == folded(key)), key)
 
 
 def _add_trace(reader: FormatReader, trace: Row, members: dict[str, FileRecord]) -> None:

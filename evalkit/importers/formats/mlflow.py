@@ -41,6 +41,7 @@ _OF_TRACE = (
     *("trace", "spans", "assessments", "trace_metadata", "tags", "state", "request_time"),
     *("execution_duration", "Unnamed: 0", "column 1"),
 )
+_NUMBERS = (int, float)  # As types, which leaves out bool.
 _EXPECTATIONS = ("expected_response", "expected_facts", "expected_retrieved_context")
 
 
@@ -58,17 +59,32 @@ class Mlflow(Format):
         return False
 
     def has_columns(self, names: Collection[str]) -> bool:
-        # Other tables have slashes in their names too.
-        endings = r"/v\d+/score|_at_\d+/score|/justification"
-        endings += "|/value" * ("trace_id" in names or "request_id" in names)
-        endings += "|/score" * ("outputs" in names or "predictions" in names)
-        is_of_traces = {"trace_id", "trace_metadata", "assessments"} <= set(names)
-        return is_of_traces or any(re.search(f"({endings})$", name) for name in names)
+        return _are_its_own(names) or _are_its_own(list(map(_as_written, names)))
 
     def read(self, reader: FormatReader) -> None:
         for records in reader.tables():
+            names = {name for record in records for name in record.value}
+            if not _are_its_own(names) and self.has_columns(names):
+                records = [
+                    r._replace(value={_as_written(k): x for k, x in r.value.items()})
+                    for r in records
+                ]
             for run, traces in _runs(reader, records).items():
                 _add_run(reader, run, traces)
+
+
+def _are_its_own(names: Collection[str]) -> bool:
+    # Other tables have slashes in their names too.
+    endings = r"/v\d+/score|_at_\d+/score|/justification"
+    endings += "|/value" * ("trace_id" in names or "request_id" in names)
+    endings += "|/score" * ("outputs" in names or "predictions" in names)
+    is_of_traces = {"trace_id", "trace_metadata", "assessments"} <= set(names)
+    return is_of_traces or any(re.search(f"({endings})$", name) for name in names)
+
+
+def _as_written(name: str) -> str:
+    """A column's name, though a spreadsheet's user has capitalized it."""
+    return name.lower().replace(" ", "_")
 
 
 def _runs(reader: FormatReader, records: list[FileRecord]) -> dict[str | None, list[FileRecord]]:
@@ -96,6 +112,13 @@ def _add_run(reader: FormatReader, run: str | None, records: list[FileRecord]) -
             row = _result(reader, fields)
             scores = [] if row["error"] else list(_scores(metrics))
             results.append((record._replace(value=row), scores))
+    numeric = {s["metric"] for _, own in results for s in own if type(s.get("value")) in _NUMBERS}
+    for record, scores in list(results):
+        if odd := [s for s in scores if s["metric"] in numeric and isinstance(s.get("value"), str)]:
+            reader.reject(
+                record, "{metric} holds {value!r}, which is not a number.".format(**odd[0])
+            )
+            results.remove((record, scores))
     has_output = any("output" in record.value for record, _ in results)
     if not (has_output or "output" in reader.options.columns):
         reader.note("No column was read as the output. Pass columns={'output': ...}.")
@@ -186,7 +209,7 @@ def _scores(metrics: dict[str, Row]) -> Iterator[Row]:
         if error or (value is None and "score" in parts):
             yield {"metric": name, "error": error or reason or NO_VALUE}
         elif not isinstance(value, list | dict):
-            kind = {"kind": None} if type(value) in (int, float) else {}
+            kind = {"kind": None} if type(value) in _NUMBERS else {}
             yield {"metric": name, "value": value, "reason": reason} | kind
 
 
