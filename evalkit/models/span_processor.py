@@ -321,7 +321,8 @@ def _own_columns(ended: _OpenSpan, row: Row) -> Row:
 
 
 def _read(span: ReadableSpan) -> Span:
-    attributes, status = dict(span.attributes or {}), span.status
+    said = spans.text_in((event.name, event.attributes or {}) for event in span.events)
+    attributes, status = said | dict(span.attributes or {}), span.status
     is_ok = status.status_code is otel.StatusCode.OK
     exception = None if is_ok else spans.exception_in(e.attributes or {} for e in span.events)
     failed = status.status_code is otel.StatusCode.ERROR or "error.type" in attributes

@@ -155,6 +155,18 @@ def test_a_span_that_was_never_the_current_one_is_the_same_call(ws, server, prov
     assert len(ws.logs) == 1
 
 
+@pytest.mark.parametrize("store_text", [True, False])
+def test_a_calls_text_may_be_in_its_events(ws, provider, span, store_text):
+    provider.add_span_processor(ws.span_processor(store_text=store_text))
+    with span("chat", CALL) as call:
+        call.add_event("gen_ai.user.message", {"content": '[{"text": "Capital of Norway?"}]'})
+        call.add_event("gen_ai.choice", {"message": '[{"text": "Oslo"}]'})
+    [log] = logged(ws)
+    said = ("Capital of Norway?", "Oslo") if store_text else (None, None)
+    assert (log["input"], log["output"]) == said
+    assert store_text or "Norway" not in repr(logged(ws, "steps"))
+
+
 @pytest.mark.parametrize("privacy", [{"store_text": False}, {"redact": lambda text: "x"}])
 def test_text_is_kept_out(ws, server, provider, span, openinference, privacy):
     provider.add_span_processor(ws.span_processor(**privacy))
