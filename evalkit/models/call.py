@@ -23,7 +23,7 @@ from evalkit.core.stamps import new_id, now
 from evalkit.core.values import to_json, to_text
 from evalkit.models.budget import Budget, Hold, Size, unpriced
 from evalkit.models.cache import Cache, encode_request, may_share
-from evalkit.models.prices import Price, Usage, batch_price, find_price
+from evalkit.models.prices import Price, Usage, batch_price, find_price, terms_in
 from evalkit.models.privacy import Privacy
 from evalkit.models.providers import read_exchange
 from evalkit.models.providers.provider import Exchange, Json, Provider
@@ -381,9 +381,9 @@ class Call:
         write_logs(self.sink, {self._table: [row]})
 
     def _reserve(self, budget: Budget, may_wait: bool) -> Future[None]:
-        route, tier = self.route, None if self.batch else self.request.get("service_tier")
+        route, terms = self.route, terms_in(self.request, self.batch)
         model = route.api.requested_model(self.request, route.url)
-        price = find_price(model, route.provider, self.created_at, tier, route.prices)
+        price = find_price(model, route.provider, self.created_at, terms, route.prices)
         if price is None:
             raise BudgetError(unpriced(model))
         price = batch_price(price) if self.batch else price

@@ -9,7 +9,7 @@ from evalkit.core.credentials import body_without_credentials, public_url
 from evalkit.core.errors import InputError
 from evalkit.core.values import plain, to_json
 from evalkit.models.cache import key_digest, routing
-from evalkit.models.prices import LOOPBACK, Price, find_price, provider_of
+from evalkit.models.prices import LOOPBACK, Price, find_price, provider_of, terms_in
 from evalkit.models.providers import provider_named
 
 Api = Literal["openai", "responses", "anthropic", "gemini"]
@@ -158,8 +158,7 @@ class Model:
 
         >>> ek.Model("gpt-5-mini").find_price()
         """
-        tier = self.params.get("service_tier")
-        return self.price or find_price(self.name, self.provider, service_tier=tier)
+        return self.price or find_price(self.name, self.provider, terms=terms_in(self.fields))
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that may be stored. `Model(**settings)` reads them.

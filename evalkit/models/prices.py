@@ -26,6 +26,7 @@ _SOLE_SELLERS = {
     "x-ai": r"grok",
 }
 _BATCH_SHARE = 0.5  # Of the price of tokens, in OpenAI's and Anthropic's batches alike.
+_US_ONLY, _US_ONLY_SHARE = ("inference_geo", "us"), 1.1  # Anthropic's, which the list lacks.
 _LISTED_RATES = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -176,9 +177,23 @@ class Price:
 
 def batch_price(price: Price) -> Price:
     """A price through a batch API. Fees that are not for tokens stay as they are."""
+    return _scaled(price, _BATCH_SHARE)
+
+
+def _scaled(price: Price, share: float) -> Price:
     rates = {name: getattr(price, name) for name in _LISTED_RATES}
-    lower = {name: rate * _BATCH_SHARE for name, rate in rates.items() if rate is not None}
-    return replace(price, **lower, tiers=tuple((n, batch_price(tier)) for n, tier in price.tiers))
+    scaled = {name: rate * share for name, rate in rates.items() if rate is not None}
+    tiers = tuple((length, _scaled(tier, share)) for length, tier in price.tiers)
+    return replace(price, **scaled, tiers=tiers)
+
+
+Terms = tuple[tuple[str, str], ...]
+
+
+def terms_in(fields: Mapping[str, Any], batch: bool = False) -> Terms:
+    """The fields of a request or a reply that change what its tokens cost. A batch has no tier."""
+    names = ("inference_geo", "speed", *["service_tier"] * (not batch))
+    return tuple((name, fields[name]) for name in names if isinstance(fields.get(name), str))
 
 
 def _charge(tokens: int, plain_rate: float, *parts: tuple[int | None, float | None]) -> float:
@@ -226,7 +241,7 @@ def find_price(
     model: str | None,
     provider: str | None = None,
     at: datetime | None = None,
-    service_tier: str | None = None,
+    terms: Terms = (),
     prices: Mapping[str, Price] | None = None,
 ) -> Price | None:
     """A model's price at a time (by default now), or None if it is not known.
@@ -239,22 +254,21 @@ def find_price(
         return prices[model]
     # Listed prices change at midnight or on the half hour, so one lookup serves a minute.
     minute = (at or now()).replace(second=0, microsecond=0)
-    return _listed_price(model, provider, minute, service_tier)
+    return _listed_price(model, provider, minute, terms)
 
 
 _converted: dict[tuple[int, int | None], tuple[Any, Price | None]] = {}
 
 
 @functools.lru_cache(maxsize=4096)
-def _listed_price(
-    model: str, provider: str | None, at: datetime, service_tier: str | None
-) -> Price | None:
+def _listed_price(model: str, provider: str | None, at: datetime, terms: Terms) -> Price | None:
     listing = _listing(model, provider)
     if listing is None:
         return None
-    listed = listing.get_prices(at, {"service_tier": service_tier} if service_tier else None)
-    if service_tier:
-        return _as_price(listed, listing.context_window)
+    listed = listing.get_prices(at, dict(terms))
+    if terms:
+        price = _as_price(listed, listing.context_window)
+        return _scaled(price, _US_ONLY_SHARE) if price and _US_ONLY in terms else price
     # A year of imported logs asks for 17,520 half hours, and these few entries answer them all.
     if (key := (id(listed), listing.context_window)) not in _converted:
         _converted[key] = listed, _as_price(listed, listing.context_window)

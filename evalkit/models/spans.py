@@ -16,7 +16,7 @@ from evalkit.core.credentials import body_without_credentials
 from evalkit.core.message import read_input, read_messages, to_input
 from evalkit.core.stamps import EPOCH
 from evalkit.core.values import Row, parsed, present
-from evalkit.models.prices import Price, Usage, find_price
+from evalkit.models.prices import Price, Usage, find_price, terms_in
 from evalkit.models.providers import CHAT, PROVIDERS, read_exchange, read_output
 from evalkit.models.providers.provider import Exchange, finish_reason
 
@@ -220,7 +220,8 @@ def log_of(span: Span, prices: Mapping[str, Price] | None) -> Row:
     at, provider = _started(span), str(span.get("provider") or "").lower() or None
     usage, model, cost, source = span.usage, span.model, span.get("cost"), "reported"
     if cost is None and span.error is None:
-        price = find_price(model, provider, at, span.get("tier"), prices)
+        terms = terms_in({"service_tier": span.get("tier")})
+        price = find_price(model, provider, at, terms, prices)
         cost, source = price and price.cost(usage), "computed"
     embeds = (
         "embed" in str(span.get("operation") or span.attributes.get("llm.request.type")).lower()

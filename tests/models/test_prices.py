@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import evalkit as ek
-from evalkit.models.prices import Usage, find_price, provider_of
+from evalkit.models.prices import Usage, find_price, provider_of, terms_in
 from evalkit.models.providers import read_exchange
 from evalkit.models.providers.openai import read_usage
 
@@ -26,7 +26,7 @@ def test_costs_agree_with_the_price_lists_own_calculation(listed, at, counts, ti
     provider, model = listed
     fresh, cached, written, said, reasoning = counts
     usage = Usage(fresh + cached + written, said + reasoning, None, cached, written, reasoning)
-    if price := find_price(model, provider, at, tier):
+    if price := find_price(model, provider, at, terms_in({"service_tier": tier})):
         theirs = genai_prices.calc_price(
             genai_prices.Usage(
                 input_tokens=usage.tokens_in,
@@ -41,6 +41,30 @@ def test_costs_agree_with_the_price_lists_own_calculation(listed, at, counts, ti
             price_context=tier and {"service_tier": tier},
         )
         assert price.cost(usage) == pytest.approx(float(theirs.total_price))
+
+
+@pytest.mark.parametrize(
+    ("said", "batch", "times"),
+    [
+        ({"speed": "standard", "inference_geo": "global"}, False, 1),
+        ({"speed": "fast"}, False, 2),
+        ({"inference_geo": "us"}, False, 1.1),
+        ({"speed": "fast", "inference_geo": "us"}, False, 2.2),
+        ({"service_tier": "batch", "inference_geo": "us"}, True, 0.55),
+    ],
+)
+def test_anthropics_fast_mode_and_us_only_inference_cost_more(said, batch, times):
+    usage = {"input_tokens": 1000, "cache_read_input_tokens": 4000, "output_tokens": 200} | said
+    reply = {"type": "message", "model": "claude-opus-4-8", "content": [], "usage": usage}
+    cost, _ = read_exchange(None, reply).cost(
+        "anthropic", datetime(2026, 12, 1, tzinfo=UTC), batch=batch
+    )
+    assert cost == pytest.approx(times * (1000 * 5 + 4000 * 0.5 + 200 * 25) / 1e6)
+
+
+def test_a_budget_allows_for_the_terms_that_a_model_asks_for():
+    model = ek.Model("claude-opus-4-8", api="anthropic", inference_geo="us")
+    assert model.find_price().output == pytest.approx(27.5)
 
 
 def test_the_price_is_that_of_the_calls_date():

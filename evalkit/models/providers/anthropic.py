@@ -18,7 +18,7 @@ from evalkit.core.message import (
     read_messages,
     read_parts,
 )
-from evalkit.models.prices import Usage, count
+from evalkit.models.prices import Usage, count, terms_in
 from evalkit.models.providers.provider import (
     BROKEN_STREAM,
     Exchange,
@@ -68,7 +68,7 @@ class Anthropic(Provider):
 
     def read_reply(self, exchange: Exchange) -> None:
         body, usage = exchange.body, exchange.body.get("usage") or {}
-        exchange.answered_by = body.get("model")
+        exchange.answered_by, exchange.terms = body.get("model"), terms_in(usage)
         exchange.answer = Message("assistant", tuple(read_parts(body.get("content"))))
         exchange.finish(body.get("stop_reason"))
         exchange.usage = read_usage(usage)

@@ -21,7 +21,7 @@ from evalkit.core.message import (
     to_input,
 )
 from evalkit.core.thoughts import without_thoughts
-from evalkit.models.prices import Price, Usage, batch_price, find_price
+from evalkit.models.prices import Price, Terms, Usage, batch_price, find_price, terms_in
 
 Json = Mapping[str, Any]
 CUT_OFF_REASONS = ("length", "content_filter")
@@ -180,7 +180,7 @@ class Exchange:
     usage: Usage = field(default_factory=Usage)
     other_usage: Sequence[tuple[str | None, Usage]] = ()
     reported_cost: float | None = None
-    service_tier: str | None = None
+    terms: Terms = ()
 
     @property
     def model(self) -> str | None:
@@ -284,16 +284,16 @@ class Exchange:
         price = next((prices[name] for name in names if name in prices), None) if prices else None
         if price is None and self.reported_cost is not None:
             return self.reported_cost, "reported"
-        tier = None if batch else self.service_tier
+        terms = terms_in(dict(self.terms), batch)
 
         def charge(price: Price | None, usage: Usage) -> float | None:
             return (batch_price(price) if batch else price).cost(usage) if price else None
 
         for name in (*names[:1], self.model):
-            price = price or find_price(name, provider, at, tier)
+            price = price or find_price(name, provider, at, terms)
         cost = charge(price, self.usage)
         for model, usage in self.other_usage:
-            other = find_price(model, provider, at, tier, prices) if model else price
+            other = find_price(model, provider, at, terms, prices) if model else price
             share = charge(other, usage)
             cost = None if cost is None or share is None else cost + share
         return cost, None if cost is None else "computed"
