@@ -23,7 +23,7 @@ from evalkit.store.sqlite import Database
 Rows = Mapping[str, list[dict[str, Any]]]
 FileList = Literal["searched", "screened"]
 
-# These bound the memory of a flush, however long the backlog. A claim is held as Arrow, and only a
+# These bound the memory of a flush, however long the backlog. A claim is held packed, and only a
 # piece of it as Python's values. A smaller claim would make files that have to be merged.
 _CLAIM_BYTES, _PIECE_BYTES = 32 << 20, 2 << 20
 _MOST_UNUSED_BYTES = 1 << 20

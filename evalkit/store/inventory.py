@@ -3,7 +3,6 @@
 import base64
 import os
 import sqlite3
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -66,17 +65,18 @@ class Inventory:
             self._pinning_pid = before
 
     def _write_batch(self, stem: str, pieces: Iterable[Rows]) -> None:
-        draft, rows = self._folder.state_dir / "draft", defaultdict(list)
+        draft, writers = self._folder.state_dir / "draft", dict[str, parts.RowWriter]()
         for piece in pieces:
             files.write_buffered(self._folder, piece.get(files.FOLDER, ()))
             for table in filter(piece.get, schema.stored()):
-                rows[table].append(parts.as_arrow(table, piece[table]))
-        tables = [table for table in schema.stored() if table in rows]
+                writers[table] = writers.get(table) or parts.RowWriter(table)
+                writers[table].add(piece[table])
+        tables = [table for table in schema.stored() if table in writers]
         is_linked = {"metrics", "feedback"} & {*tables} and {*schema.with_ids()} & {*tables}
         with self._folder.writing_batch(stem) if is_linked else nullcontext():
             for table in tables:
                 if not self._has_whole_file(table, stem):
-                    parts.write_rows(table, pa.concat_tables(rows.pop(table)), draft)
+                    writers.pop(table).save(draft)
                     self._folder.put(draft, f"{table}/{parts.final_name(stem, draft)}")
 
     def _overlay_buffer(self) -> None:
@@ -101,7 +101,8 @@ class Inventory:
                         )
                         copy.write_bytes(base64.b64decode(file["base64"]))
                 elif rows and not any(name.startswith(stem) for name in folder.sizes(table)):
-                    parts.write_rows(table, parts.as_arrow(table, rows), draft)
+                    (writer := parts.RowWriter(table)).add(rows)
+                    writer.save(draft)
                     name = parts.final_name(stem, draft)
                     overlay[f"{table}/{name}"] = draft.replace(folder.state_dir / f"{table}.{name}")
         outdated, folder.overlay, self._waiting = folder.overlay, overlay, waiting

@@ -27,6 +27,7 @@ from evalkit.store.sql import literal
 # A glob over an empty folder fails, so each table has a file with all its columns and no rows.
 EMPTY = "part-0.parquet"
 GROUP_ROWS = 122_880  # As in DuckDB's own files. It reads one row group on each thread.
+_GROUP_BYTES = 7 << 20  # Of rows from the buffer, unpacked.
 NAME = re.compile(
     r"(?P<stem>part-(?P<time>[0-9a-f]{14})-[0-9a-f]{12}(?P<merged>-merged)?)"
     r"-(?P<crc>[0-9a-f]{8})\.parquet"
@@ -88,16 +89,37 @@ def scan_local(path: Path) -> str:
     return scan([glob.escape(str(path))])
 
 
-def as_arrow(table: str, rows: list[dict[str, object]]) -> pa.Table:
-    """Encoded rows, with all of the table's columns."""
-    return pa.Table.from_pylist(rows, schema.TABLES[table].arrow)
+class RowWriter:
+    """One file of encoded rows. It is packed as they come, so that few are in memory at a time."""
 
+    def __init__(self, table: str) -> None:
+        self._columns = schema.TABLES[table].arrow
+        self._packed = pa.BufferOutputStream()
+        self._writer = pq.ParquetWriter(
+            self._packed,
+            self._columns,
+            compression="zstd",
+            compression_level=_level(table),
+            data_page_size=_GROUP_BYTES,  # Text that repeats is only noticed within a page.
+            store_schema=False,
+        )
+        self._group: list[pa.StructArray] = []
 
-def write_rows(table: str, rows: pa.Table, draft: Path) -> None:
-    """Write what `as_arrow` gave."""
-    pq.write_table(
-        rows, draft, compression="zstd", compression_level=_level(table), store_schema=False
-    )
+    def add(self, rows: list[dict[str, object]]) -> None:
+        """Add rows, which may lack columns."""
+        if sum(piece.nbytes for piece in self._group) > _GROUP_BYTES:
+            self._write_group()
+        self._group.append(pa.array(rows, pa.struct(self._columns)))
+
+    def save(self, draft: Path) -> None:
+        """End the file, and write it."""
+        self._write_group()
+        self._writer.close()
+        draft.write_bytes(self._packed.getvalue())
+
+    def _write_group(self) -> None:
+        self._writer.write_table(pa.Table.from_struct_array(pa.chunked_array(self._group)))
+        self._group = []
 
 
 def _level(table: str | None) -> int:

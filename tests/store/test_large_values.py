@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import evalkit as ek
 from evalkit.core.values import to_json
-from evalkit.store import buffer
+from evalkit.store import buffer, parts
 from tests.support.leaks import holders
 
 LEAVES = (
@@ -39,6 +39,7 @@ def test_so_it_is_at_the_edges():
 
 def test_a_backlog_arrives_in_order_and_its_disk_is_given_back(ws, monkeypatch):
     monkeypatch.setattr(buffer, "_CLAIM_BYTES", 3 << 20)
+    monkeypatch.setattr(parts, "_GROUP_BYTES", 1 << 20)
     texts = [f"{n} é " * 30_000 for n in range(40)]
     with ws._store.lock():
         for n, text in enumerate(texts):

@@ -255,12 +255,12 @@ def test_df_says_first_when_the_rows_would_not_fit(ws, monkeypatch):
 
 
 def test_a_full_disk_loses_nothing(ws, monkeypatch):
-    def full(table, rows, draft):
+    def full(writer, draft):
         draft.write_bytes(b"PAR1")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as disk:
-        disk.setattr(parts, "write_rows", full)
+        disk.setattr(parts.RowWriter, "save", full)
         ws._store.append(logs=[{"id": "a"}], metrics=[score("a", "first", 1)])
         ws._store.append(logs=[{"id": "b"}], metrics=[score("b", "second", 1)])
         with pytest.raises(ek.WorkspaceError, match=r"free space.*No space left"):

@@ -34,7 +34,7 @@ STEPS = [
     (buffer.Buffer, "_claim"),
     (buffer.Buffer, "_release"),
     (buffer.Buffer, "_remove_spent_files"),
-    (parts, "write_rows"),
+    (parts.RowWriter, "save"),
     (parts, "write_query"),
     (folder.Folder, "put"),
     (folder.Folder, "publish"),
