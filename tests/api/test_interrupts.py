@@ -65,13 +65,13 @@ def test_any_public_call(ws, monkeypatch, call):
 
 
 def test_an_import_is_not_tried_again(ws, monkeypatch):
-    version, calls = importing_results.case_version, []
+    as_text, calls = importing_results.content_text, []
 
     def once(*given):
         calls.append(given)
-        return ctrl_c() if len(calls) == 1 else version(*given)
+        return ctrl_c() if len(calls) == 1 else as_text(*given)
 
-    monkeypatch.setattr(importing_results, "case_version", once)
+    monkeypatch.setattr(importing_results, "content_text", once)
     with pytest.raises(KeyboardInterrupt):
         ws.import_results(pd.DataFrame({"input": [{"big": 1e30}], "output": ["a"]}))
     assert len(ws.results) == 0
