@@ -1,5 +1,6 @@
 """Topics: found without a count, saved, used as a label, and rid of deleted rows' words."""
 
+import itertools
 import random
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -153,7 +154,9 @@ def test_other_settings_replace_the_topics_on_every_row(ws):
 
 
 @pytest.mark.slow
-def test_a_sample_is_random_though_some_rows_had_topics_already(ws):
+def test_a_sample_is_random_though_some_rows_had_topics_already(ws, monkeypatch):
+    # Ids decide the sample, and one sample in twenty misses by chance. So they start afresh.
+    monkeypatch.setattr("tests.support.results._numbers", itertools.count())
     add(ws, each=100)
     topics(ws.logs.sample(30))
     topics(ws.logs.where(truth="refund"))
