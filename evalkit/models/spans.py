@@ -451,15 +451,15 @@ def reply_in(made: Any) -> Exchange:
     """What an output says if it is a provider's whole reply. Otherwise that is nothing."""
     match made:
         case {"candidates": list(candidates)}:  # Google's SDK dumps its replies with underscores.
-            made = in_camel_case(made) | {"candidates": list(map(in_camel_case, candidates))}
-            made["usageMetadata"] = in_camel_case(made.get("usageMetadata"))
+            made = _in_camel_case(made) | {"candidates": list(map(_in_camel_case, candidates))}
+            made["usageMetadata"] = _in_camel_case(made.get("usageMetadata"))
         case {"content": dict(), "usage_metadata": counts}:  # Google's agents have only one.
             return reply_in({"candidates": [made], "usage_metadata": counts})
     is_reply = isinstance(made, dict) and any(api.recognizes({}, made) for api in PROVIDERS)
     return read_exchange(None, made) if is_reply else Exchange(CHAT, {})
 
 
-def in_camel_case(fields: Any) -> Any:
+def _in_camel_case(fields: Any) -> Any:
     """A dict with its keys as JSON APIs spell them, and not with underscores."""
     if not isinstance(fields, dict):
         return fields

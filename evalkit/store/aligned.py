@@ -154,6 +154,11 @@ _NO_VALUE = -1
 _WRITING = {"compression": "zstd", "store_schema": False, "write_statistics": False}
 
 
+def is_value_of(table: str, metric: str) -> str:
+    """SQL for whether a row of `metrics` is of this table's metric."""
+    return f"row_table = '{table}' and metric = {literal(metric)}"
+
+
 @dataclass(frozen=True)
 class Aligner:
     """One metric of one table."""
@@ -199,7 +204,7 @@ class Aligner:
 
     @property
     def _ours(self) -> str:
-        return f"row_table = '{self.table}' and metric = {literal(self.metric)}"
+        return is_value_of(self.table, self.metric)
 
 
 class _Values:

@@ -12,7 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from evalkit.store import footers, parts, schema, views
-from evalkit.store.aligned import FIELDS, AlignedMetrics
+from evalkit.store.aligned import FIELDS, AlignedMetrics, is_value_of
 from evalkit.store.catalog import Catalog
 from evalkit.store.engine import Connection, Params, may_repeat, relation
 from evalkit.store.folder import Folder
@@ -230,8 +230,9 @@ class Snapshot:
         return self.scored_once.get(key, False)
 
     def _values(self, table: str, metric: str) -> str:
-        ours = f"row_table = '{table}' and metric = {literal(metric)}"
-        return f"(from {self._scan(self.patterns('metrics'), 'metrics')} where {ours})"
+        # Not `stored`, which a part narrows: parts share `scored_once` with the whole.
+        values = self._scan(self.patterns("metrics"), "metrics")
+        return f"(from {values} where {is_value_of(table, metric)})"
 
     def _can_zip(self, needs: Needs) -> bool:
         # Reading files side by side is five times as fast as a join on numbers, but it runs on one

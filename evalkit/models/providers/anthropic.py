@@ -18,7 +18,7 @@ from evalkit.core.message import (
     read_messages,
     read_parts,
 )
-from evalkit.models.prices import Usage, count, terms_in
+from evalkit.models.prices import Usage, count
 from evalkit.models.providers.provider import (
     BROKEN_STREAM,
     Exchange,
@@ -68,10 +68,10 @@ class Anthropic(Provider):
 
     def read_reply(self, exchange: Exchange) -> None:
         body, usage = exchange.body, exchange.body.get("usage") or {}
-        exchange.answered_by, exchange.terms = body.get("model"), terms_in(usage)
+        exchange.answered_by = body.get("model")
         exchange.answer = Message("assistant", tuple(read_parts(body.get("content"))))
         exchange.finish(body.get("stop_reason"))
-        exchange.usage = read_usage(usage)
+        exchange.usage, exchange.billing = read_usage(usage), usage
         # The top level leaves out what an advisor or a compaction used, but that is billed too.
         exchange.other_usage = [
             (step.get("model"), read_usage(step))

@@ -21,7 +21,7 @@ from evalkit.core.message import (
     read_parts,
 )
 from evalkit.core.values import to_text
-from evalkit.models.prices import Usage, count, terms_in
+from evalkit.models.prices import Usage, count
 from evalkit.models.providers.provider import (
     BROKEN_STREAM,
     Exchange,
@@ -65,7 +65,7 @@ class _OpenAI(Provider):
 
     def read_reply(self, exchange: Exchange) -> None:
         body = exchange.body
-        exchange.answered_by, exchange.terms = body.get("model"), terms_in(body)
+        exchange.answered_by, exchange.billing = body.get("model"), body
         if usage := body.get("usage") or (body.get("x_groq") or {}).get("usage"):
             exchange.usage = read_usage(usage)
             if isinstance(usage.get("cost"), int | float):

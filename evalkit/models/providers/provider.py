@@ -21,7 +21,7 @@ from evalkit.core.message import (
     to_input,
 )
 from evalkit.core.thoughts import without_thoughts
-from evalkit.models.prices import Price, Terms, Usage, batch_price, find_price, terms_in
+from evalkit.models.prices import Price, Usage, batch_price, find_price, terms_in
 
 Json = Mapping[str, Any]
 CUT_OFF_REASONS = ("length", "content_filter")
@@ -161,6 +161,7 @@ class Exchange:
         transient: Whether a failure inside a successful response may pass if it is tried again.
         unreachable: Whether no connection could be made at all.
         other_usage: Tokens that are billed beside `usage`, each with the name of their model.
+        billing: The part of the reply that says on what terms it was billed, such as its tier.
     """
 
     api: Provider
@@ -180,7 +181,7 @@ class Exchange:
     usage: Usage = field(default_factory=Usage)
     other_usage: Sequence[tuple[str | None, Usage]] = ()
     reported_cost: float | None = None
-    terms: Terms = ()
+    billing: Json = field(default_factory=dict)
 
     @property
     def model(self) -> str | None:
@@ -284,7 +285,7 @@ class Exchange:
         price = next((prices[name] for name in names if name in prices), None) if prices else None
         if price is None and self.reported_cost is not None:
             return self.reported_cost, "reported"
-        terms = terms_in(dict(self.terms), batch)
+        terms = terms_in(self.billing, batch)
 
         def charge(price: Price | None, usage: Usage) -> float | None:
             return (batch_price(price) if batch else price).cost(usage) if price else None
